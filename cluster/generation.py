@@ -1,0 +1,55 @@
+"""The seam between the HTTP API, which speaks text, and whatever produces tokens."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.errors import ShardlineError
+from shardline.workers.requests import Ending, Sampling
+
+
+class Unavailable(ShardlineError):
+    """No replica of the model can take the request now. Routes answer 503."""
+
+
+class Overloaded(ShardlineError):
+    """Too many requests are waiting for the model. Routes answer 429."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Every token that has arrived since the last update. The last update of a generation has an ending."""
+
+    token_ids: list[int]
+    ending: Ending | None
+
+
+class Generation(Protocol):
+    def __aiter__(self) -> AsyncIterator[Update]: ...
+
+    def close(self) -> None:
+        """Cancel the request unless it has ended. Callers always close, and may do so twice."""
+
+
+class ServedModel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """On this node, with its config and tokenizer files; the weights may be absent."""
+
+    @property
+    def max_seq_len(self) -> int: ...
+
+    def generate(self, prompt: Prompt) -> Generation:
+        """Start at once, on the running event loop. Raises Unavailable or Overloaded."""

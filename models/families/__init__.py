@@ -1,0 +1,1 @@
+"""One module per model family, imported on demand by the registry."""

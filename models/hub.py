@@ -1,0 +1,74 @@
+"""Turns what the user typed, a folder or a Hub id, into a checkpoint on this machine."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.errors import InputError, ShardlineError
+from shardline.models.weights import INDEX_FILE, weight_files
+
+METADATA_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+]
+
+
+def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+    """The checkpoint with its config and tokenizer, but not necessarily its weights."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"{source} is a folder, so it has no revision '{revision}'. Leave revision out.")
+        return Checkpoint(folder.absolute())
+    if folder.exists():
+        raise InputError(f"{source} is a file. Give the checkpoint's folder, which holds config.json.")
+    if source.startswith((".", "/", "~")):
+        raise InputError(f"There is no folder {source}.")
+    return Checkpoint(_download(source, revision, METADATA_FILES))
+
+
+def fetch_weights(
+    source: str, revision: str | None, tensor_names: set[str], progress: Callable[[str], None]
+) -> Checkpoint:
+    """The checkpoint with the files that hold these tensors. The Hub's cache lets one process per node download."""
+    checkpoint = open_checkpoint(source, revision)
+    missing = [name for name in weight_files(checkpoint, tensor_names) if not (checkpoint.folder / name).exists()]
+    if missing and not Path(source).expanduser().is_dir():
+        for number, name in enumerate(missing, 1):
+            progress(f"downloading {name} ({number} of {len(missing)})")
+            # A snapshot's folder is named after its commit, which keeps the weights in step with the config.
+            _download(source, checkpoint.folder.name, [name])
+    return checkpoint
+
+
+def _download(repo_id: str, revision: str | None, names: list[str]) -> Path:
+    """With the user's login if there is one, and from the cache if the Hub cannot be reached."""
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(repo_id, revision=revision, allow_patterns=names))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{repo_id} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{repo_id} has no revision '{revision}'.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{repo_id} is neither a folder nor a model on the Hugging Face Hub. "
+            "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        raise InputError(
+            f"{repo_id} is not a folder, is not in the local cache, and could not be fetched from the Hugging Face Hub "
+            f"({error.__cause__ or 'offline mode is on'}). Check the name and the connection."
+        ) from None
+    except OSError as error:
+        raise ShardlineError(f"Downloading {repo_id} failed: {error}") from None

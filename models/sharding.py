@@ -1,0 +1,151 @@
+"""Which part of a model each rank owns."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from shardline.models.config import ModelConfig
+from shardline.models.errors import InputError
+
+# Matrix units want rows that are a multiple of this many elements.
+ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one replica is spread over ranks. Ranks are numbered stage by stage."""
+
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.pp
+
+    def ranks(self) -> list["RankMapping"]:
+        return [RankMapping(self, rank) for rank in range(self.size)]
+
+
+@dataclass(frozen=True)
+class RankMapping:
+    """One rank's place in a layout."""
+
+    layout: Layout
+    rank: int
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.layout.tp
+
+    @property
+    def pp_rank(self) -> int:
+        return self.rank // self.layout.tp
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp_rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp_rank == self.layout.pp - 1
+
+
+class Axis(Enum):
+    """What a dimension of a weight runs over, which decides how it is split."""
+
+    HIDDEN = auto()
+    QUERY = auto()
+    KEY_VALUE = auto()
+    INTERMEDIATE = auto()
+    VOCABULARY = auto()
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's share of a model, as ranges of global ids."""
+
+    config: ModelConfig
+    mapping: RankMapping
+    layers: range
+    heads: range
+    kv_heads: range
+    intermediate: range
+    vocabulary: range
+    vocabulary_stride: int
+    """Every rank pads its vocabulary to this width, so that the gathered logits line up with token ids."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, mapping: RankMapping) -> "Shard":
+        check_layout(config, mapping.layout)
+        tp, pp = mapping.layout.tp, mapping.layout.pp
+        heads, kv_heads = _deal_heads(config, tp, mapping.tp_rank)
+        unit = ALIGNMENT if config.intermediate_size % ALIGNMENT == 0 and config.intermediate_size >= tp * ALIGNMENT else 1
+        stride = -(-config.vocab_size // (tp * ALIGNMENT)) * ALIGNMENT
+        return cls(
+            config,
+            mapping,
+            layers=_deal(config.num_layers, pp, mapping.pp_rank),
+            heads=heads,
+            kv_heads=kv_heads,
+            intermediate=_scale(_deal(config.intermediate_size // unit, tp, mapping.tp_rank), unit),
+            vocabulary=range(config.vocab_size)[mapping.tp_rank * stride : (mapping.tp_rank + 1) * stride],
+            vocabulary_stride=stride,
+        )
+
+    def span(self, axis: Axis) -> range:
+        """The indices along `axis` that this rank holds."""
+        match axis:
+            case Axis.HIDDEN:
+                return range(self.config.hidden_size)
+            case Axis.QUERY:
+                return _scale(self.heads, self.config.head_size)
+            case Axis.KEY_VALUE:
+                return _scale(self.kv_heads, self.config.head_size)
+            case Axis.INTERMEDIATE:
+                return self.intermediate
+            case Axis.VOCABULARY:
+                return self.vocabulary
+
+    def width(self, axis: Axis) -> int:
+        """The size of `axis` in this rank's memory, padding included."""
+        return self.vocabulary_stride if axis is Axis.VOCABULARY else len(self.span(axis))
+
+    @property
+    def kv_elements_per_token(self) -> int:
+        return len(self.layers) * 2 * len(self.kv_heads) * self.config.head_size
+
+
+def check_layout(config: ModelConfig, layout: Layout) -> None:
+    """Refuse a layout that would leave a rank with nothing to compute."""
+    if layout.tp > config.num_heads:
+        raise InputError(
+            f"tp={layout.tp} is more than the model's {config.num_heads} attention heads. "
+            f"Use tp={config.num_heads} or less, and pp to spread it further."
+        )
+    if layout.pp > config.num_layers:
+        raise InputError(
+            f"pp={layout.pp} is more than the model's {config.num_layers} layers. Use pp={config.num_layers} or less."
+        )
+
+
+def _deal(count: int, parts: int, index: int) -> range:
+    """Part `index` of `count` things dealt into contiguous runs; the first parts take the remainder."""
+    size, extra = divmod(count, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+def _scale(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+def _deal_heads(config: ModelConfig, tp: int, tp_rank: int) -> tuple[range, range]:
+    """Query heads and KV heads. A query head always lives with the KV head that it reads."""
+    group = config.num_heads // config.num_kv_heads
+    if tp <= config.num_kv_heads:
+        kv_heads = _deal(config.num_kv_heads, tp, tp_rank)
+        return _scale(kv_heads, group), kv_heads
+    # More ranks than KV heads: deal the ranks to the KV heads, then each group's query heads to its ranks.
+    kv_head = next(head for head in range(config.num_kv_heads) if tp_rank in _deal(tp, config.num_kv_heads, head))
+    sharers = _deal(tp, config.num_kv_heads, kv_head)
+    own = _deal(group, len(sharers), sharers.index(tp_rank))
+    return range(kv_head * group + own.start, kv_head * group + own.stop), range(kv_head, kv_head + 1)

@@ -1,0 +1,1 @@
+"""Example topology files and their JSON Schema."""

@@ -1,0 +1,1 @@
+"""The data plane: scheduler, KV blocks, engine loop, backends and communicators."""

@@ -1,0 +1,67 @@
+"""What a replica is asked to be, and what it turned out to be once started."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardline.models.config import DType, ModelConfig
+from shardline.models.errors import InputError
+from shardline.models.sharding import Layout
+
+Device = Literal["cuda", "cpu"]
+
+
+@dataclass(frozen=True)
+class ReplicaSettings:
+    """The same on every rank of a replica. A field left at None is chosen at start."""
+
+    checkpoint: str
+    """A Hub id or the absolute path of a folder. Each rank resolves it on its own node."""
+    device: Device
+    revision: str | None = None
+    random_weights: bool = False
+    dtype: DType | None = None
+    layout: Layout = field(default_factory=Layout)
+    gpus_per_rank: float = 1.0
+    gpu_memory_fraction: float = 0.92
+    """How much of its share of a GPU a rank may fill."""
+    cpu_threads: int | None = None
+    """BLAS threads of each CPU rank; by default the cores divided by the replica's ranks."""
+    max_seq_len: int | None = None
+    block_size: int = 16
+    max_kv_tokens: int | None = None
+    prefix_cache: bool = True
+    max_running: int | None = None
+    """Requests that hold KV blocks at one time."""
+    max_step_tokens: int | None = None
+    """The token budget of one step."""
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_step_tokens or (4096 if self.device == "cuda" else 256)
+
+    @property
+    def num_slots(self) -> int:
+        return self.max_running or (1024 if self.device == "cuda" else 64)
+
+    def compute_dtype(self, config: ModelConfig) -> DType:
+        if self.device == "cpu":
+            if self.dtype not in (None, "float32"):
+                raise InputError(f"The CPU backend computes in float32, not {self.dtype}. Leave dtype out.")
+            return "float32"
+        if self.dtype == "float32":
+            raise InputError("The GPU backend computes in bfloat16 or float16, not float32. Leave dtype out.")
+        return self.dtype or ("float16" if config.stored_dtype == "float16" else "bfloat16")
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """What a started rank says of itself. The limits are the replica's, agreed between its ranks."""
+
+    backend: Literal["tensorrt", "numpy"]
+    detail: str
+    """For people: library, version, device and dtype."""
+    weight_bytes: int
+    num_blocks: int
+    max_seq_len: int
+    all_reduce_seconds: float | None
+    """The verified all-reduce at start; None for a replica of one rank."""
