@@ -1,0 +1,32 @@
+"""The `shardline` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from shardline.cluster.commands.bench import bench
+from shardline.cluster.commands.plan import plan
+from shardline.cluster.commands.serve import serve
+from shardline.models.errors import InputError, ShardlineError
+
+app = typer.Typer(
+    help="Serve language models on many GPUs, behind the OpenAI API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, plan, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardline")
+    except ShardlineError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()
