@@ -1,0 +1,1 @@
+"""The topology file: which models to serve, and how each is spread over ranks."""

@@ -1,0 +1,52 @@
+"""Checks a model's settings against its config.json, so that a mistake is refused before any process starts."""
+
+from collections.abc import Iterator
+
+from shardline.cluster.topology.problems import Problem
+from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
+from shardline.models.config import ModelConfig
+from shardline.models.errors import InputError
+from shardline.models.hub import open_checkpoint
+from shardline.models.sharding import Layout, check_layout
+
+
+def check_model(model: ModelSpec) -> list[Problem]:
+    """Places are relative to the model. Fetches the config of a Hub model, and no weights."""
+    try:
+        config = open_checkpoint(model.checkpoint, model.revision).config
+    except InputError as error:
+        return [Problem(("checkpoint",), str(error))]
+    return [*_check_layouts(model, config), *_check_length(model, config), *_check_device(model, config)]
+
+
+def _check_layouts(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
+    for role, pool in model.pools().items():
+        for key, layout in (("tp", Layout(tp=pool.tp)), ("pp", Layout(pp=pool.pp))):
+            try:
+                check_layout(config, layout)
+            except InputError as error:
+                yield Problem((POOL_KEYS[role], key), str(error))
+
+
+def _check_length(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
+    length, cache = model.max_seq_len, model.kv_cache
+    if length is None:
+        return
+    if length > config.max_positions:
+        limit = config.max_positions
+        yield Problem(("max_seq_len",), f"{length} is more than the model's {limit} positions. Use {limit} or less.")
+    needed = -(-length // cache.block_size) * cache.block_size
+    if cache.max_tokens is not None and cache.max_tokens < needed:
+        cause = f"{cache.max_tokens} cannot hold one sequence of max_seq_len {length}."
+        yield Problem(("kv_cache", "max_tokens"), f"{cause} Use {needed} or more, or lower max_seq_len.")
+
+
+def _check_device(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
+    if model.device == "auto":
+        return
+    try:
+        model.replica_settings(next(iter(model.pools())), model.device).compute_dtype(config)
+    except InputError as error:
+        yield Problem(("dtype",), str(error))
+    if model.device == "cpu" and (transport := model.transfer.transport) in ("ipc", "nccl"):
+        yield Problem(("transfer", "transport"), f"{transport} joins GPUs, and the device is cpu. Use auto or host.")

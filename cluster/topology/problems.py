@@ -1,0 +1,120 @@
+"""What is wrong with a topology, in words that give the cause and the fix."""
+
+import reprlib
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from shardline.cluster.topology.spec import Section, Topology
+
+Place = tuple[str | int, ...]
+"""The keys and list positions that lead to a value."""
+
+WRONG_VALUE = {
+    "int_parsing": "a whole number",
+    "int_parsing_size": "a smaller number",
+    "int_type": "a whole number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "one piece of text",
+    "string_too_short": "text that is not empty",
+    "literal_error": "{expected}",
+    "greater_than": "a number above {gt:g}",
+    "greater_than_equal": "{ge:g} or more",
+    "less_than_equal": "{le:g} or less",
+    "tuple_type": "a list, with '- ' before each entry",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: Place
+    text: str
+    line: int | None = None
+    """For a problem that is not on the line of the value at `place`."""
+
+
+def spell(place: Place) -> str:
+    """As in models[0].workers.tp."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).removeprefix(".")
+
+
+def explain(failure: ValidationError, root: type[Section] = Topology) -> list[Problem]:
+    """Pydantic's errors for a `root`, less those that only follow from another."""
+    errors = failure.errors()
+    misspelt = {
+        (*error["loc"][:-1], _nearest(error["loc"][-1], _keys(root, error["loc"][:-1])))
+        for error in errors
+        if error["type"] == "extra_forbidden"
+    }
+    return [
+        Problem(error["loc"], _describe(error, root))
+        for error in errors
+        if not (error["loc"] in misspelt and error["type"] in ("missing", "value_error"))
+        and not (error["type"] == "too_short" and error["input"])  # The list is short of valid entries only.
+    ]
+
+
+def _describe(error: ErrorDetails, root: type[Section]) -> str:
+    place, value, context = error["loc"], error["input"], error.get("ctx", {})
+    match error["type"]:
+        case "extra_forbidden":
+            return _unknown_key(root, place)
+        case "missing":
+            return "This key is required. Add " + ("'version: 1'." if place == ("version",) else "it.")
+        case "value_error":
+            return str(context["error"])
+        case "too_short":
+            return "The list is empty. Add a model, with its name and checkpoint."
+        case "model_type":
+            wanted = f"a mapping with keys from: {', '.join(_keys(root, place))}"
+        case kind if kind in WRONG_VALUE:
+            wanted = WRONG_VALUE[kind].format(**context)
+        case _:
+            return f"{error['msg']}."
+    cause = "The value is missing" if value is None else f"{reprlib.repr(value)} is not allowed"
+    return f"{cause}. Use {wanted}."
+
+
+def _unknown_key(root: type[Section], place: Place) -> str:
+    key, valid = place[-1], _keys(root, place[:-1])
+    if homes := _homes(root, key):
+        return f"This key does not belong here. Move it {' or '.join(homes)}."
+    if nearest := _nearest(key, valid):
+        return f"Unknown key. Did you mean '{nearest}'?"
+    return f"Unknown key. Remove it, or use one of: {', '.join(valid)}."
+
+
+def _nearest(key: str | int, valid: list[str]) -> str | None:
+    return next(iter(get_close_matches(str(key).lower(), valid, n=1)), None)
+
+
+def _keys(section: type[Section], place: Place) -> list[str]:
+    """The keys that are valid in the mapping at `place`."""
+    for step in place:
+        if isinstance(step, str):
+            section = _subsections(section)[step]
+    return list(section.model_fields)
+
+
+def _homes(section: type[Section], key: str | int, here: str = "to the top level") -> list[str]:
+    """The places where `key` is valid."""
+    homes = [here] if key in section.model_fields else []
+    for name, inner in _subsections(section).items():
+        homes += _homes(inner, key, f"under {name}")
+    return homes
+
+
+def _subsections(section: type[Section]) -> dict[str, Any]:
+    return {
+        name: kind
+        for name, field in section.model_fields.items()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if kind in Section.__subclasses__()
+    }

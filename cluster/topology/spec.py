@@ -1,0 +1,168 @@
+"""The keys of a topology file. They are a published format: a later release may add keys, and must keep these.
+
+A rule between keys is a validator of the later key rather than of the section, because pydantic skips a section's
+validators once any of its keys is wrong, and the user should see every mistake at once.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+from shardline.models.config import DType
+from shardline.models.sharding import Layout
+from shardline.workers.settings import Device, ReplicaSettings
+
+VERSION = 1
+
+Role = Literal["worker", "prefill", "decode"]
+POOL_KEYS: dict[Role, str] = {"worker": "workers", "prefill": "prefill", "decode": "decode"}
+
+
+def _number(value: object) -> object:
+    """Pydantic reads "16" as 16 for an int, but not for a choice between ints."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+BlockSize = Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_number)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True, use_attribute_docstrings=True
+    )
+
+
+class Pool(Section):
+    """Identical replicas of a model."""
+
+    replicas: Count = 1
+    """Copies of the model. Each has tp x pp ranks."""
+    tp: Count = 1
+    """Tensor parallelism: the ranks that each layer is split over. They are placed on one node."""
+    pp: Count = 1
+    """Pipeline parallelism: the stages that the layers are dealt to. They may be on different nodes."""
+    gpus_per_rank: Fraction = 1.0
+    """A rank's share of a GPU. Below 1, ranks share a card."""
+    max_running: Count | None = None
+    """Requests that a replica runs at one time. By default it depends on the device."""
+    max_step_tokens: Count | None = None
+    """Tokens that a replica computes in one step. By default it depends on the device."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.pp)
+
+
+class KvCache(Section):
+    """The paged KV cache of each replica."""
+
+    block_size: BlockSize = 16
+    """Tokens in a block."""
+    max_tokens: Count | None = None
+    """Tokens that the cache holds. By default, what fits."""
+    prefix_cache: bool = True
+    """Whether requests reuse the blocks of earlier prompts that begin alike."""
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _holds_a_block(cls, max_tokens: int | None, info: ValidationInfo) -> int | None:
+        block_size = info.data.get("block_size", 0)
+        if max_tokens is not None and max_tokens < block_size:
+            raise ValueError(f"{max_tokens} is less than one block. Use {block_size} or more.")
+        return max_tokens
+
+
+class Transfer(Section):
+    """How KV blocks move from prefill replicas to decode replicas."""
+
+    transport: Literal["auto", "ipc", "nccl", "host"] = "auto"
+    """ipc joins GPUs of one host, nccl joins GPUs of any hosts, and host goes through main memory."""
+    timeout_s: Annotated[float, Field(gt=0)] = 30.0
+    """Seconds that one transfer may take."""
+    local_prefill_below: Annotated[int, Field(ge=0)] = 0
+    """Prompts with fewer tokens than this are prefilled by the decode replica."""
+    min_bandwidth_gbps: Annotated[float, Field(gt=0)] | None = None
+    """The least bandwidth that a path must show at start. By default any will do."""
+
+
+class ModelSpec(Section):
+    """A served model. It has `workers`, or `prefill` and `decode`, or neither, which means one worker."""
+
+    name: Text
+    """What clients send as `model`."""
+    checkpoint: Text
+    """A Hugging Face Hub id, or a folder, relative to this file."""
+    revision: Text | None = None
+    """A branch, tag or commit of a Hub model."""
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    """Random weights are made from config.json alone, for benchmarks and sizing."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """auto takes GPUs where there are any."""
+    dtype: DType | None = None
+    """GPUs compute in bfloat16 or float16, by default as the checkpoint is stored. CPUs compute in float32."""
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its answer together. By default the model's limit, or what the cache holds."""
+    gpu_memory_fraction: Fraction = ReplicaSettings.gpu_memory_fraction
+    """How much of its share of a GPU a rank may fill."""
+    kv_cache: KvCache = KvCache()
+    workers: Pool | None = None
+    """Replicas that do both prefill and decode."""
+    prefill: Pool | None = None
+    """Replicas that compute prompts, and hand their KV blocks to a decode replica."""
+    decode: Pool | None = Field(None, validate_default=True)
+    """Replicas that generate answers."""
+    transfer: Transfer = Transfer()
+
+    @field_validator("decode")
+    @classmethod
+    def _pools_go_together(cls, decode: Pool | None, info: ValidationInfo) -> Pool | None:
+        if info.data.get("workers") and (decode or info.data.get("prefill")):
+            raise ValueError("A model has workers, or prefill and decode, but not both. Remove one or the other.")
+        if "prefill" in info.data and (info.data["prefill"] is None) != (decode is None):
+            missing = "prefill" if decode else "decode"
+            raise ValueError(f"prefill and decode go together. Add a {missing} pool, or use workers for both jobs.")
+        return decode
+
+    @field_validator("transfer")
+    @classmethod
+    def _has_pools_to_join(cls, transfer: Transfer, info: ValidationInfo) -> Transfer:
+        if transfer != Transfer() and all(key in info.data and not info.data[key] for key in ("prefill", "decode")):
+            raise ValueError("Nothing is transferred without prefill and decode pools. Add them, or remove transfer.")
+        return transfer
+
+    def pools(self) -> dict[Role, Pool]:
+        if self.prefill and self.decode:
+            return {"prefill": self.prefill, "decode": self.decode}
+        return {"worker": self.workers or Pool()}
+
+    def replica_settings(self, role: Role, device: Device) -> ReplicaSettings:
+        pool = self.pools()[role]
+        return ReplicaSettings(
+            checkpoint=self.checkpoint,
+            device=device,
+            revision=self.revision,
+            random_weights=self.weights == "random",
+            dtype=self.dtype,
+            layout=pool.layout,
+            gpus_per_rank=pool.gpus_per_rank,
+            gpu_memory_fraction=self.gpu_memory_fraction,
+            max_seq_len=self.max_seq_len,
+            block_size=self.kv_cache.block_size,
+            max_kv_tokens=self.kv_cache.max_tokens,
+            prefix_cache=self.kv_cache.prefix_cache,
+            max_running=pool.max_running,
+            max_step_tokens=pool.max_step_tokens,
+        )
+
+
+class Topology(Section):
+    """The models that Shardline serves behind one endpoint."""
+
+    version: Annotated[Literal[1], BeforeValidator(_number)]
+    """The version of this file format."""
+    gateways: Count = 1
+    """Processes that answer HTTP requests."""
+    models: Annotated[tuple[ModelSpec, ...], Field(min_length=1)]

@@ -1,0 +1,83 @@
+"""Turns a command's TARGET and flags into a checked topology."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from shardline.cluster.topology.checks import check_model
+from shardline.cluster.topology.file import load_topology, locate
+from shardline.cluster.topology.problems import Problem, explain
+from shardline.cluster.topology.spec import ModelSpec, Topology
+from shardline.models.errors import InputError
+
+TOPOLOGY_SUFFIXES = (".yaml", ".yml", ".json")
+CHECKPOINT_FILES = ("config.json", "*.safetensors", "*.gguf", "*.bin")
+
+
+def resolve_target(
+    target: str,
+    *,
+    name: str | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    replicas: int | None = None,
+    device: str | None = None,
+    max_seq_len: int | None = None,
+) -> Topology:
+    """TARGET is a Hub id, a checkpoint folder or a topology file. A flag that was not given is None.
+
+    With a file, `device` applies to every model, so that one file runs with and without GPUs. The other flags describe
+    one model, and are refused.
+    """
+    if not target.strip():
+        raise InputError("TARGET is empty. Give a Hub id, a checkpoint folder or a topology file.")
+    if device not in (None, "auto", "cuda", "cpu"):
+        raise InputError(f"--device: '{device}' is not allowed. Use 'auto', 'cuda' or 'cpu'.")
+    pool = _given(replicas=replicas, tp=tp, pp=pp)
+    keys = _given(name=name, max_seq_len=max_seq_len)
+    if not is_topology_file(target):
+        source = {"name": target, "checkpoint": locate(target, Path.cwd())}
+        return Topology(version=1, models=(_model(source | keys | _given(device=device, workers=pool or None)),))
+    if refused := [*keys, *pool]:
+        raise InputError(
+            f"{', '.join(map(_flag, refused))} cannot be used with a topology file, which describes each model itself. "
+            f"Set {', '.join(refused)} in {target}."
+        )
+    return load_topology(Path(target), device)
+
+
+def is_topology_file(target: str) -> bool:
+    """Also for a file that is missing, so that the error says so instead of asking the Hub."""
+    path = Path(locate(target, Path.cwd()))
+    if any(path.match(pattern) for pattern in CHECKPOINT_FILES):
+        return False
+    try:
+        return not path.is_dir() and (Path(target).exists() or path.suffix.lower() in TOPOLOGY_SUFFIXES)
+    except OSError as error:
+        raise InputError(f"{target} cannot be read: {error.strerror}.") from None
+
+
+def _model(keys: dict[str, object]) -> ModelSpec:
+    try:
+        model = ModelSpec.model_validate(keys)
+    except ValidationError as error:
+        raise _flag_error(explain(error, ModelSpec)) from None
+    if problems := check_model(model):
+        raise _flag_error(problems)
+    return model
+
+
+def _flag_error(problems: list[Problem]) -> InputError:
+    lines = [
+        problem.text if problem.place == ("checkpoint",) else f"{_flag(problem.place[-1])}: {problem.text}"
+        for problem in problems
+    ]
+    return InputError("\n".join(lines))
+
+
+def _flag(key: str | int) -> str:
+    return f"--{key}".replace("_", "-")
+
+
+def _given(**flags: object) -> dict[str, object]:
+    return {key: value for key, value in flags.items() if value is not None}
