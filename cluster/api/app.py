@@ -1,0 +1,100 @@
+"""The ASGI application that a gateway serves."""
+
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Protocol
+
+from fastapi import APIRouter, FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from shardline.cluster.api.call import find_model
+from shardline.cluster.api.chat import CHAT
+from shardline.cluster.api.completions import COMPLETIONS
+from shardline.cluster.api.errors import ApiError, respond_to_error
+from shardline.cluster.api.limits import Limits
+from shardline.cluster.api.middleware import ApiKey, RequestId
+from shardline.cluster.api.text_model import load_text_model
+from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
+from shardline.cluster.generation import ServedModel, Unavailable
+from shardline.models.errors import ShardlineError
+
+PROBES = frozenset({"/health", "/live"})
+DEFAULT_LIMITS = Limits()
+
+
+class Fleet(Protocol):
+    """What the gateway knows of the models behind it. Called on the event loop."""
+
+    def models(self) -> Mapping[str, ServedModel]:
+        """By served name. May change from call to call."""
+
+    def is_healthy(self, name: str) -> bool: ...
+
+    async def describe(self) -> dict[str, Any]:
+        """The body of /cluster."""
+
+
+def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMITS) -> FastAPI:
+    app = FastAPI(title="Shardline", openapi_url=None)
+    for route in (CHAT, COMPLETIONS, TOKENIZE, DETOKENIZE):
+        app.add_route(route.path, partial(route.serve, fleet.models, limits), methods=["POST"])
+    app.include_router(_status_routes(fleet))
+    # Starlette answers the last kind in its outermost layer, and logs the traceback.
+    for kind in (ShardlineError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond_to_error)
+    if api_key is not None:
+        app.add_middleware(ApiKey, key=api_key, open_paths=PROBES)
+    app.add_middleware(RequestId)
+    return app
+
+
+def warm(model: ServedModel) -> None:
+    """Load the tokenizer and template ahead of the first request. Blocks; raises InputError if they are unusable."""
+    load_text_model(model.checkpoint)
+
+
+def _status_routes(fleet: Fleet) -> APIRouter:
+    router = APIRouter()
+    started = int(time.time())
+
+    def card(model: ServedModel) -> dict[str, Any]:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "shardline",
+            "max_model_len": model.max_seq_len,
+        }
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(model) for model in fleet.models().values()]}
+
+    @router.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> dict[str, Any]:
+        return card(find_model(fleet.models(), name))
+
+    @router.get("/cluster")
+    async def describe_cluster() -> dict[str, Any]:
+        return await fleet.describe()
+
+    @router.get("/live")
+    async def live() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.get("/health")
+    async def health(model: str | None = None) -> dict[str, str]:
+        """Needs no key, so its errors name no model that the caller did not."""
+        served = fleet.models()
+        if model is not None and model not in served:
+            raise ApiError(404, f"The model '{model}' is not served here.", param="model", code="model_not_found")
+        names = list(served) if model is None else [model]
+        if not names:
+            raise Unavailable("No model is served yet.")
+        if down := sum(not fleet.is_healthy(name) for name in names):
+            raise Unavailable(f"{down} of {len(names)} models asked about cannot serve. /cluster shows why.")
+        return {"status": "ok"}
+
+    return router

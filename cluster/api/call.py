@@ -1,0 +1,88 @@
+"""The first half of every POST route: read the body within the limits, validate it, and find its model."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.limits import Limits
+from shardline.cluster.api.parameters import ModelRequest
+from shardline.cluster.api.text_model import TextModel, fetch_text_model
+from shardline.cluster.generation import ServedModel
+
+Body = TypeVar("Body", bound=ModelRequest, covariant=True)
+Result = TypeVar("Result")
+
+# Up to this size the work is about as cheap as the trip to a thread and back.
+INLINE_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Call(Generic[Body]):
+    body: Body
+    model: ServedModel
+    text: TextModel
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Route(Generic[Body]):
+    path: str
+    schema: type[Body]
+    handle: Callable[[Call[Body]], Response]
+    """May be run on a thread, so it starts nothing: that is left to its response."""
+
+    async def serve(
+        self, models: Callable[[], Mapping[str, ServedModel]], limits: Limits, request: Request
+    ) -> Response:
+        raw = await _read_body(request, limits.body_bytes)
+        body = await _run(len(raw), lambda: self.schema.read(_parse_json(raw, limits.json_depth)))
+        model = find_model(models(), body.model)
+        call = Call(body, model, await fetch_text_model(model.checkpoint), limits)
+        return await _run(len(raw), lambda: self.handle(call))
+
+
+def find_model(models: Mapping[str, ServedModel], name: str) -> ServedModel:
+    if name not in models:
+        served = ", ".join(models) or "none"
+        message = f"The model '{name[:200]}' is not served here. Served models: {served}."
+        raise ApiError(404, message, param="model", code="model_not_found")
+    return models[name]
+
+
+async def _run(body_bytes: int, work: Callable[[], Result]) -> Result:
+    """Work on a large body is kept off the event loop, which carries every stream's tokens."""
+    return work() if body_bytes <= INLINE_BYTES else await asyncio.to_thread(work)
+
+
+async def _read_body(request: Request, limit: int) -> bytearray:
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > limit:
+            raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="request_too_large")
+    return raw
+
+
+def _parse_json(raw: bytearray, max_depth: int) -> object:
+    """orjson refuses NaN, infinities, invalid UTF-8 and lone surrogates, so none of them gets any further."""
+    try:
+        document = orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if raw.count(b"[") + raw.count(b"{") > max_depth and _depth(document) > max_depth:
+        raise ApiError(400, f"The body is nested more than {max_depth} levels deep.", code="invalid_json")
+    return document
+
+
+def _depth(document: object) -> int:
+    depth, level = 0, [document]
+    while containers := [value for value in level if isinstance(value, (dict, list))]:
+        depth += 1
+        level = [child for value in containers for child in (value.values() if isinstance(value, dict) else value)]
+    return depth

@@ -1,0 +1,51 @@
+"""Plain ASGI, passing `receive` through untouched: middleware that wraps it hides disconnects from the routes."""
+
+import hmac
+import re
+import secrets
+from collections.abc import Awaitable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardline.cluster.api.errors import ApiError
+
+PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+class RequestId:
+    """Names every response in `x-request-id`, with the caller's own id if it sent a plain one."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            return send(message)
+
+        return await self._app(scope, receive, send_with_id)
+
+
+class ApiKey:
+    """Guards every path that is not listed as open, so that a new route is guarded by default."""
+
+    def __init__(self, app: ASGIApp, key: str, open_paths: frozenset[str]) -> None:
+        self._app, self._key, self._open_paths = app, key.encode(), open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
+            return await self._app(scope, receive, send)
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return await refusal.response()(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key)

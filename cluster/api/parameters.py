@@ -1,0 +1,68 @@
+"""The rule for every object in a request: a key is understood, or cannot change the answer, or is refused by name."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from shardline.cluster.api.errors import ApiError
+
+Item = TypeVar("Item")
+# Only the first fault is reported, and a list may have millions.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+
+
+class Parameters(BaseModel):
+    """Null stands for an absent key."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    HARMLESS: ClassVar[frozenset[str]] = frozenset()
+    """Keys that have no bearing on the answer, whatever their value."""
+    NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Features that are not supported, with the values that leave them off."""
+
+    @classmethod
+    def read(cls, document: object) -> Self:
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise _describe(error) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen_keys(cls, document: object) -> dict[str, Any]:
+        if not isinstance(document, dict):
+            raise ValueError("should be a JSON object")
+        fields = cls.model_fields
+        for key, value in document.items():
+            if key in fields or key in cls.HARMLESS or value is None:
+                continue
+            neutral = cls.NEUTRAL.get(key, ())
+            # Python takes 0 for False, but `logprobs: 0` asks for something that `logprobs: false` does not.
+            if not any(value == off and isinstance(value, bool) == isinstance(off, bool) for off in neutral):
+                fix = f", or set it to {orjson.dumps(neutral[0]).decode()}" if neutral else ""
+                raise PydanticCustomError("unsupported_parameter", f"Leave it out{fix}.", {"key": key[:100]})
+        return {key: value for key, value in document.items() if key in fields and value is not None}
+
+
+def _describe(error: ValidationError) -> ApiError:
+    fault = error.errors(include_url=False)[0]
+    is_unsupported = fault["type"] == "unsupported_parameter"
+    path = (*fault["loc"], fault["ctx"]["key"]) if is_unsupported else fault["loc"]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    if is_unsupported:
+        return ApiError(400, f"'{param}' is not supported. {fault['msg']}", param=param, code="unsupported_parameter")
+    if fault["type"] == "missing":
+        return ApiError(400, f"'{param}' is required.", param=param, code="missing_required_parameter")
+    subject = f"'{param}'" if param else "The body"
+    reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    message = f"{subject} is {reprlib.repr(fault['input'])}: {reason}."
+    return ApiError(400, message, param=param or None, code="invalid_value")
+
+
+class ModelRequest(Parameters):
+    model: str

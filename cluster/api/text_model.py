@@ -1,0 +1,65 @@
+"""What a gateway reads from a checkpoint in order to speak text with its model."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.sampling import read_default_sampling
+from shardline.models.chat_template import ChatTemplate, load_chat_template
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.tokenizer import Tokenizer, load_tokenizer
+from shardline.workers.requests import Sampling
+
+
+@dataclass(frozen=True)
+class TextModel:
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    default_sampling: Sampling
+
+    def require_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            message = (
+                f"'{param}' needs a tokenizer, and this model's checkpoint has no tokenizer.json. "
+                "It serves only /v1/completions with token ids as the prompt."
+            )
+            raise ApiError(400, message, param=param)
+        return self.tokenizer
+
+    def check_token_ids(self, token_ids: Sequence[int], param: str) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.vocab_size:
+                message = f"'{param}' has token id {token_id}; the vocabulary runs from 0 to {self.vocab_size - 1}."
+                raise ApiError(400, message, param=param, code="invalid_value")
+
+
+_by_folder: dict[Path, TextModel] = {}
+_loading = threading.Lock()
+
+
+def load_text_model(checkpoint: Checkpoint) -> TextModel:
+    """Blocks the first time for each folder."""
+    with _loading:
+        if checkpoint.folder not in _by_folder:
+            _by_folder[checkpoint.folder] = _read(checkpoint)
+        return _by_folder[checkpoint.folder]
+
+
+async def fetch_text_model(checkpoint: Checkpoint) -> TextModel:
+    return _by_folder.get(checkpoint.folder) or await asyncio.to_thread(load_text_model, checkpoint)
+
+
+def _read(checkpoint: Checkpoint) -> TextModel:
+    vocab_size, eos_token_ids = checkpoint.config.vocab_size, checkpoint.eos_token_ids
+    tokenizer, template = load_tokenizer(checkpoint), None
+    if tokenizer is not None:
+        template = load_chat_template(checkpoint, tokenizer.special_tokens)
+        # Some chat fine-tunes name their end-of-turn token here and nowhere else.
+        if (eos_id := tokenizer.special_id("eos_token")) is not None and eos_id < vocab_size:
+            eos_token_ids |= {eos_id}
+    return TextModel(tokenizer, template, vocab_size, eos_token_ids, read_default_sampling(checkpoint))
