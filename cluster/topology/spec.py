@@ -13,6 +13,8 @@ from shardline.models.sharding import Layout
 from shardline.workers.settings import Device, ReplicaSettings
 
 VERSION = 1
+MIN_GPU_SHARE = 1e-4
+"""The smallest part of a resource that Ray can reserve."""
 
 Role = Literal["worker", "prefill", "decode"]
 POOL_KEYS: dict[Role, str] = {"worker": "workers", "prefill": "prefill", "decode": "decode"}
@@ -24,7 +26,6 @@ def _number(value: object) -> object:
 
 
 Count = Annotated[int, Field(ge=1)]
-Fraction = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 BlockSize = Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_number)]
 
@@ -44,7 +45,7 @@ class Pool(Section):
     """Tensor parallelism: the ranks that each layer is split over. They are placed on one node."""
     pp: Count = 1
     """Pipeline parallelism: the stages that the layers are dealt to. They may be on different nodes."""
-    gpus_per_rank: Fraction = 1.0
+    gpus_per_rank: Annotated[float, Field(ge=MIN_GPU_SHARE, le=1)] = 1.0
     """A rank's share of a GPU. Below 1, ranks share a card."""
     max_running: Count | None = None
     """Requests that a replica runs at one time. By default it depends on the device."""
@@ -105,7 +106,7 @@ class ModelSpec(Section):
     """GPUs compute in bfloat16 or float16, by default as the checkpoint is stored. CPUs compute in float32."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt and its answer together. By default the model's limit, or what the cache holds."""
-    gpu_memory_fraction: Fraction = ReplicaSettings.gpu_memory_fraction
+    gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = ReplicaSettings.gpu_memory_fraction
     """How much of its share of a GPU a rank may fill."""
     kv_cache: KvCache = KvCache()
     workers: Pool | None = None

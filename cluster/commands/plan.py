@@ -1,0 +1,58 @@
+"""`shardline plan`: what a model or a topology would need, without loading weights."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shardline.models.errors import InputError
+
+DEFAULT_GPU_TYPE = "H100"
+DEFAULT_TOKENS = 1000
+
+
+def plan(
+    target: Annotated[str, Argument(metavar="TARGET", help="A Hub id, a checkpoint folder or a topology file.")],
+    name: Annotated[str | None, Option(help="The served name.  [default: TARGET]")] = None,
+    tp: Annotated[int | None, Option(help="Ranks that each layer is split over.")] = None,
+    pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
+    replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
+    device: Annotated[str | None, Option(help="auto, cuda or cpu. auto is planned as cuda.")] = None,
+    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
+    gpu_type: Annotated[str, Option(help="H100, H200, A100-80GB, A100-40GB, L40S or L4.")] = DEFAULT_GPU_TYPE,
+    gpus: Annotated[int | None, Option(min=1, help="Rank the layouts for this many GPUs, and plan the best.")] = None,
+    isl: Annotated[int | None, Option(min=1, help=f"With --gpus: prompt tokens.  [default: {DEFAULT_TOKENS}]")] = None,
+    osl: Annotated[int | None, Option(min=1, help=f"With --gpus: answer tokens.  [default: {DEFAULT_TOKENS}]")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write what was planned as a topology file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show ranks, placement, memory and KV capacity, from config.json alone."""
+    from shardline.cluster.planning.gpus import find_gpu_type
+    from shardline.cluster.planning.report import make_plan
+    from shardline.cluster.planning.search import search_layouts
+    from shardline.cluster.planning.text import plan_lines, search_lines
+    from shardline.cluster.topology.file import save_topology
+    from shardline.cluster.topology.target import resolve_target
+
+    if gpus is None and (isl or osl):
+        raise InputError("--isl and --osl describe the load that layouts are ranked for. Add --gpus.")
+    if gpus is not None and (tp, pp, replicas) != (None, None, None):
+        raise InputError("--gpus chooses tp, pp and replicas itself. Leave out either those or --gpus.")
+    gpu = find_gpu_type(gpu_type)
+    topology = resolve_target(
+        target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
+    )
+    search, comment = None, "Written by shardline plan."
+    if gpus is not None:
+        search, topology = search_layouts(topology, gpu, gpus, isl or DEFAULT_TOKENS, osl or DEFAULT_TOKENS)
+        comment = f"The best layout, by estimate, for {gpus} x {gpu.name}, {search.isl} tokens in and {search.osl} out."
+    report = make_plan(topology, gpu)
+    if as_json:
+        print(json.dumps(asdict(report) | {"search": search and asdict(search)}, indent=2))
+    else:
+        print(*(search_lines(search, gpu.name) if search else ()), *plan_lines(report), sep="\n")
+    report.require_fit()
+    if output:
+        save_topology(topology, output, comment)

@@ -1,0 +1,1 @@
+"""What a topology would need and deliver, worked out from config.json alone."""

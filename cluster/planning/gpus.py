@@ -1,0 +1,38 @@
+"""The GPUs that plans can be made for, with their data-sheet figures."""
+
+from dataclasses import dataclass
+
+from shardline.models.errors import InputError
+
+GPUS_PER_NODE = 8
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class GpuType:
+    name: str
+    memory: int
+    """Bytes."""
+    bandwidth: float
+    """Bytes a second, from its own memory."""
+    flops: float
+    """Dense 16-bit operations a second."""
+    link_bandwidth: float
+    """Bytes a second, one way, to another GPU of the node: NVLink on SXM cards, PCIe on the others."""
+
+
+GPU_TYPES = (
+    GpuType("H100", 81_559 * MIB, 3.35e12, 989e12, 450e9),
+    GpuType("H200", 143_771 * MIB, 4.8e12, 989e12, 450e9),
+    GpuType("A100-80GB", 81_920 * MIB, 2.039e12, 312e12, 300e9),
+    GpuType("A100-40GB", 40_960 * MIB, 1.555e12, 312e12, 300e9),
+    GpuType("L40S", 46_068 * MIB, 0.864e12, 362e12, 32e9),
+    GpuType("L4", 23_034 * MIB, 0.3e12, 121e12, 32e9),
+)
+
+
+def find_gpu_type(name: str) -> GpuType:
+    for gpu in GPU_TYPES:
+        if gpu.name == name.strip().upper():
+            return gpu
+    raise InputError(f"The GPU type '{name}' is not known. Use one of: {', '.join(gpu.name for gpu in GPU_TYPES)}.")

@@ -1,0 +1,131 @@
+"""The plan of a topology. `shardline plan --json` prints these records under their field names, so keep the names."""
+
+import math
+from dataclasses import dataclass
+
+from shardline.cluster.planning.gpus import GpuType
+from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
+from shardline.cluster.topology.spec import ModelSpec, Pool, Role, Topology
+from shardline.models.config import DType, ModelConfig
+from shardline.models.errors import InputError
+from shardline.models.hub import open_checkpoint
+from shardline.workers.settings import Device, ReplicaSettings
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    rank: int
+    tp_rank: int
+    pp_rank: int
+    gpu: int | None
+    """Counted within the replica. Ranks with one `pp_rank` are on one node."""
+    first_layer: int
+    layers: int
+    heads: int
+    kv_heads: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+    estimated_kv_bytes: int | None
+    estimated_total_bytes: int | None
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    """`ranks` and the KV figures are those of each replica."""
+
+    role: Role
+    replicas: int
+    tp: int
+    pp: int
+    gpus: float
+    """For all replicas. What is left of a card when no further rank fits on it counts as used."""
+    ranks: list[RankPlan]
+    estimated_kv_tokens: int | None
+    """None on CPUs without kv_cache.max_tokens."""
+    estimated_max_seq_len: int
+    shortfall: str | None
+    """Why the pool does not fit, if it does not."""
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    name: str
+    checkpoint: str
+    device: Device
+    dtype: DType
+    pools: list[PoolPlan]
+
+
+@dataclass(frozen=True)
+class Plan:
+    gpu_type: str | None
+    gpus: int
+    models: list[ModelPlan]
+
+    def require_fit(self) -> None:
+        causes = [
+            f"The {pool.role} pool of {model.name} does not fit on {self.gpu_type}. {pool.shortfall}"
+            for model in self.models
+            for pool in model.pools
+            if pool.shortfall
+        ]
+        if causes:
+            fix = "Raise tp, pp or gpus_per_rank, lower max_seq_len or kv_cache.max_tokens, or give another --gpu-type."
+            raise InputError("\n".join([*causes, fix]))
+
+
+def make_plan(topology: Topology, gpu: GpuType) -> Plan:
+    """A model whose device is auto is planned for GPUs, whatever this machine has."""
+    models = [_plan_model(model, gpu) for model in topology.models]
+    gpus = math.ceil(sum(pool.gpus for model in models for pool in model.pools) - 1e-9)
+    return Plan(gpu.name if any(model.device == "cuda" for model in models) else None, gpus, models)
+
+
+def _plan_model(model: ModelSpec, gpu: GpuType) -> ModelPlan:
+    config = open_checkpoint(model.checkpoint, model.revision).config
+    device: Device = "cpu" if model.device == "cpu" else "cuda"
+    pools = []
+    for role, pool in model.pools().items():
+        settings = model.replica_settings(role, device)
+        memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None)
+        pools.append(_plan_pool(role, pool, config, memory))
+    return ModelPlan(model.name, model.checkpoint, device, settings.compute_dtype(config), pools)
+
+
+def _plan_pool(role: Role, pool: Pool, config: ModelConfig, memory: ReplicaMemory) -> PoolPlan:
+    settings, kv_tokens = memory.settings, memory.kv_tokens
+    longest = settings.max_seq_len or config.max_positions
+    return PoolPlan(
+        role=role,
+        replicas=pool.replicas,
+        tp=pool.tp,
+        pp=pool.pp,
+        gpus=pool.replicas * pool.layout.size / _ranks_per_gpu(settings) if settings.device == "cuda" else 0,
+        ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
+        estimated_kv_tokens=kv_tokens,
+        estimated_max_seq_len=longest if kv_tokens is None else min(longest, kv_tokens),
+        shortfall=memory.shortfall(),
+    )
+
+
+def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
+    shard, on_gpu = rank.shard, memory.settings.device == "cuda"
+    kv_bytes = None if memory.kv_tokens is None else memory.kv_tokens * rank.kv_bytes_per_token
+    return RankPlan(
+        rank=shard.mapping.rank,
+        tp_rank=shard.mapping.tp_rank,
+        pp_rank=shard.mapping.pp_rank,
+        gpu=shard.mapping.rank // _ranks_per_gpu(memory.settings) if on_gpu else None,
+        first_layer=shard.layers.start,
+        layers=len(shard.layers),
+        heads=len(shard.heads),
+        kv_heads=len(shard.kv_heads),
+        weight_bytes=rank.weight_bytes,
+        kv_bytes_per_token=rank.kv_bytes_per_token,
+        estimated_kv_bytes=kv_bytes,
+        estimated_total_bytes=None if kv_bytes is None else rank.weight_bytes + kv_bytes + RESERVED_BYTES * on_gpu,
+    )
+
+
+def _ranks_per_gpu(settings: ReplicaSettings) -> int:
+    return math.floor(1 / settings.gpus_per_rank)

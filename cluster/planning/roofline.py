@@ -1,0 +1,120 @@
+"""Estimates a replica's speed: each part of a step takes as long as its memory traffic or its arithmetic needs."""
+
+import math
+from dataclasses import dataclass
+
+from shardline.cluster.planning.gpus import GpuType
+from shardline.cluster.planning.memory import RankMemory, ReplicaMemory
+from shardline.models.config import ModelConfig
+from shardline.models.decoder import Decoder
+from shardline.models.errors import InputError
+from shardline.models.sharding import Layout
+from shardline.workers.settings import ReplicaSettings
+
+# The model's constants. First, the shares of the data sheet's figures that each kind of work reaches.
+MATMUL_BANDWIDTH = 0.72
+MATMUL_FLOPS = 0.57
+ATTENTION_BANDWIDTH = 0.75
+ATTENTION_FLOPS = 0.25
+LINK_BANDWIDTH = 0.6
+# Then costs that do not depend on the amount of work.
+LAYER_SECONDS = 10e-6
+STEP_SECONDS = 200e-6
+ALL_REDUCE_SECONDS = 15e-6
+SEND_SECONDS = 50e-6
+# Pipeline stages may be on different nodes, so their sends are charged at 200 Gbit/s.
+SEND_BYTES_PER_SECOND = 25e9
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: float
+    sampled_rows: float
+    context: float
+    """The tokens that a row attends to, on average."""
+    is_prefill: bool
+
+
+class Stage:
+    """A pipeline stage, which is as fast as the largest of its ranks."""
+
+    def __init__(self, rank: RankMemory, gpu: GpuType) -> None:
+        decoder, shard = Decoder(rank.shard), rank.shard
+        self._rank, self._gpu = rank, gpu
+        self._layer_parameters = sum(math.prod(weight.shape(shard)) for weight in decoder.blocks[0].weights())
+        self._head_parameters = math.prod(decoder.head.shape(shard))
+
+    def seconds(self, step: Step) -> float:
+        shard = self._rank.shard
+        hidden_bytes = step.tokens * shard.config.hidden_size * self._rank.element_bytes
+        layer = self._matmul(self._layer_parameters, step.tokens) + 2 * self._all_reduce(hidden_bytes) + LAYER_SECONDS
+        if shard.mapping.is_last_stage:
+            logits_bytes = step.sampled_rows * shard.config.vocab_size * self._rank.element_bytes
+            gather = self._all_reduce(logits_bytes) / 2  # An all-gather is the second half of an all-reduce.
+            ending = self._matmul(self._head_parameters, step.sampled_rows) + gather
+        else:
+            ending = SEND_SECONDS + hidden_bytes / SEND_BYTES_PER_SECOND
+        return len(shard.layers) * layer + self._attention(step) + ending + STEP_SECONDS
+
+    def _matmul(self, parameters: int, rows: float) -> float:
+        reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * MATMUL_BANDWIDTH)
+        return max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
+
+    def _attention(self, step: Step) -> float:
+        """The rows of a prompt share the keys that they read; a decoding row reads its whole context alone."""
+        shard, pairs = self._rank.shard, step.tokens * step.context
+        if not step.is_prefill:
+            return pairs * self._rank.kv_bytes_per_token / (self._gpu.bandwidth * ATTENTION_BANDWIDTH)
+        operations = 4 * pairs * len(shard.layers) * len(shard.heads) * shard.config.head_size
+        return operations / (self._gpu.flops * ATTENTION_FLOPS)
+
+    def _all_reduce(self, num_bytes: float) -> float:
+        tp = self._rank.shard.mapping.layout.tp
+        if tp == 1:
+            return 0.0
+        return ALL_REDUCE_SECONDS + 2 * (tp - 1) / tp * num_bytes / (self._gpu.link_bandwidth * LINK_BANDWIDTH)
+
+
+class Roofline:
+    """One replica, under greedy requests that all have `isl` tokens in and `osl` out."""
+
+    def __init__(self, memory: ReplicaMemory, gpu: GpuType, isl: int, osl: int) -> None:
+        tp = memory.settings.layout.tp
+        groups = [memory.ranks[start : start + tp] for start in range(0, len(memory.ranks), tp)]
+        self._stages = [Stage(max(group, key=lambda rank: rank.weight_bytes), gpu) for group in groups]
+        self._step_tokens, self._isl, self._osl = memory.settings.step_tokens, isl, osl
+        self.max_running = min(memory.settings.num_slots, (memory.kv_tokens or 0) // (isl + osl))
+
+    def prefill_seconds(self, requests: int) -> float:
+        """The first chunk passes through every stage, and the others follow at the pace of the slowest."""
+        chunks = math.ceil(requests * self._isl / self._step_tokens)
+        step = Step(requests * self._isl / chunks, requests / chunks, self._isl / 2, is_prefill=True)
+        times = [stage.seconds(step) for stage in self._stages]
+        return sum(times) + (chunks - 1) * max(times)
+
+    def inter_token_seconds(self, requests: int) -> float:
+        """The requests are dealt to as many micro-batches as there are stages."""
+        batches = min(len(self._stages), requests)
+        step = Step(requests / batches, requests / batches, self._isl + self._osl / 2, is_prefill=False)
+        times = [stage.seconds(step) for stage in self._stages]
+        return max(sum(times), batches * max(times))
+
+    def tokens_per_second(self, requests: int) -> float:
+        """Output tokens, for requests that arrive together and run in waves of as many as fit."""
+        waves, rest = divmod(requests, self.max_running)
+        seconds = waves * self._wave_seconds(self.max_running) + (self._wave_seconds(rest) if rest else 0.0)
+        return requests * self._osl / seconds
+
+    def _wave_seconds(self, requests: int) -> float:
+        return self.prefill_seconds(requests) + (self._osl - 1) * self.inter_token_seconds(requests)
+
+
+def estimate_tokens_per_second(
+    config: ModelConfig, layout: Layout, gpu: GpuType, requests: int, isl: int, osl: int
+) -> float:
+    """What `shardline bench` should report as output tok/s for one replica with default settings."""
+    settings = ReplicaSettings(checkpoint="", device="cuda", layout=layout, max_seq_len=isl + osl)
+    memory = ReplicaMemory(config, settings, gpu)
+    if shortfall := memory.shortfall():
+        raise InputError(f"{shortfall} Raise tp or pp.")
+    return Roofline(memory, gpu, isl, osl).tokens_per_second(requests)
