@@ -1,0 +1,33 @@
+"""`shardline serve`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def serve(
+    target: Annotated[str, Argument(help="A Hugging Face Hub id, a checkpoint folder or a topology file.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    name: Annotated[str | None, Option(help="What clients send as `model`. By default, TARGET as typed.")] = None,
+    tp: Annotated[int | None, Option(help="Ranks that each layer is split over.")] = None,
+    pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
+    replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
+    device: Annotated[str | None, Option(help="auto, cuda or cpu. auto takes GPUs where there are any.")] = None,
+    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
+    api_key: Annotated[str | None, Option(help="A key that clients must send as a bearer token.")] = None,
+    address: Annotated[str | None, Option(help="A Ray cluster to join, instead of starting a private one.")] = None,
+) -> None:
+    """Serve models behind the OpenAI API, until Ctrl-C."""
+    from shardline.cluster.launch.signals import until_interrupted
+
+    with until_interrupted():
+        from shardline.cluster.launch.endpoint import Endpoint
+        from shardline.cluster.launch.server import run_server
+        from shardline.cluster.topology.target import resolve_target
+
+        endpoint = Endpoint.resolve(host, port)
+        topology = resolve_target(
+            target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
+        )
+        run_server(topology, endpoint, api_key, address)

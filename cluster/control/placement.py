@@ -1,0 +1,131 @@
+"""Reserves room for replicas: a detached placement group for each, with one bundle for each pipeline stage.
+
+A bundle cannot be split, which is what keeps the ranks of a TP group on one node.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import (
+    PlacementGroup,
+    get_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+from shardline.cluster.control.plan import ReplicaPlan, application_name
+from shardline.models.errors import InputError
+from shardline.workers.settings import ReplicaSettings
+
+CPUS_PER_RANK = 1 / 16
+"""A token amount. CPU ranks divide their node's cores between them, however many they are."""
+WAIT_SECONDS = 30
+
+
+def stage_bundle(settings: ReplicaSettings) -> dict[str, float]:
+    tp, share = settings.layout.tp, settings.gpus_per_rank
+    if settings.device == "cpu":
+        return {"CPU": math.ceil(tp * CPUS_PER_RANK) if tp * CPUS_PER_RANK > 1 else tp * CPUS_PER_RANK}
+    # Ray reserves a part of one GPU, or whole ones, and a rank's share never spans two.
+    ranks_per_gpu = math.floor(1 / share + 1e-6)
+    return {"GPU": tp * rank_gpus(settings) if tp <= ranks_per_gpu else math.ceil(tp / ranks_per_gpu)}
+
+
+def rank_gpus(settings: ReplicaSettings) -> float:
+    """Ray counts in ten-thousandths. Rounding down lets three thirds fit in one GPU."""
+    return math.floor(settings.gpus_per_rank * 10_000 + 1e-6) / 10_000 if settings.device == "cuda" else 0.0
+
+
+def reserve(plan: ReplicaPlan) -> PlacementGroup:
+    """The replica's placement group, made if there is none yet. Blocks until Ray has found room for it."""
+    settings = plan.settings
+    try:
+        group = get_placement_group(plan.stamp)
+    except ValueError:
+        # GPU stages talk fastest within a node. CPU stages gain the cores of every node that they spread to.
+        strategy = "PACK" if settings.device == "cuda" else "SPREAD"
+        bundles = [stage_bundle(settings)] * settings.layout.pp
+        group = placement_group(bundles, strategy, name=plan.stamp, lifetime="detached")
+    if not group.wait(WAIT_SECONDS):
+        remove_placement_group(group)
+        raise InputError(
+            f"No room was found for {plan.name} of {plan.model} within {WAIT_SECONDS} s. It needs {_need(settings)}.\n"
+            + _have(settings)
+        )
+    return group
+
+
+def reserve_all(plans: Sequence[ReplicaPlan]) -> None:
+    """Widest stages first, or narrow ones could take a part of every node that a wide one fits in."""
+    for resource in ("GPU", "CPU"):
+        _check_fit([plan for plan in plans if resource in stage_bundle(plan.settings)], resource)
+    for plan in sorted(plans, key=lambda plan: -sum(stage_bundle(plan.settings).values())):
+        reserve(plan)
+
+
+def release(model: str, keep: Collection[str] = ()) -> None:
+    """Remove the model's placement groups, and with them their shards, except those with a stamp to keep."""
+    for group in _groups():
+        if group["name"].startswith(f"{application_name(model)}/") and group["name"] not in keep:
+            remove_placement_group(get_placement_group(group["name"]))
+
+
+def cpu_threads(node_ids: Collection[str]) -> int:
+    """BLAS threads for a rank on any of these nodes: the node's cores, divided between the CPU ranks of all models."""
+    ranks: Counter[str] = Counter()
+    for group in _groups():
+        for index, bundle in group["bundles"].items():
+            ranks[group["bundles_to_node_id"][index]] += round(bundle.get("CPU", 0) / CPUS_PER_RANK)
+    cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in _nodes()}
+    return max(1, min(int(cores.get(node_id, 0)) // max(1, ranks[node_id]) for node_id in node_ids))
+
+
+def _check_fit(plans: list[ReplicaPlan], resource: str) -> None:
+    """Refuse at once what would not fit even if the cluster were idle."""
+    stages = [stage_bundle(plan.settings)[resource] for plan in plans for _ in range(plan.settings.layout.pp)]
+    capacities = [node["Resources"].get(resource, 0) for node in _nodes()]
+    if all(sum(size for size in stages if size >= width) <= _room(capacities, width) + 1e-6 for width in set(stages)):
+        return
+    pools = Counter((plan.model, plan.role, plan.settings) for plan in plans)
+    needs = [
+        f"  {model}: {count} {role} replica(s), each with {_need(settings)}"
+        for (model, role, settings), count in pools.items()
+    ]
+    heading = f"The layout does not fit the cluster. It needs {sum(stages):g} {resource}(s) in all:"
+    raise InputError("\n".join([heading, *needs, _have(plans[0].settings)]))
+
+
+def _room(capacities: list[float], width: float) -> float:
+    """How much of the cluster is of use to stages at least this wide."""
+    return sum(capacity for capacity in capacities if capacity >= width)
+
+
+def _need(settings: ReplicaSettings) -> str:
+    [(resource, amount)] = stage_bundle(settings).items()
+    layout = settings.layout
+    return f"{layout.pp} stage(s) of {amount:g} {resource}(s) on one node (tp={layout.tp}, pp={layout.pp})"
+
+
+def _have(settings: ReplicaSettings) -> str:
+    [resource] = stage_bundle(settings)
+    per_node = sorted((node["Resources"].get(resource, 0) for node in _nodes()), reverse=True)
+    free = ray.available_resources().get(resource, 0)
+    fix = "share GPUs with gpus_per_rank, use --device cpu, " if resource == "GPU" else ""
+    return (
+        f"The cluster has {sum(per_node):g} {resource}(s), {free:g} of them free. "
+        f"By node: {', '.join(f'{amount:g}' for amount in per_node)}.\n"
+        f"Lower tp, pp or replicas, {fix}or add nodes."
+    )
+
+
+def _groups() -> list[dict[str, Any]]:
+    groups = placement_group_table().values()
+    return [group for group in groups if group["name"].startswith("shardline-") and group["state"] != "REMOVED"]
+
+
+def _nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]

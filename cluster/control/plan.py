@@ -1,0 +1,47 @@
+"""The replicas that a model asks for, and the names that they go by in a Ray cluster."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+from shardline.cluster.topology.spec import ModelSpec, Role
+from shardline.workers.settings import Device, ReplicaSettings
+
+NAMESPACE = "shardline"
+GATEWAY_APPLICATION = "shardline-gateway"
+
+
+@dataclass(frozen=True)
+class ReplicaPlan:
+    model: str
+    role: Role
+    index: int
+    settings: ReplicaSettings
+
+    @property
+    def name(self) -> str:
+        """Among the replicas of its model."""
+        return f"{self.role}-{self.index}"
+
+    @property
+    def stamp(self) -> str:
+        """Names the placement group and its shards, so that only shards with these very settings are adopted."""
+        return f"{application_name(self.model)}/{self.name}/{_digest(repr(self.settings))}"
+
+
+def plan_replicas(model: ModelSpec, device: Device) -> tuple[ReplicaPlan, ...]:
+    return tuple(
+        ReplicaPlan(model.name, role, index, model.replica_settings(role, device))
+        for role, pool in model.pools().items()
+        for index in range(pool.replicas)
+    )
+
+
+def application_name(model: str) -> str:
+    """Serve puts this in file names. The digest keeps apart the models whose readable parts are equal."""
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", model)[-40:].strip("-")
+    return f"shardline-{readable}-{_digest(model)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,151 @@
+"""One life of a replica: its shards are adopted or made, started together, watched, and ended together."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shardline.cluster.control import placement
+from shardline.cluster.control.plan import NAMESPACE, ReplicaPlan, application_name
+from shardline.models.errors import InputError, ShardlineError
+from shardline.workers.settings import RankReport
+from shardline.workers.shard import Shard, ShardStatus, Whereabouts
+from shardline.workers.site import Site
+
+Result = TypeVar("Result")
+
+STARTING_SILENCE_SECONDS = 300.0
+"""A starting rank may hold the interpreter for long, in an import or an engine build."""
+SERVING_SILENCE_SECONDS = 10.0
+STALL_SECONDS = {"cuda": 60.0, "cpu": 300.0}
+"""Longer than any one step takes on the device."""
+
+# Ray would hide the node's other GPUs from each rank, and peer access needs them.
+SHOW_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+
+ShardActor = ray.remote(Shard)
+
+
+class Replica:
+    """A failure is raised as a ShardlineError that names the rank. The ranks wait for a lost peer for ever, so a
+    replica is never mended, only replaced."""
+
+    def __init__(self, plan: ReplicaPlan) -> None:
+        self.plan = plan
+        self.shards: list[ActorHandle[Any]] = []
+        self.ranks: tuple[Whereabouts, ...] = ()
+
+    async def place(self) -> None:
+        await asyncio.to_thread(self._claim_shards)
+        self.ranks = tuple(await self._ask_all(lambda shard: shard.locate.remote()))
+
+    async def start(self) -> None:
+        """Adopted shards may have started already, and then carry on undisturbed."""
+        settings, nodes = self.plan.settings, tuple(rank.node_id for rank in self.ranks)
+        if settings.device == "cpu":
+            settings = replace(settings, cpu_threads=await asyncio.to_thread(placement.cpu_threads, nodes))
+        rendezvous = None
+        if len(nodes) > 1:
+            rendezvous = await self._ask(0, self.shards[0].host_rendezvous.remote(nodes), STARTING_SILENCE_SECONDS)
+        seats = [(rank.node_id, rank.gpu) for rank in self.ranks]
+        sites = {
+            shard: Site(nodes, rendezvous, gpu or 0, shares_gpu=gpu is not None and seats.count((node, gpu)) > 1)
+            for shard, (node, gpu) in zip(self.shards, seats, strict=True)
+        }
+        await self._ask_all(lambda shard: shard.start.remote(settings, sites[shard]))
+
+    async def wait_until_ready(self, progress: Callable[[str], None]) -> RankReport:
+        while True:
+            statuses = await self._statuses(STARTING_SILENCE_SECONDS)
+            unready = [status.progress for status in statuses if status.report is None]
+            if not unready and (report := statuses[0].report):
+                return report
+            progress(unready[0])
+            await asyncio.sleep(0.1)
+
+    async def watch(self) -> NoReturn:
+        while True:
+            stalled_seconds = (await self._statuses(SERVING_SILENCE_SECONDS))[0].stalled_seconds
+            if stalled_seconds > STALL_SECONDS[self.plan.settings.device]:
+                raise ShardlineError(self._blame(0, f"No step has finished for {stalled_seconds:.0f} s."))
+            await asyncio.sleep(0.5)
+
+    async def end(self) -> None:
+        """Returns once the shards' names are free. The placement group stays, to keep the replica's place."""
+        for shard in self.shards:
+            await asyncio.to_thread(ray.kill, shard)
+        for shard in self.shards:
+            with suppress(RayError):
+                while True:
+                    await shard.locate.remote()
+
+    def _claim_shards(self) -> None:
+        settings, group = self.plan.settings, placement.reserve(self.plan)
+        on_gpu = settings.device == "cuda"
+        for mapping in settings.layout.ranks():
+            shard = ShardActor.options(
+                name=f"{self.plan.stamp}/rank-{mapping.rank}",
+                namespace=NAMESPACE,
+                lifetime="detached",
+                get_if_exists=True,
+                num_cpus=0 if on_gpu else placement.CPUS_PER_RANK,
+                num_gpus=placement.rank_gpus(settings),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, mapping.pp_rank),
+                runtime_env=SHOW_ALL_GPUS if on_gpu else None,
+                enable_task_events=False,
+            ).remote(application_name(self.plan.model), mapping)
+            self.shards.append(shard)
+
+    async def _statuses(self, patience: float) -> list[ShardStatus]:
+        """Raises if a rank has failed. A fault that a rank reports says more than the death of a peer that follows."""
+        asked = [self._ask(rank, shard.status.remote(), patience) for rank, shard in enumerate(self.shards)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        statuses = {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, ShardStatus)}
+        if faults := [(status.fault, rank) for rank, status in statuses.items() if status.fault]:
+            fault, rank = min(faults, key=lambda pair: pair[0].time)
+            raise (InputError if fault.is_input_error else ShardlineError)(self._blame(rank, fault.text))
+        for answer in answers:
+            if isinstance(answer, BaseException):
+                raise answer
+        return list(statuses.values())
+
+    async def _ask_all(self, call: Callable[["ActorHandle[Any]"], Awaitable[Result]]) -> list[Result]:
+        asked = [self._ask(rank, call(shard), STARTING_SILENCE_SECONDS) for rank, shard in enumerate(self.shards)]
+        return await asyncio.gather(*asked)
+
+    async def _ask(self, rank: int, answer: Awaitable[Result], patience: float) -> Result:
+        try:
+            return await asyncio.wait_for(answer, patience)
+        except RayTaskError as error:
+            raise ShardlineError(self._blame(rank, str(error.cause))) from None
+        except RayError as error:
+            # Until a rank has said where it logs, Ray's account is all there is.
+            detail = "" if self.ranks else f" {error}"
+            raise ShardlineError(self._blame(rank, f"Its process ended.{detail}")) from None
+        except TimeoutError:
+            raise ShardlineError(self._blame(rank, f"It did not answer for {patience:.0f} s.")) from None
+
+    def _blame(self, rank: int, cause: str) -> str:
+        text = f"Rank {rank} of {self.plan.model} ({self.plan.name}) failed: {cause}"
+        return f"{text}\nIts log is {self.ranks[rank].log_path} on {self.ranks[rank].address}." if self.ranks else text
+
+
+def start_ahead(plans: Sequence[ReplicaPlan]) -> None:
+    """Have the ranks load while Serve is still starting the controllers that will adopt them. Returns at once."""
+
+    async def start(replica: Replica) -> None:
+        with suppress(ShardlineError):  # The controller meets the same failure, and reports it.
+            await replica.place()
+            await replica.start()
+
+    async def start_all() -> None:
+        await asyncio.gather(*(start(Replica(plan)) for plan in plans))
+
+    threading.Thread(target=asyncio.run, args=(start_all(),), name="start-ahead", daemon=True).start()

@@ -1,0 +1,41 @@
+"""The routing table: what a model's controller tells the gateways and the command."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ray.actor import ActorHandle
+
+from shardline.cluster.control.plan import ReplicaPlan
+from shardline.models.errors import ShardlineError
+from shardline.workers.settings import RankReport
+from shardline.workers.shard import Whereabouts
+
+State = Literal["starting", "ready", "restarting", "failed"]
+"""A replica is `restarting` after it has served, and `failed` from a start that did not succeed until one does."""
+
+
+@dataclass(frozen=True)
+class ReplicaEntry:
+    plan: ReplicaPlan
+    state: State = "starting"
+    progress: str = "starting"
+    ranks: tuple[Whereabouts, ...] = ()
+    report: RankReport | None = None
+    """From the last start that succeeded."""
+    leader: "ActorHandle[Any] | None" = None
+    """Rank 0, while the replica is ready."""
+    restarts: int = 0
+    error: ShardlineError | None = None
+    """Why the replica last went down. Kept after it has recovered."""
+
+
+@dataclass(frozen=True)
+class RoutingTable:
+    version: str
+    """Differs between any two tables, also of different controllers."""
+    replicas: tuple[ReplicaEntry, ...]
+
+    @property
+    def max_seq_len(self) -> int | None:
+        """What every replica can hold, so that any of them can resume any request."""
+        return min((entry.report.max_seq_len for entry in self.replicas if entry.report), default=None)

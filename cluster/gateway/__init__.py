@@ -1,0 +1,1 @@
+"""Carries requests between the HTTP API and the replicas."""

@@ -1,0 +1,87 @@
+"""The Serve deployment that answers HTTP for every model."""
+
+import asyncio
+import socket
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import uvicorn
+from fastapi import FastAPI
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from shardline.cluster.api.app import create_app, warm
+from shardline.cluster.control.plan import application_name
+from shardline.cluster.gateway.census import describe_model
+from shardline.cluster.gateway.model import MAX_WAITING, RoutedModel
+from shardline.cluster.launch.endpoint import Endpoint
+from shardline.cluster.topology.spec import Topology
+from shardline.models.hub import open_checkpoint
+
+KEEP_ALIVE_SECONDS = 90
+"""Longer than clients keep an idle connection, so that it is never closed under a request."""
+
+
+class Gateway:
+    """Implements Fleet."""
+
+    def __init__(self, topology: Topology, api_key: str | None, endpoint: Endpoint | None) -> None:
+        """With an endpoint the gateway listens there itself. Without, requests come through Serve's proxies."""
+        self._models = {
+            spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), topology.gateways)
+            for spec in topology.models
+        }
+        for model in self._models.values():
+            warm(model)
+        self._app = create_app(self, api_key)
+        self._tasks: list[asyncio.Future[None]] = [
+            asyncio.ensure_future(_follow_controller(model)) for model in self._models.values()
+        ]
+        if endpoint:
+            self._tasks.append(asyncio.ensure_future(_listen(self._app, endpoint.shared_socket())))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    async def check_health(self) -> None:
+        """Serve calls this, and replaces a gateway that has lost one of its tasks."""
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    def models(self) -> Mapping[str, RoutedModel]:
+        return self._models
+
+    def is_healthy(self, name: str) -> bool:
+        return self._models[name].is_healthy
+
+    async def describe(self) -> dict[str, Any]:
+        return {"models": await asyncio.gather(*map(describe_model, self._models.values()))}
+
+
+async def _follow_controller(model: RoutedModel) -> NoReturn:
+    """While the controller is away, the model goes on with the last table."""
+    controller = serve.get_deployment_handle("Controller", application_name(model.name), _check_exists=False)
+    version = None
+    while True:
+        try:
+            table = await controller.table.remote(version)
+        except (RayError, RayServeException):
+            await asyncio.sleep(0.5)
+        else:
+            version = table.version
+            model.update(table)
+
+
+async def _listen(app: FastAPI, listener: socket.socket) -> None:
+    # Serve runs the app's lifespan.
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        backlog=MAX_WAITING,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    await uvicorn.Server(config).serve([listener])

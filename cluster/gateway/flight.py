@@ -1,0 +1,73 @@
+"""A request as its gateway keeps it: enough to take it up again on another replica."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+import numpy as np
+
+from shardline.cluster.generation import Prompt, Update
+from shardline.workers.requests import Ending, FinishReason, Ints, Request
+
+
+class Flight:
+    """Implements Generation."""
+
+    def __init__(self, prompt: Prompt, waiting: set["Flight"]) -> None:
+        """The flight is a member of `waiting` until it has a token or an ending."""
+        self.prompt = prompt
+        self.ended = False
+        self.replicas_lost = 0
+        self.withdraw: Callable[[], None] = lambda: None
+        """Takes the request back from whoever has it now."""
+        self._generated: list[int] = []
+        self._ending: Ending | None = None
+        self._news = asyncio.Event()
+        self._waiting = waiting
+        waiting.add(self)
+
+    def token_ids(self) -> Ints:
+        return np.array([*self.prompt.token_ids, *self._generated], np.int32)
+
+    def request(self, request_id: int, token_ids: Ints) -> Request:
+        prompt = self.prompt
+        return Request(
+            request_id, token_ids, prompt.max_tokens, prompt.sampling, prompt.stop_token_ids, len(self._generated)
+        )
+
+    def completion(self, max_seq_len: int) -> FinishReason | None:
+        """Why there is nothing left to generate, if a replica was lost between the last token and the ending."""
+        if not self._generated:
+            return None
+        if self._generated[-1] in self.prompt.stop_token_ids:
+            return "stop"
+        limit = min(self.prompt.max_tokens, max_seq_len - len(self.prompt.token_ids))
+        return "length" if len(self._generated) >= limit else None
+
+    def add(self, token_id: int) -> None:
+        if not self._generated:
+            self._waiting.discard(self)
+        self._generated.append(token_id)
+        self._news.set()
+
+    def end(self, reason: FinishReason, num_cached_tokens: int = 0, error: str = "") -> None:
+        # A resumed request may find its own answer cached, which is no part of the prompt.
+        self._ending = Ending(id(self), reason, min(num_cached_tokens, len(self.prompt.token_ids)), error)
+        self.ended = True
+        self._waiting.discard(self)
+        self._news.set()
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        num_sent = 0
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            update = Update(self._generated[num_sent:], self._ending)
+            num_sent = len(self._generated)
+            yield update
+            if update.ending:
+                return
+
+    def close(self) -> None:
+        if not self.ended:
+            self.withdraw()
+            self.end("cancelled")

@@ -1,0 +1,97 @@
+"""A gateway's line to one replica: requests go out in batches, and all tokens come back through one long poll."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+from ray.actor import ActorHandle
+from ray.exceptions import ActorUnavailableError
+
+from shardline.cluster.gateway.flight import Flight
+from shardline.workers.mailbox import LEASE_SECONDS, Mail, PrefixKeys, first_request_id
+from shardline.workers.requests import Ints, Output, Request
+
+RETRY_SECONDS = 0.1
+
+
+class Link:
+    def __init__(self, leader: "ActorHandle[Any]", box_id: int, overhear: Callable[[PrefixKeys], None]) -> None:
+        """`overhear` is told the prefixes that other gateways send to the replica."""
+        self.flights: dict[int, Flight] = {}
+        self._leader = leader
+        self._box_id = box_id
+        self._overhear = overhear
+        self._request_ids = itertools.count(first_request_id(box_id))
+        self._others_requests = 0
+        self._unsent: list[tuple[Request, PrefixKeys]] = []
+        self._cancelled: list[int] = []
+        self._has_mail = asyncio.Event()
+
+    @property
+    def num_requests(self) -> int:
+        """Unfinished on the replica: ours as of now, and other gateways' as of the last poll."""
+        return len(self.flights) + self._others_requests
+
+    def submit(self, flight: Flight, token_ids: Ints, prefixes: PrefixKeys) -> None:
+        request_id = next(self._request_ids)
+        self.flights[request_id] = flight
+        flight.withdraw = partial(self._cancel, request_id)
+        self._unsent.append((flight.request(request_id, token_ids), prefixes))
+        self._has_mail.set()
+
+    async def run(self) -> None:
+        """Raises when the line is lost. `flights` then holds the requests that were under way."""
+        tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _cancel(self, request_id: int) -> None:
+        del self.flights[request_id]
+        self._cancelled.append(request_id)
+        self._has_mail.set()
+
+    async def _send(self) -> NoReturn:
+        """One batch at a time, because Ray may reorder calls to an async actor. No timer: a batch is what gathered
+        during this turn of the event loop, or during the last call."""
+        while True:
+            await self._has_mail.wait()
+            self._has_mail.clear()
+            unsent, cancelled, self._unsent, self._cancelled = self._unsent, self._cancelled, [], []
+            prefixes = np.concatenate([np.empty(0, np.uint32), *(keys for _, keys in unsent)])
+            await self._leader.send.remote(self._box_id, [request for request, _ in unsent], prefixes, cancelled)
+
+    async def _receive(self) -> NoReturn:
+        cursor = 0
+        while True:
+            mail = await self._poll(cursor)
+            cursor = mail.cursor
+            self._hand_out(mail.output)
+            for prefixes in mail.prefixes:
+                self._overhear(prefixes)
+
+    async def _poll(self, cursor: int) -> Mail:
+        async with asyncio.timeout(LEASE_SECONDS):
+            while True:
+                try:
+                    mail: Mail
+                    mail, load = await self._leader.poll.remote(self._box_id, cursor)
+                except ActorUnavailableError:
+                    await asyncio.sleep(RETRY_SECONDS)
+                else:
+                    self._others_requests = max(0, load.running + load.waiting - len(self.flights))
+                    return mail
+
+    def _hand_out(self, output: Output) -> None:
+        """Tokens and endings of cancelled requests find no flight."""
+        for request_id, token_id in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
+            if flight := self.flights.get(request_id):
+                flight.add(token_id)
+        for ending in output.endings:
+            if flight := self.flights.pop(ending.request_id, None):
+                flight.end(ending.reason, ending.num_cached_tokens, ending.error)

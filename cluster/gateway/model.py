@@ -1,0 +1,122 @@
+"""One model as a gateway serves it: routes requests to its replicas, and moves them when a replica is lost."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ray.actor import ActorHandle
+from ray.exceptions import ActorDiedError, RayError
+
+from shardline.cluster.control.table import ReplicaEntry, RoutingTable
+from shardline.cluster.gateway.flight import Flight
+from shardline.cluster.gateway.link import RETRY_SECONDS, Link
+from shardline.cluster.gateway.router import Router, prefix_keys
+from shardline.cluster.generation import Overloaded, Prompt, Unavailable
+from shardline.cluster.topology.spec import ModelSpec
+from shardline.models.checkpoint import Checkpoint
+from shardline.workers.mailbox import LeaseExpired
+from shardline.workers.shard import RankFailed
+
+MAX_WAITING = 4096
+"""Requests of a model that have no token yet, over all gateways."""
+MAX_REPLICAS_LOST = 2
+"""A request that was on this many replicas as they died may be what kills them."""
+HOLD_SECONDS = 600.0
+"""How long a request waits for a replica to be rebuilt."""
+
+logger = logging.getLogger("ray.serve")
+
+
+class RoutedModel:
+    """Implements ServedModel. A table only ever adds links: it may be stale, or come from a new controller that has yet
+    to adopt the replicas. A link is dropped when it breaks."""
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, num_gateways: int) -> None:
+        self.name = spec.name
+        self.checkpoint = checkpoint
+        self.max_seq_len = spec.max_seq_len or checkpoint.config.max_positions
+        self.replicas: tuple[ReplicaEntry, ...] = ()
+        self._kv_cache = spec.kv_cache
+        self._max_waiting = MAX_WAITING // num_gateways
+        self._router = Router(spec.kv_cache.block_size)
+        self._links: dict[str, Link] = {}
+        self._followers: dict[ActorHandle[Any], asyncio.Task[None]] = {}
+        self._waiting: set[Flight] = set()
+        self._held: dict[Flight, asyncio.TimerHandle] = {}
+
+    @property
+    def is_healthy(self) -> bool:
+        return bool(self._links)
+
+    def update(self, table: RoutingTable) -> None:
+        self.replicas = table.replicas
+        self.max_seq_len = table.max_seq_len or self.max_seq_len
+        self._followers = {leader: task for leader, task in self._followers.items() if not task.done()}
+        for entry in table.replicas:
+            if entry.leader and entry.report and entry.leader not in self._followers:
+                self._router.add(entry.plan.name, entry.report.num_blocks)
+                self._followers[entry.leader] = asyncio.create_task(self._follow(entry.plan.name, entry.leader))
+
+    def generate(self, prompt: Prompt) -> Flight:
+        if not self._links and all(entry.state == "failed" for entry in self.replicas):
+            raise Unavailable(f"No replica of {self.name} is running. See /cluster for the reason.")
+        if len(self._waiting) >= self._max_waiting:
+            raise Overloaded(f"{len(self._waiting)} requests are waiting for {self.name}. Try again shortly.")
+        flight = Flight(prompt, self._waiting)
+        self._dispatch(flight)
+        return flight
+
+    def _dispatch(self, flight: Flight) -> None:
+        if not self._links:
+            self._held[flight] = asyncio.get_running_loop().call_later(HOLD_SECONDS, self._give_up, flight)
+            flight.withdraw = partial(self._release, flight)
+            return
+        token_ids, keys = flight.token_ids(), np.empty(0, np.uint32)
+        if self._kv_cache.prefix_cache and len(self.replicas) > 1:
+            keys = prefix_keys(token_ids, self._kv_cache.block_size)
+        chosen = self._router.choose(keys, {name: link.num_requests for name, link in self._links.items()})
+        self._links[chosen].submit(flight, token_ids, keys)
+
+    def _release(self, flight: Flight) -> None:
+        self._held.pop(flight).cancel()
+
+    def _give_up(self, flight: Flight) -> None:
+        self._release(flight)
+        flight.end("error", error=f"No replica of {self.name} came back within {HOLD_SECONDS:.0f} s.")
+
+    async def _follow(self, name: str, leader: "ActorHandle[Any]") -> None:
+        """Keep a link to one life of a replica, for as long as that lasts."""
+        while True:
+            try:
+                box_id = await leader.open_box.remote()
+            except (ActorDiedError, RankFailed):
+                return
+            except RayError:
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                await self._use(name, Link(leader, box_id, partial(self._router.remember, name)))
+
+    async def _use(self, name: str, link: Link) -> None:
+        self._links[name] = link
+        for flight in list(self._held):
+            self._release(flight)
+            self._dispatch(flight)
+        try:
+            await link.run()
+        except (RayError, TimeoutError) as error:
+            logger.warning(f"Lost {name} of {self.name} with {len(link.flights)} requests: {type(error).__name__}")
+            if self._links.get(name) is link:
+                del self._links[name]
+            for flight in link.flights.values():
+                flight.replicas_lost += not isinstance(error, LeaseExpired)
+                self._resume(flight)
+
+    def _resume(self, flight: Flight) -> None:
+        if reason := flight.completion(self.max_seq_len):
+            flight.end(reason)
+        elif flight.replicas_lost >= MAX_REPLICAS_LOST:
+            flight.end("error", error=f"{MAX_REPLICAS_LOST} replicas died while running this request.")
+        else:
+            self._dispatch(flight)

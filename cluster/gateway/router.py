@@ -1,0 +1,62 @@
+"""Chooses a replica for a prompt, by what each is likely to have cached and by how busy each is.
+
+The router never asks a replica what it holds. It remembers which prompts went where, and forgets the oldest as the
+replica's own cache would. A wrong guess costs a prefill, never an answer.
+"""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import accumulate, takewhile
+
+import numpy as np
+
+from shardline.workers.mailbox import PrefixKeys
+from shardline.workers.requests import Ints
+
+TOKENS_PER_REQUEST = 64
+"""The exchange rate: one more request on a replica weighs as much as this many more prompt tokens to compute."""
+SLACK_REQUESTS = 8
+"""No prefix is worth a replica that has this many requests more than twice those of the least busy."""
+
+
+def prefix_keys(token_ids: Ints, block_size: int) -> PrefixKeys:
+    """One key for each full block, which depends on every token up to the end of that block."""
+    blocks = token_ids[: len(token_ids) // block_size * block_size].reshape(-1, block_size)
+    chain = accumulate(blocks, lambda key, block: zlib.crc32(block.data, key), initial=0)
+    return np.fromiter(chain, np.uint32)[1:]
+
+
+class Router:
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._capacities: dict[str, int] = {}
+        self._cached: OrderedDict[str, OrderedDict[int, None]] = OrderedDict()
+        """Replicas from the least recently chosen, each with its keys from the next to be evicted."""
+
+    def add(self, replica: str, num_blocks: int) -> None:
+        """A replica that has just started, with nothing cached."""
+        self._capacities[replica] = num_blocks
+        self._cached[replica] = OrderedDict()
+
+    def choose(self, keys: PrefixKeys, loads: Mapping[str, int]) -> str:
+        """One of the replicas in `loads`, which counts their unfinished requests. Equals take turns."""
+        wanted, limit = keys.tolist(), 2 * min(loads.values()) + SLACK_REQUESTS
+
+        def cost(replica: str) -> int:
+            hits = sum(1 for _ in takewhile(self._cached[replica].__contains__, wanted))
+            return loads[replica] * TOKENS_PER_REQUEST - hits * self._block_size
+
+        chosen = min((replica for replica in self._cached if replica in loads and loads[replica] <= limit), key=cost)
+        self._cached.move_to_end(chosen)
+        self.remember(chosen, keys)
+        return chosen
+
+    def remember(self, replica: str, keys: PrefixKeys) -> None:
+        cached = self._cached[replica]
+        # Last block first: the tail of a prompt is evicted before its head, without which it is of no use.
+        for key in reversed(keys.tolist()):
+            cached[key] = None
+            cached.move_to_end(key)
+        while len(cached) > self._capacities[replica]:
+            cached.popitem(last=False)

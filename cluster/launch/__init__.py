@@ -1,0 +1,1 @@
+"""What `shardline serve` does on its own machine: check it, find a Ray cluster, deploy, and report."""

@@ -1,0 +1,58 @@
+"""The host and port that clients connect to."""
+
+import errno
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+from shardline.models.errors import InputError
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    """Numeric, so that every process binds the same one."""
+    port: int
+
+    @classmethod
+    def resolve(cls, host: str, port: int) -> "Endpoint":
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except (socket.gaierror, UnicodeError):
+            raise InputError(f"--host: '{host}' is not a known name or address. Try 127.0.0.1 or 0.0.0.0.") from None
+        # IPv4 first: it is what clients of "localhost" can all reach.
+        return cls(str(min(found, key=lambda entry: entry[0])[4][0]), port)
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.address).is_loopback
+
+    @property
+    def url(self) -> str:
+        """As a client on this machine would write it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address, self.address)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def check_free(self) -> None:
+        self._bind(socket.SO_REUSEADDR).close()
+
+    def shared_socket(self) -> socket.socket:
+        """Each gateway listens on one of these, and the kernel deals connections between them. One that is merely held
+        takes no connections, and makes `check_free` fail for everyone else."""
+        return self._bind(socket.SO_REUSEPORT)
+
+    def _bind(self, option: int) -> socket.socket:
+        bound = socket.socket(socket.AF_INET6 if ":" in self.address else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, option, 1)
+        try:
+            bound.bind((self.address, self.port))
+        except OSError as error:
+            bound.close()
+            if error.errno == errno.EADDRINUSE:
+                raise InputError(
+                    f"Port {self.port} is in use. Stop what is using it, or pick another with --port."
+                ) from None
+            raise InputError(
+                f"Cannot listen on {self.address} port {self.port}: {error.strerror}. Pick another --host or --port."
+            ) from None
+        return bound

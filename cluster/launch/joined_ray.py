@@ -1,0 +1,73 @@
+"""A Ray cluster that somebody else runs. The command leaves it as it found it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray import serve
+from ray.exceptions import AuthenticationError
+from ray.serve.context import _get_global_client
+
+from shardline.cluster.control import placement
+from shardline.cluster.control.plan import GATEWAY_APPLICATION, NAMESPACE, application_name
+from shardline.cluster.launch.endpoint import Endpoint
+from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
+from shardline.cluster.topology.spec import Topology
+from shardline.models.errors import InputError
+
+
+@contextmanager
+def joined_ray(address: str, topology: Topology, endpoint: Endpoint) -> Iterator[None]:
+    _connect(address)
+    raise_on_stop_signals()
+    serve_was_running = _check_serve(endpoint)
+    try:
+        yield
+    finally:
+        ignore_stop_signals()
+        for model in topology.models:
+            placement.release(model.name)
+        ours = [GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)]
+        if client := _get_global_client(raise_if_no_controller_running=False):
+            client.delete_apps(ours)
+            if not serve_was_running and not serve.status().applications:
+                serve.shutdown()
+        # A controller may have begun a rebuild before it was deleted.
+        for model in topology.models:
+            placement.release(model.name)
+        ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    if "://" in address or address == "local":
+        raise InputError(f"--address: '{address}' is not supported. On a node of the cluster, give HOST:PORT or auto.")
+    try:
+        ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
+    except AuthenticationError as error:
+        raise InputError(f"The Ray cluster at {address} did not let this command in: {error}") from None
+    except (ConnectionError, ValueError) as error:
+        raise InputError(
+            f"No Ray cluster could be joined at {address}: {error}\n"
+            "Run this on one of its nodes, or leave --address out to start a private cluster."
+        ) from None
+
+
+def _check_serve(endpoint: Endpoint) -> bool:
+    """Whether Serve is running already. Its proxies then keep their host and port, and its routes their owners."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        endpoint.check_free()
+        return False
+    for name, application in client.get_serve_details()["applications"].items():
+        if application["route_prefix"] == "/":
+            raise InputError(
+                f"The Serve application '{name}' already answers at / on this cluster. "
+                "Stop the command that deployed it, or remove every application with `serve shutdown`."
+            )
+    host, port = client.http_config.host, client.http_config.port
+    if not serve.status().proxies:
+        raise InputError("Serve runs on this cluster with no HTTP proxy. Shut it down, or use another cluster.")
+    if Endpoint.resolve(host, port) != endpoint:
+        raise InputError(f"Serve already listens on this cluster. Use its address: --host {host} --port {port}.")
+    return True

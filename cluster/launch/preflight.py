@@ -1,0 +1,55 @@
+"""Checks that take a moment, made before anything is started."""
+
+import resource
+import shutil
+
+from shardline.cluster.api.text_model import load_text_model
+from shardline.cluster.launch.console import warn
+from shardline.cluster.launch.endpoint import Endpoint
+from shardline.cluster.topology.spec import Topology
+from shardline.models.errors import InputError, ShardlineError
+from shardline.models.hub import open_checkpoint
+
+LEAST_OPEN_FILES = 1024
+AMPLE_OPEN_FILES = 8192
+LEAST_SHARED_MEMORY = 256 << 20
+
+
+def check_models(topology: Topology) -> None:
+    for model in topology.models:
+        if "worker" not in model.pools():
+            raise InputError(
+                f"{model.name} has prefill and decode pools, which cannot be served yet. Use a workers pool instead."
+            )
+        load_text_model(open_checkpoint(model.checkpoint, model.revision))
+
+
+def check_access(endpoint: Endpoint, api_key: str | None) -> None:
+    if api_key is not None and not api_key.strip():
+        raise InputError("--api-key is empty. Give a key, or leave the flag out.")
+    if api_key is None and not endpoint.is_loopback:
+        warn(f"Anyone who can reach {endpoint.address} port {endpoint.port} can use this server. Set --api-key.")
+
+
+def raise_open_file_limit() -> None:
+    """Every client connection takes one. The processes that the command starts inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, min(hard, 65536))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    fix = f"Raise the hard limit to {AMPLE_OPEN_FILES} or more (ulimit -Hn; in Docker, --ulimit nofile)."
+    if limit < LEAST_OPEN_FILES:
+        raise ShardlineError(f"A process may open only {limit} files, which is too few for Ray. {fix}")
+    if limit < AMPLE_OPEN_FILES:
+        warn(f"A process may open only {limit} files, so a gateway cannot hold more clients than that. {fix}")
+
+
+def check_shared_memory(topology: Topology) -> None:
+    """MPI and NCCL join the ranks of a node through it. A single rank can do without."""
+    free = shutil.disk_usage("/dev/shm").free
+    if free >= LEAST_SHARED_MEMORY:
+        return
+    problem = f"/dev/shm has only {free >> 20} MiB free"
+    fix = f"Give it {LEAST_SHARED_MEMORY >> 20} MiB or more (in Docker, --shm-size 2g)."
+    if any(pool.layout.size > 1 for model in topology.models for pool in model.pools().values()):
+        raise ShardlineError(f"{problem}, and ranks talk through it. {fix}")
+    warn(f"{problem}, so Ray keeps its objects on disk. {fix}")

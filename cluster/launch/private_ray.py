@@ -1,0 +1,94 @@
+"""A Ray cluster of the command's own, which connects to nothing outside and ends with the command.
+
+Ray reads its settings as it is imported, so nothing may import it before `private_ray` has set them.
+"""
+
+import ctypes
+import logging
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from shardline.cluster.control.plan import NAMESPACE
+from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
+
+PR_SET_CHILD_SUBREAPER = 36
+OBJECT_STORE_BYTES = range(80 << 20, 2 << 30)
+
+SETTINGS = {
+    # Ray would find its own address by opening a socket towards a public server. This makes it use loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ranks and gateways are the work, not a background to it.
+    "RAY_worker_niceness": "0",
+    # The gateways listen for themselves.
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    # With no dashboard, nobody reads Ray's metrics and task events, and they keep an idle server busy.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+}
+
+
+@contextmanager
+def private_ray(num_gpus: int) -> Iterator[None]:
+    # Processes whose parent dies become ours, so that none can slip out of the final sweep.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with tempfile.TemporaryDirectory(prefix="shardline-") as home:
+        os.environ.update(private_environment(Path(home), os.environ))
+        import ray
+
+        try:
+            half_of_shm = shutil.disk_usage("/dev/shm").free // 2
+            ray.init(
+                "local",
+                namespace=NAMESPACE,
+                num_gpus=num_gpus,
+                object_store_memory=min(max(half_of_shm, OBJECT_STORE_BYTES.start), OBJECT_STORE_BYTES.stop),
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+            raise_on_stop_signals()
+            yield
+        finally:
+            ignore_stop_signals()
+            try:
+                ray.shutdown()
+            finally:
+                _kill_descendants()
+
+
+def private_environment(home: Path, user: Mapping[str, str]) -> dict[str, str]:
+    """Make `home` a HOME for Ray, and return the variables that use it while the user's own files stay in reach."""
+    # Without this file Ray asks cloud metadata addresses where it is running, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # The Hub's cache and login, and our engine plans, are under the first of these unless they are set apart.
+    places = {
+        "XDG_CACHE_HOME": "~/.cache",
+        "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    places |= {name: user[name] for name in (*places, "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH") if user.get(name)}
+    own = {"HOME": str(home), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return SETTINGS | own | {name: str(Path(place).expanduser()) for name, place in places.items()}
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)

@@ -1,0 +1,171 @@
+"""The Ray actor that hosts one rank. It outlives the controller that made it, but not its Serve application."""
+
+import asyncio
+import os
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+from ray.util.placement_group import get_current_placement_group, remove_placement_group
+
+from shardline.models.errors import InputError, ShardlineError
+from shardline.models.sharding import RankMapping
+from shardline.workers.mailbox import Mail, Mailbox, PrefixKeys
+from shardline.workers.rank import Rank
+from shardline.workers.rendezvous import Rendezvous
+from shardline.workers.requests import Load, Output, Request
+from shardline.workers.settings import RankReport, ReplicaSettings
+from shardline.workers.site import Site
+
+POLL_SECONDS = 1.0
+ORPHAN_SECONDS = 10.0
+"""After this long without a word from a controller, a shard asks Serve whether its application still exists."""
+
+
+class RankFailed(ShardlineError):
+    """The replica will produce nothing more. Its requests can be resumed on another."""
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node_id: str
+    address: str
+    pid: int
+    gpu: int | None
+    log_path: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    text: str
+    is_input_error: bool
+    time: float
+    """One rank's failure soon fails its peers too, and only the earliest names the cause."""
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    progress: str
+    report: RankReport | None
+    """Set once the rank is running."""
+    fault: Fault | None
+    stalled_seconds: float
+
+
+class Shard:
+    """Every method runs on the actor's event loop. Those that start things may be repeated by a new controller."""
+
+    def __init__(self, application: str, mapping: RankMapping) -> None:
+        self._application = application
+        self._mapping = mapping
+        self._mailbox = Mailbox()
+        self._rendezvous: Rendezvous | None = None
+        self._life: asyncio.Task[None] | None = None
+        self._rank: Rank | None = None
+        self._progress = "starting"
+        self._fault: Fault | None = None
+        self._last_supervised = time.monotonic()
+        self._housekeeping = asyncio.ensure_future(self._keep_house())
+
+    # For the controller.
+
+    async def locate(self) -> Whereabouts:
+        return Whereabouts(
+            node_id=ray.get_runtime_context().get_node_id(),
+            address=ray.util.get_node_ip_address(),
+            pid=os.getpid(),
+            gpu=gpu_ordinal(ray.get_gpu_ids(), os.environ.get("CUDA_VISIBLE_DEVICES")),
+            log_path=ray._private.worker.global_worker.get_err_file_path(),
+        )
+
+    async def host_rendezvous(self, nodes: Sequence[str]) -> tuple[str, int]:
+        self._rendezvous = self._rendezvous or Rendezvous(ray.util.get_node_ip_address(), nodes)
+        return self._rendezvous.address
+
+    async def start(self, settings: ReplicaSettings, site: Site) -> None:
+        self._life = self._life or asyncio.create_task(self._start_rank(settings, site))
+
+    async def status(self) -> ShardStatus:
+        self._last_supervised = time.monotonic()
+        if (rank := self._rank) is None:
+            return ShardStatus(self._progress, None, self._fault, 0.0)
+        if rank.failure and not self._fault:
+            self._fault = Fault(rank.failure, False, time.time())
+        stalled_seconds = rank.stalled_seconds() if self._mapping.rank == 0 else 0.0
+        return ShardStatus(self._progress, rank.report, self._fault, stalled_seconds)
+
+    # For gateways, on rank 0.
+
+    async def open_box(self) -> int:
+        self._working_rank()
+        return self._mailbox.open()
+
+    async def send(self, box_id: int, requests: list[Request], prefixes: PrefixKeys, cancelled: list[int]) -> None:
+        rank = self._working_rank()
+        self._mailbox.expect(box_id, (request.id for request in requests), prefixes)
+        if requests:
+            rank.submit(requests)
+        if cancelled:
+            rank.cancel(cancelled)
+
+    async def poll(self, box_id: int, cursor: int) -> tuple[Mail, Load]:
+        mail = await self._mailbox.poll(box_id, cursor, POLL_SECONDS)
+        # A rank that fails ends its requests with errors. They are withheld, so that the gateway resumes them.
+        return mail, self._working_rank().load()
+
+    async def load(self) -> Load:
+        return self._working_rank().load()
+
+    def _working_rank(self) -> Rank:
+        if self._rank is None or self._rank.failure:
+            raise RankFailed("The rank is not running.")
+        return self._rank
+
+    async def _start_rank(self, settings: ReplicaSettings, site: Site) -> None:
+        loop = asyncio.get_running_loop()
+
+        def note_progress(line: str) -> None:
+            self._progress = line
+
+        def deliver(output: Output) -> None:
+            loop.call_soon_threadsafe(self._mailbox.deliver, output)
+
+        try:
+            rank = await asyncio.to_thread(Rank, settings, self._mapping, site, note_progress)
+            rank.start(deliver)
+            self._rank = rank
+        except Exception as error:
+            traceback.print_exc()
+            text = str(error) if isinstance(error, ShardlineError) else f"{type(error).__name__}: {error}"
+            self._fault = Fault(text, isinstance(error, InputError), time.time())
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(1.0)
+            if self._rank and (abandoned := self._mailbox.expire()):
+                self._rank.cancel(abandoned)
+            if time.monotonic() - self._last_supervised > ORPHAN_SECONDS:
+                self._last_supervised = time.monotonic()
+                if await asyncio.to_thread(_is_gone, self._application) and (group := get_current_placement_group()):
+                    remove_placement_group(group)  # Ends every rank of the replica, this one too.
+
+
+def gpu_ordinal(assigned: Sequence[int | str], visible: str | None) -> int | None:
+    """Ray names a GPU as the node's CUDA_VISIBLE_DEVICES does, while CUDA numbers the visible ones from 0."""
+    if not assigned:
+        return None
+    return visible.split(",").index(str(assigned[0])) if visible else int(assigned[0])
+
+
+def _is_gone(application: str) -> bool:
+    from ray import serve  # A second of start-up that a supervised shard never needs.
+
+    try:
+        return application not in serve.status().applications
+    except ActorDiedError:
+        return True
+    except RayError:
+        return False  # Serve's own controller is restarting.
