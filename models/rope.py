@@ -19,9 +19,3 @@ def frequencies(rope: Rope, head_size: int) -> NDArray[np.float32]:
             turns = rope.original_max_positions * base / (2 * np.pi)
             kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0.0, 1.0])
     return np.asarray(base * (kept + (1 - kept) / rope.factor), np.float32)
-
-
-def rotation_table(rope: Rope, head_size: int, num_positions: int) -> NDArray[np.float32]:
-    """[positions, 2, head_size / 2]: cosines, then sines. Angles are rounded to float32, as in training."""
-    angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies(rope, head_size))
-    return np.stack([np.cos(angles), np.sin(angles)], axis=1)

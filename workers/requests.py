@@ -27,6 +27,10 @@ class Sampling:
     frequency_penalty: float = 0.0
 
     @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5  # Dividing by less would overflow, and changes no draw.
+
+    @property
     def has_penalties(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
 

@@ -1,0 +1,41 @@
+"""The token counts that a backend can run, and which of them a step should use."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+
+
+class Buckets:
+    def __init__(self, seconds: Mapping[int, float]) -> None:
+        """`seconds` is what a step of each size costs. A size that a larger one beats is never used."""
+        self.sizes: list[int] = []
+        self._costs: list[float] = []
+        for size in sorted(seconds, reverse=True):
+            if not self._costs or seconds[size] <= self._costs[0]:
+                self.sizes.insert(0, size)
+                self._costs.insert(0, seconds[size])
+
+    @classmethod
+    def every_size(cls, largest: int) -> "Buckets":
+        """For a backend that needs no padding."""
+        return cls({size: float(size) for size in range(1, largest + 1)})
+
+    @property
+    def largest(self) -> int:
+        return self.sizes[-1]
+
+    def pad(self, num_tokens: int) -> int:
+        return self.sizes[bisect_left(self.sizes, num_tokens)]
+
+    def fit(self, num_decodes: int, num_prefill_tokens: int) -> int:
+        """How many prefill tokens to run now: all, or just enough to fill the bucket below if that wastes less."""
+        wanted = min(num_decodes + num_prefill_tokens, self.largest)
+        below = bisect_right(self.sizes, wanted) - 1
+        if below >= 0 and self.sizes[below] > num_decodes:
+            # What is cut rides along with the next step's decodes, or costs a step of its own if there are none.
+            later = self._cost(num_decodes + wanted - self.sizes[below]) - self._cost(num_decodes)
+            if self._costs[below] + later < self._cost(wanted):
+                return self.sizes[below] - num_decodes
+        return wanted - num_decodes
+
+    def _cost(self, num_tokens: int) -> float:
+        return self._costs[bisect_left(self.sizes, num_tokens)] if num_tokens else 0.0

@@ -1,0 +1,1 @@
+"""The NumPy backend: float32 on the CPU."""

@@ -1,0 +1,46 @@
+"""The seam between the engine loop and a backend."""
+
+from typing import Protocol
+
+from shardline.workers.buckets import Buckets
+from shardline.workers.group import Floats
+from shardline.workers.plan import StepPlan
+from shardline.workers.requests import Ints
+
+
+class Step(Protocol):
+    """A launched step. Steps finish in the order of their launch."""
+
+    def is_done(self) -> bool: ...
+
+    def result(self) -> Ints:
+        """Wait for the step. On the last stage, one id for each of `plan.sampled`."""
+
+
+class Runner(Protocol):
+    """Runs one rank's part of each step. It is made with its weights loaded, and serves once it has a cache."""
+
+    @property
+    def detail(self) -> str: ...
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def steps_in_flight(self) -> int:
+        """How many steps the engine should launch before it waits for the oldest."""
+
+    def kv_tokens_that_fit(self) -> int: ...
+
+    def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
+        """Allocate the KV pool and finish getting ready. Collective."""
+
+    def time_all_reduce(self) -> float:
+        """Check that the backend's collectives sum over all ranks, and return the seconds one takes. Collective."""
+
+    def launch(self, plan: StepPlan) -> Step: ...
+
+    def logits(self, num_rows: int) -> Floats:
+        """[rows, vocabulary] of the last step that sampled, on the last stage. It waits for the device."""
+
+    def close(self) -> None: ...
