@@ -1,0 +1,49 @@
+"""What a benchmark asks for: requests of one shape, with random prompts and answers of a fixed length."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardline.models.errors import InputError
+from shardline.workers.requests import Ints
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    concurrency: int | None = None
+    """The most requests under way at one time; by default all of them."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+    @classmethod
+    def parse(cls, text: str) -> "Workload":
+        match = re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)/([1-9][0-9]*)", text)
+        if match is None:
+            raise InputError(
+                f"'{text}' is not a workload. Write REQUESTSxINPUT/OUTPUT, each above 0, as in 32x128/256."
+            )
+        return cls(int(match[1]), int(match[2]), int(match[3]))
+
+    def __str__(self) -> str:
+        return f"{self.requests}x{self.input_tokens}/{self.output_tokens}"
+
+    @property
+    def width(self) -> int:
+        return min(self.concurrency or self.requests, self.requests)
+
+    def warm_up(self) -> "Workload":
+        """A small one that takes the same paths: prefill, batched decode and this kind of sampling."""
+        return replace(
+            self,
+            requests=min(self.width, 4),
+            input_tokens=min(self.input_tokens, 32),
+            output_tokens=min(self.output_tokens, 4),
+        )
+
+    def prompts(self, vocab_size: int) -> Ints:
+        """[requests, input_tokens]. Never seeded, so that no run finds an earlier one's prompts in a prefix cache."""
+        return np.random.default_rng().integers(vocab_size, size=(self.requests, self.input_tokens), dtype=np.int32)
