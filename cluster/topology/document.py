@@ -4,7 +4,6 @@ Every scalar stays text until its key says what it is. YAML's own guesses would 
 and `revision: 1e10` a float.
 """
 
-import codecs
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -142,10 +141,12 @@ def _decode(path: Path, content: bytes) -> str:
     """YAML and JSON reveal their encoding alike: by a byte order mark, or by the zero bytes of the first character."""
     encoding = json.detect_encoding(content)
     try:
-        return codecs.decode(content, encoding).replace("\r\n", "\n").replace("\r", "\n")
+        text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: This is not {error.encoding.upper()} text. Save the file as UTF-8.") from None
+    # Text that is copied from a web page comes with no-break spaces.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _syntax_problems(text: str, error: yaml.MarkedYAMLError) -> list[Problem]:
@@ -154,6 +155,11 @@ def _syntax_problems(text: str, error: yaml.MarkedYAMLError) -> list[Problem]:
     if "\t" in lines[line - 1].partition("#")[0]:
         tabbed = [number for number, content in enumerate(lines, 1) if "\t" in content.partition("#")[0]]
         return [Problem((), "This line has a tab, which YAML does not allow here. Use spaces.", at) for at in tabbed]
+    for number, content in enumerate(lines[:line], 1):
+        if content.lstrip().startswith(("```", "//")):
+            return [
+                Problem((), "Code fences and // comments are not YAML. Remove this line, or start it with #.", number)
+            ]
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     cause = f"This is not valid YAML: {error.problem}{context}. Check the indentation, colons, quotes and brackets."
     return [Problem((), cause, line)]
@@ -169,4 +175,4 @@ def _is_null(node: yaml.Node) -> bool:
 
 def _text(node: yaml.Node) -> str:
     """JSON escapes a character past U+FFFF as two halves, which PyYAML leaves apart."""
-    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()

@@ -74,7 +74,7 @@ def _repeated_names(document: Document) -> Iterator[Problem]:
     first: dict[str, int] = {}
     for index, entry in enumerate(_entries(document)):
         name = entry.get("name") if isinstance(entry, dict) else None
-        if isinstance(name, str) and (earlier := first.setdefault(name.strip(), index)) != index:
+        if isinstance(name, str) and (earlier := first.setdefault(name, index)) != index:
             line = document.line(("models", earlier))
             yield Problem(("models", index, "name"), f"The model on line {line} is also named '{name}'. Rename one.")
 

@@ -4,9 +4,10 @@ A rule between keys is a validator of the later key rather than of the section, 
 validators once any of its keys is wrong, and the user should see every mistake at once.
 """
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from shardline.models.config import DType
 from shardline.models.sharding import Layout
@@ -22,11 +23,17 @@ POOL_KEYS: dict[Role, str] = {"worker": "workers", "prefill": "prefill", "decode
 
 def _number(value: object) -> object:
     """Pydantic reads "16" as 16 for an int, but not for a choice between ints."""
-    return int(value) if isinstance(value, str) and value.isdecimal() else value
+    return int(whole[1]) if isinstance(value, str) and (whole := re.fullmatch(r"(\d{1,9})(\.0+)?", value)) else value
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r} holds a line break or an invisible character. Remove it.")
+    return text
 
 
 Count = Annotated[int, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 BlockSize = Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_number)]
 
 
@@ -86,7 +93,7 @@ class Transfer(Section):
     local_prefill_below: Annotated[int, Field(ge=0)] = 0
     """Prompts with fewer tokens than this are prefilled by the decode replica."""
     min_bandwidth_gbps: Annotated[float, Field(gt=0)] | None = None
-    """The least bandwidth that a path must show at start. By default any will do."""
+    """The least gigabits a second that a path must show at start. By default any will do."""
 
 
 class ModelSpec(Section):
