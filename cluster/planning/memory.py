@@ -39,9 +39,13 @@ class ReplicaMemory:
 
     @cached_property
     def kv_tokens(self) -> int | None:
-        """Every rank holds the same blocks, so the fullest rank decides."""
-        limits = [limit for limit in (self.settings.max_kv_tokens, self._room()) if limit is not None]
-        return min(limits) // self.settings.block_size * self.settings.block_size if limits else None
+        """What the fullest rank has room for, up to twice what the running requests could use."""
+        settings, room = self.settings, self._room()
+        if room is None and settings.max_kv_tokens is None:
+            return None
+        context = settings.max_seq_len or self.ranks[0].shard.config.max_positions
+        wanted = settings.max_kv_tokens or 2 * settings.num_slots * (context + settings.block_size)
+        return min(wanted, wanted if room is None else room) // settings.block_size * settings.block_size
 
     def shortfall(self) -> str | None:
         """Why the replica does not fit, if it does not."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
@@ -9,7 +10,11 @@ from shardline.cluster.topology.spec import ModelSpec, Pool, Role, Topology
 from shardline.models.config import DType, ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
+from shardline.models.sharding import RankMapping
 from shardline.workers.settings import Device, ReplicaSettings
+
+ROUNDING = 1e-6
+"""Lets three thirds make exactly one GPU."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class PoolPlan:
     tp: int
     pp: int
     gpus: float
-    """For all replicas. What is left of a card when no further rank fits on it counts as used."""
+    """For all replicas. What is left of a card when no further stage fits on it counts as used."""
     ranks: list[RankPlan]
     estimated_kv_tokens: int | None
     """None on CPUs without kv_cache.max_tokens."""
@@ -77,7 +82,7 @@ class Plan:
 def make_plan(topology: Topology, gpu: GpuType) -> Plan:
     """A model whose device is auto is planned for GPUs, whatever this machine has."""
     models = [_plan_model(model, gpu) for model in topology.models]
-    gpus = math.ceil(sum(pool.gpus for model in models for pool in model.pools) - 1e-9)
+    gpus = math.ceil(sum(pool.gpus for model in models for pool in model.pools) - ROUNDING)
     return Plan(gpu.name if any(model.device == "cuda" for model in models) else None, gpus, models)
 
 
@@ -100,7 +105,7 @@ def _plan_pool(role: Role, pool: Pool, config: ModelConfig, memory: ReplicaMemor
         replicas=pool.replicas,
         tp=pool.tp,
         pp=pool.pp,
-        gpus=pool.replicas * pool.layout.size / _ranks_per_gpu(settings) if settings.device == "cuda" else 0,
+        gpus=float(pool.replicas * pool.pp * _gpus_per_stage(settings)) if settings.device == "cuda" else 0,
         ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
         estimated_kv_tokens=kv_tokens,
         estimated_max_seq_len=longest if kv_tokens is None else min(longest, kv_tokens),
@@ -115,7 +120,7 @@ def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
         rank=shard.mapping.rank,
         tp_rank=shard.mapping.tp_rank,
         pp_rank=shard.mapping.pp_rank,
-        gpu=shard.mapping.rank // _ranks_per_gpu(memory.settings) if on_gpu else None,
+        gpu=_gpu(shard.mapping, memory.settings) if on_gpu else None,
         first_layer=shard.layers.start,
         layers=len(shard.layers),
         heads=len(shard.heads),
@@ -128,4 +133,14 @@ def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
 
 
 def _ranks_per_gpu(settings: ReplicaSettings) -> int:
-    return math.floor(1 / settings.gpus_per_rank)
+    return math.floor(1 / settings.gpus_per_rank + ROUNDING)
+
+
+def _gpus_per_stage(settings: ReplicaSettings) -> Fraction:
+    """A stage takes a part of one GPU, or whole ones."""
+    tp, ranks = settings.layout.tp, _ranks_per_gpu(settings)
+    return Fraction(1, ranks // tp) if tp <= ranks else Fraction(math.ceil(tp / ranks))
+
+
+def _gpu(mapping: RankMapping, settings: ReplicaSettings) -> int:
+    return math.floor(mapping.pp_rank * _gpus_per_stage(settings)) + mapping.tp_rank // _ranks_per_gpu(settings)

@@ -1,0 +1,169 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from shardline.cluster.cli import app
+from shardline.cluster.planning.gpus import GPU_TYPES
+from shardline.cluster.planning.memory import RESERVED_BYTES
+from shardline.cluster.topology.file import load_topology
+from shardline.models.errors import InputError
+from shardline.workers.rank import size_cache
+
+LLAMA_8B = Path(__file__).parents[3] / "benchmarks/llama-3.1-8b"
+PARAMETERS = 8_030_261_248
+KV_BYTES_PER_TOKEN = 128 * 1024
+H100_BYTES = 81_559 * 2**20
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False).stdout
+
+
+def plan(*arguments):
+    return json.loads(run(*arguments, "--json"))
+
+
+def pool(*arguments):
+    return plan(*arguments)["models"][0]["pools"][0]
+
+
+def topology(folder, *models):
+    path = folder / "topology.json"
+    entries = [{"name": f"m{index}", "checkpoint": str(LLAMA_8B), **keys} for index, keys in enumerate(models)]
+    path.write_text(json.dumps({"version": 1, "models": entries}))
+    return path
+
+
+@pytest.fixture
+def llama_70b(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((LLAMA_8B / "config.json").read_text()) | sizes))
+    return tmp_path
+
+
+def test_weights_and_kv_are_the_published_sizes():
+    (rank,) = pool(LLAMA_8B)["ranks"]
+    assert (rank["weight_bytes"], rank["kv_bytes_per_token"]) == (2 * PARAMETERS, KV_BYTES_PER_TOKEN)
+
+
+def test_the_cache_takes_what_is_left_in_whole_blocks():
+    left = 0.92 * H100_BYTES - RESERVED_BYTES - 2 * PARAMETERS
+    assert pool(LLAMA_8B)["estimated_kv_tokens"] == left // (16 * KV_BYTES_PER_TOKEN) * 16
+
+
+def test_ranks_split_the_model_and_repeat_only_the_norms():
+    report = plan(LLAMA_8B, "--tp", 2, "--pp", 3, "--replicas", 2)
+    ranks = report["models"][0]["pools"][0]["ranks"]
+    assert report["gpus"] == 12
+    assert [(rank["first_layer"], rank["layers"]) for rank in ranks[::2]] == [(0, 11), (11, 11), (22, 10)]
+    assert sum(rank["weight_bytes"] for rank in ranks) == 2 * (PARAMETERS + 65 * 4096)
+
+
+def test_the_fullest_rank_limits_the_cache():
+    totals = [rank["estimated_total_bytes"] / (0.92 * H100_BYTES) for rank in pool(LLAMA_8B, "--tp", 3)["ranks"]]
+    assert 0.999 < max(totals) <= 1
+    assert min(totals) < 0.8
+
+
+def test_ranks_that_share_a_gpu_each_stay_within_their_share(tmp_path):
+    report = plan(topology(tmp_path, {"workers": {"tp": 2, "pp": 2, "gpus_per_rank": 0.4}}))
+    ranks = report["models"][0]["pools"][0]["ranks"]
+    assert (report["gpus"], [rank["gpu"] for rank in ranks]) == (2, [0, 0, 1, 1])
+    assert max(rank["estimated_total_bytes"] for rank in ranks) <= 0.4 * 0.92 * H100_BYTES
+
+
+@pytest.mark.parametrize(("tp", "share", "gpus"), [(1, 1 / 3, [0, 0]), (3, 0.5, [0, 0, 1, 2, 2, 3])])
+def test_a_stage_takes_a_part_of_one_gpu_or_whole_ones(tmp_path, tp, share, gpus):
+    report = plan(topology(tmp_path, {"workers": {"tp": tp, "pp": 2, "gpus_per_rank": share}}))
+    assert [rank["gpu"] for rank in report["models"][0]["pools"][0]["ranks"]] == gpus
+    assert report["gpus"] == gpus[-1] + 1
+
+
+@pytest.mark.parametrize(("max_seq_len", "max_kv_tokens"), [(None, None), (100, None), (None, 1000)])
+def test_the_cache_is_sized_as_a_rank_sizes_it(tmp_path, max_seq_len, max_kv_tokens):
+    path = topology(tmp_path, {"max_seq_len": max_seq_len, "kv_cache": {"max_tokens": max_kv_tokens}})
+    settings = load_topology(path).models[0].replica_settings("worker", "cuda")
+    num_blocks, longest = size_cache(settings, 131_072, pool(LLAMA_8B)["estimated_kv_tokens"])
+    assert (pool(path)["estimated_kv_tokens"], pool(path)["estimated_max_seq_len"]) == (16 * num_blocks, longest)
+
+
+def test_every_model_and_pool_is_planned_for_its_device(tmp_path):
+    path = topology(tmp_path, {"prefill": {"tp": 2}, "decode": {}, "kv_cache": {"max_tokens": 1000}}, {"device": "cpu"})
+    report = plan(path)
+    split, on_cpu = report["models"]
+    assert [(pool["role"], pool["estimated_kv_tokens"]) for pool in split["pools"]] == [
+        ("prefill", 992),
+        ("decode", 992),
+    ]
+    assert (report["gpus"], on_cpu["pools"][0]["ranks"][0]["weight_bytes"]) == (3, 4 * PARAMETERS)
+    assert "m1: float32 on CPUs" in run(path)
+
+
+def test_an_unset_max_seq_len_is_what_fits():
+    small = pool(LLAMA_8B, "--gpu-type", "l4")
+    assert small["estimated_max_seq_len"] == small["estimated_kv_tokens"] < 131_072
+
+
+def test_a_search_ranks_only_layouts_that_fit(llama_70b):
+    layouts = plan(llama_70b, "--gpus", 12)["search"]["layouts"]
+    assert all(layout["tp"] * layout["pp"] > 1 and layout["gpus"] <= 12 for layout in layouts)
+    speeds = [layout["estimated_output_tokens_per_second"] for layout in layouts]
+    assert speeds == sorted(speeds, reverse=True)
+    replicas = {(layout["tp"], layout["pp"]): layout["replicas"] for layout in layouts}
+    assert (replicas[4, 1], replicas[6, 1]) == (3, 1)  # The second node has only four GPUs.
+
+
+def test_the_best_layout_is_written_with_the_other_keys_kept(tmp_path):
+    source = topology(tmp_path, {"weights": "random", "workers": {"tp": 8, "max_running": 64}})
+    best = plan(source, "--gpus", 4, "--isl", 512, "--osl", 128, "-o", tmp_path / "best.yaml")["search"]["layouts"][0]
+    (model,) = load_topology(tmp_path / "best.yaml").models
+    assert (model.workers.replicas, model.workers.tp, model.workers.pp) == (best["replicas"], best["tp"], best["pp"])
+    assert (model.weights, model.workers.max_running, best["gpus"]) == ("random", 64, 4)
+
+
+def test_estimates_are_labelled():
+    text = run(LLAMA_8B, "--gpus", 8)
+    assert "estimates from a roofline model, not measurements" in text
+    assert "KV for ~" in text
+
+
+def test_help_lists_every_gpu_type():
+    text = "".join(run("--help").split())
+    assert all(gpu.name in text for gpu in GPU_TYPES)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], r"does not fit on H100. A rank needs about 14\d.\d GB"),
+        (["--tp", 2, "--max-seq-len", 131072], "131,072 tokens of KV"),
+        (["--gpus", 2, "--gpu-type", "L4"], "No layout .* fits on 2 x L4"),
+        (["--gpus", 8, "--isl", 131072], "add up to more than"),
+        (["--gpus", 8, "--tp", 2], "chooses tp, pp and replicas itself"),
+        (["--gpus", 8, "--device", "cpu"], "Use --device cuda"),
+        (["--isl", 8], "Add --gpus"),
+        (["--gpu-type", "T4"], "Use one of: H100"),
+    ],
+)
+def test_what_cannot_be_planned_says_why_and_writes_nothing(llama_70b, flags, words):
+    with pytest.raises(InputError, match=words):
+        run(llama_70b, *flags, "-o", llama_70b / "out.yaml")
+    assert not (llama_70b / "out.yaml").exists()
+
+
+@pytest.mark.parametrize("models", [[{}, {}], [{"prefill": {}, "decode": {}}], [{"workers": {"gpus_per_rank": 0.5}}]])
+def test_a_search_refuses_what_it_would_have_to_drop(tmp_path, models):
+    with pytest.raises(InputError, match="--gpus lays out one"):
+        run(topology(tmp_path, *models), "--gpus", 2)
+
+
+def test_planning_loads_neither_ray_nor_cuda():
+    command = [sys.executable, "-X", "importtime", "-m", "shardline.cluster.cli", "plan", LLAMA_8B, "--gpus", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert "pydantic" in packages
+    assert not packages & {"ray", "cuda", "tensorrt", "tensorrt_rtx", "mpi4py"}
