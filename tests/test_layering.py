@@ -1,0 +1,87 @@
+"""The import rules that keep the layers apart."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EVERYWHERE = ("cluster/", "models/", "topologies/", "workers/")
+TENSORRT = ("tensorrt", "tensorrt_rtx")
+CUDA = ("cuda", "nccl", "shardline.workers.cuda")
+SCHEDULING = ("workers/scheduler.py", "workers/blocks.py")
+
+# These files, except this one, may not import these packages.
+RULES = {
+    "models sit below workers and cluster": (("models/",), None, ("shardline.workers", "shardline.cluster")),
+    "workers sit below cluster": (("workers/",), None, ("shardline.cluster",)),
+    "scheduling knows no device": (SCHEDULING, None, ("ray", *CUDA, *TENSORRT)),
+    "below cluster, only the shard actor knows Ray": (("models/", "workers/"), "workers/shard.py", ("ray",)),
+    "one module imports TensorRT": (EVERYWHERE, "workers/cuda/tensorrt_api.py", TENSORRT),
+    "serving needs no PyTorch": (EVERYWHERE, None, ("torch", "transformers")),
+}
+
+
+def imports(source):
+    """Every module that is named in an import statement, at any depth, or in a call that imports."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names=names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module=module, names=names):
+                yield from (f"{module}.{alias.name}" for alias in names)
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name in ("import_module", "__import__"):
+                yield from _candidates(node.args[0], source)
+
+
+def _candidates(argument, source):
+    """A name that is computed could be any string of the file."""
+    nodes = [argument] if isinstance(argument, ast.Constant) else ast.walk(ast.parse(source))
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def within(modules, packages):
+    return sorted({module for module in modules for package in packages if f"{module}.".startswith(f"{package}.")})
+
+
+def modules_loaded_by(code):
+    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); {code}"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return result.stdout, result.stderr.split()
+
+
+@pytest.mark.parametrize(("places", "exception", "banned"), RULES.values(), ids=RULES)
+def test_imports_follow_the_rule(places, exception, banned):
+    assert all((ROOT / place).exists() for place in places)
+    files = [
+        path for place in places for path in (ROOT.glob(f"{place}**/*.py") if place[-1] == "/" else [ROOT / place])
+    ]
+    found = {str(path.relative_to(ROOT)): within(imports(path.read_text()), banned) for path in files}
+    assert {name: modules for name, modules in found.items() if modules and name != exception} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import tensorrt as trt",
+        "def f():\n    from tensorrt import Builder",
+        "importlib.import_module('tensorrt_rtx')",
+        "for name in ('tensorrt', 'other'):\n    import_module(name)",
+    ],
+)
+def test_every_way_to_import_is_seen(source):
+    assert within(imports(source), TENSORRT)
+
+
+def test_scheduling_loads_no_device_library_through_other_modules():
+    _, modules = modules_loaded_by("import shardline.workers.scheduler, shardline.workers.blocks")
+    assert within(modules, ("ray", *CUDA, *TENSORRT)) == []
+
+
+def test_help_loads_no_ray_tensorrt_or_family():
+    output, modules = modules_loaded_by("from shardline.cluster.cli import main; sys.argv[1:] = ['--help']; main()")
+    assert "serve" in output
+    assert "shardline.cluster.cli" in modules
+    assert within(modules, ("ray", "shardline.models.families", *CUDA, *TENSORRT)) == []
