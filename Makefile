@@ -1,0 +1,58 @@
+# make serve [MODEL=id-folder-or-topology] [ARGS="--port 8001"] [EXTRA=cu13|cu12|cu13-tensorrt|cu12-tensorrt|cpu]
+# make test [ARGS="-k topology"]
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.14 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+# CUDA 13 needs driver 580. An older driver gets CUDA 12, and the server says so if it is too old for that as well.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -1)
+EXTRA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12),cpu)
+
+ABOUT_cpu = no GPU libraries
+ABOUT_cu13 = CUDA 13 with TensorRT-RTX, the combination that has been run on a GPU
+ABOUT_cu12 = CUDA 12 with TensorRT-RTX, which has not been run on a GPU
+ABOUT_cu13-tensorrt = CUDA 13 with TensorRT, which has not been run on a GPU
+ABOUT_cu12-tensorrt = CUDA 12 with TensorRT, which has not been run on a GPU
+ifndef ABOUT_$(EXTRA)
+$(error EXTRA=$(EXTRA) is not known. Use cu13, cu12, cu13-tensorrt, cu12-tensorrt or cpu)
+endif
+
+# The tests install cu13. The other GPU extras would overwrite or displace its modules, so each has its own environment.
+SERVE_ENV := .venv$(if $(filter-out cpu cu13,$(EXTRA)),/$(EXTRA))
+INSTALL_INPUTS := pyproject.toml constraints.txt
+
+# The tests compile every kernel under CUDA 12 as well, from this folder.
+CUDA12 := cuda-bindings==12.9.11 nvidia-cuda-cccl-cu12==12.9.27 nvidia-cuda-nvcc-cu12==12.9.86 \
+	nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
+
+.PHONY: serve test lint
+.PRECIOUS: %/bin/pip
+
+serve: $(SERVE_ENV)/installed-$(EXTRA)
+	@echo "$(if $(DRIVER),NVIDIA driver $(DRIVER),No NVIDIA driver) found. Using EXTRA=$(EXTRA): $(ABOUT_$(EXTRA))."
+	@exec $(SERVE_ENV)/bin/shardline serve "$(MODEL)" $(ARGS)
+
+test: .venv/installed-test .venv/installed-cuda12
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed-test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+%/bin/pip:
+	$(or $(PYTHON),$(error Python 3.11 or newer was not found. Install it, or name it with PYTHON=)) -m venv $*
+
+$(SERVE_ENV)/installed-$(EXTRA): $(INSTALL_INPUTS) | $(SERVE_ENV)/bin/pip
+	@echo "Installing Shardline in $(SERVE_ENV), with $(ABOUT_$(EXTRA))."
+	$(SERVE_ENV)/bin/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter-out cpu,$(EXTRA)),[$(EXTRA)])"
+	@touch $@
+
+.venv/installed-test: $(INSTALL_INPUTS) | .venv/bin/pip
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[test]"
+	@touch $@
+
+.venv/installed-cuda12: Makefile | .venv/bin/pip
+	.venv/bin/pip install --quiet --upgrade --no-deps --target .venv/cuda12 $(CUDA12)
+	@touch $@
