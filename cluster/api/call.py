@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -20,6 +21,9 @@ Result = TypeVar("Result")
 
 # Up to this size the work is about as cheap as the trip to a thread and back.
 INLINE_BYTES = 2048
+# Tokenizing takes some hundred times a text's size in memory, so bodies above this size take turns.
+HUGE_BYTES = 2**20
+_huge_bodies = ThreadPoolExecutor(max_workers=1, thread_name_prefix="huge-bodies")
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ def find_model(models: Mapping[str, ServedModel], name: str) -> ServedModel:
 
 async def _run(body_bytes: int, work: Callable[[], Result]) -> Result:
     """Work on a large body is kept off the event loop, which carries every stream's tokens."""
-    return work() if body_bytes <= INLINE_BYTES else await asyncio.to_thread(work)
+    if body_bytes <= INLINE_BYTES:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_huge_bodies if body_bytes > HUGE_BYTES else None, work)
 
 
 async def _read_body(request: Request, limit: int) -> bytearray:

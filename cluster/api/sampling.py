@@ -13,8 +13,8 @@ from shardline.models.errors import InputError
 from shardline.workers.requests import Sampling
 
 CHECKPOINT_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# A temperature or top_p below this leaves one token to choose, and would overflow or vanish in float32.
-NEARLY_ZERO = 1e-5
+# OpenAI allows a top_p of 0. Anything this small leaves one token to choose, and could vanish in float32.
+LEAST_TOP_P = 1e-9
 
 
 class SamplingParameters(Parameters):
@@ -33,7 +33,7 @@ class SamplingParameters(Parameters):
     def samplings(self, defaults: Sampling, n: int) -> list[Sampling]:
         """One for each choice. The first has the request's own seed, so that `n` does not change it."""
         sampling = self.over(defaults)
-        if min(sampling.temperature, sampling.top_p) < NEARLY_ZERO:
+        if sampling.top_p < LEAST_TOP_P:
             sampling = replace(sampling, temperature=0.0, top_p=1.0)
         seeds = [secrets.randbits(64) if self.seed is None else self.seed % 2**64]
         if n > 1:
