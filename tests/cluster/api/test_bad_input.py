@@ -1,0 +1,172 @@
+import openai
+import pytest
+
+from shardline.cluster.api.app import warm
+from shardline.models.errors import InputError
+from tests.scripted_server import ScriptedModel
+from tests.text_checkpoints import CONFIG, write_files
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+GOOD = {
+    CHAT: {"model": "smol", "messages": [{"role": "user", "content": "Hello"}]},
+    COMPLETIONS: {"model": "smol", "prompt": "Hello"},
+    "/tokenize": {"model": "smol", "prompt": "Hello"},
+    "/detokenize": {"model": "smol", "tokens": [5]},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+ODD_VALUES = [
+    True,
+    -1,
+    0,
+    0.5,
+    2**63,
+    10**30,
+    "",
+    "x",
+    [],
+    [None],
+    [[]],
+    [-1],
+    [2**63],
+    ["", 1],
+    [{}],
+    {},
+    {"type": []},
+]
+
+
+def refusal(api, path, body, status=400):
+    answered, document = api.ask(path, body if isinstance(body, bytes) else GOOD[path] | body)
+    assert answered == status, document
+    assert set(document["error"]) == {"message", "type", "param", "code"}
+    assert not any(model.generations for model in api.served.values())
+    return document["error"]
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (CHAT, "logprobs", True),
+        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "logit_bias", {"5": 1}),
+        (CHAT, "store", True),
+        (CHAT, "reasoning_effort", "low"),
+        (CHAT, "temprature", 1),
+        (COMPLETIONS, "logprobs", 0),
+        (COMPLETIONS, "echo", True),
+        (COMPLETIONS, "suffix", "end"),
+        (COMPLETIONS, "best_of", 2),
+    ],
+)
+def test_an_unsupported_parameter_is_refused_by_name(api, path, name, value):
+    error = refusal(api, path, {name: value})
+    assert (error["param"], error["code"]) == (name, "unsupported_parameter") and name in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", [-0.1, 2.1, "1", True]),
+        ("top_p", [-0.1, 1.1]),
+        ("top_k", [-2, 2**31, 1.5]),
+        ("min_p", [-0.1, 1.1]),
+        ("seed", [2**64, "1"]),
+        ("repetition_penalty", [0, 1e30]),
+        ("presence_penalty", [-3, 3]),
+        ("frequency_penalty", [-3, 3]),
+        ("max_tokens", [0, -1, 1.5]),
+        ("n", [0, 129]),
+        ("stop", ["", [""], [3], ["a"] * 65]),
+        ("stop_token_ids", [[-1], [49152]]),
+        ("prompt", [None, "", [], [[]], ["a", ""], [5, "a"], [True], [1.5], [-1], [[5], [49152]], 5, ["a"] * 2049]),
+        ("model", [None, 5]),
+    ],
+)
+def test_a_value_out_of_range_is_refused_by_name(api, name, values):
+    for value in values:
+        error = refusal(api, COMPLETIONS, {name: value})
+        assert error["param"].startswith(name) and name in error["message"], value
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        (CHAT, {"messages": []}, "at least 1 item"),
+        (CHAT, {"messages": ["Hello"]}, "'messages[0]' is 'Hello': should be a JSON object"),
+        (CHAT, {"messages": [{"role": "user"}]}, "needs 'content'"),
+        (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0].image_url' is not supported"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls' is not supported"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "may not set 'messages'"),
+        (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (CHAT, {"model": "base"}, "no chat template"),
+        (CHAT, {"model": "bare"}, "no tokenizer.json"),
+        (COMPLETIONS, {"model": "bare"}, "no tokenizer.json"),
+        (COMPLETIONS, {"model": "bare", "prompt": [5], "stop": "a"}, "'stop' needs a tokenizer"),
+        ("/tokenize", {"prompt": None}, "either 'prompt' or 'messages'"),
+        ("/detokenize", {"tokens": [2**40]}, "vocabulary runs from 0 to 49151"),
+    ],
+)
+def test_a_refusal_gives_its_cause(api, path, body, words):
+    assert words in refusal(api, path, body)["message"]
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b"",
+        b'{"model": "smol",',
+        b'{"model": "smol", "prompt": "\xff"}',
+        rb'{"model": "smol", "prompt": "\ud800"}',
+        b'{"model": "smol", "prompt": "a", "temperature": NaN}',
+        b'{"model": "smol", "prompt": "a", "temperature": 1e999}',
+        b'{"model": "smol", "prompt": "a", "metadata": ' + b"[" * 64 + b"]" * 64 + b"}",
+        b"[" * 100_000,
+    ],
+    ids=lambda raw: repr(raw[-16:]),
+)
+def test_malformed_json_is_refused(api, raw):
+    assert refusal(api, COMPLETIONS, raw)["code"] == "invalid_json"
+
+
+def test_a_body_must_be_an_object_of_limited_size(api):
+    assert "should be a JSON object" in refusal(api, CHAT, b"[]")["message"]
+    assert "4,194,304 bytes" in refusal(api, COMPLETIONS, {"prompt": "a" * 4 * 2**20}, 413)["message"]
+
+
+def test_brackets_in_strings_are_not_nesting(api):
+    assert api.ask("/tokenize", {"model": "smol", "prompt": "[{" * 100})[0] == 200
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_an_unknown_model_is_a_404_that_lists_the_served_ones(api, path):
+    error = refusal(api, path, {"model": "gpt"}, 404)
+    assert error["code"] == "model_not_found" and all(name in error["message"] for name in api.served)
+
+
+@pytest.mark.parametrize("options", [{"prompt": [5] * 256}, {"prompt": [5] * 200, "max_tokens": 57, "stream": True}])
+def test_a_request_past_the_context_has_the_code_that_clients_match_on(api, options):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 256") as caught:
+        api.client.completions.create(model="smol", **options)
+    assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_no_value_of_any_parameter_is_a_server_error(api, path):
+    names = "max_tokens n stop stop_token_ids seed top_k temperature stream_options chat_template_kwargs logprobs {x}"
+    for name in [*GOOD[path], *names.split()]:
+        for value in ODD_VALUES:
+            assert api.ask(path, GOOD[path] | {name: value})[0] in (200, 400, 404), (name, value)
+
+
+def test_unknown_routes_and_methods_get_error_bodies_too(api):
+    assert api.ask("/v1/nothing")[1]["error"]["message"] == "Not Found: GET /v1/nothing"
+    assert api.ask(CHAT)[1]["error"]["message"] == f"Method Not Allowed: GET {CHAT}"
+
+
+def test_unusable_sampling_defaults_fail_the_start(tmp_path):
+    checkpoint = write_files(tmp_path, config=CONFIG, generation_config={"top_p": 7})
+    with pytest.raises(InputError, match=r"generation_config\.json: 'top_p' is 7"):
+        warm(ScriptedModel("broken", checkpoint))

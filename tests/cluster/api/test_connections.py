@@ -1,0 +1,103 @@
+"""Disconnects, silence, overload, the key and the status routes."""
+
+import threading
+
+import openai
+import pytest
+
+from shardline.cluster.generation import Overloaded, Unavailable
+from shardline.models.tokenizer import Tokenizer
+from tests.scripted_server import KEY, wait_until
+
+REQUEST = {"model": "smol", "prompt": "Hello"}
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
+@pytest.mark.parametrize("said", [[], [300, 301]], ids=["queued", "running"])
+def test_a_disconnect_closes_every_generation(api, model, said, stream, n):
+    model.say(said)
+    connection = api.send("/v1/completions", REQUEST | {"stream": stream, "n": n})
+    wait_until(lambda: len(model.generations) == n)
+    assert not any(generation.closed for generation in model.generations)
+    connection.close()
+    wait_until(lambda: all(generation.closed for generation in model.generations))
+
+
+def test_a_disconnect_in_mid_body_starts_nothing(api, model):
+    api.send("/v1/completions", b'{"model"', {"Authorization": f"Bearer {KEY}", "Content-Length": "99"}).close()
+    assert api.ask("/v1/completions", REQUEST)[0] == 200
+    assert len(model.generations) == 1
+
+
+def test_a_silent_stream_gets_keep_alive_comments(api, model):
+    model.say([])
+    connection = api.send("/v1/completions", REQUEST | {"stream": True})
+    response = connection.getresponse()
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+    connection.close()
+
+
+def test_other_requests_are_served_while_a_huge_prompt_is_tokenized(api, monkeypatch):
+    entered, released, encode = threading.Event(), threading.Event(), Tokenizer.encode
+
+    def slow_for_long_texts(self, text, **options):
+        if len(text) > 10_000:
+            entered.set()
+            assert released.wait(30)
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", slow_for_long_texts)
+    huge = api.send("/v1/completions", REQUEST | {"prompt": "word " * 10_000})
+    assert entered.wait(30)
+    assert api.ask("/v1/completions", REQUEST)[0] == 200
+    released.set()
+    assert huge.getresponse().status == 400
+    huge.close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("refusal", "status"), [(Overloaded("Too many."), 429), (Unavailable("No replica."), 503)])
+def test_a_refused_choice_gives_its_status_and_closes_the_others(api, model, refusal, status, stream):
+    model.say([], refusal=refusal, refuse_after=2)
+    with pytest.raises(openai.APIStatusError, match=str(refusal)) as caught:
+        api.client.completions.create(**REQUEST, n=3, stream=stream)
+    assert caught.value.status_code == status
+    assert ("retry-after" in caught.value.response.headers) == (status == 429)
+    assert [generation.closed for generation in model.generations] == [True, True]
+
+
+@pytest.mark.parametrize("header", [None, "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer", "Bearer é"])
+def test_every_route_but_the_probes_needs_the_key(api, model, header):
+    headers = {} if header is None else {"Authorization": header}
+    for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
+        assert api.ask(path, REQUEST, headers)[0] == 401
+    for path in ("/v1/models", "/v1/models/smol", "/cluster"):
+        assert api.ask(path, None, headers)[1]["error"]["code"] == "invalid_api_key"
+    assert [api.ask(path, None, headers)[0] for path in ("/health", "/live")] == [200, 200]
+    assert not model.generations
+
+
+def test_responses_carry_a_request_id(api):
+    made = [api.client.completions.create(**REQUEST)._request_id for _ in range(2)]
+    assert all(made) and made[0] != made[1]
+    with pytest.raises(openai.AuthenticationError) as caught:
+        api.client.with_options(api_key="wrong").models.list(extra_headers={"X-Request-Id": "mine-1"})
+    assert caught.value.request_id == "mine-1"
+
+
+def test_health_follows_the_models(api, model):
+    model.healthy = False
+    paths = ["/health", "/health?model=smol", "/health?model=bare", "/health?model=gpt", "/live"]
+    assert [api.ask(path)[0] for path in paths] == [503, 503, 200, 404, 200]
+
+
+def test_the_model_list_follows_the_fleet(api, tuned, monkeypatch):
+    assert [card.id for card in api.client.models.list()] == list(api.served)
+    assert api.client.models.retrieve(tuned.name).max_model_len == 256
+    assert [entry["name"] for entry in api.ask("/cluster")[1]["models"]] == list(api.served)
+    monkeypatch.setattr(api, "served", {})
+    assert list(api.client.models.list()) == [] and api.ask("/health")[0] == 503
+    with pytest.raises(openai.NotFoundError):
+        api.client.models.retrieve("smol")
