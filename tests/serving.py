@@ -16,7 +16,7 @@ from pathlib import Path
 import openai
 import psutil
 
-START_SECONDS = 300
+START_SECONDS = 240
 COMMAND = [sys.executable, "-m", "shardline.cluster.cli", "serve"]
 
 

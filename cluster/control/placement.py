@@ -43,6 +43,7 @@ def rank_gpus(settings: ReplicaSettings) -> float:
 def reserve(plan: ReplicaPlan) -> PlacementGroup:
     """The replica's placement group, made if there is none yet. Blocks until Ray has found room for it."""
     settings = plan.settings
+    group: PlacementGroup
     try:
         group = get_placement_group(plan.stamp)
     except ValueError:

@@ -30,7 +30,7 @@ STALL_SECONDS = {"cuda": 60.0, "cpu": 300.0}
 # Ray would hide the node's other GPUs from each rank, and peer access needs them.
 SHOW_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
-ShardActor = ray.remote(Shard)
+ShardActor: Any = ray.remote(Shard)
 
 
 class Replica:
@@ -51,7 +51,7 @@ class Replica:
         settings, nodes = self.plan.settings, tuple(rank.node_id for rank in self.ranks)
         if settings.device == "cpu":
             settings = replace(settings, cpu_threads=await asyncio.to_thread(placement.cpu_threads, nodes))
-        rendezvous = None
+        rendezvous: tuple[str, int] | None = None
         if len(nodes) > 1:
             rendezvous = await self._ask(0, self.shards[0].host_rendezvous.remote(nodes), STARTING_SILENCE_SECONDS)
         seats = [(rank.node_id, rank.gpu) for rank in self.ranks]
@@ -105,7 +105,9 @@ class Replica:
 
     async def _statuses(self, patience: float) -> list[ShardStatus]:
         """Raises if a rank has failed. A fault that a rank reports says more than the death of a peer that follows."""
-        asked = [self._ask(rank, shard.status.remote(), patience) for rank, shard in enumerate(self.shards)]
+        asked: list[Awaitable[ShardStatus]] = [
+            self._ask(rank, shard.status.remote(), patience) for rank, shard in enumerate(self.shards)
+        ]
         answers = await asyncio.gather(*asked, return_exceptions=True)
         statuses = {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, ShardStatus)}
         if faults := [(status.fault, rank) for rank, status in statuses.items() if status.fault]:

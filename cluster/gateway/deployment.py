@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.topology.spec import Topology
 from shardline.models.hub import open_checkpoint
 
+FIRST_TABLE_SECONDS = 10.0
 KEEP_ALIVE_SECONDS = 90
 """Longer than clients keep an idle connection, so that it is never closed under a request."""
 
@@ -38,10 +40,16 @@ class Gateway:
         self._tasks: list[asyncio.Future[None]] = [
             asyncio.ensure_future(_follow_controller(model)) for model in self._models.values()
         ]
-        if endpoint:
-            self._tasks.append(asyncio.ensure_future(_listen(self._app, endpoint.shared_socket())))
+        self._endpoint = endpoint
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        """Serve's last step in starting a gateway. One that joins a running server must not take clients before it
+        knows the replicas, nor wait for ever on a model whose controller is away."""
+        deadline = time.monotonic() + FIRST_TABLE_SECONDS
+        while not all(model.replicas for model in self._models.values()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        if self._endpoint:
+            self._tasks.append(asyncio.create_task(_listen(self._app, self._endpoint.shared_socket())))
         return self._app
 
     async def check_health(self) -> None:

@@ -68,6 +68,7 @@ def _describe(model: ModelSpec, table: "RoutingTable") -> list[str]:
 
 def _curl(model: ModelSpec, endpoint: Endpoint, has_key: bool) -> str:
     """The key itself stays out of terminals and logs."""
+    question: dict[str, object]
     route, question = "completions", {"prompt": "The capital of France is"}
     if load_text_model(open_checkpoint(model.checkpoint, model.revision)).template:
         route, question = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}

@@ -1,0 +1,29 @@
+import pytest
+
+from tests.serving import serving, wait_for, write_topology
+
+
+@pytest.fixture(scope="session")
+def _shared_server(smol, tiny, tmp_path_factory):
+    small_cache = {"max_tokens": 8192}
+    topology = write_topology(
+        tmp_path_factory.mktemp("server"),
+        {"name": "chat", "checkpoint": smol.folder, "workers": {"replicas": 2}, "kv_cache": small_cache},
+        {"name": "sharded", "checkpoint": smol.folder, "workers": {"tp": 2, "pp": 2}, "kv_cache": small_cache},
+        {"name": "org/tiny", "checkpoint": tiny.folder, "kv_cache": {"max_tokens": 64}},
+        gateways=2,
+    )
+    with serving(topology, "--device", "cpu", api_key="test-key") as server:
+        yield server
+
+
+@pytest.fixture
+def server(_shared_server):
+    """Two gateways and three models, shared by all tests. Each test finds every replica ready and idle."""
+
+    def is_settled():
+        replicas = [r for model in _shared_server.fetch("/cluster")[1]["models"] for r in model["replicas"]]
+        return all((r["state"], r["running"], r["kv_blocks"]["in_use"]) == ("ready", 0, 0) for r in replicas)
+
+    wait_for(is_settled, 180, "every replica to be ready and idle")
+    return _shared_server

@@ -1,0 +1,74 @@
+"""How `shardline serve` refuses to start, and how it ends."""
+
+import json
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.serving import Server, serving, wait_for, write_topology
+
+
+def refusal(target, *flags, status=2, **options):
+    with Server(target, *flags, **options) as command:
+        assert command.wait_for_exit() == status
+        assert "Traceback" not in command.output
+        assert command.processes() == []
+        return command.output
+
+
+def test_a_missing_checkpoint_is_named(tmp_path):
+    assert f"no folder {tmp_path}/absent" in refusal(tmp_path / "absent")
+
+
+def test_an_unsupported_checkpoint_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["MambaForCausalLM"]}))
+    assert "MambaForCausalLM" in refusal(tmp_path)
+
+
+def test_prefill_and_decode_pools_are_refused_by_name(tiny, tmp_path):
+    topology = write_topology(tmp_path, {"name": "split", "checkpoint": tiny.folder, "prefill": {}, "decode": {}})
+    assert "split has prefill and decode pools" in refusal(topology)
+
+
+def test_the_port_of_another_server_is_refused(server, tiny):
+    assert f"Port {server.port} is in use" in refusal(tiny.folder, port=server.port)
+
+
+def test_a_wide_host_without_a_key_is_warned_of(server, tiny):
+    """The port is taken, so that nothing comes to listen there."""
+    assert "Set --api-key" in refusal(tiny.folder, "--host", "0.0.0.0", port=server.port)
+
+
+def test_too_few_open_files_are_refused(tiny):
+    assert "only 256 files" in refusal(tiny.folder, status=1, wrapper=["prlimit", "--nofile=256"])
+
+
+def test_damaged_weights_are_reported_with_the_rank_and_its_log(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "damaged")
+    weights = max(folder.glob("*.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    output = refusal(folder, "--pp", "2", "--device", "cpu")
+    assert re.search(rf"Error: Rank \d of .* failed: .*{weights.name}", output)
+    assert weights.name in Path(re.search(r"Its log is (\S+)", output)[1]).read_text()
+
+
+def test_a_second_server_runs_beside_the_first_and_ctrl_c_ends_it_alone(server, tiny):
+    with serving(tiny.folder, "--name", "second", "--device", "cpu") as second:
+        assert second.client().completions.create(model="second", prompt=[5], max_tokens=1).usage.completion_tokens == 1
+        assert len(second.processes()) > 5
+        assert second.stop(signal.SIGINT) == 0
+        assert second.processes() == []
+        assert "Traceback" not in second.output
+    assert server.fetch("/health")[0] == 200
+
+
+@pytest.mark.parametrize(("number", "process_name"), [(signal.SIGTERM, "gcs_server"), (signal.SIGINT, "ray::Shard")])
+def test_a_signal_during_the_start_leaves_no_process(tiny, number, process_name):
+    with Server(tiny.folder, "--device", "cpu") as command:
+        wait_for(lambda: process_name in " ".join(command.process_names().values()), 120, process_name)
+        assert command.stop(number) == 0
+        assert command.processes() == []
+        assert "Traceback" not in command.output
