@@ -6,7 +6,7 @@ from typing import Protocol
 
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
-from shardline.workers.requests import Ending, Sampling
+from shardline.workers.requests import Ending, Logprobs, Sampling
 
 
 class Unavailable(ShardlineError):
@@ -31,6 +31,10 @@ class Update:
 
     token_ids: list[int]
     ending: Ending | None
+    logprobs: Sequence[Logprobs] = ()
+    """If asked for: one for each of `token_ids`. The first update with tokens has the prompt's ahead of them."""
+    num_cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache."""
 
 
 class Generation(Protocol):

@@ -91,7 +91,9 @@ class RawConfig:
             case "bfloat16" | "float16" | "float32" as known:
                 return known
             case other:
-                raise InputError(f"config.json: dtype '{other}' is not supported. Supported: bfloat16, float16, float32.")
+                raise InputError(
+                    f"config.json: dtype '{other}' is not supported. Supported: bfloat16, float16, float32."
+                )
 
     def rope(self, default_theta: float) -> Rope:
         """Read either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
@@ -115,4 +117,6 @@ class RawConfig:
                     raw.positive("original_max_position_embeddings", int),
                 )
             case other:
-                raise InputError(f"config.json: RoPE type '{other}' is not supported. Supported: default, linear, llama3.")
+                raise InputError(
+                    f"config.json: RoPE type '{other}' is not supported. Supported: default, linear, llama3."
+                )

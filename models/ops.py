@@ -32,8 +32,8 @@ class Weight:
         return rows, *(shard.width(axis) for axis in self.sources[0].axes[1:])
 
 
-class Ops(Protocol[Tensor]):
-    """Every tensor is [tokens, width]."""
+class Arithmetic(Protocol[Tensor]):
+    """What a TensorRT engine can compute. Every tensor is [tokens, width], and each row is computed by itself."""
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """x @ weight.T, for a weight of [out, in]."""
@@ -48,7 +48,9 @@ class Ops(Protocol[Tensor]):
 
     def silu(self, x: Tensor) -> Tensor: ...
 
-    # The operations below are external: a TensorRT engine ends at each, and another begins after it.
+
+class Ops(Arithmetic[Tensor], Protocol[Tensor]):
+    """Adds the external operations: an engine ends at each, and another begins after it."""
 
     def embed(self, table: Weight) -> Tensor:
         """The rows of the step's token ids; zeros for ids outside this rank's vocabulary."""

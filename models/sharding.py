@@ -78,7 +78,9 @@ class Shard:
         check_layout(config, mapping.layout)
         tp, pp = mapping.layout.tp, mapping.layout.pp
         heads, kv_heads = _deal_heads(config, tp, mapping.tp_rank)
-        unit = ALIGNMENT if config.intermediate_size % ALIGNMENT == 0 and config.intermediate_size >= tp * ALIGNMENT else 1
+        unit = (
+            ALIGNMENT if config.intermediate_size % ALIGNMENT == 0 and config.intermediate_size >= tp * ALIGNMENT else 1
+        )
         stride = -(-config.vocab_size // (tp * ALIGNMENT)) * ALIGNMENT
         return cls(
             config,

@@ -43,7 +43,9 @@ class WeightReader:
         for name in weight_files(checkpoint, tensor_names(decoder)):
             path = checkpoint.folder / name
             if not path.is_file():
-                raise InputError(f"{path} is missing. Weights are read from safetensors files only, never from pickles.")
+                raise InputError(
+                    f"{path} is missing. Weights are read from safetensors files only, never from pickles."
+                )
             try:
                 with safe_open(path, "numpy") as file:
                     for key in file.keys():  # noqa: SIM118 - the file is not iterable

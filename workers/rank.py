@@ -54,7 +54,9 @@ class Rank:
         self._thread: threading.Thread | None = None
         self._engine: Engine | None = None
         if mapping.rank == 0:
-            slots = Slots(settings.num_slots, max_seq_len, BlockPool(num_blocks), settings.block_size, settings.prefix_cache)
+            slots = Slots(
+                settings.num_slots, max_seq_len, BlockPool(num_blocks), settings.block_size, settings.prefix_cache
+            )
             scheduler = Scheduler(slots, buckets, config.vocab_size, mapping.layout.pp)
             self._engine = Engine(scheduler, Pipeline(self.runner, self._group))
 

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+MAX_LOGPROBS = 20
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: penalties, temperature, top_k, top_p, min_p. The defaults decode greedily."""
+    """Applied in this order: grammar, logit_bias, penalties, temperature, top_k, top_p, min_p. The default is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -25,6 +26,16 @@ class Sampling:
     """Counts tokens of the prompt too; the two below count generated tokens only."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """Pairs of token id and what is added to its logit."""
+    min_tokens: int = 0
+    """No stop token is drawn before this many have been generated."""
+    grammar: str | None = None
+    """An llguidance grammar that the generated tokens follow. Once it is complete, only a stop token may come."""
+    num_logprobs: int | None = None
+    """Report each token's log-probability, with this many of the likeliest alternatives."""
+    prompt_logprobs: bool = False
+    """Report them for the prompt too, from its second token."""
 
     @property
     def is_greedy(self) -> bool:
@@ -51,6 +62,18 @@ class Request:
     @property
     def prompt_length(self) -> int:
         return len(self.token_ids) - self.num_generated
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Of the model's own distribution at one position, before any bias, penalty, temperature or grammar."""
+
+    request_id: int
+    position: int
+    """Of the token, counted from the start of the prompt."""
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    """Pairs of token id and log-probability, likeliest first."""
 
 
 @dataclass(frozen=True)

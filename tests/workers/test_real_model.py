@@ -43,10 +43,10 @@ def test_resumed_halfway(uncached, greedy):
 
 
 def test_with_a_repetition_penalty(uncached, smol, greedy):
-    prompt = greedy[3].prompt_ids
+    prompt = greedy[2].prompt_ids
     expected = reference.continue_greedily(reference.load_model(smol.folder), prompt, 12, repetition_penalty=1.8)
     [answer] = uncached.ask([request(prompt, 12, repetition_penalty=1.8)])
-    assert answer.token_ids == expected != greedy[3].token_ids[:12]
+    assert answer.token_ids == expected != greedy[2].token_ids[:12]
 
 
 def test_in_small_chunks_and_then_from_the_prefix_cache(smol, greedy):

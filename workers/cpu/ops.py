@@ -11,13 +11,9 @@ from shardline.workers.requests import Ints
 
 
 @dataclass(frozen=True)
-class NumpyOps:
+class NumpyArithmetic:
     weights: Mapping[Weight, Floats]
     """Matrices are held transposed, [in, out], which BLAS multiplies fastest by few rows."""
-    vocabulary: range
-    token_ids: Ints
-    attend: Callable[[Floats, int], Floats]
-    group: Group
 
     def linear(self, x: Floats, weight: Weight) -> Floats:
         return x @ self.weights[weight]
@@ -37,6 +33,14 @@ class NumpyOps:
 
     def silu(self, x: Floats) -> Floats:
         return x / (1 + np.exp(-x))
+
+
+@dataclass(frozen=True)
+class NumpyOps(NumpyArithmetic):
+    vocabulary: range
+    token_ids: Ints
+    attend: Callable[[Floats, int], Floats]
+    group: Group
 
     def embed(self, table: Weight) -> Floats:
         own = (self.token_ids >= self.vocabulary.start) & (self.token_ids < self.vocabulary.stop)

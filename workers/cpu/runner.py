@@ -138,4 +138,6 @@ class CpuRunner:
     def _random(self, weight: Weight) -> Floats:
         mean, deviation = random_spread(weight)
         generator = np.random.default_rng(zlib.crc32(weight.sources[0].name.encode()))
-        return generator.standard_normal(weight.shape(self._shard), np.float32) * np.float32(deviation) + np.float32(mean)
+        return generator.standard_normal(weight.shape(self._shard), np.float32) * np.float32(deviation) + np.float32(
+            mean
+        )

@@ -1,0 +1,174 @@
+"""Each kernel against NumPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.cpu.attention import PagedAttention
+from shardline.workers.cpu.sampling import sample
+from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from shardline.workers.cuda.driver import Kernel
+from shardline.workers.cuda.step_kernels import StepKernels
+from shardline.workers.penalties import token_counts
+from shardline.workers.plan import IN_FLIGHT, NON_FINITE, Admission
+from shardline.workers.requests import Sampling
+from tests.distributions import SAMPLINGS, assert_drawn_from, exact_probabilities
+from tests.shapes import plan_of, shard_of
+
+NO_HISTORY = np.empty(0, np.int32)
+
+
+class Bench:
+    def __init__(self, stream, shard, dtype="bfloat16", block_size=16, num_slots=256):
+        self.stream, self.gpu, self.shard, self.block_size = stream, stream.gpu, shard, block_size
+        self.element = NUMPY_DTYPES[dtype]
+        self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
+        self.cubins = compile_kernels(shape_defines(shard, dtype, block_size), self.gpu.capability)
+        self.kernels = StepKernels(stream, self.cubins, shard, 2048, num_slots, (1 << 17) // block_size)
+        self.patches = self.gpu.pinned(2 * 1000, np.uint64)  # Small, so that it overflows.
+        self.random = np.random.default_rng(0)
+
+    def normal(self, *shape):
+        return self.random.standard_normal(shape, np.float32).astype(self.element)
+
+    def begin(self, plan):
+        self.stream.wait()
+        record = np.zeros(1, self.kernels.layout.dtype)
+        self.kernels.layout.write(plan, record)
+        self.gpu.write(self.kernels.inputs, record)
+        self.kernels.state.update(plan, self.patches)
+
+    def check_attention(self, entries, bucket, first_block=0):
+        """Blocks are scattered, and every cell that holds no token holds NaN."""
+        shard, size, head_size = self.shard, self.block_size, self.shard.config.head_size
+        counts = [-(-(start + length) // size) for start, length in entries]
+        tables = np.split(self.random.permutation(sum(counts)), np.cumsum(counts)[:-1])
+        cache = np.full((sum(counts), 2, len(shard.kv_heads), size, head_size), np.nan, self.element)
+        dense_table = np.zeros((len(entries), max(counts)), np.int32)
+        for slot, ((start, _), table) in enumerate(zip(entries, tables, strict=True)):
+            at = np.arange(start)
+            cache[table[at // size], :, :, at % size] = self.normal(start, 2, len(shard.kv_heads), head_size)
+            dense_table[slot, : len(table)] = table
+        plan = plan_of(entries, bucket, [table + first_block for table in tables])
+        qkv = self.normal(bucket, (len(shard.heads) + 2 * len(shard.kv_heads)) * head_size)
+        qkv[len(plan.token_ids) :] = np.nan
+        host_cache = np.ascontiguousarray(cache.astype(np.float32).transpose(1, 0, 3, 2, 4)[None])
+        expected = PagedAttention(shard, host_cache, dense_table, plan)(
+            qkv[: len(plan.token_ids)].astype(np.float32), 0
+        )
+
+        pool = self.gpu.allocate(first_block * cache[0].nbytes + cache.nbytes)
+        self.gpu.write(used := pool + first_block * cache[0].nbytes, cache)
+        self.begin(plan)
+        for _ in range(2):  # The second run finds what the first left in the split counters.
+            output = self.gpu.upload(np.full((bucket, expected.shape[1]), np.nan, self.element))
+            self.kernels.attention(bucket, output, self.gpu.upload(qkv), pool)
+            got = self.gpu.read(output, expected.shape, self.element).astype(np.float32)
+            errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+            assert errors.max() < self.tolerance
+        written = self.gpu.read(used, cache.shape, self.element).astype(np.float32).transpose(1, 0, 3, 2, 4)
+        np.testing.assert_allclose(written, host_cache[0], atol=self.tolerance, rtol=self.tolerance)
+
+    def sample(self, logits, admissions=(), positions=None):
+        """`logits` is [rows, vocabulary]. Padding columns hold infinity, which no sampler may read."""
+        tp, stride, rows = self.shard.mapping.layout.tp, self.shard.vocabulary_stride, len(logits)
+        padded = np.full((rows, tp * stride), np.inf, self.element)
+        padded[:, : logits.shape[1]] = logits
+        self.begin(plan_of([(position - 1, 1) for position in positions or [5] * rows], admissions=admissions))
+        self.kernels.sample(rows, self.gpu.upload(padded.reshape(rows, tp, stride).transpose(1, 0, 2)))
+        return self.gpu.read(self.kernels.sampled_ids, (rows,), np.int32)
+
+
+def admit(samplings):
+    return [Admission(slot, sampling, NO_HISTORY, 0) for slot, sampling in enumerate(samplings)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "block_size"),
+    [
+        (32, 8, 128, "bfloat16", 16),
+        (9, 3, 64, "bfloat16", 16),
+        (4, 4, 128, "float16", 32),
+        (20, 2, 64, "float16", 128),
+    ],
+)
+def test_attention_at_ragged_lengths(stream, heads, kv_heads, head_size, dtype, block_size):
+    bench = Bench(stream, shard_of(num_heads=heads, num_kv_heads=kv_heads, head_size=head_size), dtype, block_size)
+    bench.check_attention([(0, 1)], 1)
+    bench.check_attention([(1500, 1)], 1)
+    bench.check_attention([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1)], 16)
+    bench.check_attention([(0, 1), (17, 1), (3000, 1), (0, 2), (0, 257), (63, 65), (700, 130), (128, 1), (31, 33)], 512)
+    bench.check_attention([(int(start), 1) for start in bench.random.integers(0, 200, 250)], 256)
+    bench.check_attention([(int(start), 2) for start in bench.random.integers(0, 100, 60)], 128)
+
+
+def test_attention_over_128k_tokens_in_blocks_past_32_bit_offsets(stream):
+    bench = Bench(stream, shard_of(num_heads=2, num_kv_heads=1, head_size=128))
+    elements_per_block = 2 * 16 * 128
+    bench.check_attention([((1 << 17) - 1, 1), ((1 << 17) - 40, 40)], 64, (1 << 32) // elements_per_block - 100)
+
+
+def test_embedding_takes_own_ids_and_fed_back_ones(stream):
+    bench = Bench(stream, shard_of(tp=2, rank=1))
+    own, hidden_size = bench.shard.vocabulary, bench.shard.config.hidden_size
+    table, hidden = bench.normal(len(own), hidden_size), bench.gpu.upload(bench.normal(8, hidden_size))
+    bench.gpu.write(bench.kernels.state.last_sampled, np.array([0, own[7]], np.int32))
+    bench.begin(plan_of([(0, 3), (9, 1)], token_ids=[own[0], own[0] - 1, own[-1], IN_FLIGHT]))
+    bench.kernels.embed(8, hidden, bench.gpu.upload(table))
+    expected = np.zeros((8, hidden_size), bench.element)
+    expected[[0, 2, 3]] = table[[0, -1, 7]]
+    assert (bench.gpu.read(hidden, expected.shape, bench.element) == expected).all()
+
+    gathered = bench.gpu.allocate(expected.nbytes)
+    bench.kernels.gather_sampled_rows(4, gathered, hidden)
+    assert (bench.gpu.read(gathered, (2, hidden_size), bench.element) == expected[[2, 3]]).all()
+
+
+def test_random_weights_have_the_asked_spread(stream):
+    bench, count = Bench(stream, shard_of()), 1_000_003
+    values = bench.gpu.allocate(2 * count)
+    Kernel(bench.gpu, bench.cubins["rows"], "fill_random", 256)(stream, (64, 1), values, count, 7, 1.0, 0.25)
+    got = bench.gpu.read(values, (count,), bench.element).astype(np.float64)
+    assert (got.mean(), got.std()) == pytest.approx((1.0, 0.25), abs=0.002)
+
+
+@pytest.mark.parametrize(("vocab_size", "tp"), [(128_256, 1), (50_257, 3)])
+def test_sampling_picks_what_numpy_picks(stream, vocab_size, tp):
+    bench = Bench(stream, shard_of(tp=tp, vocab_size=vocab_size))
+    kinds = [Sampling(), Sampling(temperature=1.0, top_k=1), Sampling(temperature=2.0, top_p=1e-9), *SAMPLINGS]
+    samplings = [replace(kinds[row % len(kinds)], seed=2**64 - 1 - row) for row in range(128)]
+    logits, positions = (bench.normal(128, vocab_size) * 3).astype(bench.element), list(range(1, 129))
+    logits[0, [vocab_size - 1, 77]] = 50  # Of equal logits, the lowest id wins.
+    logits[8, 5], logits[9, vocab_size - 1] = np.nan, np.inf
+    expected = [
+        sample(*each, None, at) for *each, at in zip(logits.astype(np.float32), samplings, positions, strict=True)
+    ]
+    assert (expected[0], expected[8], expected[9]) == (77, NON_FINITE, NON_FINITE)
+    assert bench.sample(logits, admit(samplings), positions).tolist() == expected
+
+
+def test_penalties_follow_the_tokens_sampled_on_the_device(stream):
+    bench = Bench(stream, shard_of(vocab_size=1001))
+    samplings = [Sampling(repetition_penalty=1.7), Sampling(presence_penalty=0.83), Sampling(frequency_penalty=0.37)]
+    logits = np.repeat(bench.normal(1, 1001), 3, axis=0)
+    history = np.argsort(-logits[0].astype(np.float32))[[0, 2, 1, 1, 3]].astype(np.int32)
+    for _ in range(2):  # The second request in a slot must not inherit the first one's counts.
+        admissions = [Admission(slot, sampling, history, 2) for slot, sampling in enumerate(samplings)]
+        counts = [token_counts(admission, 1001) for admission in admissions]
+        for step in range(20):
+            got = bench.sample(logits, () if step else admissions)
+            for row, sampling in enumerate(samplings):
+                assert got[row] == sample(logits[row].astype(np.float32), sampling, counts[row], 5)
+                counts[row][got[row]] += 1
+
+
+def test_draws_follow_the_exact_distribution(stream):
+    bench = Bench(stream, shard_of(vocab_size=50), "float16", num_slots=2048)
+    logits = bench.normal(50)
+    for sampling in SAMPLINGS:
+        admissions = admit([replace(sampling, seed=seed) for seed in range(2048)])
+        rows = np.tile(logits, (2048, 1))
+        draws = [bench.sample(rows, admissions, [position] * 2048) for position in range(1, 9)]
+        assert_drawn_from(np.concatenate(draws), exact_probabilities(logits.astype(np.float32), sampling))

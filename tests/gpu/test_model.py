@@ -1,0 +1,91 @@
+"""Whole models on TensorRT, against transformers."""
+
+import numpy as np
+import pytest
+
+from shardline.models.sharding import Layout
+from shardline.workers.settings import ReplicaSettings
+from tests import reference
+from tests.replica import Driver, logits_behind, request, run_replica
+
+TOKENS = 12
+
+
+def settings_for(folder, **options):
+    return ReplicaSettings(
+        str(folder), "cuda", **{"max_kv_tokens": 4096, "max_running": 16, "max_step_tokens": 64} | options
+    )
+
+
+def requests_for(prompts):
+    return [request(prompt, TOKENS, seed=seed) for seed, prompt in enumerate(prompts)]
+
+
+class Judge:
+    """Measures logits against transformers' in float32, in units of transformers' own error in the 16-bit type."""
+
+    def __init__(self, folder, dtype):
+        self.exact, self.rounded = reference.load_model(folder), reference.load_model(folder, dtype).cuda()
+
+    def error_ratio(self, recorded, requests, answers):
+        ours = theirs = 0
+        for asked, answer in zip(requests, answers, strict=True):
+            tokens, count = [*asked.token_ids.tolist(), *answer.token_ids[:-1]], len(answer.token_ids)
+            exact = reference.logits_of(self.exact, tokens)[-count:]
+            ours += np.square(logits_behind(recorded, asked, answer) - exact).sum()
+            theirs += np.square(reference.logits_of(self.rounded, tokens)[-count:] - exact).sum()
+        print(f"error against float32: {np.sqrt(ours / theirs):.2f} times transformers' own")
+        return np.sqrt(ours / theirs)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_real_logits_are_within_twice_transformers_own_error(smol, greedy, dtype):
+    judge = Judge(smol.folder, dtype)
+    with Driver(settings_for(smol.folder, dtype=dtype)) as driver:
+        recorded = driver.record_logits()
+        for _ in ("in chunks", "from the prefix cache"):
+            requests = requests_for(case.prompt_ids for case in greedy)
+            answers = driver.ask(requests)
+            assert judge.error_ratio(recorded, requests, answers) < 2
+        assert all(answer.ending.num_cached_tokens for answer in answers)
+        requests = requests_for([greedy[0].prompt_ids])
+        assert judge.error_ratio(recorded, requests, driver.ask(requests)) < 2
+
+
+def test_overlapped_steps_and_preemption_give_transformers_tokens(smol, greedy):
+    """In float16, whose error is small enough for the reference's margins."""
+    with Driver(settings_for(smol.folder, dtype="float16", max_kv_tokens=176)) as driver:
+        answers = driver.ask([request(case.prompt_ids, len(case.token_ids)) for case in greedy])
+        load = driver.rank.load()
+    assert [answer.token_ids for answer in answers] == [case.token_ids for case in greedy]
+    assert (load.blocks_in_use, load.preemptions > 0) == (0, True)
+
+
+def test_biases_and_head_size_128(tmp_path):
+    folder = reference.write_llama(tmp_path, head_dim=128, attention_bias=True, mlp_bias=True, vocab_size=509)
+    requests = requests_for([range(3, 100), range(7, 9)])
+    with Driver(settings_for(folder)) as driver:
+        recorded = driver.record_logits()
+        assert Judge(folder, "bfloat16").error_ratio(recorded, requests, driver.ask(requests)) < 2
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2), (2, 2)])
+def test_layouts_match_one_rank_over_nccl(smol, greedy, num_gpus, tp, pp):
+    """Ranks take a GPU each where there are enough, and share otherwise."""
+    options = {"max_step_tokens": 32, "max_running": 4}
+    requests = requests_for(case.prompt_ids for case in greedy[:3])
+    share = 1 / -(-tp * pp // num_gpus)
+    run = run_replica(
+        settings_for(smol.folder, layout=Layout(tp, pp), gpus_per_rank=share, **options), requests, num_gpus, True
+    )
+    judge = Judge(smol.folder, "bfloat16")
+    assert judge.error_ratio(run.logits, requests, run.answers) < 2
+
+    # One rank, given the same tokens one prefix at a time.
+    with Driver(settings_for(smol.folder, **options)) as driver:
+        recorded = driver.record_logits()
+        for asked, answer in zip(requests, run.answers, strict=True):
+            prefixes = [[*asked.token_ids, *answer.token_ids[:count]] for count in range(TOKENS)]
+            driver.ask([request(prefix, 1, seed=asked.sampling.seed) for prefix in prefixes])
+            alone, spread = logits_behind(recorded, asked, answer), logits_behind(run.logits, asked, answer)
+            assert np.linalg.norm(spread - alone) < 0.05 * np.linalg.norm(alone)

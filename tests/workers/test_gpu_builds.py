@@ -1,0 +1,104 @@
+"""What can be shown of the GPU backend without a GPU: its kernels compile, and its plans build."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.decoder import Decoder
+from shardline.models.errors import InputError
+from shardline.models.sharding import Layout, Shard
+from shardline.workers.cuda.compiler import KERNELS, shape_defines
+from shardline.workers.cuda.disk_cache import CacheEntry
+from shardline.workers.cuda.engines import ROW_BUCKETS, TOKEN_BUCKETS
+from shardline.workers.cuda.executor import assign_buffers
+from shardline.workers.cuda.tensorrt_api import build_plan
+from shardline.workers.cuda.trace import Call, trace_forward, trace_head
+from tests.shapes import shard_of
+
+ROOT = Path(__file__).parents[2]
+LLAMA_8B = Checkpoint(ROOT / "benchmarks" / "llama-3.1-8b").config
+COMPILE = """
+from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_header_directory
+from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from tests.shapes import shard_of
+
+print(nvrtc.nvrtcVersion()[1], find_nvidia_header_directory("cudart"))
+for shard, dtype, capability in [
+    (shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
+    (shard_of(tp=2, num_heads=9, num_kv_heads=3, vocab_size=50257), "float16", 80),
+]:
+    cubins = compile_kernels(shape_defines(shard, dtype, 16), capability)
+    print(*(name for name, cubin in cubins.items() if cubin.startswith(b"\\x7fELF")))
+"""
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_every_kernel_compiles_with_the_pip_packages_alone(cuda, tmp_path):
+    packages = Path(sys.prefix) / "cuda12"
+    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)} | ({"PYTHONPATH": str(packages)} if cuda == 12 else {})
+    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, *compiled = done.stdout.splitlines()
+    assert first.startswith(f"{cuda} {packages if cuda == 12 else sys.prefix}")
+    assert compiled == [" ".join(sorted(path.stem for path in KERNELS.glob("*.cu")))] * 2
+
+
+def build_all(wanted):
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda each: len(build_plan(*each, for_current_gpu=False)), wanted))
+
+
+def test_every_plan_of_the_default_model_builds(smol):
+    decoder = Decoder(Shard.of(smol.config, Layout().ranks()[0]))
+    wanted = [(piece, size, "bfloat16") for piece in trace_forward(decoder).pieces for size in TOKEN_BUCKETS]
+    wanted += [(piece, size, "bfloat16") for piece in trace_head(decoder).pieces for size in ROW_BUCKETS]
+    assert min(build_all(wanted)) > 0
+
+
+def test_plans_build_for_every_rank_and_hold_no_weights():
+    shards = [Shard.of(LLAMA_8B, rank) for layout in (Layout(), Layout(3, 2)) for rank in layout.ranks()]
+    decoders = [Decoder(shard) for shard in (*shards, shard_of(attention_bias=True, mlp_bias=True))]
+    pieces = {piece for each in decoders for piece in trace_forward(each).pieces + trace_head(each).pieces}
+    assert max(build_all([(piece, 128, "float16") for piece in pieces])) < 1 << 20
+
+
+@pytest.mark.parametrize(("tp", "num_pieces"), [(1, 3), (2, 5)])
+def test_layers_share_their_engines(tp, num_pieces):
+    decoder = Decoder(Shard.of(LLAMA_8B, Layout(tp).ranks()[0]))
+    program = trace_forward(decoder)
+    assert len(program.pieces) == num_pieces
+    bound = {weight for each in program.instructions if isinstance(each, Call) for weight in each.weights}
+    assert bound == {weight for block in decoder.blocks for weight in block.weights()}
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_a_buffer_is_never_reused_while_its_value_is_needed(rank):
+    program, addresses = trace_forward(Decoder(shard_of(2, 2, rank, num_layers=8))), iter(range(100))
+    buffers = assign_buffers(program, lambda width: next(addresses))
+    holds = {buffers[program.input]: program.input} if program.input else {}
+    for instruction in program.instructions:
+        holds |= {buffers[value]: value for value in instruction.outputs}
+        assert all(holds[buffers[value]] == value for value in instruction.inputs)
+    assert holds[buffers[program.output]] == program.output
+    assert len(holds) < 8
+
+
+def test_an_unsupported_head_size_is_refused_by_name():
+    with pytest.raises(InputError, match=r"head size .* not 80"):
+        shape_defines(shard_of(head_size=80), "bfloat16", 16)
+
+
+def test_a_damaged_cache_file_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    entry, content = CacheEntry("plans", "key", 1), np.random.default_rng(0).bytes(100)
+    assert entry.read_or_make(lambda: content) == entry.read_or_make(lambda: b"made twice") == content
+    assert CacheEntry("plans", "key", 2).read() is None
+    entry.path.write_bytes(entry.path.read_bytes()[:-1])
+    assert entry.read_or_make(lambda: b"again") == entry.read() == b"again"

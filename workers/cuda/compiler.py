@@ -1,0 +1,79 @@
+"""Compiles the files in kernels/ for one rank's shapes with NVRTC. It needs no GPU and no CUDA toolkit."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_header_directory
+
+from shardline.models.config import DType
+from shardline.models.errors import InputError, ShardlineError
+from shardline.models.sharding import ALIGNMENT, Shard
+from shardline.workers.cuda.disk_cache import CacheEntry
+
+KERNELS = Path(__file__).with_name("kernels")
+HEAD_SIZES = (64, 128)
+PAGE = 16
+
+
+def shape_defines(shard: Shard, dtype: DType, block_size: int) -> dict[str, int]:
+    """The constants that common.cuh expects. Refuses shapes that the kernels do not cover."""
+    config = shard.config
+    if config.head_size not in HEAD_SIZES:
+        raise InputError(
+            f"On a GPU the head size must be one of {HEAD_SIZES}, not {config.head_size}. Use --device cpu."
+        )
+    if config.hidden_size % ALIGNMENT:
+        raise InputError(f"On a GPU the hidden size must be a multiple of {ALIGNMENT}. Use --device cpu.")
+    if block_size % PAGE:
+        raise InputError(f"On a GPU kv_cache.block_size must be a multiple of {PAGE}, not {block_size}.")
+    return {
+        "IS_BF16": int(dtype == "bfloat16"),
+        "HIDDEN": config.hidden_size,
+        "NUM_HEADS": len(shard.heads),
+        "NUM_KV_HEADS": len(shard.kv_heads),
+        "HEAD_SIZE": config.head_size,
+        "BLOCK_SIZE": block_size,
+        "VOCAB": config.vocab_size,
+        "VOCAB_STRIDE": shard.vocabulary_stride,
+    }
+
+
+def compile_kernels(defines: dict[str, int], capability: int) -> dict[str, bytes]:
+    """A cubin for each .cu file, by the file's stem."""
+    paths = sorted(KERNELS.glob("*.cu"))
+    with ThreadPoolExecutor() as pool:
+        cubins = pool.map(lambda path: compile_file(path, defines, capability), paths)
+        return {path.stem: cubin for path, cubin in zip(paths, cubins, strict=True)}
+
+
+def compile_file(path: Path, defines: dict[str, int], capability: int) -> bytes:
+    options = [f"-arch=sm_{capability}", "-std=c++17", *(f"-D{name}={value}" for name, value in defines.items())]
+    source, headers = path.read_bytes(), [header.read_bytes() for header in sorted(KERNELS.glob("*.cuh"))]
+    entry = CacheEntry("kernels", source, headers, options, _check(nvrtc.nvrtcVersion()))
+    return entry.read_or_make(lambda: _compile(path.name, source, options))
+
+
+def _compile(name: str, source: bytes, options: list[str]) -> bytes:
+    if (cuda_headers := find_nvidia_header_directory("cudart")) is None:
+        raise ShardlineError("CUDA's headers are not installed. Install Shardline with a GPU extra.")
+    flags = [flag.encode() for flag in (*options, f"-I{KERNELS}", f"-I{cuda_headers}")]
+    [program] = _check(nvrtc.nvrtcCreateProgram(source, name.encode(), 0, [], []))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(*_check(nvrtc.nvrtcGetProgramLogSize(program)))
+            _check(nvrtc.nvrtcGetProgramLog(program, log))
+            raise ShardlineError(f"NVRTC cannot compile {name}:\n{log[:-1].decode()}")
+        cubin = bytearray(*_check(nvrtc.nvrtcGetCUBINSize(program)))
+        _check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _check(result: tuple[Any, ...]) -> list[Any]:
+    status, *values = result
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise ShardlineError(f"NVRTC reported {status.name}.")
+    return values

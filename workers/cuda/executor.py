@@ -1,0 +1,50 @@
+"""Puts a traced program on the stream: engines for its pieces, kernels and NCCL for what lies between."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from shardline.models.ops import Weight
+from shardline.workers.cuda.driver import Address, Stream
+from shardline.workers.cuda.engines import Engines
+from shardline.workers.cuda.trace import Call, Operation, Program, Value
+from shardline.workers.cuda.weights import ELEMENT_BYTES
+
+# (bucket, address of the result, the operation's arguments with addresses for its tensors)
+External = Callable[..., None]
+
+
+class Executor:
+    """All buckets share one set of activation buffers, sized for the largest."""
+
+    def __init__(
+        self, stream: Stream, program: Program, max_rows: int, engines: Engines, weights: dict[Weight, Address]
+    ) -> None:
+        self._stream, self._program, self._engines = stream, program, engines
+        buffers = assign_buffers(program, lambda width: stream.gpu.allocate(max_rows * width * ELEMENT_BYTES))
+        self._addresses: dict[object, Address] = {**buffers, **weights}  # type: ignore[dict-item]
+        self.input = 0 if program.input is None else buffers[program.input]
+        self.output = buffers[program.output]
+
+    def enqueue(self, bucket: int, externals: dict[str, External]) -> None:
+        for each in self._program.instructions:
+            match each:
+                case Call(piece, inputs, weights, outputs):
+                    addresses = [self._addresses[tensor] for tensor in (*inputs, *weights, *outputs)]
+                    self._engines[piece, bucket].enqueue(addresses, self._stream.handle)
+                case Operation(name, arguments, result):
+                    resolved = (self._addresses.get(argument, argument) for argument in arguments)
+                    externals[name](bucket, self._addresses[result], *resolved)
+
+
+def assign_buffers(program: Program, allocate: Callable[[int], Address]) -> dict[Value, Address]:
+    """A buffer is used again once its value has been read for the last time, but never by that same instruction."""
+    last_reader = {value: index for index, each in enumerate(program.instructions) for value in each.inputs}
+    buffers = {} if program.input is None else {program.input: allocate(program.input.width)}
+    spare: defaultdict[int, list[Address]] = defaultdict(list)
+    for index, instruction in enumerate(program.instructions):
+        for value in instruction.outputs:
+            buffers[value] = spare[value.width].pop() if spare[value.width] else allocate(value.width)
+        for value in instruction.inputs:
+            if last_reader[value] == index:
+                spare[value.width].append(buffers[value])
+    return buffers

@@ -1,0 +1,112 @@
+// Shared by all kernels. The compiler defines the model's shape on this rank:
+// IS_BF16, HIDDEN, NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, VOCAB and VOCAB_STRIDE.
+#pragma once
+
+#if IS_BF16
+#include <cuda_bf16.h>
+using Element = __nv_bfloat16;
+using Pair = __nv_bfloat162;
+#define MMA_TYPE "bf16"
+__device__ inline Pair to_pair(float low, float high) { return __floats2bfloat162_rn(low, high); }
+__device__ inline float2 to_floats(Pair pair) { return __bfloat1622float2(pair); }
+#else
+#include <cuda_fp16.h>
+using Element = __half;
+using Pair = __half2;
+#define MMA_TYPE "f16"
+__device__ inline Pair to_pair(float low, float high) { return __floats2half2_rn(low, high); }
+__device__ inline float2 to_floats(Pair pair) { return __half22float2(pair); }
+#endif
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+#define MINUS_INFINITY __int_as_float(0xff800000)
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr int VECTOR = 8;  // Elements in one 16-byte access.
+constexpr int GROUP = NUM_HEADS / NUM_KV_HEADS;
+constexpr int QKV_WIDTH = (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE;
+
+// How much of each work list this step uses. Grids are sized for the bucket, and blocks past the count return.
+struct Counts {
+  int tokens, decode_items, prefill_items, sampled_rows;
+};
+
+struct Token {
+  int id, slot, position;
+};
+
+struct SampledRow {
+  int row, slot, position;  // The position of the token to be sampled.
+};
+
+__device__ inline u32 pack(float low, float high) {
+  const Pair pair = to_pair(low, high);
+  return *reinterpret_cast<const u32*>(&pair);
+}
+
+__device__ inline void unpack(const uint4& vector, float (&values)[VECTOR]) {
+  const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const float2 two = to_floats(*reinterpret_cast<const Pair*>(&words[i]));
+    values[2 * i] = two.x, values[2 * i + 1] = two.y;
+  }
+}
+
+__device__ inline uint4 pack(const float (&v)[VECTOR]) {
+  return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+}
+
+__device__ inline uint4 load(const void* from) { return *static_cast<const uint4*>(from); }
+__device__ inline void store(void* to, const uint4& vector) { *static_cast<uint4*>(to) = vector; }
+
+// For data that is read once: it goes around L1.
+__device__ inline uint4 load_once(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+// One layer's cache is [block][K, V][KV head][token][HEAD_SIZE]. Offsets need 64 bits.
+constexpr int KEY_TO_VALUE = NUM_KV_HEADS * BLOCK_SIZE * HEAD_SIZE;
+__device__ inline u64 key_offset(int block, int kv_head, int position) {
+  return u64(block) * (2 * KEY_TO_VALUE) + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE;
+}
+
+// c[16 x 8] += a[16 x 16] b[16 x 8] on tensor cores. With g = lane / 4 and t = lane % 4, a lane holds
+//   a0 = (g, 2t..)  a1 = (g + 8, 2t..)  a2 = (g, 2t + 8..)  a3 = (g + 8, 2t + 8..)
+//   b0 = (2t.., g)  b1 = (2t + 8.., g)  c[0, 1] = (g, 2t..)  c[2, 3] = (g + 8, 2t..)
+__device__ inline void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." MMA_TYPE "." MMA_TYPE ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Over the four lanes that share a row of an mma result.
+__device__ inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// SplitMix64's output function.
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+__device__ inline u64 mix(u64 z) {
+  z += GOLDEN;
+  z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ (z >> 27)) * 0x94D049BB133111EBull;
+  return z ^ (z >> 31);
+}

@@ -1,0 +1,158 @@
+// Attention for single query tokens, which is bound by reading the cache.
+//
+// A block takes one KV head, up to 8 of its query heads, and one range of one token's context. Its four warps take
+// turns at pages of 16 tokens, which go from global memory straight into mma fragments: the order of the dimensions
+// in a dot product is free, so each lane reads whole 16-byte vectors. S = Q K^T leaves the probabilities in just the
+// layout that O^T = V^T P^T wants for its second operand.
+//
+// A long context is split over several blocks. Each leaves a partial result, and the last to finish merges them.
+#include "common.cuh"
+
+constexpr int WARPS = 4, PAGE = 16, HEADS_PER_BLOCK = 8, SLICES = HEAD_SIZE / 4;
+constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
+
+struct DecodeItem {
+  int row, slot, begin, end;   // `begin` is a multiple of PAGE.
+  int first_split, num_splits; // The items that share this row.
+};
+
+// Unnormalised: `values` and `total` are both relative to `top`, the largest score, in base 2.
+struct alignas(16) Partial {
+  float values[HEAD_SIZE], top, total;
+};
+
+// Four dimensions of a Partial.
+struct Slice {
+  float4 values;
+  float top, total;
+
+  __device__ uint2 normalised() const {
+    return {pack(values.x / total, values.y / total), pack(values.z / total, values.w / total)};
+  }
+};
+
+// The first slice has seen at least one token, so `top` is finite from the start.
+template <class Read>
+__device__ Slice merge(int count, Read read) {
+  Slice sum = read(0);
+#pragma unroll 8
+  for (int i = 1; i < count; i++) {
+    const Slice next = read(i);
+    const float top = fmaxf(sum.top, next.top), a = fast_exp2(sum.top - top), b = fast_exp2(next.top - top);
+    const float4 x = sum.values, y = next.values;
+    sum = {{a * x.x + b * y.x, a * x.y + b * y.y, a * x.z + b * y.z, a * x.w + b * y.w}, top, a * sum.total + b * next.total};
+  }
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
+decode_attention(Element* output, const Element* qkv, const Element* cache, float scale_log2, const Counts* counts,
+                 const DecodeItem* items, const int* block_table, int table_width, Partial* partials, int* arrivals) {
+  const DecodeItem item = items[blockIdx.y];
+  if (blockIdx.y >= counts->decode_items) return;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int kv_head = blockIdx.x / PASSES, skipped = blockIdx.x % PASSES * HEADS_PER_BLOCK;
+  const int first_head = kv_head * GROUP + skipped, num_heads = min(HEADS_PER_BLOCK, GROUP - skipped);
+  const int* table = block_table + u64(item.slot) * table_width;
+
+  int at = item.begin + warp * PAGE;
+  int block = at < item.end ? table[at / BLOCK_SIZE] : 0;
+  uint4 q[HEAD_SIZE / 32];
+  const Element* query = qkv + u64(item.row) * QKV_WIDTH + (first_head + g) * HEAD_SIZE;
+#pragma unroll
+  for (int j = 0; j < HEAD_SIZE / 32; j++) q[j] = g < num_heads ? load(query + 32 * j + 8 * t) : uint4{};
+
+  float top = MINUS_INFINITY, total = 0;    // Of head g.
+  float mixed[HEAD_SIZE / 64][4][4] = {};   // [j][w]: dimensions 64j + 8g + 2w and the next, of heads 2t and 2t + 1.
+  for (; at < item.end; at += WARPS * PAGE) {
+    const Element* keys = cache + key_offset(block, kv_head, at);
+    const int valid = item.end - at;  // Past this, the page holds leftovers, maybe NaN, that must not be read.
+    uint4 k[2][HEAD_SIZE / 32], v[4][HEAD_SIZE / 64];
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+#pragma unroll
+      for (int j = 0; j < HEAD_SIZE / 32; j++) {
+        const int token = 8 * half + g;
+        k[half][j] = token < valid ? load_once(keys + token * HEAD_SIZE + 32 * j + 8 * t) : uint4{};
+      }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+#pragma unroll
+      for (int j = 0; j < HEAD_SIZE / 64; j++) {
+        const int token = 8 * (i / 2) + 2 * t + i % 2;
+        v[i][j] = token < valid ? load_once(keys + KEY_TO_VALUE + token * HEAD_SIZE + 64 * j + 8 * g) : uint4{};
+      }
+    if (at + WARPS * PAGE < item.end) block = table[(at + WARPS * PAGE) / BLOCK_SIZE];
+
+    float p[4];  // Head g against the same four tokens as v[i].
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float scores[4] = {};
+#pragma unroll
+      for (int j = 0; j < HEAD_SIZE / 32; j++) {
+        mma(scores, q[j].x, 0, q[j].y, 0, k[half][j].x, k[half][j].y);
+        mma(scores, q[j].z, 0, q[j].w, 0, k[half][j].z, k[half][j].w);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        p[2 * half + i] = 8 * half + 2 * t + i < valid ? scores[i] * scale_log2 : MINUS_INFINITY;
+    }
+    const float new_top = fmaxf(top, quad_max(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
+    const float shrink = fast_exp2(top - new_top);
+    top = new_top, total *= shrink;
+#pragma unroll
+    for (int i = 0; i < 4; i++) total += p[i] = fast_exp2(p[i] - top);
+
+    const u32 early = pack(p[0], p[1]), late = pack(p[2], p[3]);
+    const float shrink_even = __shfl_sync(ALL_LANES, shrink, 8 * t), shrink_odd = __shfl_sync(ALL_LANES, shrink, 8 * t + 4);
+#pragma unroll
+    for (int j = 0; j < HEAD_SIZE / 64; j++)
+#pragma unroll
+      for (int w = 0; w < 4; w++) {
+        auto word = [&](int i) { return w == 0 ? v[i][j].x : w == 1 ? v[i][j].y : w == 2 ? v[i][j].z : v[i][j].w; };
+        float(&c)[4] = mixed[j][w];
+        c[0] *= shrink_even, c[1] *= shrink_odd, c[2] *= shrink_even, c[3] *= shrink_odd;
+        mma(c, __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+            __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632), early, late);
+      }
+  }
+
+  __shared__ Partial of_warp[WARPS][HEADS_PER_BLOCK];
+  total = quad_sum(total);
+  if (t == 0) of_warp[warp][g].top = top, of_warp[warp][g].total = total;
+#pragma unroll
+  for (int j = 0; j < HEAD_SIZE / 64; j++)
+#pragma unroll
+    for (int w = 0; w < 4; w++)
+#pragma unroll
+      for (int i = 0; i < 4; i++) of_warp[warp][2 * t + i % 2].values[64 * j + 8 * g + 2 * w + i / 2] = mixed[j][w][i];
+  __syncthreads();
+
+  uint2* result = reinterpret_cast<uint2*>(output + (u64(item.row) * NUM_HEADS + first_head) * HEAD_SIZE);
+  for (int i = threadIdx.x; i < num_heads * SLICES; i += 32 * WARPS) {
+    const Slice merged = merge(WARPS, [&](int from) {
+      const Partial& part = of_warp[from][i / SLICES];
+      return Slice{reinterpret_cast<const float4*>(part.values)[i % SLICES], part.top, part.total};
+    });
+    if (item.num_splits == 1) {
+      result[i] = merged.normalised();
+    } else {
+      Partial& own = partials[blockIdx.y * NUM_HEADS + first_head + i / SLICES];
+      reinterpret_cast<float4*>(own.values)[i % SLICES] = merged.values;
+      if (i % SLICES == 0) own.top = merged.top, own.total = merged.total;
+    }
+  }
+  if (item.num_splits == 1) return;
+
+  __threadfence();
+  __syncthreads();
+  int* arrived = arrivals + item.first_split * gridDim.x + blockIdx.x;
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(arrived, 1) == item.num_splits - 1)) return;
+  __threadfence();
+  if (threadIdx.x == 0) *arrived = 0;  // Ready for the next layer.
+  for (int i = threadIdx.x; i < num_heads * SLICES; i += 32 * WARPS)
+    result[i] = merge(item.num_splits, [&](int from) {
+      const Partial& part = partials[(item.first_split + from) * NUM_HEADS + first_head + i / SLICES];
+      return Slice{__ldcg(reinterpret_cast<const float4*>(part.values) + i % SLICES), __ldcg(&part.top), __ldcg(&part.total)};
+    }).normalised();
+}

@@ -1,0 +1,177 @@
+// Causal attention for runs of query tokens over a paged cache, which is bound by the tensor cores.
+//
+// The query heads that share a KV head are laid out as consecutive rows (row = token * GROUP + head), so they share
+// every load. A block takes 128 such rows of one KV head, 32 to a warp, and walks the context in tiles of 64 tokens
+// with a running softmax. Shared memory holds Q, one K tile and one V tile: V arrives while Q K^T is computed, and
+// the next K while P V is. Its 16-byte chunks are swizzled by row, so that ldmatrix meets no bank conflict.
+#include "common.cuh"
+
+constexpr int THREADS = 128, ROWS = 128, TILE = 64, PAGE = 16;
+constexpr int CHUNKS = HEAD_SIZE / VECTOR, ROW_BYTES = 16 * CHUNKS, ROWS_PER_LOAD = THREADS / CHUNKS;
+
+struct PrefillItem {
+  int first_row, slot, start, length;  // Of the whole run of tokens.
+  int offset;                          // This item's first row among the run's length * GROUP.
+};
+
+__device__ inline u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
+
+// Zeros where `is_valid` is false, so that leftovers in the cache, NaN included, never enter a product.
+__device__ inline void copy_async(u32 to, const Element* from, bool is_valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0));
+}
+
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+__device__ inline uint4 load_matrices(u32 from) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from));
+  return m;
+}
+
+__device__ inline uint4 load_matrices_transposed(u32 from) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from));
+  return m;
+}
+
+__device__ inline void attend(Element* output, const Element* qkv, const Element* cache, float scale_log2,
+                              const PrefillItem& item, const int* table) {
+  extern __shared__ __align__(1024) char shared[];
+  const u32 q_tile = __cvta_generic_to_shared(shared), k_tile = q_tile + ROWS * ROW_BYTES, v_tile = k_tile + TILE * ROW_BYTES;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, kv_head = blockIdx.x;
+  const int own_row = threadIdx.x / CHUNKS, own_chunk = threadIdx.x % CHUNKS;  // In the copies.
+  const int num_rows = min(ROWS, item.length * GROUP - item.offset);
+  auto position_of = [&](int row) { return item.start + (item.offset + row) / GROUP; };
+  auto element_of = [&](int row, int width) {
+    const int packed = item.offset + row;
+    return u64(item.first_row + packed / GROUP) * width + (kv_head * GROUP + packed % GROUP) * HEAD_SIZE + own_chunk * VECTOR;
+  };
+  const int end = position_of(num_rows - 1) + 1, unmasked_end = position_of(0) + 1;
+
+  int blocks[TILE / PAGE];
+  auto find_blocks = [&](int at) {
+#pragma unroll
+    for (int page = 0; page < TILE / PAGE; page++) blocks[page] = table[min(at + page * PAGE, end - 1) / BLOCK_SIZE];
+  };
+  auto fetch = [&](u32 tile, const Element* from, int at) {
+#pragma unroll
+    for (int first = 0; first < TILE; first += ROWS_PER_LOAD) {
+      const int row = first + own_row;
+      copy_async(tile + swizzled(own_row, own_chunk) + first * ROW_BYTES,
+                 from + key_offset(blocks[first / PAGE], kv_head, u32(at + row) % BLOCK_SIZE) + own_chunk * VECTOR, at + row < end);
+    }
+  };
+
+  find_blocks(0);
+  for (int row = own_row; row < ROWS; row += ROWS_PER_LOAD)
+    copy_async(q_tile + swizzled(row, own_chunk), qkv + element_of(min(row, num_rows - 1), QKV_WIDTH), row < num_rows);
+  fetch(k_tile, cache, 0);
+
+  // Where this lane points ldmatrix for the first 16 x 16 of each tile; XOR with 32 * n moves 16 dimensions along.
+  const u32 q_lane = q_tile + swizzled(32 * warp + lane % 16, lane / 16);
+  const u32 k_lane = k_tile + swizzled(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  const u32 v_lane = v_tile + swizzled(lane % 16, lane / 16);
+  float mixed[2][HEAD_SIZE / 8][4] = {};
+  float top[2][2] = {{MINUS_INFINITY, MINUS_INFINITY}, {MINUS_INFINITY, MINUS_INFINITY}}, total[2][2] = {};
+
+  for (int at = 0; at < end; at += TILE) {
+    await_copies();
+    fetch(v_tile, cache + KEY_TO_VALUE, at);
+    find_blocks(at + TILE);
+
+    float scores[2][TILE / 8][4] = {};
+#pragma unroll
+    for (int d = 0; d < HEAD_SIZE / 16; d++) {
+      const uint4 q[] = {load_matrices(q_lane ^ 32 * d), load_matrices((q_lane ^ 32 * d) + 16 * ROW_BYTES)};
+#pragma unroll
+      for (int n = 0; n < TILE / 16; n++) {
+        const uint4 k = load_matrices((k_lane ^ 32 * d) + n * 16 * ROW_BYTES);
+#pragma unroll
+        for (int m = 0; m < 2; m++) {
+          mma(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, k.x, k.y);
+          mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, k.z, k.w);
+        }
+      }
+    }
+
+    await_copies();
+    if (at + TILE < end) fetch(k_tile, cache, at + TILE);
+
+    if (at + TILE > unmasked_end) {
+#pragma unroll
+      for (int row = 0; row < 4; row++) {
+        const int last_visible = position_of(32 * warp + 8 * row + g) - at - 2 * t;
+#pragma unroll
+        for (int i = 0; i < TILE / 4; i++)
+          if (i / 2 * 8 + i % 2 > last_visible) scores[row / 2][i / 2][row % 2 * 2 + i % 2] = MINUS_INFINITY;
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 4; row++) {
+      const int m = row / 2, half = row % 2;
+      float new_top = top[m][half];
+#pragma unroll
+      for (int i = 0; i < TILE / 4; i++) new_top = fmaxf(new_top, scores[m][i / 2][2 * half + i % 2]);
+      new_top = quad_max(new_top);
+      const float shrink = fast_exp2((top[m][half] - new_top) * scale_log2), shift = new_top * scale_log2;
+      top[m][half] = new_top, total[m][half] *= shrink;
+#pragma unroll
+      for (int i = 0; i < TILE / 4; i++) {
+        float& score = scores[m][i / 2][2 * half + i % 2];
+        total[m][half] += score = fast_exp2(score * scale_log2 - shift);
+      }
+#pragma unroll
+      for (int i = 0; i < HEAD_SIZE / 4; i++) mixed[m][i / 2][2 * half + i % 2] *= shrink;
+    }
+
+#pragma unroll
+    for (int n = 0; n < TILE / 16; n++) {
+      uint4 p[2];
+#pragma unroll
+      for (int m = 0; m < 2; m++) {
+        const float(&a)[4] = scores[m][2 * n], (&b)[4] = scores[m][2 * n + 1];
+        p[m] = {pack(a[0], a[1]), pack(a[2], a[3]), pack(b[0], b[1]), pack(b[2], b[3])};
+      }
+#pragma unroll
+      for (int d = 0; d < HEAD_SIZE / 16; d++) {
+        const uint4 v = load_matrices_transposed((v_lane ^ 32 * d) + n * 16 * ROW_BYTES);
+#pragma unroll
+        for (int m = 0; m < 2; m++) {
+          mma(mixed[m][2 * d], p[m].x, p[m].y, p[m].z, p[m].w, v.x, v.y);
+          mma(mixed[m][2 * d + 1], p[m].x, p[m].y, p[m].z, p[m].w, v.z, v.w);
+        }
+      }
+    }
+  }
+
+  // Through Q's place in shared memory, so that the stores to global memory are whole vectors.
+#pragma unroll
+  for (int row = 0; row < 4; row++) {
+    const int m = row / 2, half = row % 2;
+    const float scale = 1 / quad_sum(total[m][half]);
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk++)
+      *reinterpret_cast<u32*>(shared + swizzled(32 * warp + 8 * row + g, chunk) + 4 * t) =
+          pack(mixed[m][chunk][2 * half] * scale, mixed[m][chunk][2 * half + 1] * scale);
+  }
+  __syncthreads();
+  for (int row = own_row; row < num_rows; row += ROWS_PER_LOAD)
+    store(output + element_of(row, NUM_HEADS * HEAD_SIZE), load(shared + swizzled(row, own_chunk)));
+  __syncthreads();
+}
+
+// The grid covers a bucket that is one long run. Many short runs make more items, and blocks then take several.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+prefill_attention(Element* output, const Element* qkv, const Element* cache, float scale_log2, const Counts* counts,
+                  const PrefillItem* items, const int* block_table, int table_width) {
+  for (int index = blockIdx.y; index < counts->prefill_items; index += gridDim.y) {
+    const PrefillItem item = items[index];
+    attend(output, qkv, cache, scale_log2, item, block_table + u64(item.slot) * table_width);
+  }
+}

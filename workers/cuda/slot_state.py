@@ -1,0 +1,79 @@
+"""What the device remembers of each slot: its block table, its sampling and the token it sampled last."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.models.sharding import ALIGNMENT, Shard
+from shardline.workers.cuda.driver import Kernel, Stream
+from shardline.workers.penalties import token_counts
+from shardline.workers.plan import Admission, StepPlan
+
+# Mirrors `struct Sampling` in sampling.cu.
+SAMPLING = np.dtype(
+    [
+        ("seed", np.uint64),
+        *((name, np.float32) for name in ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")),
+        ("top_k", np.int32),
+        ("has_penalties", np.int32),
+    ]
+)
+THREADS = 256
+
+
+class SlotState:
+    """Changes travel as patches, (address, 32-bit value), which one kernel applies ahead of the step."""
+
+    def __init__(self, stream: Stream, rows_cubin: bytes, shard: Shard, num_slots: int, table_width: int) -> None:
+        gpu = stream.gpu
+        self._stream, self._samples = stream, shard.mapping.is_last_stage
+        self._apply_patches = Kernel(gpu, rows_cubin, "apply_patches", THREADS)
+        self._counts_width = -(-shard.config.vocab_size // ALIGNMENT) * ALIGNMENT
+        self.table_width = table_width
+        self.block_table = gpu.allocate(num_slots * table_width * 4)
+        self.last_sampled = gpu.allocate(num_slots * 4)
+        self.samplings = gpu.allocate(num_slots * SAMPLING.itemsize)
+        self.token_counts = gpu.allocate(num_slots * self._counts_width * 2 if self._samples else 0)
+
+    def update(self, plan: StepPlan, staging: NDArray[np.uint64]) -> None:
+        """`staging` is pinned, and this step's own until it has finished."""
+        slots, indices, blocks = plan.new_blocks.T.astype(np.int64)
+        changes = [(self.block_table + 4 * (slots * self.table_width + indices), blocks)]
+        if self._samples and plan.admissions:
+            changes.append(self._sampling_changes(plan.admissions))
+            changes += [self._count_changes(each) for each in plan.admissions if each.sampling.has_penalties]
+        addresses, values = (np.concatenate(column) for column in zip(*changes, strict=True))
+        patches = staging.reshape(-1, 2)
+        for start in range(0, len(values), len(patches)):
+            if start:
+                self._stream.wait()  # More than the staging buffer holds, which takes millions of admitted tokens.
+            count = min(len(patches), len(values) - start)
+            patches[:count, 0], patches[:count, 1] = addresses[start : start + count], values[start : start + count]
+            self._apply_patches(self._stream, (-(-count // THREADS), 1), staging.ctypes.data, count)
+
+    def _sampling_changes(self, admissions: tuple[Admission, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
+        records = [
+            (
+                each.seed,
+                0.0 if each.is_greedy else each.temperature,
+                each.top_p,
+                each.min_p,
+                each.repetition_penalty,
+                each.presence_penalty,
+                each.frequency_penalty,
+                min(each.top_k, self._counts_width),
+                each.has_penalties,
+            )
+            for each in (admission.sampling for admission in admissions)
+        ]
+        starts = self.samplings + SAMPLING.itemsize * np.array([admission.slot for admission in admissions], np.int64)
+        addresses = starts[:, None] + np.arange(0, SAMPLING.itemsize, 4)
+        return addresses.ravel(), np.array(records, SAMPLING).view(np.uint32)
+
+    def _count_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
+        words = token_counts(admission, self._counts_width).view(np.uint32)
+        start = self.token_counts + admission.slot * words.nbytes
+        self._stream.zero(start, words.nbytes)
+        used = np.flatnonzero(words)
+        return start + 4 * used, words[used]

@@ -1,0 +1,153 @@
+"""The one module that imports TensorRT: it builds a piece into a plan, and runs a plan.
+
+`tensorrt` is used where it is installed, else TensorRT-RTX. They share the network API. RTX builds without a GPU, and
+compiles its kernels when a plan is loaded; the calls behind `IS_RTX` are for that.
+"""
+
+import logging
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from shardline.models.config import DType
+from shardline.models.errors import ShardlineError
+from shardline.workers.cuda.disk_cache import CacheEntry
+from shardline.workers.cuda.trace import Piece
+
+IS_RTX = find_spec("tensorrt") is None
+trt: Any = import_module("tensorrt_rtx" if IS_RTX else "tensorrt")
+LIBRARY = f"{'TensorRT-RTX' if IS_RTX else 'TensorRT'} {trt.__version__}"
+# Raise this when a change to this file would build a different plan from the same piece.
+ENGINE_EPOCH = 1
+
+logger = logging.getLogger(__name__)
+
+
+class Log(trt.ILogger):  # type: ignore[misc]
+    """TensorRT reports a failure as None or False, and says why only here."""
+
+    def __init__(self) -> None:
+        trt.ILogger.__init__(self)
+        self.errors: list[str] = []
+
+    def log(self, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.Severity.ERROR):
+            self.errors.append(message)
+            logger.error("%s: %s", LIBRARY, message)
+
+    def require(self, result: Any, doing: str) -> Any:
+        if result is None or result is False:
+            raise ShardlineError(f"{LIBRARY} failed to {doing}: {self.errors[0] if self.errors else 'no reason given'}")
+        return result
+
+
+LOG = Log()
+
+
+class NetworkOps:
+    """The operations inside a piece, as layers of a strongly typed network. Weights arrive as network inputs."""
+
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        self._constants: list[object] = []  # TensorRT does not copy them.
+
+    def linear(self, x: Any, weight: Any) -> Any:
+        if x.dtype == trt.float16:
+            # TensorRT sums float16 products in float16, which doubles the error, unless it finds these casts to fuse.
+            return self._cast(self.linear(self._cast(x, trt.float32), self._cast(weight, trt.float32)), x.dtype)
+        layer = self._network.add_matrix_multiply(x, trt.MatrixOperation.NONE, weight, trt.MatrixOperation.TRANSPOSE)
+        return layer.get_output(0)
+
+    def add_bias(self, x: Any, bias: Any) -> Any:
+        return self.add(x, bias)
+
+    def rms_norm(self, x: Any, scale: Any, eps: float) -> Any:
+        wide = self._cast(x, trt.float32)
+        columns = 1 << 1
+        mean = self._network.add_reduce(self.multiply(wide, wide), trt.ReduceOperation.AVG, columns, True).get_output(0)
+        self._constants.append(epsilon := np.full((1, 1), eps, np.float32))
+        padded = self.add(mean, self._network.add_constant((1, 1), trt.Weights(epsilon)).get_output(0))
+        root = self._network.add_unary(padded, trt.UnaryOperation.SQRT).get_output(0)
+        normed = self._network.add_elementwise(wide, root, trt.ElementWiseOperation.DIV).get_output(0)
+        return self.multiply(self._cast(normed, x.dtype), scale)
+
+    def add(self, a: Any, b: Any) -> Any:
+        return self._network.add_elementwise(a, b, trt.ElementWiseOperation.SUM).get_output(0)
+
+    def multiply(self, a: Any, b: Any) -> Any:
+        return self._network.add_elementwise(a, b, trt.ElementWiseOperation.PROD).get_output(0)
+
+    def silu(self, x: Any) -> Any:
+        return self.multiply(x, self._network.add_activation(x, trt.ActivationType.SIGMOID).get_output(0))
+
+    def _cast(self, x: Any, dtype: Any) -> Any:
+        return self._network.add_cast(x, dtype).get_output(0)
+
+
+def _tensor_names(piece: Piece) -> list[str]:
+    return [f"tensor{index}" for index in range(len(piece.inputs) + len(piece.parameters) + len(piece.outputs))]
+
+
+def build_plan(piece: Piece, num_tokens: int, dtype: DType, for_current_gpu: bool) -> bytes:
+    builder = trt.Builder(LOG)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    names, ops = iter(_tensor_names(piece)), NetworkOps(network)
+    element = trt.bfloat16 if dtype == "bfloat16" else trt.float16
+    inputs = [network.add_input(next(names), element, (num_tokens, value.width)) for value in piece.inputs]
+    # A vector becomes one row, which broadcasts over the tokens.
+    weights = [network.add_input(next(names), element, (1, *each.shape)[-2:]) for each in piece.parameters]
+    for output in piece.replay(ops, inputs, weights):
+        output.name = next(names)
+        network.mark_output(output)
+    config = builder.create_builder_config()
+    if IS_RTX and for_current_gpu:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+    return bytes(LOG.require(builder.build_serialized_network(network, config), "build an engine"))
+
+
+class TensorRtEngine:
+    """One piece at one token count, on the calling thread's GPU."""
+
+    def __init__(self, piece: Piece, num_tokens: int, dtype: DType, gpu_name: str) -> None:
+        key = (ENGINE_EPOCH, LIBRARY, gpu_name, dtype, num_tokens, piece)
+        plan = CacheEntry("plans", *key).read_or_make(lambda: build_plan(piece, num_tokens, dtype, True))
+        self._names = _tensor_names(piece)
+        self._runtime = trt.Runtime(LOG)
+        self._engine = LOG.require(self._runtime.deserialize_cuda_engine(plan), "load an engine")
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        context = (
+            self._compile(strategy, CacheEntry("plan-kernels", *key))
+            if IS_RTX
+            else self._engine.create_execution_context(strategy)
+        )
+        self._context = LOG.require(context, "prepare an engine")
+        self.scratch_bytes: int = self._engine.device_memory_size_v2
+
+    def use_scratch(self, address: int) -> None:
+        """Engines run one at a time, so all of them share one scratch area."""
+        self._context.set_device_memory(address, self.scratch_bytes)
+
+    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
+        """`addresses` are those of the piece's inputs, parameters and outputs."""
+        for name, address in zip(self._names, addresses, strict=True):
+            self._context.set_tensor_address(name, address)
+        LOG.require(self._context.execute_async_v3(stream), "run an engine")
+
+    def close(self) -> None:
+        """Each object must go before the one that made it."""
+        self._context = self._config = self._kernels = self._engine = self._runtime = None
+
+    def _compile(self, strategy: Any, entry: CacheEntry) -> Any:
+        self._config = self._engine.create_runtime_config()
+        self._config.set_execution_context_allocation_strategy(strategy)
+        self._kernels = self._config.create_runtime_cache()
+        is_cached = (stored := entry.read()) is not None and self._kernels.deserialize(stored)
+        self._config.set_runtime_cache(self._kernels)
+        context = self._engine.create_execution_context(self._config)
+        if context is not None and not is_cached:
+            entry.write(bytes(self._kernels.serialize()))
+        return context

@@ -1,0 +1,169 @@
+"""Records a model's operations, and cuts them into pieces at every one that TensorRT does not compute.
+
+A piece describes structure only, and takes its weights as inputs. Layers that look alike therefore give equal pieces,
+and share one engine.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from shardline.models.decoder import Decoder
+from shardline.models.ops import Arithmetic, Ops, Tensor, Weight
+from shardline.models.sharding import Shard
+
+EXTERNAL = ("embed", "attention", "all_reduce")
+
+
+@dataclass(frozen=True)
+class Value:
+    """An activation, [tokens, width]."""
+
+    number: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Stands for a weight inside a piece."""
+
+    number: int
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A call of the method `name` of Ops."""
+
+    name: str
+    arguments: tuple[Any, ...]
+    result: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(argument for argument in self.arguments if isinstance(argument, Value))
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.result,)
+
+
+@dataclass(frozen=True)
+class Piece:
+    inputs: tuple[Value, ...]
+    parameters: tuple[Parameter, ...]
+    operations: tuple[Operation, ...]
+    outputs: tuple[Value, ...]
+
+    def replay(self, ops: Arithmetic[Tensor], inputs: Sequence[Tensor], weights: Sequence[object]) -> list[Tensor]:
+        bound: dict[object, Any] = dict(zip((*self.inputs, *self.parameters), (*inputs, *weights), strict=True))
+        for operation in self.operations:
+            arguments = (bound.get(argument, argument) for argument in operation.arguments)
+            bound[operation.result] = getattr(ops, operation.name)(*arguments)
+        return [bound[output] for output in self.outputs]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A piece, applied to one layer's activations and weights."""
+
+    piece: Piece
+    inputs: tuple[Value, ...]
+    weights: tuple[Weight, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    input: Value | None
+    instructions: tuple[Call | Operation, ...]
+    output: Value
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(dict.fromkeys(each.piece for each in self.instructions if isinstance(each, Call)))
+
+
+def trace_forward(decoder: Decoder) -> Program:
+    return _trace(decoder.shard, decoder.forward, has_input=not decoder.shard.mapping.is_first_stage)
+
+
+def trace_head(decoder: Decoder) -> Program:
+    return _trace(decoder.shard, decoder.logits, has_input=True)
+
+
+class Recorder:
+    """Ops that compute nothing."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self.operations: list[Operation] = []
+
+    def linear(self, x: Value, weight: Weight) -> Value:
+        return self._record("linear", weight.shape(self._shard)[0], x, weight)
+
+    def add_bias(self, x: Value, bias: Weight) -> Value:
+        return self._record("add_bias", x.width, x, bias)
+
+    def rms_norm(self, x: Value, scale: Weight, eps: float) -> Value:
+        return self._record("rms_norm", x.width, x, scale, eps)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._record("add", a.width, a, b)
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        return self._record("multiply", a.width, a, b)
+
+    def silu(self, x: Value) -> Value:
+        return self._record("silu", x.width, x)
+
+    def embed(self, table: Weight) -> Value:
+        return self._record("embed", self._shard.config.hidden_size, table)
+
+    def attention(self, qkv: Value, layer: int) -> Value:
+        return self._record("attention", len(self._shard.heads) * self._shard.config.head_size, qkv, layer)
+
+    def all_reduce(self, x: Value) -> Value:
+        return x if self._shard.mapping.layout.tp == 1 else self._record("all_reduce", x.width, x)
+
+    def _record(self, name: str, width: int, *arguments: object) -> Value:
+        result = Value(len(self.operations) + 1, width)
+        self.operations.append(Operation(name, arguments, result))
+        return result
+
+
+def _trace(shard: Shard, function: Callable[[Ops[Value], Any], Value], has_input: bool) -> Program:
+    recorder, received = Recorder(shard), Value(0, shard.config.hidden_size) if has_input else None
+    output = function(recorder, received)
+    last_reader = {value: each.result.number for each in recorder.operations for value in each.inputs}
+    last_reader[output] = len(recorder.operations) + 1
+    instructions: list[Call | Operation] = []
+    for is_external, run in groupby(recorder.operations, lambda operation: operation.name in EXTERNAL):
+        operations = list(run)
+        instructions += operations if is_external else [_cut(shard, operations, last_reader)]
+    return Program(received, tuple(instructions), output)
+
+
+def _cut(shard: Shard, operations: list[Operation], last_reader: dict[Value, int]) -> Call:
+    results = [operation.result for operation in operations]
+    arguments = dict.fromkeys(argument for operation in operations for argument in operation.arguments)
+    inputs = tuple(each for each in arguments if isinstance(each, Value) and each not in results)
+    weights = tuple(each for each in arguments if isinstance(each, Weight))
+    outputs = tuple(result for result in results if last_reader[result] > results[-1].number)
+    # Numbered afresh, so that the piece says nothing of which layer it came from.
+    values = {value: Value(number, value.width) for number, value in enumerate((*inputs, *results))}
+    parameters = {weight: Parameter(number, weight.shape(shard)) for number, weight in enumerate(weights)}
+    local: dict[object, object] = {**values, **parameters}  # type: ignore[dict-item]
+    piece = Piece(
+        inputs=tuple(values[value] for value in inputs),
+        parameters=tuple(parameters.values()),
+        operations=tuple(
+            Operation(
+                each.name, tuple(local.get(argument, argument) for argument in each.arguments), values[each.result]
+            )
+            for each in operations
+        ),
+        outputs=tuple(values[value] for value in outputs),
+    )
+    return Call(piece, inputs, weights, outputs)
