@@ -1,5 +1,6 @@
 """The ranks of one replica, joined by MPI: step plans, sampled ids, and the CPU backend's tensors."""
 
+import ctypes
 import os
 import time
 from collections import deque
@@ -54,10 +55,12 @@ class Group:
             os.environ.setdefault(name, value)
         import mpi4py
 
-        mpi4py.rc.thread_level = "serialized"
+        mpi4py.rc.initialize = False
         mpi4py.rc.finalize = False  # Finalising waits for every rank, and a replica usually ends because one is gone.
         from mpi4py import MPI
 
+        # Through ctypes, which lets go of the GIL: on rank 0 the rendezvous answers from threads of this process.
+        ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_SERIALIZED, ctypes.byref(ctypes.c_int()))
         self._in_place = MPI.IN_PLACE
         self._world = MPI.COMM_WORLD
         self._stage = self._world.Split(mapping.pp_rank, mapping.tp_rank)

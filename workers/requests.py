@@ -13,7 +13,7 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: grammar, logit_bias, penalties, temperature, top_k, top_p, min_p. The default is greedy."""
+    """Applied in this order: grammar, logit_bias, penalties, temperature, top_k, top_p, min_p."""
 
     temperature: float = 0.0
     top_k: int = 0

@@ -177,7 +177,7 @@ class Kernel:
         check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
     def __call__(self, stream: Stream, grid: tuple[int, int], *arguments: int | float) -> None:
-        """Python floats become `float`. Integers fill any integer or pointer parameter, the host being little-endian."""
+        """Floats become `float`. Integers fill any integer or pointer parameter, the host being little-endian."""
         packed = b"".join(struct.pack("<f4x" if isinstance(each, float) else "<Q", each) for each in arguments)
         values = np.frombuffer(packed, np.uint64)
         pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
