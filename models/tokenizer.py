@@ -64,6 +64,11 @@ class Tokenizer:
         text: str = self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
         return text
 
+    def to_json(self) -> str:
+        """As tokenizer.json would read with the checkpoint's other files taken in."""
+        document: str = self._backend.to_str()
+        return document
+
     def piece(self, token_id: int) -> bytes:
         """What a token adds to a text under way: UTF-8, perhaps part of a character. Special tokens add nothing."""
         piece = self._pieces.get(token_id)

@@ -49,7 +49,7 @@ class ScriptedGeneration:
             pending.append(token_id)
             is_stop = token_id in self.prompt.stop_token_ids
             if is_stop or count == self.prompt.max_tokens:
-                yield Update(pending, Ending(0, "stop" if is_stop else "length", script.cached))
+                yield Update(pending, Ending(0, "stop" if is_stop else "length"), num_cached_tokens=script.cached)
                 return
             if len(pending) == script.per_update:
                 yield Update(pending, None)

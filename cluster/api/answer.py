@@ -34,8 +34,7 @@ class Choice:
     def advance(self, update: Update) -> str:
         """The text that the update adds. Raises if the generation failed."""
         ending = update.ending
-        if ending is not None:
-            self.num_cached_tokens = ending.num_cached_tokens
+        self.num_cached_tokens = max(self.num_cached_tokens or 0, update.num_cached_tokens)
         text = ""
         for token_id in update.token_ids:
             self.num_tokens += 1
