@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.cluster.api.app import create_app, warm
 from shardline.cluster.control.plan import application_name
@@ -37,6 +38,8 @@ class Gateway:
         for model in self._models.values():
             warm(model)
         self._app = create_app(self, api_key)
+        if endpoint is None:
+            self._app.add_middleware(_without_request_id)
         self._tasks: list[asyncio.Future[None]] = [
             asyncio.ensure_future(_follow_controller(model)) for model in self._models.values()
         ]
@@ -66,6 +69,20 @@ class Gateway:
 
     async def describe(self) -> dict[str, Any]:
         return {"models": await asyncio.gather(*map(describe_model, self._models.values()))}
+
+
+def _without_request_id(app: ASGIApp) -> ASGIApp:
+    """Serve adds the same header to each response that it carries."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
+            await send(message)
+
+        await app(scope, receive, send_without)
+
+    return call
 
 
 async def _follow_controller(model: RoutedModel) -> NoReturn:

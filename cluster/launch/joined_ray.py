@@ -1,11 +1,15 @@
 """A Ray cluster that somebody else runs. The command leaves it as it found it."""
 
+import io
 import logging
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from urllib.parse import urlsplit
 
 import ray
 from ray import serve
+from ray._private.services import canonicalize_bootstrap_address
 from ray.exceptions import AuthenticationError
 from ray.serve.context import _get_global_client
 
@@ -15,6 +19,8 @@ from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError
+
+CONNECT_SECONDS = 10.0
 
 
 @contextmanager
@@ -26,27 +32,33 @@ def joined_ray(address: str, topology: Topology, endpoint: Endpoint) -> Iterator
         yield
     finally:
         ignore_stop_signals()
-        for model in topology.models:
-            placement.release(model.name)
-        ours = [GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)]
-        if client := _get_global_client(raise_if_no_controller_running=False):
-            client.delete_apps(ours)
-            if not serve_was_running and not serve.status().applications:
-                serve.shutdown()
-        # A controller may have begun a rebuild before it was deleted.
-        for model in topology.models:
-            placement.release(model.name)
-        ray.shutdown()
+        # Ray reports the end of Serve's controller as a failure of every call that was waiting on it.
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            _remove(topology, keep_serve=serve_was_running)
+            ray.shutdown()
+
+
+def _remove(topology: Topology, keep_serve: bool) -> None:
+    """The controllers go before their shards, which they would rebuild."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        client.delete_apps([GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)])
+        if not keep_serve and not serve.status().applications:
+            serve.shutdown()
+    for model in topology.models:
+        placement.release(model.name)
 
 
 def _connect(address: str) -> None:
     if "://" in address or address == "local":
         raise InputError(f"--address: '{address}' is not supported. On a node of the cluster, give HOST:PORT or auto.")
     try:
+        # Ray itself would go on trying a dead address for many minutes.
+        head = urlsplit(f"//{canonicalize_bootstrap_address(address)}")
+        socket.create_connection((head.hostname, head.port or 0), CONNECT_SECONDS).close()
         ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
     except AuthenticationError as error:
         raise InputError(f"The Ray cluster at {address} did not let this command in: {error}") from None
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(
             f"No Ray cluster could be joined at {address}: {error}\n"
             "Run this on one of its nodes, or leave --address out to start a private cluster."

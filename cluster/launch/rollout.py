@@ -11,6 +11,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from shardline.cluster.control.controller import Controller
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, ReplicaPlan, application_name
@@ -25,6 +26,8 @@ ANSWER_SECONDS = 60.0
 """How long the gateways may take to answer once everything has started."""
 UNLIMITED = 1_000_000
 """For Serve's cap on a deployment's requests. The gateway sets its own limits, and answers 429."""
+NO_DRAINING_PERIOD = {"env_vars": {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}}
+"""Behind HAProxy, Serve would keep each replica for 30 s after Ctrl-C."""
 
 
 class Rollout:
@@ -35,6 +38,7 @@ class Rollout:
         self._plans = plans
         self._endpoint = endpoint
         self._api_key = api_key
+        self._controllers: dict[str, DeploymentHandle[Any]] = {}
         self._tables: dict[str, RoutingTable] = {}
         self._news = console.News()
 
@@ -61,6 +65,7 @@ class Rollout:
             "ray_actor_options": {
                 "num_cpus": 0,
                 "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+                "runtime_env": NO_DRAINING_PERIOD if behind_proxy else {},
             },
             "max_ongoing_requests": UNLIMITED,
             "health_check_period_s": 2.0,
@@ -78,6 +83,9 @@ class Rollout:
         targets.append(serve.RunTarget(application, GATEWAY_APPLICATION, route_prefix="/" if behind_proxy else None))
         handles = serve.run_many(targets, wait_for_applications_running=False)
         self._controllers = dict(zip(self._plans, handles, strict=False))
+        for handle in self._controllers.values():
+            # Serve's throughput mode would have the handle use an event loop, and this thread has none.
+            handle._init(_run_router_in_separate_loop=True)
 
     def _has_started(self) -> bool:
         applications = serve.status().applications
@@ -105,7 +113,7 @@ class Rollout:
             try:
                 self._tables[model] = response.result(timeout_s=5.0)
             except (RayError, RayServeException, TimeoutError):
-                response.cancel()
+                response.cancel()  # type: ignore[no-untyped-call]
         return [entry for table in self._tables.values() for entry in table.replicas]
 
     def _wait_for_answer(self) -> None:

@@ -50,6 +50,7 @@ def test_one_replica_spans_two_hosts_and_leaves_the_cluster_as_it_was(smol, gree
             assert bytes_between_stages() - before >= activations
 
             abandoned = greedy_chat(server.client(), "chat", expected, stream=True, max_tokens=7000)
+            assert len(abandoned.response.headers.get_list("x-request-id")) == 1
             wait_for(lambda: server.replicas("chat")[0]["kv_blocks"]["in_use"])
             abandoned.close()
             wait_for(lambda: not server.replicas("chat")[0]["kv_blocks"]["in_use"], 20, "the blocks to come back")

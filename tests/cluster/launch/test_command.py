@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import hosts
 from tests.serving import Server, serving, wait_for, write_topology
 
 
@@ -40,6 +41,12 @@ def test_the_port_of_another_server_is_refused(server, tiny):
 def test_a_wide_host_without_a_key_is_warned_of(server, tiny):
     """The port is taken, so that nothing comes to listen there."""
     assert "Set --api-key" in refusal(tiny.folder, "--host", "0.0.0.0", port=server.port)
+
+
+def test_an_address_with_no_cluster_is_refused(tiny):
+    with hosts.lone_host() as host:
+        output = refusal(tiny.folder, "--address", "127.0.0.1:6379", wrapper=host.wrapper, env=hosts.ENVIRONMENT)
+    assert "No Ray cluster could be joined at 127.0.0.1:6379" in output
 
 
 def test_too_few_open_files_are_refused(tiny):
