@@ -81,9 +81,12 @@ class Mailbox:
         for box_id, box in self._boxes.items():
             own = owners == box_id
             endings = tuple(ending for ending in output.endings if ending.request_id >> BOX_SHIFT == box_id)
-            if endings or own.any():
+            details = tuple(detail for detail in output.details if detail.request_id >> BOX_SHIFT == box_id)
+            if endings or details or own.any():
                 box.unfinished.difference_update(ending.request_id for ending in endings)
-                box.post(Output(output.request_ids[own], output.token_ids[own], endings))
+                box.post(Output(output.request_ids[own], output.token_ids[own], endings, details))
+            elif output.endings:
+                box.arrived.set()  # An empty answer still tells a gateway that the replica's load has fallen.
 
     async def poll(self, box_id: int, cursor: int, wait_seconds: float) -> Mail:
         """Everything after `cursor`, as soon as there is anything. A poll whose answer was lost can be repeated."""
@@ -121,4 +124,5 @@ def _joined(outputs: list[Output]) -> Output:
         np.concatenate([output.request_ids for output in outputs]),
         np.concatenate([output.token_ids for output in outputs]),
         tuple(ending for output in outputs for ending in output.endings),
+        tuple(detail for output in outputs for detail in output.details),
     )

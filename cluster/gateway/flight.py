@@ -20,6 +20,7 @@ class Flight:
         self.withdraw: Callable[[], None] = lambda: None
         """Takes the request back from whoever has it now."""
         self._generated: list[int] = []
+        self._num_cached_tokens = 0
         self._ending: Ending | None = None
         self._news = asyncio.Event()
         self._waiting = waiting
@@ -49,9 +50,13 @@ class Flight:
         self._generated.append(token_id)
         self._news.set()
 
-    def end(self, reason: FinishReason, num_cached_tokens: int = 0, error: str = "") -> None:
-        # A resumed request may find its own answer cached, which is no part of the prompt.
-        self._ending = Ending(id(self), reason, min(num_cached_tokens, len(self.prompt.token_ids)), error)
+    def note_cache_hit(self, num_tokens: int) -> None:
+        """What a resumed request finds cached says nothing about its prompt."""
+        if not self._generated:
+            self._num_cached_tokens = num_tokens
+
+    def end(self, reason: FinishReason, error: str = "") -> None:
+        self._ending = Ending(id(self), reason, error=error)
         self.ended = True
         self._waiting.discard(self)
         self._news.set()
@@ -61,7 +66,7 @@ class Flight:
         while True:
             await self._news.wait()
             self._news.clear()
-            update = Update(self._generated[num_sent:], self._ending)
+            update = Update(self._generated[num_sent:], self._ending, num_cached_tokens=self._num_cached_tokens)
             num_sent = len(self._generated)
             yield update
             if update.ending:

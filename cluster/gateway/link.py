@@ -12,7 +12,7 @@ from ray.exceptions import ActorUnavailableError
 
 from shardline.cluster.gateway.flight import Flight
 from shardline.workers.mailbox import LEASE_SECONDS, Mail, PrefixKeys, first_request_id
-from shardline.workers.requests import Ints, Output, Request
+from shardline.workers.requests import CacheHit, Ints, Output, Request
 
 RETRY_SECONDS = 0.1
 
@@ -89,9 +89,12 @@ class Link:
 
     def _hand_out(self, output: Output) -> None:
         """Tokens and endings of cancelled requests find no flight."""
+        for detail in output.details:
+            if isinstance(detail, CacheHit) and (flight := self.flights.get(detail.request_id)):
+                flight.note_cache_hit(detail.num_tokens)
         for request_id, token_id in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
             if flight := self.flights.get(request_id):
                 flight.add(token_id)
         for ending in output.endings:
             if flight := self.flights.pop(ending.request_id, None):
-                flight.end(ending.reason, ending.num_cached_tokens, ending.error)
+                flight.end(ending.reason, ending.error)

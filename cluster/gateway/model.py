@@ -36,6 +36,7 @@ class RoutedModel:
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, num_gateways: int) -> None:
         self.name = spec.name
         self.checkpoint = checkpoint
+        self.chat_overrides = spec.chat_overrides
         self.max_seq_len = spec.max_seq_len or checkpoint.config.max_positions
         self.replicas: tuple[ReplicaEntry, ...] = ()
         self._kv_cache = spec.kv_cache

@@ -70,7 +70,7 @@ def _curl(model: ModelSpec, endpoint: Endpoint, has_key: bool) -> str:
     """The key itself stays out of terminals and logs."""
     question: dict[str, object]
     route, question = "completions", {"prompt": "The capital of France is"}
-    if load_text_model(open_checkpoint(model.checkpoint, model.revision)).template:
+    if load_text_model(open_checkpoint(model.checkpoint, model.revision), model.chat_overrides).template:
         route, question = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     body = json.dumps({"model": model.name, **question, "max_tokens": 32})
     key = ' -H "Authorization: Bearer $API_KEY"' if has_key else ""

@@ -21,7 +21,7 @@ def check_models(topology: Topology) -> None:
             raise InputError(
                 f"{model.name} has prefill and decode pools, which cannot be served yet. Use a workers pool instead."
             )
-        load_text_model(open_checkpoint(model.checkpoint, model.revision))
+        load_text_model(open_checkpoint(model.checkpoint, model.revision), model.chat_overrides)
 
 
 def check_access(endpoint: Endpoint, api_key: str | None) -> None:
