@@ -6,6 +6,7 @@ from typing import Protocol
 
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
+from shardline.models.replies.dialect import ChatOverrides
 from shardline.workers.requests import Ending, Logprobs, Sampling
 
 
@@ -51,6 +52,9 @@ class ServedModel(Protocol):
     @property
     def checkpoint(self) -> Checkpoint:
         """On this node, with its config and tokenizer files; the weights may be absent."""
+
+    @property
+    def chat_overrides(self) -> ChatOverrides: ...
 
     @property
     def max_seq_len(self) -> int: ...

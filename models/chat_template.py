@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -15,51 +16,73 @@ from shardline.models.errors import InputError
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        """Some checkpoints have a second template, `tool_source`, for conversations with tools."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(source)
+            trees = [environment.parse(text) for text in (source, tool_source) if text is not None]
+            self._templates = [environment.from_string(tree) for tree in trees]
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         # Templates test these two with `is not none`, which an undefined name would pass.
         self._defaults = {"tools": None, "documents": None, **special_tokens}
-        self.knows_developer_role = "'developer'" in source or '"developer"' in source
+        self._sources = source + (tool_source or "")
+        self._names = {name.name for tree in trees for name in tree.find_all(nodes.Name)}
+        self.knows_developer_role = self.mentions("'developer'") or self.mentions('"developer"')
+
+    def mentions(self, text: str) -> bool:
+        return text in self._sources
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._names
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> str:
         context = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(context)
+            return self._templates[-1 if context["tools"] else 0].render(context)
         except Exception as error:  # A template is a program, and odd messages can make it raise anything.
             raise InputError(f"The model's chat template refused these messages: {error}") from None
 
 
-def load_chat_template(checkpoint: Checkpoint, special_tokens: Mapping[str, str]) -> ChatTemplate | None:
-    """None for a checkpoint without one. chat_template.jinja wins over tokenizer_config.json."""
-    path = checkpoint.folder / "chat_template.jinja"
-    if path.exists():
-        try:
-            return ChatTemplate(path.read_text(encoding="utf-8"), special_tokens)
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"{path} cannot be read: {error}") from None
+def load_chat_template(
+    checkpoint: Checkpoint, special_tokens: Mapping[str, str], path: Path | None = None
+) -> ChatTemplate | None:
+    """None for a checkpoint without one. `path` wins over chat_template.jinja, and that over tokenizer_config.json."""
+    if path is not None:
+        return ChatTemplate(read_template(path), special_tokens)
+    if (path := checkpoint.folder / "chat_template.jinja").exists():
+        tool_path = checkpoint.folder / "additional_chat_templates/tool_use.jinja"
+        tool_source = read_template(tool_path) if tool_path.exists() else None
+        return ChatTemplate(read_template(path), special_tokens, tool_source)
     match checkpoint.read_json("tokenizer_config.json").get("chat_template"):
         case None:
             return None
         case str(source):
             return ChatTemplate(source, special_tokens)
-        case list(named):
-            for entry in named:
+        case list(entries):
+            named = {}
+            for entry in entries:
                 match entry:
-                    case {"name": "default", "template": str(source)}:
-                        return ChatTemplate(source, special_tokens)
+                    case {"name": str(name), "template": str(source)}:
+                        named[name] = source
+            if "default" in named:
+                return ChatTemplate(named["default"], special_tokens, named.get("tool_use"))
     raise InputError(
         "tokenizer_config.json: 'chat_template' should be a template, or a list that has one named 'default'."
     )
+
+
+def read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
 
 
 class _GenerationTag(Extension):

@@ -1,7 +1,7 @@
 """Text to token ids and back, from a checkpoint's tokenizer.json."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tokenizers
@@ -50,6 +50,10 @@ class Tokenizer:
     def special_id(self, role: str) -> int | None:
         return self._backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
 
+    def special_ids(self, tokens: Iterable[str]) -> frozenset[int]:
+        """Of those `tokens` that are special."""
+        return self._special_ids.intersection(map(self._backend.token_to_id, tokens))
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A chat template writes its own special tokens, so its text is encoded without the tokenizer's."""
         # Unlike `encode`, the batch call lets other threads run meanwhile.
@@ -75,6 +79,12 @@ class Tokenizer:
         if piece is None:
             piece = self._pieces[token_id] = self._spell(token_id, after=["a"])
         return piece
+
+    def spelling(self, token_id: int) -> bytes:
+        """The same, with a special token written out."""
+        if token_id in self._special_ids:
+            return str(self._backend.id_to_token(token_id)).encode()
+        return self.piece(token_id)
 
     def opening_piece(self, token_id: int) -> bytes:
         """The same for the first token of a text, where SentencePiece drops the space that marks a word."""

@@ -9,12 +9,17 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import anthropic
 import openai
 import uvicorn
+from llguidance import LLMatcher
 
 from shardline.cluster.api.app import create_app
+from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.generation import Update
-from shardline.workers.requests import Ending
+from shardline.models.grammar import grammar_tokenizer
+from shardline.models.replies.dialect import NO_OVERRIDES
+from shardline.workers.requests import Ending, Logprobs
 
 KEY = "test-key"
 
@@ -49,23 +54,33 @@ class ScriptedGeneration:
             pending.append(token_id)
             is_stop = token_id in self.prompt.stop_token_ids
             if is_stop or count == self.prompt.max_tokens:
-                yield Update(pending, Ending(0, "stop" if is_stop else "length"), num_cached_tokens=script.cached)
+                yield self._update(pending, count, Ending(0, "stop" if is_stop else "length"))
                 return
             if len(pending) == script.per_update:
-                yield Update(pending, None)
+                yield self._update(pending, count, None)
                 pending = []
                 await asyncio.sleep(0)
         if script.error:
             yield Update(pending, Ending(0, "error", error=script.error))
         await asyncio.Event().wait()
 
+    def _update(self, token_ids, count, ending):
+        """The token at position p has the log-probability -p, and ids from 300 on are its alternatives."""
+        sampling, end = self.prompt.sampling, len(self.prompt.token_ids) + count
+        start = 1 if sampling.prompt_logprobs and count == len(token_ids) else end - len(token_ids)
+        top = tuple((300 + rank, -0.5 - rank) for rank in range(sampling.num_logprobs or 0))
+        positions = () if sampling.num_logprobs is None else range(start, end)
+        logprobs = [Logprobs(0, position, -float(position), top) for position in positions]
+        return Update(token_ids, ending, logprobs, self.script.cached)
+
     def close(self):
         self.closed = True
 
 
 class ScriptedModel:
-    def __init__(self, name, checkpoint, max_seq_len=256):
+    def __init__(self, name, checkpoint, max_seq_len=256, chat_overrides=NO_OVERRIDES):
         self.name, self.checkpoint, self.max_seq_len = name, checkpoint, max_seq_len
+        self.chat_overrides = chat_overrides
         self.reset()
 
     def reset(self):
@@ -74,6 +89,24 @@ class ScriptedModel:
 
     def say(self, token_ids, **options):
         self.script, self.generations = Script(list(token_ids), **options), []
+
+    def write(self, text, **options):
+        """Say the text, and end."""
+        self.say([*self.encode(text), *self.checkpoint.eos_token_ids], **options)
+
+    def encode(self, text):
+        return load_text_model(self.checkpoint).tokenizer.encode(text, add_special_tokens=False)
+
+    @property
+    def prompt_text(self):
+        return load_text_model(self.checkpoint).tokenizer.decode(self.prompts[-1].token_ids)
+
+    def allows(self, text):
+        """Whether an engine could give this whole answer under the last request's grammar."""
+        prompt = self.prompts[-1]
+        tokenizer = grammar_tokenizer(self.checkpoint, prompt.stop_token_ids)
+        matcher = LLMatcher(tokenizer, prompt.sampling.grammar, log_level=0)
+        return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
 
     @property
     def prompts(self):
@@ -93,6 +126,7 @@ class ScriptedServer:
         self.served = {model.name: model for model in models}
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=60)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, timeout=60)
 
     def models(self):
         return self.served
@@ -134,5 +168,6 @@ def serving(models, limits):
             yield scripted
         finally:
             scripted.client.close()
+            scripted.anthropic.close()
             server.should_exit = True
             thread.join(30)

@@ -8,19 +8,33 @@ from typing import Any, Protocol
 from fastapi import APIRouter, FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 
-from shardline.cluster.api.call import find_model
+from shardline.cluster.api.call import Route, find_model
 from shardline.cluster.api.chat import CHAT
 from shardline.cluster.api.completions import COMPLETIONS
 from shardline.cluster.api.errors import ApiError, respond_to_error
 from shardline.cluster.api.limits import Limits
+from shardline.cluster.api.messages import COUNT_TOKENS, MESSAGES
 from shardline.cluster.api.middleware import ApiKey, RequestId
+from shardline.cluster.api.openapi import describe_api
+from shardline.cluster.api.parameters import ModelRequest
+from shardline.cluster.api.responses import RESPONSES
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
 from shardline.cluster.generation import ServedModel, Unavailable
 from shardline.models.errors import ShardlineError
 
 PROBES = frozenset({"/health", "/live"})
+ROUTES: tuple[Route[ModelRequest, Response], ...] = (
+    CHAT,
+    COMPLETIONS,
+    RESPONSES,
+    MESSAGES,
+    COUNT_TOKENS,
+    TOKENIZE,
+    DETOKENIZE,
+)
 DEFAULT_LIMITS = Limits()
 
 
@@ -38,9 +52,10 @@ class Fleet(Protocol):
 
 def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMITS) -> FastAPI:
     app = FastAPI(title="Shardline", openapi_url=None)
-    for route in (CHAT, COMPLETIONS, TOKENIZE, DETOKENIZE):
+    for route in ROUTES:
         app.add_route(route.path, partial(route.serve, fleet.models, limits), methods=["POST"])
     app.include_router(_status_routes(fleet))
+    app.add_api_route("/openapi.json", lambda: describe_api(app, ROUTES), include_in_schema=False)
     # Starlette answers the last kind in its outermost layer, and logs the traceback.
     for kind in (ShardlineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond_to_error)
@@ -52,7 +67,7 @@ def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMIT
 
 def warm(model: ServedModel) -> None:
     """Load the tokenizer and template ahead of the first request. Blocks; raises InputError if they are unusable."""
-    load_text_model(model.checkpoint)
+    load_text_model(model.checkpoint, model.chat_overrides)
 
 
 def _status_routes(fleet: Fleet) -> APIRouter:

@@ -17,6 +17,7 @@ from shardline.cluster.api.text_model import TextModel, fetch_text_model
 from shardline.cluster.generation import ServedModel
 
 Body = TypeVar("Body", bound=ModelRequest, covariant=True)
+Reply = TypeVar("Reply", bound=Response, covariant=True)
 Result = TypeVar("Result")
 
 # Up to this size the work is about as cheap as the trip to a thread and back.
@@ -24,6 +25,8 @@ INLINE_BYTES = 2048
 # Tokenizing takes some hundred times a text's size in memory, so bodies above this size take turns.
 HUGE_BYTES = 2**20
 _huge_bodies = ThreadPoolExecutor(max_workers=1, thread_name_prefix="huge-bodies")
+# A small schema can be slow to compile. With threads of their own, grammars hold up only each other.
+_grammars = ThreadPoolExecutor(max_workers=4, thread_name_prefix="grammars")
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,10 @@ class Call(Generic[Body]):
 
 
 @dataclass(frozen=True)
-class Route(Generic[Body]):
+class Route(Generic[Body, Reply]):
     path: str
     schema: type[Body]
-    handle: Callable[[Call[Body]], Response]
+    handle: Callable[[Call[Body]], Reply]
     """May be run on a thread, so it starts nothing: that is left to its response."""
 
     async def serve(
@@ -47,7 +50,9 @@ class Route(Generic[Body]):
         raw = await _read_body(request, limits.body_bytes)
         body = await _run(len(raw), lambda: self.schema.read(_parse_json(raw, limits.json_depth)))
         model = find_model(models(), body.model)
-        call = Call(body, model, await fetch_text_model(model.checkpoint), limits)
+        call = Call(body, model, await fetch_text_model(model.checkpoint, model.chat_overrides), limits)
+        if body.may_need_grammar and len(raw) <= HUGE_BYTES:
+            return await asyncio.get_running_loop().run_in_executor(_grammars, self.handle, call)
         return await _run(len(raw), lambda: self.handle(call))
 
 

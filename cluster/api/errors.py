@@ -1,4 +1,4 @@
-"""Every failure as a status and an error body in OpenAI's shape."""
+"""Every failure as a status and an error body in OpenAI's shape, or in Anthropic's on its routes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,16 @@ from starlette.responses import JSONResponse
 
 from shardline.cluster.generation import Overloaded, Unavailable
 from shardline.models.errors import InputError, ShardlineError
+
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(ShardlineError):
@@ -46,12 +56,19 @@ class ApiError(ShardlineError):
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        # There are no codes here, so clients match on these words.
+        message = f"prompt is too long. {self}" if self.code == "context_length_exceeded" else str(self)
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
+        return JSONResponse(body, self.status, self.headers)
 
 
 async def respond_to_error(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(error.status_code, message, headers=error.headers)
-    return ApiError.of(error).response()
+    return ApiError.of(error).response(request.scope["path"])

@@ -42,10 +42,12 @@ class ApiKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
             return await self._app(scope, receive, send)
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return await refusal.response()(scope, receive, send)
+        return await refusal.response(scope["path"])(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(key and hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys)

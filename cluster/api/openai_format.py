@@ -2,83 +2,91 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import orjson
-from starlette.responses import Response
 
-from shardline.cluster.api.answer import Answer, Choice, Usage
+from shardline.cluster.api.answer import Answer
 from shardline.cluster.api.call import Call
+from shardline.cluster.api.choice import Choice, Delta
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.prompting import GenerationRequest
-from shardline.cluster.api.reply import PlainReply, StreamedReply
 
 DONE = b"data: [DONE]\n\n"
 
 
-@dataclass(frozen=True)
-class Shape:
-    id_prefix: str
-    body_object: str
-    chunk_object: str
-    whole: Callable[[str], dict[str, Any]]
-    """The members of a choice that carry its whole text."""
-    piece: bytes
-    """The members of a streamed choice, as JSON with %b for the quoted text."""
-    opening: bytes | None = None
-    """The members of the chunk that opens each streamed choice, if there is one."""
+class OpenAiFormat(ABC):
+    """A chunk of plain text is one substitution into bytes that were formatted once for the request."""
 
+    ID_PREFIX: ClassVar[str]
+    BODY_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+    PLAIN_PIECE: ClassVar[bytes]
+    """What `piece` gives for plain text, as JSON with %b for the quoted text."""
 
-class OpenAiFormat:
-    """A chunk is one substitution into bytes that were formatted once for the request."""
-
-    def __init__(self, shape: Shape, model: str, include_usage: bool) -> None:
-        self._shape, self._include_usage = shape, include_usage
-        self._envelope = {"id": shape.id_prefix + secrets.token_hex(16), "created": int(time.time()), "model": model}
-        members = {**self._envelope, "object": shape.chunk_object} | ({"usage": None} if include_usage else {})
+    def __init__(self, call: Call[GenerationRequest], answer: Answer) -> None:
+        self._call, self._answer, self._options = call, answer, call.body.stream_options
+        self._envelope = {
+            "id": self.ID_PREFIX + secrets.token_hex(16),
+            "created": int(time.time()),
+            "model": call.body.model,
+        }
+        self._chunk_envelope = {**self._envelope, "object": self.CHUNK_OBJECT}
+        if self._options.include_usage:
+            self._chunk_envelope["usage"] = None
         # A model's name may hold a percent sign.
-        self._head = b"data: " + orjson.dumps(members)[:-1].replace(b"%", b"%%")
-        self._chunk = self._chunk_pattern(shape.piece)
+        head = b"data: " + orjson.dumps(self._chunk_envelope)[:-1].replace(b"%", b"%%")
+        self._plain = (
+            head + b',"choices":[{"index":%d,' + self.PLAIN_PIECE + b',"logprobs":null,"finish_reason":%b}]}\n\n'
+        )
 
-    def body(self, choices: Sequence[Choice], texts: Sequence[str], usage: Usage) -> bytes:
-        written = [
-            {"index": choice.index, **self._shape.whole(text), "logprobs": None, "finish_reason": choice.finish_reason}
-            for choice, text in zip(choices, texts, strict=True)
-        ]
-        return self._document(self._shape.body_object, written, usage)
+    @abstractmethod
+    def whole(self, choice: Choice, delta: Delta) -> dict[str, Any]:
+        """The members of a choice that carry all of its content."""
 
-    def opening(self, choices: Sequence[Choice]) -> bytes:
-        if self._shape.opening is None:
-            return b""
-        pattern = self._chunk_pattern(self._shape.opening)
-        return b"".join(pattern % (choice.index, b"null") for choice in choices)
+    @abstractmethod
+    def piece(self, choice: Choice, delta: Delta) -> dict[str, Any]:
+        """The same for a chunk."""
 
-    def chunk(self, choice: Choice, text: str) -> bytes:
-        return self._chunk % (choice.index, orjson.dumps(text), orjson.dumps(choice.finish_reason))
+    @abstractmethod
+    def logprobs(self, choice: Choice, delta: Delta) -> dict[str, Any]: ...
 
-    def closing(self, usage: Usage) -> bytes:
-        if not self._include_usage:
-            return DONE
-        return b"data: %b\n\n%b" % (self._document(self._shape.chunk_object, [], usage), DONE)
+    def body(self, wholes: Sequence[Delta]) -> bytes:
+        pairs = zip(self._answer.choices, wholes, strict=True)
+        choices = [self._choice(choice, whole, self.whole(choice, whole)) for choice, whole in pairs]
+        return orjson.dumps({**self._envelope, "object": self.BODY_OBJECT, "choices": choices, "usage": self._usage()})
+
+    def opening(self) -> bytes:
+        return b""
+
+    def chunk(self, choice: Choice, delta: Delta) -> bytes:
+        if choice.is_plain and delta.parts and not self._options.continuous_usage_stats:
+            return self._plain % (choice.index, orjson.dumps(delta.parts[0].text), orjson.dumps(choice.finish_reason))
+        choices = [self._choice(choice, delta, self.piece(choice, delta))]
+        return self._event(choices, has_usage=self._options.continuous_usage_stats)
+
+    def closing(self) -> bytes:
+        return self._event([], has_usage=True) + DONE if self._options.include_usage else DONE
 
     def failure(self, error: ApiError) -> bytes:
         return b"data: %b\n\n%b" % (orjson.dumps(error.body()), DONE)
 
-    def _chunk_pattern(self, members: bytes) -> bytes:
-        return self._head + b',"choices":[{"index":%d,' + members + b',"logprobs":null,"finish_reason":%b}]}\n\n'
+    def _choice(self, choice: Choice, delta: Delta, members: dict[str, Any]) -> dict[str, Any]:
+        logprobs = None if choice.prompt.sampling.num_logprobs is None else self.logprobs(choice, delta)
+        return {"index": choice.index, **members, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
-    def _document(self, kind: str, choices: list[dict[str, Any]], usage: Usage) -> bytes:
-        counts = {
+    def _event(self, choices: list[dict[str, Any]], *, has_usage: bool) -> bytes:
+        usage = {"usage": self._usage()} if has_usage else {}
+        return b"data: %b\n\n" % orjson.dumps({**self._chunk_envelope, "choices": choices, **usage})
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self._answer.usage()
+        return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-        return orjson.dumps({**self._envelope, "object": kind, "choices": choices, "usage": counts})
-
-
-def reply_as(shape: Shape, call: Call[GenerationRequest], answer: Answer) -> Response:
-    wire = OpenAiFormat(shape, call.body.model, call.body.stream_options.include_usage)
-    return StreamedReply(answer, wire, call.limits.silent_seconds) if call.body.stream else PlainReply(answer, wire)

@@ -2,10 +2,12 @@
 
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from functools import cache, reduce
+from operator import or_
+from typing import Annotated, ClassVar, Self, TypeVar, get_args
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from shardline.cluster.api.errors import ApiError
@@ -34,10 +36,12 @@ class Parameters(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen_keys(cls, document: object) -> dict[str, Any]:
+    def _screen_keys(cls, document: object) -> object:
+        if isinstance(document, cls):
+            return document
         if not isinstance(document, dict):
             raise ValueError("should be a JSON object")
-        fields = cls.model_fields
+        fields = _keys(cls)
         for key, value in document.items():
             if key in fields or key in cls.HARMLESS or value is None:
                 continue
@@ -47,6 +51,25 @@ class Parameters(BaseModel):
                 fix = f", or set it to {orjson.dumps(neutral[0]).decode()}" if neutral else ""
                 raise PydanticCustomError("unsupported_parameter", f"Leave it out{fix}.", {"key": key[:100]})
         return {key: value for key, value in document.items() if key in fields and value is not None}
+
+
+@cache
+def _keys(schema: type[Parameters]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in schema.model_fields.items())
+
+
+def by_type(*schemas: type[Parameters]) -> PlainValidator:
+    """Reads an object as the schema that its `type` names, by default the first. Pydantic's own tagged unions would
+    put the tag in the path of every fault."""
+    named = {tag: schema for schema in schemas for tag in get_args(schema.model_fields["type"].annotation)}
+
+    def read(document: object) -> Parameters:
+        tag = document.get("type") if isinstance(document, dict) else None
+        if tag is not None and not (isinstance(tag, str) and tag in named):
+            raise ValueError(f"the type {reprlib.repr(tag)} is not supported. Supported: {', '.join(named)}")
+        return (schemas[0] if tag is None else named[tag]).model_validate(document)
+
+    return PlainValidator(read, json_schema_input_type=reduce(or_, schemas))
 
 
 def _describe(error: ValidationError) -> ApiError:
@@ -66,3 +89,7 @@ def _describe(error: ValidationError) -> ApiError:
 
 class ModelRequest(Parameters):
     model: str
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return False

@@ -1,47 +1,48 @@
 """The parameters that all generating routes share, and the answer that they and a route's prompts call for."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardline.cluster.api.answer import Answer, Choice
+from shardline.cluster.api.answer import Answer
 from shardline.cluster.api.call import Call
+from shardline.cluster.api.choice import Choice, Echo
 from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.grammar import build_grammar
 from shardline.cluster.api.parameters import Items, ModelRequest, Parameters
 from shardline.cluster.api.sampling import SamplingParameters
+from shardline.cluster.api.structured import StructuredParameters
 from shardline.cluster.generation import Prompt
 from shardline.models.detokenizer import Detokenizer
+from shardline.models.replies.constraint import needs_grammar
+from shardline.models.replies.outline import PLAIN, Outline
 
 
 class StreamOptions(Parameters):
     HARMLESS = frozenset({"include_obfuscation"})
-    NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {"continuous_usage_stats": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class GenerationRequest(ModelRequest, SamplingParameters):
+class GenerationRequest(ModelRequest, SamplingParameters, StructuredParameters):
     HARMLESS = frozenset(
         {"user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
     )
     NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "best_of": (1,),
-        "echo": (False,),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "logit_bias": ({},),
-        "logprobs": (False,),
-        "min_tokens": (0,),
-        "response_format": ({"type": "text"},),
         "skip_special_tokens": (True,),
         "store": (False,),
-        "top_logprobs": (0,),
         "use_beam_search": (False,),
     }
 
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1)
     stop: Annotated[
         Items[Annotated[str, Field(min_length=1)]],
@@ -49,6 +50,9 @@ class GenerationRequest(ModelRequest, SamplingParameters):
     ] = Field(default_factory=list)
     stop_token_ids: Items[int] = Field(default_factory=list)
     ignore_eos: bool = False
+    logit_bias: dict[
+        Annotated[str, Field(pattern="^(0|[1-9][0-9]{0,9})$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field(default_factory=dict)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -59,6 +63,16 @@ class GenerationRequest(ModelRequest, SamplingParameters):
             raise ApiError(400, message, param="max_tokens", code="invalid_value")
         return self
 
+    @property
+    def may_need_grammar(self) -> bool:
+        return self.constraint is not None
+
+
+@dataclass(frozen=True)
+class Question:
+    token_ids: Sequence[int]
+    echo: Echo | None = None
+
 
 def check_limits(call: Call[GenerationRequest], num_prompts: int) -> None:
     """To be called before the prompts are tokenized, which is the costly part."""
@@ -67,6 +81,7 @@ def check_limits(call: Call[GenerationRequest], num_prompts: int) -> None:
         ("n", "choices for a prompt", body.n, limits.n),
         ("prompt", "choices in all", num_prompts * body.n, limits.choices),
         ("stop", "stop strings", len(body.stop), limits.stop_strings),
+        ("logit_bias", "tokens", len(body.logit_bias), limits.biased_tokens),
     ):
         if count > limit:
             message = f"'{param}' asks for {count} {what}; the limit is {limit}."
@@ -75,26 +90,68 @@ def check_limits(call: Call[GenerationRequest], num_prompts: int) -> None:
 
 def prepare_answer(
     call: Call[GenerationRequest],
-    prompts: Sequence[Sequence[int]],
+    questions: Sequence[Question],
     *,
     param: str,
+    format_param: str | None = None,
     default_max_tokens: int,
     continues_prompt: bool,
+    num_logprobs: int | None,
+    outline: Outline = PLAIN,
 ) -> Answer:
-    """`param` is what the route calls its prompt. An answer that continues its prompt keeps its leading space."""
+    """`param` is what the route calls its prompt, and `format_param` its output format if it has its own name for it.
+
+    An answer that continues its prompt keeps its leading space.
+    """
     body, text = call.body, call.text
     tokenizer = text.require_tokenizer("stop") if body.stop else text.tokenizer
     text.check_token_ids(body.stop_token_ids, "stop_token_ids")
     stop_token_ids = frozenset(body.stop_token_ids) | (frozenset() if body.ignore_eos else text.eos_token_ids)
+    limits = [_fit_in_context(call, len(question.token_ids), param, default_max_tokens) for question in questions]
+    if body.min_tokens > min(limits):
+        message = f"'min_tokens' is {body.min_tokens}, but the answer may have only {min(limits)} tokens."
+        raise ApiError(400, message, param="min_tokens", code="invalid_value")
+    shared = replace(
+        text.default_sampling,
+        logit_bias=_logit_bias(call),
+        min_tokens=body.min_tokens,
+        grammar=_grammar(call, outline, format_param or body.constraint_param),
+        num_logprobs=num_logprobs,
+        prompt_logprobs=num_logprobs is not None and questions[0].echo is not None,
+    )
+    shown_ids = frozenset() if tokenizer is None else tokenizer.special_ids(outline.markers())
     choices: list[Choice] = []
-    for token_ids in prompts:
-        max_tokens = _fit_in_context(call, len(token_ids), param, default_max_tokens)
-        text.check_token_ids(token_ids, param)
-        for sampling in body.samplings(text.default_sampling, body.n):
-            prompt = Prompt(token_ids, max_tokens, sampling, stop_token_ids)
-            detokenizer = None if tokenizer is None else Detokenizer(tokenizer, token_ids if continues_prompt else ())
-            choices.append(Choice(len(choices), prompt, detokenizer, body.stop))
+    for question, max_tokens in zip(questions, limits, strict=True):
+        text.check_token_ids(question.token_ids, param)
+        # A grammar has checked the tokens' bytes as they are, a leading space included.
+        preceding_ids = question.token_ids if continues_prompt or body.constraint else ()
+        for sampling in body.samplings(shared, body.n):
+            prompt = Prompt(question.token_ids, max_tokens, sampling, stop_token_ids)
+            detokenizer = None if tokenizer is None else Detokenizer(tokenizer, preceding_ids, shown_ids)
+            choices.append(Choice(len(choices), prompt, detokenizer, body.stop, outline, question.echo))
     return Answer(call.model, choices, body.n)
+
+
+def _logit_bias(call: Call[GenerationRequest]) -> tuple[tuple[int, float], ...]:
+    pairs = tuple((int(token_id), bias) for token_id, bias in call.body.logit_bias.items())
+    call.text.check_token_ids([token_id for token_id, _ in pairs], "logit_bias")
+    return pairs
+
+
+def _grammar(call: Call[GenerationRequest], outline: Outline, param: str) -> str | None:
+    body = call.body
+    if not needs_grammar(outline, body.constraint):
+        return None
+    # Once a grammar is complete only EOS may come, and before that nothing may end the answer.
+    for name, is_set in (
+        ("ignore_eos", body.ignore_eos),
+        ("min_tokens", body.min_tokens > 0),
+        ("stop_token_ids", not call.text.eos_token_ids.issuperset(body.stop_token_ids)),
+    ):
+        if is_set:
+            message = f"'{name}' cannot be used with structured output or enforced tool calls, which end by themselves."
+            raise ApiError(400, f"{message} Leave it out.", param=name, code="unsupported_parameter")
+    return build_grammar(call, outline, body.constraint, param)
 
 
 def _fit_in_context(call: Call[GenerationRequest], prompt_length: int, param: str, default_max_tokens: int) -> int:

@@ -7,64 +7,63 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shardline.cluster.api.answer import Answer, Choice, Usage
+from shardline.cluster.api.answer import Answer
+from shardline.cluster.api.choice import Choice, Delta
 from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.limits import Limits
 from shardline.models.errors import ShardlineError
 
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
 class WireFormat(Protocol):
-    """How a route writes one answer. All but `body` return finished events."""
+    """How a route writes one answer. All but `body` return finished events, perhaps none."""
 
-    def body(self, choices: Sequence[Choice], texts: Sequence[str], usage: Usage) -> bytes: ...
+    def body(self, wholes: Sequence[Delta]) -> bytes: ...
 
-    def opening(self, choices: Sequence[Choice]) -> bytes: ...
+    def opening(self) -> bytes: ...
 
-    def chunk(self, choice: Choice, text: str) -> bytes:
+    def chunk(self, choice: Choice, delta: Delta) -> bytes:
         """Called for nearly every token."""
 
-    def closing(self, usage: Usage) -> bytes: ...
+    def closing(self) -> bytes: ...
 
     def failure(self, error: ApiError) -> bytes: ...
 
 
-class PlainReply(Response):
-    def __init__(self, answer: Answer, wire: WireFormat) -> None:
+class Reply(Response):
+    def __init__(self, answer: Answer, wire: WireFormat, is_streamed: bool, limits: Limits) -> None:
         super().__init__()
-        self._answer, self._wire = answer, wire
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(self._answer, self._reply(scope, receive, send), receive)
-
-    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._answer
-        pieces: list[list[str]] = [[] for _ in answer.choices]
-
-        async def collect(choice: Choice, text: str) -> None:
-            pieces[choice.index].append(text)
-
-        answer.start()
-        await answer.run(collect)
-        body = self._wire.body(answer.choices, ["".join(texts) for texts in pieces], answer.usage())
-        await Response(body, media_type="application/json")(scope, receive, send)
-
-
-class StreamedReply(Response):
-    def __init__(self, answer: Answer, wire: WireFormat, silent_seconds: float) -> None:
-        super().__init__()
-        self._answer, self._wire, self._silent_seconds = answer, wire, silent_seconds
+        self._answer, self._wire, self._is_streamed = answer, wire, is_streamed
+        self._silent_seconds = limits.silent_seconds
         self._has_spoken = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(self._answer, self._reply(send), receive)
+        reply = self._stream(send) if self._is_streamed else self._send_whole(scope, receive, send)
+        await _while_connected(self._answer, reply, receive)
 
-    async def _reply(self, send: Send) -> None:
+    @property
+    def num_choices(self) -> int:
+        return len(self._answer.choices)
+
+    async def whole(self) -> bytes:
+        """Generate the answer, and return it as one JSON document."""
+        try:
+            self._answer.start()
+            return self._wire.body(await self._answer.collect())
+        finally:
+            self._answer.close()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Response(await self.whole(), media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
         answer, wire = self._answer, self._wire
 
-        async def emit(choice: Choice, text: str) -> None:
-            self._has_spoken = True
-            await send({"type": "http.response.body", "body": wire.chunk(choice, text), "more_body": True})
+        async def emit(choice: Choice, delta: Delta) -> None:
+            if events := wire.chunk(choice, delta):
+                self._has_spoken = True
+                await send({"type": "http.response.body", "body": events, "more_body": True})
 
         answer.start()  # Before the headers, so that a refusal still gets its own status.
         headers = [
@@ -73,12 +72,12 @@ class StreamedReply(Response):
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if opening := wire.opening(answer.choices):
+        if opening := wire.opening():
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
             await answer.run(emit)
-            last = wire.closing(answer.usage())
+            last = wire.closing()
         except ShardlineError as error:
             answer.close()
             last = wire.failure(ApiError.of(error))

@@ -4,12 +4,20 @@ import asyncio
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.sampling import read_default_sampling
 from shardline.models.chat_template import ChatTemplate, load_chat_template
 from shardline.models.checkpoint import Checkpoint
+from shardline.models.errors import InputError
+from shardline.models.replies.dialect import (
+    NO_OVERRIDES,
+    ChatOverrides,
+    ReasoningTags,
+    choose_reasoning_tags,
+    choose_tool_format,
+)
+from shardline.models.replies.tools import ToolFormat
 from shardline.models.tokenizer import Tokenizer, load_tokenizer
 from shardline.workers.requests import Sampling
 
@@ -18,6 +26,8 @@ from shardline.workers.requests import Sampling
 class TextModel:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
+    tool_format: ToolFormat | None
+    reasoning_tags: ReasoningTags | None
     vocab_size: int
     eos_token_ids: frozenset[int]
     default_sampling: Sampling
@@ -38,28 +48,41 @@ class TextModel:
                 raise ApiError(400, message, param=param, code="invalid_value")
 
 
-_by_folder: dict[Path, TextModel] = {}
+_loaded: dict[tuple[Checkpoint, ChatOverrides], TextModel] = {}
 _loading = threading.Lock()
 
 
-def load_text_model(checkpoint: Checkpoint) -> TextModel:
-    """Blocks the first time for each folder."""
+def load_text_model(checkpoint: Checkpoint, overrides: ChatOverrides = NO_OVERRIDES) -> TextModel:
+    """Blocks the first time."""
     with _loading:
-        if checkpoint.folder not in _by_folder:
-            _by_folder[checkpoint.folder] = _read(checkpoint)
-        return _by_folder[checkpoint.folder]
+        if (checkpoint, overrides) not in _loaded:
+            _loaded[checkpoint, overrides] = _read(checkpoint, overrides)
+        return _loaded[checkpoint, overrides]
 
 
-async def fetch_text_model(checkpoint: Checkpoint) -> TextModel:
-    return _by_folder.get(checkpoint.folder) or await asyncio.to_thread(load_text_model, checkpoint)
+async def fetch_text_model(checkpoint: Checkpoint, overrides: ChatOverrides) -> TextModel:
+    return _loaded.get((checkpoint, overrides)) or await asyncio.to_thread(load_text_model, checkpoint, overrides)
 
 
-def _read(checkpoint: Checkpoint) -> TextModel:
+def _read(checkpoint: Checkpoint, overrides: ChatOverrides) -> TextModel:
     vocab_size, eos_token_ids = checkpoint.config.vocab_size, checkpoint.eos_token_ids
     tokenizer, template = load_tokenizer(checkpoint), None
     if tokenizer is not None:
-        template = load_chat_template(checkpoint, tokenizer.special_tokens)
+        template = load_chat_template(checkpoint, tokenizer.special_tokens, overrides.template)
         # Some chat fine-tunes name their end-of-turn token here and nowhere else.
         if (eos_id := tokenizer.special_id("eos_token")) is not None and eos_id < vocab_size:
             eos_token_ids |= {eos_id}
-    return TextModel(tokenizer, template, vocab_size, eos_token_ids, read_default_sampling(checkpoint))
+    if template is None and overrides != NO_OVERRIDES:
+        raise InputError(
+            "chat_template, tool_parser and reasoning_parser need a tokenizer and a chat template, "
+            f"and {checkpoint.folder} has no {'chat template' if tokenizer else 'tokenizer.json'}."
+        )
+    return TextModel(
+        tokenizer,
+        template,
+        None if template is None else choose_tool_format(template, overrides.tool_parser),
+        None if template is None else choose_reasoning_tags(template, overrides.reasoning_parser),
+        vocab_size,
+        eos_token_ids,
+        read_default_sampling(checkpoint),
+    )

@@ -14,11 +14,7 @@ from shardline.cluster.api.parameters import Items, ModelRequest
 
 
 class TokenizeRequest(ModelRequest, TemplateParameters):
-    NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "continue_final_message": (False,),
-        "return_token_strs": (False,),
-        "tools": ([],),
-    }
+    NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {"return_token_strs": (False,)}
 
     prompt: str | None = None
     messages: Items[Message] | None = Field(None, min_length=1)
@@ -38,7 +34,7 @@ def tokenize(call: Call[TokenizeRequest]) -> Response:
         if body.add_special_tokens:
             message = "'add_special_tokens' does not apply to 'messages', whose template writes them. Leave it out."
             raise ApiError(400, message, param="add_special_tokens", code="unsupported_parameter")
-        token_ids = body.encode_chat(call.text, body.messages)
+        token_ids, _ = body.encode_chat(call.text, body.messages)
     else:
         raise ApiError(400, "Give either 'prompt' or 'messages'.", param="prompt", code="invalid_value")
     return _json({"count": len(token_ids), "max_model_len": call.model.max_seq_len, "tokens": token_ids})

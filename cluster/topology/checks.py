@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from shardline.cluster.topology.problems import Problem
 from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
+from shardline.models.chat_template import ChatTemplate, read_template
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
@@ -16,7 +17,12 @@ def check_model(model: ModelSpec) -> list[Problem]:
         config = open_checkpoint(model.checkpoint, model.revision).config
     except InputError as error:
         return [Problem(("checkpoint",), str(error))]
-    return [*_check_layouts(model, config), *_check_length(model, config), *_check_device(model, config)]
+    return [
+        *_check_layouts(model, config),
+        *_check_length(model, config),
+        *_check_device(model, config),
+        *_check_template(model),
+    ]
 
 
 def _check_layouts(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
@@ -50,3 +56,11 @@ def _check_device(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
         yield Problem(("dtype",), str(error))
     if model.device == "cpu" and (transport := model.transfer.transport) in ("ipc", "nccl"):
         yield Problem(("transfer", "transport"), f"{transport} joins GPUs, and the device is cpu. Use auto or host.")
+
+
+def _check_template(model: ModelSpec) -> Iterator[Problem]:
+    if (path := model.chat_overrides.template) is not None:
+        try:
+            ChatTemplate(read_template(path), {})
+        except InputError as error:
+            yield Problem(("chat_template",), str(error))

@@ -29,6 +29,8 @@ def load_topology(path: Path, device: str | None = None) -> Topology:
         model = written.model_copy(
             update={"checkpoint": locate(written.checkpoint, path.parent), "device": device or written.device}
         )
+        if written.chat_template is not None:
+            model = model.model_copy(update={"chat_template": str(_beside(path.parent, written.chat_template))})
         found = _check_not_shadowed(model) or check_model(model)
         problems += [Problem(("models", index, *problem.place), problem.text) for problem in found]
         models.append(model)
@@ -51,9 +53,13 @@ def save_topology(topology: Topology, path: Path, comment: str) -> None:
 
 def locate(checkpoint: str, base: Path) -> str:
     """A folder as an absolute path, since ranks run elsewhere; a Hub id as it is."""
-    folder = base.absolute() / os.path.expanduser(checkpoint)  # noqa: PTH111 - Path raises for an unknown user
+    folder = _beside(base, checkpoint)
     exists = os.path.exists(folder)  # noqa: PTH110 - Path raises for a name that is too long
     return str(folder) if exists or checkpoint.startswith((".", "/", "~")) else checkpoint
+
+
+def _beside(base: Path, name: str) -> Path:
+    return base.absolute() / os.path.expanduser(name)  # noqa: PTH111 - Path raises for an unknown user
 
 
 def _refuse_newer_version(document: Document) -> None:

@@ -5,11 +5,13 @@ validators once any of its keys is wrong, and the user should see every mistake 
 """
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from shardline.models.config import DType
+from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
 from shardline.models.sharding import Layout
 from shardline.workers.settings import Device, ReplicaSettings
 
@@ -91,7 +93,7 @@ class Transfer(Section):
     timeout_s: Annotated[float, Field(gt=0)] = 30.0
     """Seconds that one transfer may take."""
     local_prefill_below: Annotated[int, Field(ge=0)] = 0
-    """Prompts with fewer tokens than this are prefilled by the decode replica."""
+    """A decode replica prefills a prompt itself if it lacks fewer than this many of its tokens."""
     min_bandwidth_gbps: Annotated[float, Field(gt=0)] | None = None
     """The least gigabits a second that a path must show at start. By default any will do."""
 
@@ -115,6 +117,12 @@ class ModelSpec(Section):
     """The most tokens in a prompt and its answer together. By default the model's limit, or what the cache holds."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = ReplicaSettings.gpu_memory_fraction
     """How much of its share of a GPU a rank may fill."""
+    chat_template: Text | None = None
+    """A Jinja file, relative to this file, to use in place of the checkpoint's chat template."""
+    tool_parser: ToolParser = "auto"
+    """How the model writes tool calls. auto tells it from the chat template."""
+    reasoning_parser: ReasoningParser = "auto"
+    """The tags around the model's reasoning. auto tells them from the chat template; none leaves it in the answer."""
     kv_cache: KvCache = KvCache()
     workers: Pool | None = None
     """Replicas that do both prefill and decode."""
@@ -141,6 +149,11 @@ class ModelSpec(Section):
             raise ValueError("Nothing is transferred without prefill and decode pools. Add them, or remove transfer.")
         return transfer
 
+    @property
+    def chat_overrides(self) -> ChatOverrides:
+        template = None if self.chat_template is None else Path(self.chat_template)
+        return ChatOverrides(template, self.tool_parser, self.reasoning_parser)
+
     def pools(self) -> dict[Role, Pool]:
         if self.prefill and self.decode:
             return {"prefill": self.prefill, "decode": self.decode}
@@ -153,6 +166,7 @@ class ModelSpec(Section):
             device=device,
             revision=self.revision,
             random_weights=self.weights == "random",
+            transfers_kv=role != "worker",
             dtype=self.dtype,
             layout=pool.layout,
             gpus_per_rank=pool.gpus_per_rank,

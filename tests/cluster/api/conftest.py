@@ -4,6 +4,7 @@ import warnings
 import pytest
 
 from shardline.cluster.api.limits import Limits
+from tests.chat_checkpoints import DIALECTS, write_dialect
 from tests.scripted_server import ScriptedModel, serving, wait_until
 from tests.text_checkpoints import CONFIG, copy_text_files, reference_tokenizer, write_files, write_sentencepiece
 
@@ -23,7 +24,10 @@ def shared_api(smol, tmp_path_factory):
         "base": write_sentencepiece(root / "base", chat_template=None),
         "bare": write_files(root / "bare", config=CONFIG, generation_config={"do_sample": False}),
     }
-    models = [ScriptedModel(name, checkpoint) for name, checkpoint in checkpoints.items()]
+    checkpoints |= {name: write_dialect(root / name, name, smol) for name in DIALECTS}
+    models = [
+        ScriptedModel(name, checkpoint, 1024 if name in DIALECTS else 256) for name, checkpoint in checkpoints.items()
+    ]
     with serving(models, Limits(body_bytes=4 * 2**20, silent_seconds=0.2)) as server:
         yield server
 

@@ -10,6 +10,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GOOD = {
     CHAT: {"model": "smol", "messages": [{"role": "user", "content": "Hello"}]},
     COMPLETIONS: {"model": "smol", "prompt": "Hello"},
+    "/v1/responses": {"model": "smol", "input": "Hello"},
     "/tokenize": {"model": "smol", "prompt": "Hello"},
     "/detokenize": {"model": "smol", "tokens": [5]},
 }
@@ -46,16 +47,14 @@ def refusal(api, path, body, status=400):
 @pytest.mark.parametrize(
     ("path", "name", "value"),
     [
-        (CHAT, "logprobs", True),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
-        (CHAT, "tool_choice", "required"),
-        (CHAT, "response_format", {"type": "json_object"}),
-        (CHAT, "logit_bias", {"5": 1}),
+        (CHAT, "functions", [{"name": "f"}]),
+        (CHAT, "guided_json", {}),
+        (CHAT, "echo", True),
         (CHAT, "store", True),
         (CHAT, "reasoning_effort", "low"),
         (CHAT, "temprature", 1),
-        (COMPLETIONS, "logprobs", 0),
-        (COMPLETIONS, "echo", True),
+        ("/v1/responses", "previous_response_id", "resp_1"),
+        ("/v1/responses", "store", True),
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "best_of", 2),
     ],
@@ -77,6 +76,9 @@ def test_an_unsupported_parameter_is_refused_by_name(api, path, name, value):
         ("presence_penalty", [-3, 3]),
         ("frequency_penalty", [-3, 3]),
         ("max_tokens", [0, -1, 1.5]),
+        ("logprobs", [-1, 21, True]),
+        ("min_tokens", [-1, 17]),
+        ("logit_bias", [{"a": 1}, {"-1": 1}, {"49152": 1}, {"5": 101}, dict.fromkeys(range(1025), 1)]),
         ("n", [0, 129]),
         ("stop", ["", [""], [3], ["a"] * 65]),
         ("stop_token_ids", [[-1], [49152]]),
@@ -97,8 +99,13 @@ def test_a_value_out_of_range_is_refused_by_name(api, name, values):
         (CHAT, {"messages": ["Hello"]}, "'messages[0]' is 'Hello': should be a JSON object"),
         (CHAT, {"messages": [{"role": "user"}]}, "needs 'content'"),
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0].image_url' is not supported"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls' is not supported"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "the type 'image_url' is not supported"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls[0].id' is required"),
+        (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "needs 'tool_call_id'"),
+        (CHAT, {"tool_choice": "required"}, "'tools' is empty"),
+        (CHAT, {"top_logprobs": 2}, "needs 'logprobs'"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "the type 'web_search' is not supported"),
+        ("/v1/responses", {"input": [{"type": "function_call"}]}, "'input[0].call_id' is required"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "may not set 'messages'"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (CHAT, {"model": "base"}, "no chat template"),
@@ -156,6 +163,7 @@ def test_a_request_past_the_context_has_the_code_that_clients_match_on(api, opti
 @pytest.mark.parametrize("path", GOOD)
 def test_no_value_of_any_parameter_is_a_server_error(api, path):
     names = "max_tokens n stop stop_token_ids seed top_k temperature stream_options chat_template_kwargs logprobs {x}"
+    names += " tools tool_choice response_format structured_outputs logit_bias min_tokens echo text reasoning"
     for name in [*GOOD[path], *names.split()]:
         for value in ODD_VALUES:
             assert api.ask(path, GOOD[path] | {name: value})[0] in (200, 400, 404), (name, value)

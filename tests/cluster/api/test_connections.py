@@ -18,7 +18,7 @@ REQUEST = {"model": "smol", "prompt": "Hello"}
 def test_a_disconnect_closes_every_generation(api, model, said, stream, n):
     model.say(said)
     connection = api.send("/v1/completions", REQUEST | {"stream": stream, "n": n})
-    wait_until(lambda: len(model.generations) == n)
+    wait_until(lambda: len(model.generations) == (n if said else 1))
     assert not any(generation.closed for generation in model.generations)
     connection.close()
     wait_until(lambda: all(generation.closed for generation in model.generations))
@@ -62,7 +62,7 @@ def test_other_requests_are_served_while_a_huge_prompt_is_tokenized(api, monkeyp
 def test_a_refused_choice_gives_its_status_and_closes_the_others(api, model, refusal, status, stream):
     model.say([], refusal=refusal, refuse_after=2)
     with pytest.raises(openai.APIStatusError, match=str(refusal)) as caught:
-        api.client.completions.create(**REQUEST, n=3, stream=stream)
+        api.client.completions.create(**REQUEST | {"prompt": ["a", "b", "c"]}, stream=stream)
     assert caught.value.status_code == status
     assert ("retry-after" in caught.value.response.headers) == (status == 429)
     assert [generation.closed for generation in model.generations] == [True, True]

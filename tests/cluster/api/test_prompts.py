@@ -51,7 +51,7 @@ def test_a_template_gets_its_variables_names_and_a_developer_role_that_it_knows(
 
 def test_each_prompt_of_a_list_gets_n_choices_and_counts_once(api, model, reference):
     answer = api.client.completions.create(model="smol", prompt=["One two", [7, 8, 9]], n=2, max_tokens=4)
-    assert [prompt.token_ids for prompt in model.prompts] == [reference.encode("One two")] * 2 + [[7, 8, 9]] * 2
+    assert [prompt.token_ids for prompt in model.prompts] == [reference.encode("One two"), [7, 8, 9]] * 2
     assert [choice.index for choice in answer.choices] == [0, 1, 2, 3]
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (5, 16)
 

@@ -1,0 +1,24 @@
+"""The OpenAPI description. Routes that read their own bodies are unknown to FastAPI, and are added here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.responses import Response
+
+from shardline.cluster.api.call import Route
+from shardline.cluster.api.parameters import ModelRequest
+
+
+def describe_api(app: FastAPI, routes: Sequence[Route[ModelRequest, Response]]) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version="1", routes=app.routes)
+    references, schemas = models_json_schema(
+        [(route.schema, "validation") for route in routes], ref_template="#/components/schemas/{model}"
+    )
+    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    for route in routes:
+        body = {"required": True, "content": {"application/json": {"schema": references[route.schema, "validation"]}}}
+        document["paths"][route.path] = {"post": {"requestBody": body, "responses": {"200": {"description": "OK"}}}}
+    return document

@@ -1,0 +1,31 @@
+"""Chat messages from an API that lists text, reasoning, calls and results side by side."""
+
+from typing import Any
+
+
+class Turns:
+    """What the assistant says without interruption is one message."""
+
+    def __init__(self) -> None:
+        self.messages: list[dict[str, Any]] = []
+
+    def add_text(self, role: str, text: str) -> None:
+        if role == "assistant":
+            self._assistant()["content"].append({"type": "text", "text": text})
+        else:
+            self.messages.append({"role": role, "content": text})
+
+    def add_reasoning(self, text: str) -> None:
+        message = self._assistant()
+        message["reasoning"] = message.get("reasoning", "") + text
+
+    def add_call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+        self._assistant()["tool_calls"].append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+
+    def add_result(self, call_id: str, text: str) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+
+    def _assistant(self) -> dict[str, Any]:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        return self.messages[-1]

@@ -1,0 +1,91 @@
+"""The grammar of a whole reply. Engines apply it from the first token, so it has to leave room for the reasoning."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from shardline.models.errors import InputError
+from shardline.models.replies.lark import Lark, literal, one_of
+from shardline.models.replies.outline import Calls, Outline, Reasoning
+
+NOT_AN_OBJECT = r"/\s*[^\s{](?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """On the text of an answer. One field is set."""
+
+    json: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """Lark or GBNF."""
+
+
+def needs_grammar(outline: Outline, constraint: Constraint | None) -> bool:
+    calls = outline.calls
+    enforces_calls = calls is not None and (calls.use.required or any(tool.strict for tool in calls.use.tools))
+    return enforces_calls or constraint is not None
+
+
+def reply_grammar(tokenizer: LLTokenizer, outline: Outline, constraint: Constraint | None) -> str:
+    """Compiles it once to check it, which can take long. Raises InputError with the bare reason."""
+    lark, calls = Lark(tokenizer), outline.calls
+    answers = []
+    if constraint is not None and not (calls is not None and calls.use.required):
+        answers.append(_constrained_text(lark, constraint))
+    if calls is not None:
+        answers.append(_calls(lark, calls) if answers or calls.use.required else _text_or_calls(lark, calls))
+    thought = "" if outline.reasoning is None else _reasoning(lark, outline.reasoning)
+    grammar = lark.finish(f"{thought} {one_of(answers)}")
+    if fault := _fault(tokenizer, grammar):
+        raise InputError(fault)
+    return grammar
+
+
+def _reasoning(lark: Lark, reasoning: Reasoning) -> str:
+    rest = lark.text_through(reasoning.tags.closer) + r" /\n{1,2}/?"
+    return rest if reasoning.has_begun else f"({lark.marker(reasoning.tags.opener)} {rest})?"
+
+
+def _constrained_text(lark: Lark, constraint: Constraint) -> str:
+    if constraint.json is not None:
+        return lark.json(constraint.json, strict=True)
+    if constraint.regex is not None:
+        return lark.embed(f"start: /{regex_to_lark(constraint.regex, 'dw')}/")
+    if constraint.choice is not None:
+        return one_of(map(literal, constraint.choice))
+    try:
+        return lark.embed(any_to_lark(constraint.grammar or ""))
+    except Exception as error:  # The converter raises nothing more specific.
+        raise InputError(f"it is neither Lark nor GBNF: {error}") from None
+
+
+def _calls(lark: Lark, calls: Calls) -> str:
+    opener, separator = calls.format.opener, calls.format.separator
+    call = lark.rule(f"{'' if opener is None else lark.marker(opener)} {calls.format.grammar(lark, calls.use)}")
+    if separator is None or not calls.use.parallel:
+        return call
+    return f"{call} ({literal(separator) if separator else ''} {call})*"
+
+
+def _text_or_calls(lark: Lark, calls: Calls) -> str:
+    """The model is free, but a call that it begins must be well formed."""
+    opener, call = calls.format.opener, calls.format.grammar(lark, calls.use)
+    if opener is None:
+        return one_of([NOT_AN_OBJECT, call])
+    return f"({lark.text_through(opener)} {call})* {lark.text_without(opener)}"
+
+
+@lru_cache(maxsize=256)
+def _fault(tokenizer: LLTokenizer, grammar: str) -> str:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # Some grammars compile, and yet have no first token or are too complex to find one.
+    # Positions and quoted lines would point into the generated grammar, which the caller has never seen.
+    reason = re.split(r"\n +\d+ \|", matcher.get_error())[0]
+    return " ".join(re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", reason).split())[:500]

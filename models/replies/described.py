@@ -1,0 +1,39 @@
+"""Tools for a chat template that knows none: they are described in the messages, in the Hermes format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardline.models.replies.hermes import CLOSE, OPEN
+
+INSTRUCTIONS = (
+    "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
+    "To call one, write:\n" + OPEN + '\n{{"name": NAME, "arguments": ARGUMENTS_AS_A_JSON_OBJECT}}\n' + CLOSE
+)
+
+
+def describe_tools(messages: Sequence[Mapping[str, Any]], tools: Sequence[object]) -> list[dict[str, Any]]:
+    """New messages with only text in them. Results come from the user, those of one turn together."""
+    written: list[dict[str, Any]] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if message["role"] != "tool":
+            calls = [f"{OPEN}\n{_json(call['function'])}\n{CLOSE}" for call in message.get("tool_calls", ())]
+            plain = {key: value for key, value in message.items() if key != "tool_calls"}
+            written.append({**plain, "content": "\n".join(filter(None, [message["content"], *calls]))})
+            continue
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if before is not None and before["role"] == "tool":
+            written[-1]["content"] += "\n" + result
+        else:
+            written.append({"role": "user", "content": result})
+    if tools:
+        instructions = INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
+        if written[0]["role"] in ("system", "developer"):
+            written[0]["content"] += "\n\n" + instructions
+        else:
+            written.insert(0, {"role": "system", "content": instructions})
+    return written
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

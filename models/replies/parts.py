@@ -1,0 +1,25 @@
+"""The pieces that a reply is split into."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+Kind = Literal["text", "reasoning", "call", "arguments"]
+
+
+@dataclass(slots=True)
+class Part:
+    """A `call` holds a tool's whole name. The `arguments` that follow it join to the JSON object that it is given."""
+
+    kind: Kind
+    text: str
+
+
+def join_parts(parts: Iterable[Part]) -> list[Part]:
+    """Neighbours of one kind as one part, and no empty ones. The result does not depend on how the text arrived."""
+    joined: list[Part] = []
+    for kind, run in groupby((part for part in parts if part.text), lambda part: part.kind):
+        texts = [part.text for part in run]
+        joined += [Part(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
+    return joined

@@ -1,0 +1,43 @@
+"""The seam between tool calls and the ways in which model families spell them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardline.models.replies.lark import Lark
+from shardline.models.replies.scanner import Reading, Scanner
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]
+    """The JSON Schema of its arguments."""
+    strict: bool
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What one reply may do with tools."""
+
+    tools: Sequence[Tool]
+    required: bool
+    parallel: bool
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    signs: tuple[str, ...]
+    """A chat template that holds all of these uses this format."""
+    opener: str | None
+    """The marker before a call. Without one, a call is the JSON object that a reply begins with."""
+    read: Callable[[Scanner, ToolUse], Reading[None]]
+    """Emits what follows an opener. Raises Malformed."""
+    grammar: Callable[[Lark, ToolUse], str]
+    """Of what follows an opener."""
+    separator: str | None
+    """What stands between a call and the next opener. None if a reply has only one."""
+    other_markers: tuple[str, ...] = ()
+    """That `read` looks for, and that may be special tokens."""
+    id_length: int | None = None
+    """Set if the template insists on call ids of so many letters and digits."""

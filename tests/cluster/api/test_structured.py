@@ -1,0 +1,113 @@
+"""The grammars that requests come to, judged by what they let an engine write."""
+
+import threading
+
+import openai
+import pytest
+
+from shardline.cluster.api import grammar
+from tests.chat_checkpoints import TOOLS
+
+HELLO = [{"role": "user", "content": "Hello"}]
+NUMBER = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+
+
+def ask(api, name, body):
+    api.client.chat.completions.create(model=name, messages=HELLO, max_tokens=1, extra_body=body)
+    return api.served[name]
+
+
+@pytest.mark.parametrize(
+    ("body", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, ['{"b": [1]}', "{}"], ["[]", "{} and"]),
+        (schema_format(NUMBER), ['{"a":1}', '{\n  "a": 1\n}'], ["{}", '{"a":  1}', '{\n\n"a": 1}', '{"a": 1}\n']),
+        ({"structured_outputs": {"json": '{"type": "boolean"}'}}, ["true"], ["1"]),
+        ({"structured_outputs": {"regex": r"^\d{2}/[a-c]+$"}}, ["12/abc"], ["1/a", "12/"]),
+        ({"structured_outputs": {"choice": ["yes", 'a "b"\n', "聪"]}}, ["yes", 'a "b"\n', "聪"], ["ye", "no"]),
+        ({"structured_outputs": {"grammar": 'start: "a" rule_0\nrule_0: "b"+'}}, ["abb"], ["a"]),
+        ({"structured_outputs": {"grammar": 'root ::= "x" [0-9]+'}}, ["x12"], ["x"]),
+    ],
+)
+def test_a_constraint_allows_what_it_says_and_no_more(api, body, good, bad):
+    model = ask(api, "smol", body)
+    assert [text for text in good + bad if model.allows(text)] == good
+
+
+@pytest.mark.parametrize("name", ["hermes", "spelt"])
+def test_a_grammar_leaves_room_for_reasoning(api, name):
+    answer, thought = '{"a": 1}', "\nMaybe {a}?\n</think>\n\n"
+    replies = [answer, f"<think>{thought}{answer}", thought + answer, f"<think>{answer}", f"<think>{thought}No"]
+
+    def allowed(**variables):
+        model = ask(api, name, schema_format(NUMBER) | {"chat_template_kwargs": variables})
+        return list(filter(model.allows, replies))
+
+    assert allowed() == replies[:2]
+    assert allowed(enable_thinking=False) == [answer]
+    assert set(allowed(eager=True)) - {replies[1]} == {thought + answer}
+
+
+def test_with_tools_on_offer_the_reply_is_a_call_or_follows_the_schema(api):
+    model = ask(api, "hermes", schema_format(NUMBER) | {"tools": TOOLS})
+    assert model.allows('{"a": 1}') and model.allows('<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>')
+    assert not model.allows("Hello")
+
+
+def unique_tool(strict):
+    tool = {"type": "function", "function": {"name": "f", "parameters": UNIQUE, "strict": strict}}
+    return {"tools": [tool], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "words"),
+    [
+        (schema_format(UNIQUE), "response_format", "uniqueItems"),
+        (schema_format({"type": "text"}), "response_format", "Invalid type: text"),
+        (schema_format({"$ref": "#/$defs/gone"}), "response_format", "does not exist"),
+        (schema_format({"type": "integer", "minimum": 2, "maximum": 1}), "response_format", "Unsatisfiable"),
+        (schema_format({"description": "a" * 2**18}), "response_format", "the limit is 262,144"),
+        (schema_format({"x-guidance": {"lenient": True}}), "response_format", "x-guidance"),
+        (schema_format(UNIQUE) | {"tools": TOOLS}, "response_format", "uniqueItems"),
+        (unique_tool(strict=True), "tools", "uniqueItems"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
+        ({"structured_outputs": {"regex": "(a"}}, "structured_outputs", "unclosed group"),
+        ({"structured_outputs": {"grammar": "start: gone"}}, "structured_outputs", "gone"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs.json", "structured_outputs.json"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
+        (schema_format(NUMBER) | {"ignore_eos": True}, "ignore_eos", "end by themselves"),
+        (schema_format(NUMBER) | {"min_tokens": 1}, "min_tokens", "end by themselves"),
+        (schema_format(NUMBER) | {"stop_token_ids": [9]}, "stop_token_ids", "end by themselves"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_with_the_reason(api, body, param, words):
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(api, "hermes", body)
+    assert caught.value.param == param and words in caught.value.body["message"]
+
+
+def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(api):
+    model = ask(api, "hermes", unique_tool(strict=False))
+    assert model.allows('<tool_call>\n{"name": "f", "arguments": {"a": [1, 1]}}\n</tool_call>')
+
+
+def test_compiling_a_grammar_stalls_no_other_request(api, monkeypatch):
+    began, released, compile_grammar = threading.Event(), threading.Event(), grammar.reply_grammar
+
+    def slowly(*arguments):
+        began.set()
+        assert released.wait(30)
+        return compile_grammar(*arguments)
+
+    monkeypatch.setattr(grammar, "reply_grammar", slowly)
+    slow = api.send("/v1/chat/completions", {"model": "smol", "messages": HELLO, **schema_format(NUMBER)})
+    assert began.wait(30)
+    assert api.client.completions.create(model="smol", prompt="Hi", timeout=10).choices[0].text
+    released.set()
+    assert slow.getresponse().status == 200
+    slow.close()
