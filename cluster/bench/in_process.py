@@ -7,10 +7,15 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.bench.report import Report, Result
 from shardline.cluster.bench.workload import Workload
+from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError, ShardlineError
+from shardline.models.grammar import grammar_tokenizer
 from shardline.models.hub import open_checkpoint
+from shardline.models.replies.constraint import Constraint, reply_grammar
+from shardline.models.replies.outline import PLAIN
 from shardline.models.sharding import RankMapping
 from shardline.workers.rank import Rank
 from shardline.workers.requests import Output, Request, Sampling
@@ -22,12 +27,15 @@ def bench_in_process(
     settings: ReplicaSettings, workloads: Sequence[Workload], progress: Callable[[str], None]
 ) -> Report:
     """Start an engine of one rank, warm it up, and run the workloads on it in turn."""
-    config = open_checkpoint(settings.checkpoint, settings.revision).config
+    checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
+    config = checkpoint.config
     _check_lengths(workloads, settings.max_seq_len or config.max_positions)
+    for workload in workloads:
+        _grammar_and_stops(checkpoint, workload)  # A bad schema is refused before the weights are loaded.
     began = time.perf_counter()
     rank = Rank(settings, RankMapping(settings.layout, 0), Site(), progress)
     try:
-        driver = Driver(rank, config.vocab_size)
+        driver = Driver(rank, checkpoint)
         startup_seconds = time.perf_counter() - began
         _check_lengths(workloads, rank.report.max_seq_len)
         driver.run(workloads[0].warm_up())
@@ -43,8 +51,8 @@ def bench_in_process(
 class Driver:
     """Starts a rank and runs workloads on it, one at a time."""
 
-    def __init__(self, rank: Rank, vocab_size: int) -> None:
-        self._rank, self._vocab_size = rank, vocab_size
+    def __init__(self, rank: Rank, checkpoint: Checkpoint) -> None:
+        self._rank, self._checkpoint = rank, checkpoint
         self._next_id = 0
         self._log: list[tuple[float, Output]] = []
         self._ended: SimpleQueue[int] = SimpleQueue()
@@ -65,7 +73,7 @@ class Driver:
         stamps, outputs = zip(*self._log, strict=True)
         for output in outputs:
             for ending in output.endings:
-                if ending.reason != "length":
+                if ending.reason not in ("length", "stop"):
                     raise ShardlineError(f"A request of {workload} failed: {ending.error or ending.reason}")
         owners = np.concatenate([output.request_ids for output in outputs]) - first_id
         arrivals = np.repeat(stamps, [len(output.request_ids) for output in outputs])
@@ -73,9 +81,12 @@ class Driver:
 
     def _make_requests(self, workload: Workload) -> list[Request]:
         requests = []
-        for prompt in workload.prompts(self._vocab_size):
-            sampling = Sampling(temperature=workload.temperature, top_p=workload.top_p, seed=secrets.randbits(64))
-            requests.append(Request(self._next_id, prompt, workload.output_tokens, sampling, frozenset()))
+        grammar, stops = _grammar_and_stops(self._checkpoint, workload)
+        for prompt in workload.prompts(self._checkpoint.config.vocab_size):
+            sampling = Sampling(
+                temperature=workload.temperature, top_p=workload.top_p, seed=secrets.randbits(64), grammar=grammar
+            )
+            requests.append(Request(self._next_id, prompt, workload.output_tokens, sampling, stops))
             self._next_id += 1
         return requests
 
@@ -84,6 +95,16 @@ class Driver:
         self._log.append((time.perf_counter(), output))
         if output.endings:
             self._ended.put(len(output.endings))
+
+
+def _grammar_and_stops(checkpoint: Checkpoint, workload: Workload) -> tuple[str | None, frozenset[int]]:
+    if workload.schema is None:
+        return None, frozenset()
+    stops = load_text_model(checkpoint).eos_token_ids
+    try:
+        return reply_grammar(grammar_tokenizer(checkpoint, stops), PLAIN, Constraint(json=workload.schema)), stops
+    except InputError as error:
+        raise InputError(f"--json-schema cannot be enforced: {error}") from None
 
 
 def _check_lengths(workloads: Sequence[Workload], max_seq_len: int) -> None:

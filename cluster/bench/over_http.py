@@ -48,15 +48,18 @@ async def bench_over_http(
 
 
 async def _run(session: aiohttp.ClientSession, root: str, model: str, workload: Workload) -> Result:
-    shared = {
+    shared: dict[str, Any] = {
         "model": model,
         "max_tokens": workload.output_tokens,
         "temperature": workload.temperature,
         "top_p": workload.top_p,
-        "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    if workload.schema is None:
+        shared["ignore_eos"] = True
+    else:
+        shared["response_format"] = {"type": "json_schema", "json_schema": {"name": "bench", "schema": workload.schema}}
     bodies = [orjson.dumps({**shared, "prompt": prompt}) for prompt in workload.prompts(COMMON_VOCABULARY).tolist()]
     sent = np.empty(len(bodies))
     reads: list[list[tuple[float, bytes]]] = [[] for _ in bodies]
@@ -81,7 +84,7 @@ async def _run(session: aiohttp.ClientSession, root: str, model: str, workload: 
 
     owners, arrivals, output_tokens = [], [], 0
     for i, stream in enumerate(reads):
-        usage = {}
+        usage: dict[str, int] = {}
         for stamp, event in _events(stream):
             if "error" in event:
                 raise ShardlineError(f"A request of {workload} failed: {event['error']}")

@@ -45,7 +45,8 @@ class Result:
         cls, workload: Workload, sent: Seconds, owners: NDArray[np.int64], arrivals: Seconds, output_tokens: int
     ) -> "Result":
         """Request `i` left at `sent[i]`. Something for request `owners[j]` came at `arrivals[j]`."""
-        if output_tokens != (expected := workload.requests * workload.output_tokens):
+        expected = workload.requests * workload.output_tokens
+        if not (expected if workload.schema is None else workload.requests) <= output_tokens <= expected:
             raise ShardlineError(
                 f"{workload} gave {output_tokens} tokens instead of {expected}, so its figures would mislead. "
                 "A server must honour ignore_eos and report usage."

@@ -1,12 +1,43 @@
 """What a benchmark asks for: requests of one shape, with random prompts and answers of a fixed length."""
 
+import json
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from shardline.models.errors import InputError
 from shardline.workers.requests import Ints
+
+# Strings are bounded so that even random weights keep moving through the structure, and no answer can end early.
+RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["engineer", "designer", "manager"]},
+    "active": {"type": "boolean"},
+    "skills": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 4},
+}
+BUILTIN_SCHEMA = {
+    "type": "array",
+    "minItems": 1000,
+    "items": {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False},
+}
+
+
+def read_schema(source: str) -> dict[str, Any]:
+    if source == "builtin":
+        return BUILTIN_SCHEMA
+    try:
+        schema = json.loads(Path(source).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--json-schema takes 'builtin' or a JSON file, and {source} cannot be read: {error}"
+        ) from None
+    if not isinstance(schema, dict):
+        raise InputError(f"--json-schema: {source} should hold a JSON object.")
+    return schema
 
 
 @dataclass(frozen=True)
@@ -18,6 +49,8 @@ class Workload:
     """The most requests under way at one time; by default all of them."""
     temperature: float = 0.0
     top_p: float = 1.0
+    schema: dict[str, Any] | None = None
+    """Answers follow this JSON Schema, and end early if they complete it."""
 
     @classmethod
     def parse(cls, text: str) -> "Workload":

@@ -28,6 +28,9 @@ def bench(
     top_p: Annotated[
         float | None, Option(help="Sample from this much probability, by default at temperature 1.")
     ] = None,
+    json_schema: Annotated[
+        str | None, Option(metavar="builtin|FILE", help="Make answers follow a JSON Schema. They may then end early.")
+    ] = None,
     random_weights: Annotated[bool, Option("--random-weights", help="Make weights from config.json alone.")] = False,
     device: Annotated[str | None, Option(help="auto, cuda or cpu.")] = None,
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, Option(help="What to compute in.")] = None,
@@ -40,7 +43,7 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure output tokens per second, time to first token and the time between tokens."""
-    workloads = _workloads(workload or [DEFAULT_WORKLOAD], concurrency, temperature, top_p)
+    workloads = _workloads(workload or [DEFAULT_WORKLOAD], concurrency, temperature, top_p, json_schema)
     if target is not None and url is None:
         from shardline.cluster.bench.in_process import bench_in_process
 
@@ -78,9 +81,9 @@ def bench(
 
 
 def _workloads(
-    texts: list[str], concurrency: int | None, temperature: float | None, top_p: float | None
+    texts: list[str], concurrency: int | None, temperature: float | None, top_p: float | None, json_schema: str | None
 ) -> "list[Workload]":
-    from shardline.cluster.bench.workload import Workload
+    from shardline.cluster.bench.workload import Workload, read_schema
 
     if temperature is None:
         temperature = 0.0 if top_p is None else 1.0
@@ -88,8 +91,11 @@ def _workloads(
         raise InputError(f"--temperature must be from 0 to 2, and is {temperature}.")
     if top_p is not None and not 0 < top_p <= 1:
         raise InputError(f"--top-p must be above 0 and at most 1, and is {top_p}.")
+    schema = None if json_schema is None else read_schema(json_schema)
     return [
-        replace(Workload.parse(text), concurrency=concurrency, temperature=temperature, top_p=top_p or 1.0)
+        replace(
+            Workload.parse(text), concurrency=concurrency, temperature=temperature, top_p=top_p or 1.0, schema=schema
+        )
         for text in texts
     ]
 

@@ -15,7 +15,7 @@ from shardline.models.errors import InputError, ShardlineError
 from shardline.workers.rank import Rank
 from shardline.workers.settings import ReplicaSettings
 from tests.scripted_server import KEY, ScriptedModel, serving
-from tests.text_checkpoints import CONFIG, write_files
+from tests.text_checkpoints import CONFIG, write_files, write_sentencepiece
 
 
 def run(*arguments):
@@ -49,6 +49,23 @@ def test_statistics_keep_interleaved_requests_apart():
     assert (result.seconds, result.output_tokens_per_second) == (10, 0.6)
     assert result.ttft_ms.p50 == 2000  # Of 3 s and 1 s.
     assert (result.inter_token_ms.p50, result.inter_token_ms.p90) == (2000, pytest.approx(4800))  # Of 2, 2, 2 and 6 s.
+
+
+def test_a_json_schema_is_followed_in_process_and_may_end_answers_early(tmp_path):
+    folder = write_sentencepiece(tmp_path).folder
+    (tmp_path / "schema.json").write_text('{"type": "boolean"}')
+    flags = ["--random-weights", "--device", "cpu", "--workload", "3x8/20", "--json", "--json-schema"]
+    assert json.loads(run(folder, *flags, "builtin"))["results"][0]["output_tokens"] == 60
+    assert json.loads(run(folder, *flags, tmp_path / "schema.json"))["results"][0]["output_tokens"] <= 3 * 6
+    with pytest.raises(InputError, match="'builtin' or a JSON file"):
+        run(folder, *flags, tmp_path / "missing.json")
+
+
+def test_a_json_schema_is_sent_to_a_server(smol):
+    model = ScriptedModel("smol", smol)
+    with serving([model], Limits()) as server:
+        run("--url", server.url, "--api-key", KEY, "--workload", "2x8/4", "--json-schema", "builtin")
+    assert all("minItems" in prompt.sampling.grammar for prompt in model.prompts) and len(model.prompts) == 4
 
 
 def test_workloads_run_in_turn_on_one_engine(tiny):
