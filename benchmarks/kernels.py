@@ -13,9 +13,11 @@ from shardline.models.checkpoint import Checkpoint
 from shardline.models.sharding import Layout, Shard
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
 from shardline.workers.cuda.driver import Gpu, Kernel, Stream
+from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels
 from shardline.workers.plan import Admission, StepPlan, runs
 from shardline.workers.requests import Sampling
+from shardline.workers.settings import ReplicaSettings
 
 CONFIG = Checkpoint(Path(__file__).with_name("llama-3.1-8b")).config
 BLOCK_SIZE, MAX_TOKENS, SLOTS, NUM_BLOCKS = 16, 8192, 1024, 1 << 15
@@ -30,9 +32,10 @@ class Bench:
         self.stream = Stream(self.gpu)
         shard = Shard.of(CONFIG, Layout().ranks()[0])
         cubins = compile_kernels(shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
-        self.kernels = StepKernels(self.stream, cubins, shard, MAX_TOKENS, SLOTS, CONFIG.max_positions // BLOCK_SIZE)
+        settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS)
+        self.kernels = StepKernels(self.stream, cubins, shard, settings)
         self._fill = Kernel(self.gpu, cubins["rows"], "fill_random", 256)
-        self._patches = self.gpu.pinned(1 << 18, np.uint64)
+        self._step = GpuStep(self.stream, self.kernels)
         self._caches = [self._random(NUM_BLOCKS * BLOCK_SIZE * KV_BYTES_PER_TOKEN // 2, 1.0) for _ in range(LAYERS)]
         self._qkv = self._random(MAX_TOKENS * (CONFIG.num_heads + 2 * CONFIG.num_kv_heads) * CONFIG.head_size, 1.0)
         self._output = self._random(MAX_TOKENS * CONFIG.num_heads * CONFIG.head_size, 1.0)
@@ -67,10 +70,7 @@ class Bench:
             admissions=tuple(Admission(slot, sampling, slots[:0], 0) for slot in range(requests)),
             new_blocks=np.stack([np.repeat(slots, each), runs(0 * each, each), blocks], axis=1),
         )
-        record = np.zeros(1, self.kernels.layout.dtype)
-        self.kernels.layout.write(plan, record)
-        self.gpu.write(self.kernels.inputs, record)
-        self.kernels.state.update(plan, self._patches)
+        self._step.send_inputs(plan)
 
     def _time(self, launch: Callable[[int], None]) -> float:
         def all_layers() -> None:

@@ -6,6 +6,7 @@ import typer
 
 from shardline.cluster.commands.bench import bench
 from shardline.cluster.commands.plan import plan
+from shardline.cluster.commands.precheck import precheck
 from shardline.cluster.commands.serve import serve
 from shardline.models.errors import InputError, ShardlineError
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, plan, bench):
+for command in (serve, plan, precheck, bench):
     app.command()(command)
 
 

@@ -98,7 +98,8 @@ class RawConfig:
     def rope(self, default_theta: float) -> Rope:
         """Read either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
         theta = self.positive("rope_theta", float, default_theta)
-        raw = RawConfig({**self.section("rope_parameters"), **self.section("rope_scaling")})
+        theta = RawConfig(self.section("rope_parameters")).positive("rope_theta", float, theta)
+        raw = RawConfig(self.section("rope_scaling") or self.section("rope_parameters"))
         theta = raw.positive("rope_theta", float, theta)
         if raw.get("partial_rotary_factor", float, self.get("partial_rotary_factor", float, 1.0)) != 1.0:
             raise InputError("config.json: a partial_rotary_factor other than 1 is not supported.")

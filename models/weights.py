@@ -1,5 +1,7 @@
 """Reads a rank's slices from memory-mapped safetensors files."""
 
+from hashlib import blake2b
+
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
@@ -37,10 +39,10 @@ class WeightReader:
     """Checks, when made, that the files hold what the config describes: nothing missing, misshapen or left over."""
 
     def __init__(self, checkpoint: Checkpoint, decoder: Decoder) -> None:
-        self._shard = decoder.shard
+        self._shard, self._names = decoder.shard, tensor_names(decoder)
         self._paths: dict[str, str] = {}
         found: dict[str, tuple[str, tuple[int, ...]]] = {}
-        for name in weight_files(checkpoint, tensor_names(decoder)):
+        for name in weight_files(checkpoint, self._names):
             path = checkpoint.folder / name
             if not path.is_file():
                 raise InputError(
@@ -70,6 +72,20 @@ class WeightReader:
                 result[row : row + len(own)] = own
             row += self._shard.width(source.axes[0])
         return result
+
+    def digests(self) -> dict[str, str]:
+        """Of each tensor's header and a few of its bytes. They are the same whichever slice the rank holds."""
+        digests = {}
+        for path in {self._paths[name] for name in self._names}:
+            with safe_open(path, "numpy") as file:
+                for name in self._names.intersection(file.keys()):
+                    stored = file.get_slice(name)
+                    shape = stored.get_shape()
+                    digest = blake2b(repr((stored.get_dtype(), shape)).encode(), digest_size=8)
+                    for row in (0, shape[0] // 3, 2 * shape[0] // 3, shape[0] - 1):
+                        digest.update(stored[row : row + 1].tobytes())
+                    digests[name] = digest.hexdigest()
+        return dict(sorted(digests.items()))
 
 
 def _read_index(checkpoint: Checkpoint) -> dict[str, str]:

@@ -7,7 +7,7 @@ import numpy as np
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER_TOKENS = 24
 # BLAS rounds differently from batch to batch, by about 1e-4, so a closer race could go either way.
-SAFE_MARGIN = 0.02
+SAFE_MARGIN = 0.005
 QUESTIONS = [
     "What is the capital of France?",
     "List the days of the week, then the months of the year.",

@@ -1,17 +1,15 @@
-"""Drives replicas without Ray: one rank in this process, or any layout in processes of their own."""
+"""Drives a rank in this process, without Ray."""
 
 import itertools
-import multiprocessing
-import traceback
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Queue
 
 import numpy as np
 
 from shardline.workers.rank import Rank
-from shardline.workers.rendezvous import Rendezvous
-from shardline.workers.requests import Ending, Request, Sampling
-from shardline.workers.settings import RankReport
+from shardline.workers.requests import CacheHit, Ending, Request, Sampling
 from shardline.workers.site import Site
 
 DEADLINE = 240
@@ -27,6 +25,8 @@ def request(token_ids, max_tokens, stop_token_ids=(), num_generated=0, **samplin
 class Answer:
     token_ids: list = field(default_factory=list)
     ending: Ending | None = None
+    num_cached_tokens: int = 0
+    logprobs: dict = field(default_factory=dict)
 
 
 class Driver:
@@ -34,7 +34,7 @@ class Driver:
 
     def __init__(self, settings, rank=0, site=None):
         self.rank = Rank(settings, settings.layout.ranks()[rank], site or Site(), lambda line: None)
-        self.outputs = Queue()
+        self.outputs, self._answers = Queue(), defaultdict(Answer)
         self.rank.start(self.outputs.put)
 
     def __enter__(self):
@@ -44,82 +44,52 @@ class Driver:
         self.rank.close()
 
     def ask(self, requests):
-        self.rank.submit(requests)
+        self.submit(requests)
         return self.collect(requests)
 
+    def submit(self, requests):
+        self.rank.submit(requests)
+
+    def cancel(self, requests):
+        self.rank.cancel([each.id for each in requests])
+
     def collect(self, requests):
-        answers = {each.id: Answer() for each in requests}
-        unended = len(answers)
-        while unended:
-            output = self.outputs.get(timeout=DEADLINE)
-            for request_id, token in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
-                answers[request_id].token_ids.append(token)
-            for ending in output.endings:
-                answers[ending.request_id].ending = ending
-                unended -= 1
-        return list(answers.values())
+        """Wait until each has ended or, if it has a lease, has its token."""
+        answers = [self._answers[each.id] for each in requests]
+        while not all(
+            a.ending or (r.lease is not None and a.token_ids) for r, a in zip(requests, answers, strict=True)
+        ):
+            self._take(self.outputs.get(timeout=DEADLINE))
+        return answers
+
+    def _take(self, output):
+        for request_id, token in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
+            self._answers[request_id].token_ids.append(token)
+        for detail in output.details:
+            if isinstance(detail, CacheHit):
+                self._answers[detail.request_id].num_cached_tokens = detail.num_tokens
+            else:
+                self._answers[detail.request_id].logprobs[detail.position] = detail
+        for ending in output.endings:
+            assert self._answers[ending.request_id].ending is None
+            self._answers[ending.request_id].ending = ending
 
     def record_logits(self):
         """From now on, keep the logits behind each sampled token, by (its request's seed, its position)."""
-        runner, recorded, seeds = self.rank.runner, {}, {}
-        launch = runner.launch
+        runner, seeds = self.rank.runner, {}
+        self.recorded = recorded = {}
+        sample = partial(type(runner).sample, runner)
 
-        def launch_and_record(plan):
+        def sample_and_record(plan, masks):
             seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
-            step = launch(plan)
+            step = sample(plan, masks)
             if len(plan.sampled):
-                for entry, row in zip(plan.sampled, runner.logits(len(plan.sampled)), strict=True):
+                for entry, row in zip(plan.sampled, runner.logits(len(plan.head_rows)), strict=False):
                     recorded[seeds[plan.slots[entry]], int(plan.ends[entry])] = row.copy()
             return step
 
-        runner.launch = launch_and_record
+        runner.sample = sample_and_record
         return recorded
-
-
-@dataclass
-class Run:
-    answers: list[Answer]
-    logits: dict
-    reports: list[RankReport]
-
-
-def run_replica(settings, requests, num_gpus=1, record_logits=False):
-    """Start every rank of `settings.layout`, answer the requests, and shut down."""
-    layout, context = settings.layout, multiprocessing.get_context("spawn")
-    nodes = ("local",) * layout.size
-    address = Rendezvous("127.0.0.1", nodes).address if layout.size > 1 else None
-    results, started = context.Queue(), context.Barrier(layout.size)
-    sites = [Site(nodes, address, rank % num_gpus, layout.size > num_gpus) for rank in range(layout.size)]
-    processes = [
-        context.Process(target=_run_rank, args=(settings, rank, site, requests, record_logits, started, results))
-        for rank, site in enumerate(sites)
-    ]
-    try:
-        for process in processes:
-            process.start()
-        by_rank = {}
-        while len(by_rank) < layout.size:
-            rank, result = results.get(timeout=DEADLINE)
-            assert not isinstance(result, str), f"Rank {rank} failed: {result}"
-            by_rank[rank] = result
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-    return Run(by_rank[0][0], by_rank[layout.size - 1][1], [by_rank[rank][2] for rank in range(layout.size)])
-
-
-def _run_rank(settings, rank, site, requests, record_logits, started, results):
-    try:
-        driver = Driver(settings, rank, site)
-        logits = driver.record_logits() if record_logits and rank == settings.layout.size - 1 else {}
-        started.wait(DEADLINE)
-        answers = driver.ask(requests) if rank == 0 else driver.rank.wait(DEADLINE)
-        driver.rank.close()
-        results.put((rank, driver.rank.failure or (answers, logits, driver.rank.report)))
-    except Exception:
-        results.put((rank, traceback.format_exc()))
-    multiprocessing.parent_process().join()  # A rank that exits would take the others' connections with it.
 
 
 def logits_behind(recorded, asked, answer):

@@ -128,9 +128,12 @@ class Server:
         [pid] = [c.pid for c in psutil.net_connections("tcp") if c.raddr == client_end and c.laddr.port == self.port]
         return pid
 
+    def model(self, name):
+        """As /cluster shows it."""
+        return next(entry for entry in self.fetch("/cluster")[1]["models"] if entry["name"] == name)
+
     def replicas(self, model):
-        """As /cluster shows them."""
-        return next(entry["replicas"] for entry in self.fetch("/cluster")[1]["models"] if entry["name"] == model)
+        return self.model(model)["replicas"]
 
 
 @contextmanager

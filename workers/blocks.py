@@ -25,6 +25,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._loans: dict[str, list[int]] = {}
 
     @property
     def num_free(self) -> int:
@@ -66,6 +67,15 @@ class BlockPool:
         """Offer a full, computed block to later requests. The first block with a given content keeps the entry."""
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
+
+    def lend(self, borrower: str, most: int) -> list[int]:
+        """Up to half of the free blocks, for a use outside of any request."""
+        blocks = [self.allocate() for _ in range(min(most, -(-self.num_free // 2)))]
+        self._loans.setdefault(borrower, []).extend(blocks)
+        return blocks
+
+    def take_back(self, borrower: str) -> None:
+        self.release(self._loans.pop(borrower, []))
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first, so that a prefix is evicted from its end and what remains can still be matched.

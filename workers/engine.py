@@ -1,76 +1,149 @@
-"""Rank 0's loop: take in requests, schedule a step, launch it, retire the oldest."""
+"""Rank 0's loop: read the inbox, schedule a step, launch it, retire the oldest."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
-from shardline.workers.pipeline import Pipeline
+from shardline.workers.constraints import Grammar
+from shardline.workers.handoff import Pull
+from shardline.workers.pipeline import Errand, Pipeline
+from shardline.workers.plan import StepPlan
 from shardline.workers.requests import Ending, Output, Request
 from shardline.workers.scheduler import Scheduler
+from shardline.workers.transfer.transceiver import Transceiver
 
-
-@dataclass(frozen=True)
-class Mail:
-    requests: Sequence[Request] = ()
-    cancelled_ids: Sequence[int] = ()
-    is_last: bool = False
+Result = TypeVar("Result")
+GRAMMAR_COMPILERS = 2
 
 
 class Engine:
-    """`run` owns the scheduler and the pipeline. Other threads reach it through the inbox, and read `load`."""
+    """`run` owns the scheduler and the pipeline. The other public methods are for other threads, and never block."""
 
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
-        self._scheduler, self._pipeline = scheduler, pipeline
-        self._inbox: SimpleQueue[Mail] = SimpleQueue()
+    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, compile_grammar: Callable[[Request], Grammar]) -> None:
+        self._scheduler, self._pipeline, self._compile_grammar = scheduler, pipeline, compile_grammar
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._compilers = ThreadPoolExecutor(GRAMMAR_COMPILERS, "grammar")
+        self._compiling: dict[int, Future[Grammar]] = {}
+        self._endings: list[Ending | None] = []
         self._busy_since: float | None = None
+        self._failure: str | None = None
         self._is_stopping = False
         self.load = scheduler.load()
+        self.leases = scheduler.slots.leases
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(Mail(requests=requests))
+        self._inbox.put(lambda: self._endings.extend(map(self._add, requests)))
 
     def cancel(self, request_ids: Iterable[int]) -> None:
-        self._inbox.put(Mail(cancelled_ids=list(request_ids)))
+        listed = list(request_ids)
+        self._inbox.put(lambda: self._endings.extend(map(self._cancel, listed)))
+
+    def finish_pull(self, pull: Pull, has_arrived: bool) -> None:
+        self._inbox.put(partial(self._scheduler.finish_pull, pull, has_arrived))
+
+    def ask_scheduler(self, question: Callable[[Scheduler], Result]) -> Future[Result]:
+        answer: Future[Result] = Future()
+        self._inbox.put(lambda: answer.set_result(question(self._scheduler)))
+        return answer
+
+    def run_on_all_ranks(self, errand: Errand, own: Transceiver) -> None:
+        def run() -> None:
+            if self._failure is None:
+                self._pipeline.send_errand(errand)
+                errand(own)
+
+        self._inbox.put(run)
 
     def stop(self) -> None:
-        self._inbox.put(Mail(is_last=True))
+        self._inbox.put(partial(setattr, self, "_is_stopping", True))
 
     def stalled_seconds(self) -> float:
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def run(self, deliver: Callable[[Output], None]) -> None:
+    def run(self, deliver: Callable[[Output], None], pull: Callable[[list[Pull]], None]) -> None:
+        self._deliver = deliver
+        is_idle = False
         while not self._is_stopping:
-            if not self._scheduler.has_work:
-                self._busy_since = None
-                self._publish(self._open(self._inbox.get()), deliver)
-            self._busy_since = time.monotonic()
-            while not self._inbox.empty():
-                self._publish(self._open(self._inbox.get()), deliver)
+            self._read_inbox(wait=is_idle)
             plan = self._scheduler.schedule()
+            if pulls := self._scheduler.slots.take_pulls():
+                pull(pulls)
+            self.load = self._scheduler.load()
+            is_idle = plan is None and not self._pipeline
             if plan is not None:
-                self._pipeline.launch(plan)
+                self._launch(plan)
             if self._pipeline.is_full or (plan is None and self._pipeline):
-                self._publish(self._scheduler.retire(*self._pipeline.finish_oldest()), deliver)
+                self._retire_oldest()
         self._pipeline.dismiss_followers()
-        deliver(Output.of_endings(*(Ending(id_, "cancelled") for id_ in self._scheduler.request_ids())))
+        self._compilers.shutdown(wait=False, cancel_futures=True)
+        deliver(Output.of_endings(*(Ending(request_id, "cancelled") for request_id in self._request_ids())))
 
-    def refuse_all(self, error: str, deliver: Callable[[Output], None]) -> None:
+    def refuse_all(self, failure: str) -> None:
         """After `run` has failed: end every request with the error, those still to come too."""
-        request_ids = self._scheduler.request_ids()
-        while True:
-            deliver(Output.of_endings(*(Ending(id_, "error", error=error) for id_ in request_ids)))
-            if self._is_stopping or (mail := self._inbox.get()).is_last:
-                return
-            request_ids = [request.id for request in mail.requests]
+        self._failure = failure
+        self._endings += [Ending(request_id, "error", error=failure) for request_id in self._request_ids()]
+        self._compiling.clear()
+        self._read_inbox(wait=False)
+        while not self._is_stopping:
+            self._read_inbox(wait=True)
 
-    def _open(self, mail: Mail) -> Output:
-        self._is_stopping |= mail.is_last
-        endings = [*map(self._scheduler.add, mail.requests), *map(self._scheduler.cancel, mail.cancelled_ids)]
-        return Output.of_endings(*filter(None, endings))
+    def _launch(self, plan: StepPlan) -> None:
+        self._pipeline.forward(plan)
+        if not len(plan.masked):
+            return self._pipeline.sample(plan, None)
+        # A mask follows from the token before it, so it is made while the forward pass runs. With several stages,
+        # a request is scheduled only once that token is in.
+        while self._pipeline.is_single_stage and self._pipeline:
+            self._retire_oldest()
+        return self._pipeline.sample(plan, self._scheduler.masks(plan))
 
-    def _publish(self, output: Output, deliver: Callable[[Output], None]) -> None:
+    def _retire_oldest(self) -> None:
+        self._publish(self._scheduler.retire(*self._pipeline.finish_oldest()))
+
+    def _read_inbox(self, wait: bool) -> None:
+        if wait:
+            self._busy_since = None
+            self._inbox.get()()
+        self._busy_since = time.monotonic()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        if endings := [ending for ending in self._endings if ending]:
+            self._publish(Output.of_endings(*endings))
+        self._endings.clear()
+
+    def _publish(self, output: Output) -> None:
         self.load = self._scheduler.load()  # First, so that whoever hears of an ending sees its blocks gone.
-        if len(output.token_ids) or output.endings:
-            deliver(output)
+        if len(output.token_ids) or output.endings or output.details:
+            self._deliver(output)
+
+    def _add(self, request: Request) -> Ending | None:
+        if self._failure is not None:
+            return Ending(request.id, "error", error=self._failure)
+        if request.sampling.grammar is None:
+            return self._scheduler.add(request)
+        self._compiling[request.id] = compiling = self._compilers.submit(self._compile_grammar, request)
+        compiling.add_done_callback(lambda _: self._inbox.put(partial(self._add_compiled, request)))
+        return None
+
+    def _add_compiled(self, request: Request) -> None:
+        if compiled := self._compiling.pop(request.id, None):
+            error = compiled.exception()
+            ending = (
+                Ending(request.id, "error", error=str(error))
+                if error
+                else self._scheduler.add(request, compiled.result())
+            )
+            self._endings.append(ending)
+
+    def _cancel(self, request_id: int) -> Ending | None:
+        if compiling := self._compiling.pop(request_id, None):
+            compiling.cancel()
+            return Ending(request_id, "cancelled")
+        return None if self._failure else self._scheduler.cancel(request_id)
+
+    def _request_ids(self) -> list[int]:
+        return [*self._scheduler.request_ids(), *self._compiling]

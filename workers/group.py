@@ -9,12 +9,11 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from shardline.models.sharding import RankMapping
 from shardline.workers import rendezvous
-from shardline.workers.site import Site
+from shardline.workers.site import Site, interface_of
 
 Floats = NDArray[np.float32]
 Value = TypeVar("Value")
@@ -24,6 +23,7 @@ class Channel(IntEnum):
     PLAN = 1
     RESULT = 2
     HIDDEN = 3
+    MASKS = 4
 
 
 def wait_until(is_ready: Callable[[], object]) -> None:
@@ -42,16 +42,13 @@ class Group:
 
     def __init__(self, mapping: RankMapping, site: Site) -> None:
         self.mapping = mapping
-        self.interface = "lo"
-        """The network interface that leads to the other ranks."""
         self._sending: deque[Any] = deque()
         if site.rendezvous is None:
             return
         self._pmi = rendezvous.join(site.rendezvous, mapping.rank)
-        if len(set(site.nodes)) > 1:
-            self.interface = _interface_of(self._pmi.getsockname()[0])
+        interface = interface_of(self._pmi.getsockname()[0]) if len(set(site.nodes)) > 1 else "lo"
         os.environ.update(PMI_FD=str(self._pmi.fileno()), PMI_RANK=str(mapping.rank), PMI_SIZE=str(mapping.layout.size))
-        for name, value in (("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", self.interface)):
+        for name, value in (("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", interface)):
             os.environ.setdefault(name, value)
         import mpi4py
 
@@ -114,7 +111,3 @@ class Group:
         x = np.empty(shape, np.float32)
         wait_until(self._world.Irecv(x, self.mapping.rank - self.mapping.layout.tp, Channel.HIDDEN).Test)
         return x
-
-
-def _interface_of(address: str) -> str:
-    return next(name for name, owned in psutil.net_if_addrs().items() if any(a.address == address for a in owned))

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError, ShardlineError
@@ -10,6 +11,7 @@ from shardline.models.hub import fetch_weights, open_checkpoint
 from shardline.models.sharding import RankMapping, Shard
 from shardline.models.weights import WeightReader, tensor_names
 from shardline.workers.blocks import BlockPool
+from shardline.workers.constraints import Grammar
 from shardline.workers.engine import Engine
 from shardline.workers.group import Group
 from shardline.workers.pipeline import Pipeline, follow
@@ -19,6 +21,9 @@ from shardline.workers.scheduler import Scheduler
 from shardline.workers.settings import RankReport, ReplicaSettings
 from shardline.workers.site import Site
 from shardline.workers.slots import Slots
+from shardline.workers.transfer.pulling import PullingTransceiver
+from shardline.workers.transfer.transceiver import Transceiver
+from shardline.workers.weightless import WeightlessRunner
 
 logger = logging.getLogger(__name__)
 CLOSE_SECONDS = 10.0
@@ -31,9 +36,17 @@ class Rank:
         self, settings: ReplicaSettings, mapping: RankMapping, site: Site, progress: Callable[[str], None]
     ) -> None:
         self._group = Group(mapping, site)
-        config = open_checkpoint(settings.checkpoint, settings.revision).config
+        checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
+        config = checkpoint.config
         decoder = Decoder(Shard.of(config, mapping))
-        self.runner = _load(settings, decoder, self._group, site, progress)
+        reader = None
+        if not settings.random_weights:
+            reader = WeightReader(
+                fetch_weights(settings.checkpoint, settings.revision, tensor_names(decoder), progress), decoder
+            )
+        # Now, so that they describe what is loaded even if the files are replaced later.
+        digests = reader.digests() if reader and settings.transfers_kv else {}
+        self.runner = _make_runner(settings, decoder, reader, self._group, site, progress)
         try:
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
             kv_tokens = min(self._group.gather(self.runner.kv_tokens_that_fit()))
@@ -53,12 +66,14 @@ class Rank:
         self.failure: str | None = None
         self._thread: threading.Thread | None = None
         self._engine: Engine | None = None
+        self.transceiver = Transceiver(self.runner.pool, digests)
         if mapping.rank == 0:
             slots = Slots(
                 settings.num_slots, max_seq_len, BlockPool(num_blocks), settings.block_size, settings.prefix_cache
             )
             scheduler = Scheduler(slots, buckets, config.vocab_size, mapping.layout.pp)
-            self._engine = Engine(scheduler, Pipeline(self.runner, self._group))
+            self._engine = Engine(scheduler, Pipeline(self.runner, self._group), partial(Grammar, checkpoint))
+            self.transceiver = PullingTransceiver(self.runner.pool, digests, self._engine)
 
     def start(self, deliver: Callable[[Output], None]) -> None:
         """On rank 0, `deliver` is called from the rank's thread, and holds up the next step while it runs."""
@@ -86,6 +101,7 @@ class Rank:
     def close(self) -> None:
         if self._engine is not None:
             self._engine.stop()
+        self.transceiver.disconnect()
         if self.wait(CLOSE_SECONDS):  # A loop that waits for a dead peer keeps its memory until the process ends.
             self.runner.close()
 
@@ -97,15 +113,15 @@ class Rank:
 
     def _run(self, deliver: Callable[[Output], None]) -> None:
         try:
-            if self._engine is None:
-                follow(self.runner, self._group)
+            if isinstance(self.transceiver, PullingTransceiver):
+                self._leader.run(deliver, self.transceiver.pull)
             else:
-                self._engine.run(deliver)
+                follow(self.runner, self._group, self.transceiver)
         except Exception as error:
             logger.exception("Rank %d failed", self._group.mapping.rank)
             self.failure = f"{type(error).__name__}: {error}"
             if self._engine is not None:
-                self._engine.refuse_all(self.failure, deliver)
+                self._engine.refuse_all(self.failure)
 
 
 def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: int) -> tuple[int, int]:
@@ -128,13 +144,16 @@ def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: i
     return num_blocks, min(context, capacity)
 
 
-def _load(
-    settings: ReplicaSettings, decoder: Decoder, group: Group, site: Site, progress: Callable[[str], None]
+def _make_runner(
+    settings: ReplicaSettings,
+    decoder: Decoder,
+    reader: WeightReader | None,
+    group: Group,
+    site: Site,
+    progress: Callable[[str], None],
 ) -> Runner:
-    reader = None
-    if not settings.random_weights:
-        checkpoint = fetch_weights(settings.checkpoint, settings.revision, tensor_names(decoder), progress)
-        reader = WeightReader(checkpoint, decoder)
+    if not settings.loads_weights:
+        return WeightlessRunner(settings, decoder.shard, group, site)
     if settings.device == "cpu":
         from shardline.workers.cpu.runner import CpuRunner
 

@@ -42,8 +42,18 @@ class Sampling:
         return self.temperature < 1e-5  # Dividing by less would overflow, and changes no draw.
 
     @property
+    def adjusts_logits(self) -> bool:
+        return self.has_penalties or bool(self.logit_bias)
+
+    @property
     def has_penalties(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class KvSource:
+    replica: str
+    lease: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +68,44 @@ class Request:
     stop_token_ids: frozenset[int]
     """Generating one of these ends the request. That token is still delivered."""
     num_generated: int = 0
+    lease: int | None = None
+    """On a prefill replica: generate one token, then hold the blocks under this number until cancelled."""
+    source: KvSource | None = None
+    """On a decode replica: where the KV of all tokens but the last is held."""
 
     @property
     def prompt_length(self) -> int:
         return len(self.token_ids) - self.num_generated
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.prompt_logprobs and self.sampling.num_logprobs is not None and not self.num_generated
+
+    def early_ending(self, vocab_size: int, max_seq_len: int) -> "Ending | None":
+        """If there is nothing to generate, or if running the request would harm the engine."""
+        tokens, sampling = self.token_ids, self.sampling
+        if self.prompt_length < 1:
+            return Ending(self.id, "error", error="The prompt is empty.")
+        named = [tokens.min(), tokens.max(), *self.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
+        if min(named) < 0 or max(named) >= vocab_size:
+            return Ending(self.id, "error", error=f"Token ids must be from 0 to {vocab_size - 1}.")
+        if not 0 <= sampling.seed < 2**64 or not 0 <= (sampling.num_logprobs or 0) <= MAX_LOGPROBS:
+            return Ending(self.id, "error", error="The seed or the number of logprobs is out of range.")
+        if self.prompt_length >= max_seq_len:
+            return Ending(self.id, "error", error=f"The prompt leaves no room in a context of {max_seq_len} tokens.")
+        if self.num_generated and tokens[-1] in self.stop_token_ids:
+            return Ending(self.id, "stop")
+        if self.num_generated >= self.max_tokens or len(tokens) >= max_seq_len:
+            return Ending(self.id, "length")
+        return None
+
+
+@dataclass(frozen=True)
+class CacheHit:
+    """How many of a prompt's tokens came from the prefix cache. It is reported no later than the first token."""
+
+    request_id: int
+    num_tokens: int
 
 
 @dataclass(frozen=True)
@@ -82,8 +126,6 @@ class Ending:
 
     request_id: int
     reason: FinishReason
-    num_cached_tokens: int = 0
-    """Prompt tokens that came from the prefix cache."""
     error: str = ""
 
 
@@ -94,6 +136,8 @@ class Output:
     request_ids: NDArray[np.int64]
     token_ids: Ints
     endings: tuple[Ending, ...]
+    details: tuple[CacheHit | Logprobs, ...] = ()
+    """A prompt's logprobs come again if it is preempted before its first token."""
 
     @classmethod
     def of_endings(cls, *endings: Ending) -> "Output":
@@ -102,12 +146,15 @@ class Output:
 
 @dataclass(frozen=True)
 class Load:
-    """How busy an engine is. The last three fields count from its start."""
+    """How busy an engine is. The fields after `blocks_in_use` count from its start."""
 
-    running: int
-    waiting: int
-    blocks_in_use: int
+    running: int = 0
+    waiting: int = 0
+    blocks_in_use: int = 0
     """Leaves out blocks that are only cached."""
-    prompt_tokens: int
-    cached_prompt_tokens: int
-    preemptions: int
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    preemptions: int = 0
+    transfers_completed: int = 0
+    transfers_failed: int = 0

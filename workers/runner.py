@@ -3,9 +3,10 @@
 from typing import Protocol
 
 from shardline.workers.buckets import Buckets
+from shardline.workers.constraints import Masks
 from shardline.workers.group import Floats
-from shardline.workers.plan import StepPlan
-from shardline.workers.requests import Ints
+from shardline.workers.plan import StepPlan, StepResult
+from shardline.workers.transfer.transport import KvPool
 
 
 class Step(Protocol):
@@ -13,8 +14,8 @@ class Step(Protocol):
 
     def is_done(self) -> bool: ...
 
-    def result(self) -> Ints:
-        """Wait for the step. On the last stage, one id for each of `plan.sampled`."""
+    def result(self) -> StepResult:
+        """Waits for the step."""
 
 
 class Runner(Protocol):
@@ -30,6 +31,10 @@ class Runner(Protocol):
     def steps_in_flight(self) -> int:
         """How many steps the engine should launch before it waits for the oldest."""
 
+    @property
+    def pool(self) -> KvPool:
+        """Once the cache is open."""
+
     def kv_tokens_that_fit(self) -> int: ...
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
@@ -38,7 +43,11 @@ class Runner(Protocol):
     def time_all_reduce(self) -> float:
         """Check that the backend's collectives sum over all ranks, and return the seconds one takes. Collective."""
 
-    def launch(self, plan: StepPlan) -> Step: ...
+    def forward(self, plan: StepPlan) -> None:
+        """Launch the first half of a step. `sample` follows before the next."""
+
+    def sample(self, plan: StepPlan, masks: Masks | None) -> Step:
+        """Launch the head and the sampling, if this is the last stage."""
 
     def logits(self, num_rows: int) -> Floats:
         """[rows, vocabulary] of the last step that sampled, on the last stage. It waits for the device."""

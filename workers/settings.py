@@ -6,6 +6,7 @@ from typing import Literal
 from shardline.models.config import DType, ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
+from shardline.workers.plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
 
@@ -19,7 +20,12 @@ class ReplicaSettings:
     device: Device
     revision: str | None = None
     random_weights: bool = False
+    loads_weights: bool = True
+    """Without them a replica cannot serve, but has its KV pool and can be prechecked."""
+    transfers_kv: bool = False
     dtype: DType | None = None
+    tensorrt_only: bool = False
+    """Use TensorRT for the smallest steps too, where our own kernels are faster."""
     layout: Layout = field(default_factory=Layout)
     gpus_per_rank: float = 1.0
     gpu_memory_fraction: float = 0.92
@@ -42,6 +48,10 @@ class ReplicaSettings:
     @property
     def num_slots(self) -> int:
         return self.max_running or (1024 if self.device == "cuda" else 64)
+
+    @property
+    def max_head_rows(self) -> int:
+        return min(self.num_slots + PROMPT_SCORING_ROWS, self.step_tokens)
 
     def compute_dtype(self, config: ModelConfig) -> DType:
         if self.device == "cpu":

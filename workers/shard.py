@@ -4,11 +4,14 @@ import asyncio
 import os
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.placement_group import get_current_placement_group, remove_placement_group
 
 from shardline.models.errors import InputError, ShardlineError
@@ -19,8 +22,11 @@ from shardline.workers.rendezvous import Rendezvous
 from shardline.workers.requests import Load, Output, Request
 from shardline.workers.settings import RankReport, ReplicaSettings
 from shardline.workers.site import Site
+from shardline.workers.transfer.peer import TransferError
 
 POLL_SECONDS = 1.0
+TRANSCEIVER_THREADS = 256
+"""Made as needed. Calls that wait for a stalled peer must not keep out those that would end the wait."""
 ORPHAN_SECONDS = 10.0
 """After this long without a word from a controller, a shard asks Serve whether its application still exists."""
 
@@ -65,6 +71,7 @@ class Shard:
         self._rendezvous: Rendezvous | None = None
         self._life: asyncio.Task[None] | None = None
         self._rank: Rank | None = None
+        self._transceiver_threads = ThreadPoolExecutor(TRANSCEIVER_THREADS, "transceiver")
         self._progress = "starting"
         self._fault: Fault | None = None
         self._last_supervised = time.monotonic()
@@ -119,6 +126,12 @@ class Shard:
     async def load(self) -> Load:
         return self._working_rank().load()
 
+    # For other replicas and the precheck, through ShardPeer.
+
+    async def transceive(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = partial(getattr(self._working_rank().transceiver, method), *args, **kwargs)
+        return await asyncio.get_running_loop().run_in_executor(self._transceiver_threads, call)
+
     def _working_rank(self) -> Rank:
         if self._rank is None or self._rank.failure:
             raise RankFailed("The rank is not running.")
@@ -151,6 +164,30 @@ class Shard:
                 self._last_supervised = time.monotonic()
                 if await asyncio.to_thread(_is_gone, self._application) and (group := get_current_placement_group()):
                     remove_placement_group(group)  # Ends every rank of the replica, this one too.
+
+
+@dataclass(frozen=True)
+class ShardPeer:
+    """Implements Peer. Large results, such as the host transport's messages, go through Ray's object store."""
+
+    shard: Any
+
+    def ask(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
+        answer: Future[Any] = Future()
+
+        def pass_on(call: Future[Any]) -> None:
+            match call.exception():
+                case None:
+                    answer.set_result(call.result())
+                case RayTaskError() as error if isinstance(error.cause, TransferError):
+                    answer.set_exception(error.cause)
+                case RayTaskError() as error:
+                    answer.set_exception(TransferError(str(error.cause)))
+                case _:
+                    answer.set_exception(TransferError("A rank's process has ended, or cannot be reached."))
+
+        self.shard.transceive.remote(method.__name__, args, kwargs).future().add_done_callback(pass_on)
+        return answer
 
 
 def gpu_ordinal(assigned: Sequence[int | str], visible: str | None) -> int | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import psutil
+
 
 @dataclass(frozen=True)
 class Site:
@@ -13,3 +15,11 @@ class Site:
     """An ordinal among the GPUs that CUDA shows this process."""
     shares_gpu: bool = False
     """Whether another rank of the replica is on the same GPU."""
+    address: str = "127.0.0.1"
+    """Where other nodes reach this one."""
+
+
+def interface_of(address: str) -> str:
+    """The network interface that has this address. Linux gives all of 127.0.0.0/8 to the loopback."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, owned in interfaces if any(each.address == address for each in owned)), "lo")

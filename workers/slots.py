@@ -5,8 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from shardline.workers.blocks import BlockPool, extend_hashes
+from shardline.workers.constraints import Grammar
+from shardline.workers.handoff import Held, Pull
 from shardline.workers.plan import Admission
 from shardline.workers.requests import Ints, Request
+
+NO_LOGPROBS = -1
 
 
 @dataclass(eq=False)
@@ -14,13 +18,13 @@ class Sequence:
     """What is kept of a request from submission to ending, through any preemption."""
 
     request: Request
+    grammar: Grammar | None
     hashes: list[bytes] = field(default_factory=list)
-    num_cached_tokens: int | None = None
-    """Set at its first admission."""
+    was_preempted: bool = False
 
 
 class Slots:
-    """A slot is free, running, or leaving: its request is gone, but a step in flight still uses its blocks."""
+    """A slot outlives its request for as long as a step or a transfer may still use its blocks."""
 
     def __init__(self, count: int, max_seq_len: int, pool: BlockPool, block_size: int, prefix_cache: bool) -> None:
         self.pool, self.block_size, self.max_seq_len = pool, block_size, max_seq_len
@@ -28,6 +32,7 @@ class Slots:
         self.token_ids = np.zeros((count, max_seq_len), np.int32)
         self.request_ids = np.zeros(count, np.int64)
         self.is_running = np.zeros(count, np.bool_)
+        self.prompt_length = np.zeros(count, np.int32)
         self.num_admitted = np.zeros(count, np.int32)
         """Tokens that the request came with. It prefills until they are scheduled, and decodes from then on."""
         self.num_received = np.zeros(count, np.int32)
@@ -40,20 +45,36 @@ class Slots:
         self.capacity = np.zeros(count, np.int32)
         """Tokens that the slot's blocks can hold."""
         self.steps_in_flight = np.zeros(count, np.int32)
+        self.masked_until = np.zeros(count, np.int32)
+        """Tokens at earlier positions are drawn under a mask."""
+        self.num_logprobs = np.zeros(count, np.int32)
+        self.scores_prompt = np.zeros(count, np.bool_)
+        self.hands_off = np.zeros(count, np.bool_)
+        self.is_fallback = np.zeros(count, np.bool_)
+        """Its KV should have come from a prefill replica, and did not."""
+        self._is_parked = np.zeros(count, np.bool_)
+        """Its blocks are being pulled, or held for another replica to pull."""
         self._num_published = np.zeros(count, np.int32)
         self.sequences: dict[int, Sequence] = {}
         """By running slot, oldest first."""
         self.slot_of: dict[int, int] = {}
         """By request id."""
         self.leaving: set[int] = set()
+        """Slots that wait only for a step to retire."""
+        self.leases: dict[int, Held] = {}
+        """Other threads read this. A lease is taken out before its blocks are freed."""
         self._blocks: list[list[int]] = [[] for _ in range(count)]
         self._free = list(reversed(range(count)))
-        self._admissions: list[Admission] = []
-        self._new_blocks: list[tuple[int, int, int]] = []
+        self._pulling: set[int] = set()
+        self._new_pulls: list[Pull] = []
+        self._admissions: dict[int, Admission] = {}
+        self._num_announced: dict[int, int] = {}
+        """For slots with blocks that the ranks have not been told of: how many they do know."""
 
-    def running(self) -> Ints:
-        """Oldest first."""
-        return np.fromiter(self.sequences, np.int32, len(self.sequences))
+    def active(self) -> Ints:
+        """The running slots that can be scheduled or preempted, oldest first."""
+        running = np.fromiter(self.sequences, np.int32, len(self.sequences))
+        return running[~self._is_parked[running]]
 
     def admit(self, sequence: Sequence) -> int | None:
         """Give a request a slot and blocks for the tokens it has, or None if they do not fit."""
@@ -63,24 +84,22 @@ class Slots:
         length = len(request.token_ids)
         if self._prefix_cache:
             extend_hashes(sequence.hashes, request.token_ids, self.block_size)
-        # The last token is always computed, for its logits.
-        cached = self.pool.match(sequence.hashes[: (length - 1) // self.block_size])
+        # Logits come only from tokens that are computed: the last always is, and all are if the prompt is scored.
+        cached = self.pool.match(sequence.hashes[: 0 if request.scores_prompt else (length - 1) // self.block_size])
         num_new = -(-length // self.block_size) - len(cached)
         # A spare block for each running request keeps a newcomer from being preempted straight away.
         if num_new + self.pool.num_idle(cached) + len(self.sequences) > self.pool.num_free:
             return None
         slot = self._free.pop()
-        self.sequences[slot], self.slot_of[request.id] = sequence, slot
-        self.request_ids[slot], self.is_running[slot] = request.id, True
-        self.token_ids[slot, :length] = request.token_ids
-        self.num_admitted[slot] = self.num_received[slot] = self.num_known[slot] = length
-        self.num_scheduled[slot] = len(cached) * self.block_size
-        self.max_length[slot] = min(request.prompt_length + request.max_tokens, self.max_seq_len)
-        self._num_published[slot] = len(cached)
+        self._describe(slot, sequence)
+        self.num_scheduled[slot], self._num_published[slot] = len(cached) * self.block_size, len(cached)
         self.pool.hold(cached)
         self._append(slot, cached + [self.pool.allocate() for _ in range(num_new)])
-        history = request.token_ids if request.sampling.has_penalties else request.token_ids[:0]
-        self._admissions.append(Admission(slot, request.sampling, history, request.prompt_length))
+        if request.source and self.num_scheduled[slot] < length - 1:
+            span = slice(len(cached), -(-(length - 1) // self.block_size))
+            self._new_pulls.append(Pull(slot, request.source, span, np.array(self._blocks[slot][span], np.int32)))
+            self._pulling.add(slot)
+            self._is_parked[slot] = True
         return slot
 
     def grow(self, slot: int) -> None:
@@ -99,21 +118,40 @@ class Slots:
                 self.pool.publish(self._blocks[slot][index], hashes[index])
             self._num_published[slot] = count
 
+    def hold(self, slot: int) -> None:
+        """Keep a prefilled request's blocks under its lease."""
+        request = self.sequences[slot].request
+        assert request.lease is not None
+        self._is_parked[slot] = True
+        self.leases[request.lease] = Held(request.id, np.array(self._blocks[slot], np.int32))
+
+    def finish_pull(self, slot: int, has_arrived: bool) -> None:
+        """Received blocks enter the prefix cache with the slot's next step, like computed ones."""
+        self._pulling.remove(slot)
+        self._is_parked[slot], self.is_fallback[slot] = False, not has_arrived
+        if not self.is_running[slot]:
+            self._vacate(slot)
+        elif has_arrived:
+            self.num_scheduled[slot] = self.num_admitted[slot] - 1
+
     def evict(self, slot: int) -> Sequence:
         """Remove a running request so that it can be admitted again with the tokens it has by now."""
         token_ids = self.token_ids[slot, : self.num_received[slot]].copy()
         sequence = self.remove(slot)
         generated = len(token_ids) - sequence.request.prompt_length
-        sequence.request = replace(sequence.request, token_ids=token_ids, num_generated=generated)
+        sequence.request = replace(sequence.request, token_ids=token_ids, num_generated=generated, source=None)
+        sequence.was_preempted = True
         return sequence
 
     def remove(self, slot: int) -> Sequence:
         sequence = self.sequences.pop(slot)
         del self.slot_of[sequence.request.id]
+        if sequence.request.lease is not None:
+            self.leases.pop(sequence.request.lease, None)
         self.is_running[slot] = False
         if self.steps_in_flight[slot]:
             self.leaving.add(slot)
-        else:
+        elif slot not in self._pulling:
             self._vacate(slot)
         return sequence
 
@@ -126,17 +164,41 @@ class Slots:
 
     def take_changes(self) -> tuple[tuple[Admission, ...], Ints]:
         """What the ranks have not been told yet."""
-        changes = tuple(self._admissions), np.array(self._new_blocks, np.int32).reshape(-1, 3)
-        self._admissions, self._new_blocks = [], []
-        return changes
+        new_blocks = [
+            (slot, index, block)
+            for slot, known in self._num_announced.items()
+            for index, block in enumerate(self._blocks[slot][known:], known)
+        ]
+        admissions, self._admissions, self._num_announced = self._admissions, {}, {}
+        return tuple(admissions.values()), np.array(new_blocks, np.int32).reshape(-1, 3)
+
+    def take_pulls(self) -> list[Pull]:
+        pulls, self._new_pulls = self._new_pulls, []
+        return pulls
+
+    def _describe(self, slot: int, sequence: Sequence) -> None:
+        request, sampling = sequence.request, sequence.request.sampling
+        length, start = len(request.token_ids), request.prompt_length
+        self.sequences[slot], self.slot_of[request.id] = sequence, slot
+        self.request_ids[slot], self.prompt_length[slot] = request.id, start
+        self.is_running[slot], self._is_parked[slot], self.is_fallback[slot] = True, False, False
+        self.token_ids[slot, :length] = request.token_ids
+        self.num_admitted[slot] = self.num_received[slot] = self.num_known[slot] = length
+        self.max_length[slot] = end = min(start + request.max_tokens, self.max_seq_len)
+        self.masked_until[slot] = end if sequence.grammar else min(start + sampling.min_tokens, end)
+        self.num_logprobs[slot] = NO_LOGPROBS if sampling.num_logprobs is None else sampling.num_logprobs
+        self.scores_prompt[slot], self.hands_off[slot] = request.scores_prompt, request.lease is not None
+        history = request.token_ids if sampling.has_penalties else request.token_ids[:0]
+        self._admissions[slot] = Admission(slot, sampling, history, start)
 
     def _append(self, slot: int, blocks: list[int]) -> None:
-        table = self._blocks[slot]
-        self._new_blocks += [(slot, index, block) for index, block in enumerate(blocks, len(table))]
-        table += blocks
-        self.capacity[slot] = len(table) * self.block_size
+        self._num_announced.setdefault(slot, len(self._blocks[slot]))
+        self._blocks[slot] += blocks
+        self.capacity[slot] = len(self._blocks[slot]) * self.block_size
 
     def _vacate(self, slot: int) -> None:
         self.pool.release(self._blocks[slot])
         self._blocks[slot] = []
+        self._admissions.pop(slot, None)
+        self._num_announced.pop(slot, None)
         self._free.append(slot)

@@ -12,9 +12,11 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from shardline.cluster.control import placement
+from shardline.cluster.control.pairing import Pairing
 from shardline.cluster.control.plan import ReplicaPlan
 from shardline.cluster.control.replica import Replica
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
+from shardline.cluster.topology.spec import Transfer
 from shardline.models.errors import ShardlineError
 
 LONG_POLL_SECONDS = 5.0
@@ -26,19 +28,20 @@ logger = logging.getLogger("ray.serve")
 
 
 class Controller:
-    def __init__(self, model: str, plans: tuple[ReplicaPlan, ...]) -> None:
+    def __init__(self, model: str, plans: tuple[ReplicaPlan, ...], transfer: Transfer) -> None:
         placement.release(model, keep={plan.stamp for plan in plans})
         self._entries = {plan.name: ReplicaEntry(plan) for plan in plans}
         self._version = uuid.uuid4().hex
         self._changed = asyncio.Event()
-        self._keepers = [asyncio.ensure_future(self._keep(plan)) for plan in plans]
+        self._pairing = Pairing(transfer, self._announce)
+        self._keepers = [asyncio.ensure_future(job) for job in (*map(self._keep, plans), self._pairing.run())]
 
     async def table(self, known_version: str | None = None) -> RoutingTable:
         """Waits a while for a table other than the one that the caller knows."""
         if known_version == self._version:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), LONG_POLL_SECONDS)
-        return RoutingTable(self._version, tuple(self._entries.values()))
+        return RoutingTable(self._version, tuple(self._entries.values()), self._pairing.reports)
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a controller that has stopped looking after a replica."""
@@ -56,6 +59,7 @@ class Controller:
                 await replica.start()
                 report = await replica.wait_until_ready(lambda line: self._publish(plan, progress=line))
                 self._publish(plan, state="ready", report=report, leader=replica.shards[0])
+                self._pairing.join(plan, replica.side)
                 ready_at = time.monotonic()
                 await replica.watch()
             except ShardlineError as error:
@@ -70,6 +74,7 @@ class Controller:
                     error=error,
                 )
             await replica.end()
+            await self._pairing.leave(plan)
             if ready_at is not None and time.monotonic() - ready_at > STEADY_SECONDS:
                 backoff = 0.0
             await asyncio.sleep(backoff)
@@ -79,6 +84,9 @@ class Controller:
         entry = replace(self._entries[plan.name], **changes)
         if entry != self._entries[plan.name]:
             self._entries[plan.name] = entry
-            self._version = uuid.uuid4().hex
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._announce()
+
+    def _announce(self) -> None:
+        self._version = uuid.uuid4().hex
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -16,8 +16,9 @@ from shardline.cluster.control import placement
 from shardline.cluster.control.plan import NAMESPACE, ReplicaPlan, application_name
 from shardline.models.errors import InputError, ShardlineError
 from shardline.workers.settings import RankReport
-from shardline.workers.shard import Shard, ShardStatus, Whereabouts
+from shardline.workers.shard import Shard, ShardPeer, ShardStatus, Whereabouts
 from shardline.workers.site import Site
+from shardline.workers.transfer.link import Side
 
 Result = TypeVar("Result")
 
@@ -41,6 +42,12 @@ class Replica:
         self.plan = plan
         self.shards: list[ActorHandle[Any]] = []
         self.ranks: tuple[Whereabouts, ...] = ()
+
+    @property
+    def side(self) -> Side:
+        """Once it is placed."""
+        life = f"{self.ranks[0].node_id}/{self.ranks[0].pid}"
+        return Side(self.plan.name, life, self.plan.settings.layout, tuple(map(ShardPeer, self.shards)))
 
     async def place(self) -> None:
         await asyncio.to_thread(self._claim_shards)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from ray.actor import ActorHandle
 
 from shardline.cluster.control.plan import ReplicaPlan
+from shardline.cluster.precheck.report import PairReport
 from shardline.models.errors import ShardlineError
 from shardline.workers.settings import RankReport
 from shardline.workers.shard import Whereabouts
@@ -34,6 +35,13 @@ class RoutingTable:
     version: str
     """Differs between any two tables, also of different controllers."""
     replicas: tuple[ReplicaEntry, ...]
+    pairs: tuple[PairReport, ...] = ()
+    """The last precheck of each pair of ready replicas. KV moves only between those that passed."""
+
+    @property
+    def has_all_pairs(self) -> bool:
+        roles = [entry.plan.role for entry in self.replicas]
+        return len(self.pairs) == roles.count("prefill") * roles.count("decode")
 
     @property
     def max_seq_len(self) -> int | None:

@@ -1,44 +1,56 @@
 """The body of /cluster: each model's routing table, with the load that its replicas report at this moment."""
 
 import asyncio
+from dataclasses import asdict
 from typing import Any
 
 from ray.exceptions import RayError
 
 from shardline.cluster.control.table import ReplicaEntry
 from shardline.cluster.gateway.model import RoutedModel
+from shardline.cluster.precheck.report import overall
 from shardline.workers.requests import Load
 
 ANSWER_SECONDS = 2.0
-NO_LOAD = Load(running=0, waiting=0, blocks_in_use=0, prompt_tokens=0, cached_prompt_tokens=0, preemptions=0)
 
 
 async def describe_model(model: RoutedModel) -> dict[str, Any]:
+    loads = await asyncio.gather(*map(_ask_load, model.replicas))
+    precheck = None
+    if any(entry.plan.role == "decode" for entry in model.replicas):
+        verdict = overall(model.pairs) if model.pairs else "PENDING"
+        precheck = {"verdict": verdict, "pairs": [asdict(report) for report in model.pairs]}
     return {
         "name": model.name,
         "max_seq_len": model.max_seq_len,
-        "precheck": None,
-        "transfers": {"completed": 0, "failed": 0},
-        "replicas": await asyncio.gather(*map(_describe_replica, model.replicas)),
+        "precheck": precheck,
+        "transfers": {
+            "completed": sum(load.transfers_completed for load in loads if load),
+            "failed": sum(load.transfers_failed for load in loads if load),
+        },
+        "replicas": [_describe_replica(entry, load) for entry, load in zip(model.replicas, loads, strict=False)],
     }
 
 
-async def _describe_replica(entry: ReplicaEntry) -> dict[str, Any]:
-    state: str = entry.state
-    load = NO_LOAD
-    if entry.leader:
-        try:
-            load = await asyncio.wait_for(entry.leader.load.remote(), ANSWER_SECONDS)
-        except (RayError, TimeoutError):
-            state = "unreachable"
+async def _ask_load(entry: ReplicaEntry) -> Load | None:
+    """None if the replica should answer and does not."""
+    try:
+        return await asyncio.wait_for(entry.leader.load.remote(), ANSWER_SECONDS) if entry.leader else Load()
+    except (RayError, TimeoutError):
+        return None
+
+
+def _describe_replica(entry: ReplicaEntry, answer: Load | None) -> dict[str, Any]:
+    load = answer or Load()
     return {
         "name": entry.plan.name,
         "role": entry.plan.role,
-        "state": state,
+        "state": entry.state if answer else "unreachable",
         "backend": entry.report.backend if entry.report else None,
         "running": load.running,
         "waiting": load.waiting,
         "kv_blocks": {"total": entry.report.num_blocks if entry.report else 0, "in_use": load.blocks_in_use},
+        "prompt_tokens": {"cached": load.cached_prompt_tokens, "computed": load.computed_prompt_tokens},
         "restarts": entry.restarts,
         "last_error": str(entry.error) if entry.error else None,
         "ranks": [

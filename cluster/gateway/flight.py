@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 import numpy as np
 
 from shardline.cluster.generation import Prompt, Update
-from shardline.workers.requests import Ending, FinishReason, Ints, Request
+from shardline.workers.requests import CacheHit, Ending, FinishReason, Ints, KvSource, Logprobs, Request
 
 
 class Flight:
@@ -19,7 +19,11 @@ class Flight:
         self.replicas_lost = 0
         self.withdraw: Callable[[], None] = lambda: None
         """Takes the request back from whoever has it now."""
+        self.end_lease: Callable[[], None] | None = None
+        """While a prefill replica holds blocks for the request."""
         self._generated: list[int] = []
+        self._unsent_logprobs: list[Logprobs] = []
+        self._last_scored = 0
         self._num_cached_tokens = 0
         self._ending: Ending | None = None
         self._news = asyncio.Event()
@@ -29,10 +33,17 @@ class Flight:
     def token_ids(self) -> Ints:
         return np.array([*self.prompt.token_ids, *self._generated], np.int32)
 
-    def request(self, request_id: int, token_ids: Ints) -> Request:
+    def request(self, request_id: int, token_ids: Ints, lease: int | None, source: KvSource | None) -> Request:
         prompt = self.prompt
         return Request(
-            request_id, token_ids, prompt.max_tokens, prompt.sampling, prompt.stop_token_ids, len(self._generated)
+            request_id,
+            token_ids,
+            prompt.max_tokens,
+            prompt.sampling,
+            prompt.stop_token_ids,
+            len(self._generated),
+            lease,
+            source,
         )
 
     def completion(self, max_seq_len: int) -> FinishReason | None:
@@ -47,16 +58,26 @@ class Flight:
     def add(self, token_id: int) -> None:
         if not self._generated:
             self._waiting.discard(self)
+        if self.end_lease:
+            self.give_up_lease()  # Decode has spoken, so it has the KV, one way or another.
         self._generated.append(token_id)
         self._news.set()
 
-    def note_cache_hit(self, num_tokens: int) -> None:
-        """What a resumed request finds cached says nothing about its prompt."""
-        if not self._generated:
-            self._num_cached_tokens = num_tokens
+    def note(self, detail: CacheHit | Logprobs) -> None:
+        if isinstance(detail, CacheHit):
+            self._num_cached_tokens = detail.num_tokens
+        elif detail.position > self._last_scored:  # A prompt that is computed again is scored again.
+            self._last_scored = detail.position
+            self._unsent_logprobs.append(detail)
+
+    def give_up_lease(self) -> None:
+        if end_lease := self.end_lease:
+            self.end_lease = None
+            end_lease()
 
     def end(self, reason: FinishReason, error: str = "") -> None:
         self._ending = Ending(id(self), reason, error=error)
+        self.give_up_lease()
         self.ended = True
         self._waiting.discard(self)
         self._news.set()
@@ -66,7 +87,8 @@ class Flight:
         while True:
             await self._news.wait()
             self._news.clear()
-            update = Update(self._generated[num_sent:], self._ending, num_cached_tokens=self._num_cached_tokens)
+            logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+            update = Update(self._generated[num_sent:], self._ending, logprobs, self._num_cached_tokens)
             num_sent = len(self._generated)
             yield update
             if update.ending:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -12,7 +13,7 @@ from ray.exceptions import ActorUnavailableError
 
 from shardline.cluster.gateway.flight import Flight
 from shardline.workers.mailbox import LEASE_SECONDS, Mail, PrefixKeys, first_request_id
-from shardline.workers.requests import CacheHit, Ints, Output, Request
+from shardline.workers.requests import Ints, KvSource, Output, Request
 
 RETRY_SECONDS = 0.1
 
@@ -26,6 +27,7 @@ class Link:
         self._overhear = overhear
         self._request_ids = itertools.count(first_request_id(box_id))
         self._others_requests = 0
+        self._on_prefilled: dict[int, Callable[[], None]] = {}
         self._unsent: list[tuple[Request, PrefixKeys]] = []
         self._cancelled: list[int] = []
         self._has_mail = asyncio.Event()
@@ -35,12 +37,15 @@ class Link:
         """Unfinished on the replica: ours as of now, and other gateways' as of the last poll."""
         return len(self.flights) + self._others_requests
 
-    def submit(self, flight: Flight, token_ids: Ints, prefixes: PrefixKeys) -> None:
-        request_id = next(self._request_ids)
-        self.flights[request_id] = flight
-        flight.withdraw = partial(self._cancel, request_id)
-        self._unsent.append((flight.request(request_id, token_ids), prefixes))
-        self._has_mail.set()
+    def submit(self, flight: Flight, token_ids: Ints, prefixes: PrefixKeys, source: KvSource | None = None) -> None:
+        self._post(flight, flight.request(next(self._request_ids), token_ids, None, source), prefixes)
+
+    def prefill(self, flight: Flight, token_ids: Ints, prefixes: PrefixKeys, carry_on: Callable[[int], None]) -> None:
+        """Unless its next token ends it, the flight then leaves this link, and `carry_on` is given its lease."""
+        lease = secrets.randbits(63)  # Request ids would not do: a rebuilt replica counts them from the start.
+        request = flight.request(next(self._request_ids), token_ids, lease, None)
+        self._on_prefilled[request.id] = partial(carry_on, lease)
+        self._post(flight, request, prefixes)
 
     async def run(self) -> None:
         """Raises when the line is lost. `flights` then holds the requests that were under way."""
@@ -51,8 +56,18 @@ class Link:
             for task in tasks:
                 task.cancel()
 
+    def _post(self, flight: Flight, request: Request, prefixes: PrefixKeys) -> None:
+        self.flights[request.id] = flight
+        flight.withdraw = partial(self._cancel, request.id)
+        self._unsent.append((request, prefixes))
+        self._has_mail.set()
+
     def _cancel(self, request_id: int) -> None:
         del self.flights[request_id]
+        self._on_prefilled.pop(request_id, None)
+        self._send_cancel(request_id)
+
+    def _send_cancel(self, request_id: int) -> None:
         self._cancelled.append(request_id)
         self._has_mail.set()
 
@@ -90,11 +105,17 @@ class Link:
     def _hand_out(self, output: Output) -> None:
         """Tokens and endings of cancelled requests find no flight."""
         for detail in output.details:
-            if isinstance(detail, CacheHit) and (flight := self.flights.get(detail.request_id)):
-                flight.note_cache_hit(detail.num_tokens)
+            if flight := self.flights.get(detail.request_id):
+                flight.note(detail)
         for request_id, token_id in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
             if flight := self.flights.get(request_id):
                 flight.add(token_id)
         for ending in output.endings:
             if flight := self.flights.pop(ending.request_id, None):
+                self._on_prefilled.pop(ending.request_id, None)
                 flight.end(ending.reason, ending.error)
+        if self._on_prefilled:
+            for request_id in output.request_ids.tolist():
+                if carry_on := self._on_prefilled.pop(request_id, None):
+                    self.flights.pop(request_id).end_lease = partial(self._send_cancel, request_id)
+                    carry_on()

@@ -14,9 +14,11 @@ from shardline.cluster.gateway.flight import Flight
 from shardline.cluster.gateway.link import RETRY_SECONDS, Link
 from shardline.cluster.gateway.router import Router, prefix_keys
 from shardline.cluster.generation import Overloaded, Prompt, Unavailable
+from shardline.cluster.precheck.report import PairReport
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint import Checkpoint
-from shardline.workers.mailbox import LeaseExpired
+from shardline.workers.mailbox import LeaseExpired, PrefixKeys
+from shardline.workers.requests import Ints, KvSource
 from shardline.workers.shard import RankFailed
 
 MAX_WAITING = 4096
@@ -39,7 +41,9 @@ class RoutedModel:
         self.chat_overrides = spec.chat_overrides
         self.max_seq_len = spec.max_seq_len or checkpoint.config.max_positions
         self.replicas: tuple[ReplicaEntry, ...] = ()
+        self.pairs: tuple[PairReport, ...] = ()
         self._kv_cache = spec.kv_cache
+        self._local_prefill_below = spec.transfer.local_prefill_below
         self._max_waiting = MAX_WAITING // num_gateways
         self._router = Router(spec.kv_cache.block_size)
         self._links: dict[str, Link] = {}
@@ -49,10 +53,10 @@ class RoutedModel:
 
     @property
     def is_healthy(self) -> bool:
-        return bool(self._links)
+        return bool(self._decoders())
 
     def update(self, table: RoutingTable) -> None:
-        self.replicas = table.replicas
+        self.replicas, self.pairs = table.replicas, table.pairs
         self.max_seq_len = table.max_seq_len or self.max_seq_len
         self._followers = {leader: task for leader, task in self._followers.items() if not task.done()}
         for entry in table.replicas:
@@ -61,7 +65,7 @@ class RoutedModel:
                 self._followers[entry.leader] = asyncio.create_task(self._follow(entry.plan.name, entry.leader))
 
     def generate(self, prompt: Prompt) -> Flight:
-        if not self._links and all(entry.state == "failed" for entry in self.replicas):
+        if not self.is_healthy and all(e.state == "failed" for e in self.replicas if e.plan.role != "prefill"):
             raise Unavailable(f"No replica of {self.name} is running. See /cluster for the reason.")
         if len(self._waiting) >= self._max_waiting:
             raise Overloaded(f"{len(self._waiting)} requests are waiting for {self.name}. Try again shortly.")
@@ -70,15 +74,46 @@ class RoutedModel:
         return flight
 
     def _dispatch(self, flight: Flight) -> None:
-        if not self._links:
+        """To a prefill replica if there is one to use. Otherwise whoever decodes computes the prompt too."""
+        flight.give_up_lease()
+        if not (decoders := self._decoders()):
             self._held[flight] = asyncio.get_running_loop().call_later(HOLD_SECONDS, self._give_up, flight)
             flight.withdraw = partial(self._release, flight)
             return
-        token_ids, keys = flight.token_ids(), np.empty(0, np.uint32)
-        if self._kv_cache.prefix_cache and len(self.replicas) > 1:
-            keys = prefix_keys(token_ids, self._kv_cache.block_size)
-        chosen = self._router.choose(keys, {name: link.num_requests for name, link in self._links.items()})
-        self._links[chosen].submit(flight, token_ids, keys)
+        token_ids, keys = self._tokens_and_keys(flight)
+        prefills = {prefill: self._links[prefill].num_requests for prefill, _ in self._paths()}
+        # A request that has lost a replica cannot afford a second, so it keeps to one.
+        if (
+            prefills
+            and not flight.replicas_lost
+            and len(token_ids) - self._router.best(keys, decoders)[1] >= self._local_prefill_below
+        ):
+            chosen = self._router.choose(keys, prefills)
+            self._links[chosen].prefill(flight, token_ids, keys, partial(self._hand_off, flight, chosen))
+        else:
+            self._links[self._router.choose(keys, decoders)].submit(flight, token_ids, keys)
+
+    def _hand_off(self, flight: Flight, prefill: str, lease: int) -> None:
+        """The decode replica is chosen only now, by its load at this moment."""
+        loads = {decode: self._links[decode].num_requests for source, decode in self._paths() if source == prefill}
+        if not loads:
+            return self._dispatch(flight)
+        token_ids, keys = self._tokens_and_keys(flight)
+        return self._links[self._router.choose(keys, loads)].submit(flight, token_ids, keys, KvSource(prefill, lease))
+
+    def _decoders(self) -> dict[str, int]:
+        """The load of each replica that can finish a request."""
+        names = (entry.plan.name for entry in self.replicas if entry.plan.role != "prefill")
+        return {name: self._links[name].num_requests for name in names if name in self._links}
+
+    def _paths(self) -> list[tuple[str, str]]:
+        passed = ((pair.prefill, pair.decode) for pair in self.pairs if pair.verdict == "PASS")
+        return [(prefill, decode) for prefill, decode in passed if prefill in self._links and decode in self._links]
+
+    def _tokens_and_keys(self, flight: Flight) -> tuple[Ints, PrefixKeys]:
+        token_ids = flight.token_ids()
+        has_use = self._kv_cache.prefix_cache and len(self.replicas) > 1
+        return token_ids, prefix_keys(token_ids, self._kv_cache.block_size) if has_use else np.empty(0, np.uint32)
 
     def _release(self, flight: Flight) -> None:
         self._held.pop(flight).cancel()

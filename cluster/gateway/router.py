@@ -40,17 +40,22 @@ class Router:
         self._cached[replica] = OrderedDict()
 
     def choose(self, keys: PrefixKeys, loads: Mapping[str, int]) -> str:
-        """One of the replicas in `loads`, which counts their unfinished requests. Equals take turns."""
-        wanted, limit = keys.tolist(), 2 * min(loads.values()) + SLACK_REQUESTS
-
-        def cost(replica: str) -> int:
-            hits = sum(1 for _ in takewhile(self._cached[replica].__contains__, wanted))
-            return loads[replica] * TOKENS_PER_REQUEST - hits * self._block_size
-
-        chosen = min((replica for replica in self._cached if replica in loads and loads[replica] <= limit), key=cost)
+        """The best replica, which is noted as having the prompt from now on."""
+        chosen, _ = self.best(keys, loads)
         self._cached.move_to_end(chosen)
         self.remember(chosen, keys)
         return chosen
+
+    def best(self, keys: PrefixKeys, loads: Mapping[str, int]) -> tuple[str, int]:
+        """One of the replicas in `loads`, which counts their unfinished requests, and the tokens that it should have
+        cached. Equals take turns."""
+        wanted, limit = keys.tolist(), 2 * min(loads.values()) + SLACK_REQUESTS
+        hits = {
+            replica: self._block_size * sum(1 for _ in takewhile(cached.__contains__, wanted))
+            for replica, cached in self._cached.items()
+            if replica in loads and loads[replica] <= limit
+        }
+        return min(hits.items(), key=lambda hit: loads[hit[0]] * TOKENS_PER_REQUEST - hit[1])
 
     def remember(self, replica: str, keys: PrefixKeys) -> None:
         cached = self._cached[replica]

@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from shardline.cluster.api.text_model import load_text_model
@@ -13,6 +13,7 @@ from shardline.models.hub import open_checkpoint
 
 if TYPE_CHECKING:
     from shardline.cluster.control.table import ReplicaEntry, RoutingTable
+    from shardline.cluster.precheck.report import PairReport
 
 
 def say(line: str) -> None:
@@ -35,6 +36,14 @@ class News:
     def of_recovery(self, entry: "ReplicaEntry") -> None:
         if entry.error:
             self._tell(entry, "ready" if entry.state == "ready" else f"rebuild {entry.restarts}. {entry.error}")
+
+    def of_pairs(self, model: str, reports: Iterable["PairReport"]) -> None:
+        """The start has told of the first verdicts."""
+        for report in reports:
+            pair = f"{model}/{report.prefill}/{report.decode}"
+            if self._told.setdefault(pair, str(report)) != str(report):
+                self._told[pair] = str(report)
+                say(f"{model}: precheck {report}")
 
     def _tell(self, entry: "ReplicaEntry", line: str) -> None:
         replica = f"{entry.plan.model} ({entry.plan.name})"
@@ -60,6 +69,7 @@ def _describe(model: ModelSpec, table: "RoutingTable") -> list[str]:
             f"{pool.replicas} x {role} with tp={pool.tp} pp={pool.pp}, "
             f"{report.num_blocks * model.kv_cache.block_size:,} tokens of KV each"
         )
+    lines += [f"    precheck {report}" for report in table.pairs]
     positions = open_checkpoint(model.checkpoint, model.revision).config.max_positions
     if model.max_seq_len is None and table.max_seq_len != positions:
         lines.append(f"    max_seq_len is cut from the model's {positions} to {table.max_seq_len}, which is what fits.")

@@ -19,23 +19,44 @@ from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError
+from shardline.workers.settings import Device
 
 CONNECT_SECONDS = 10.0
 
 
 @contextmanager
 def joined_ray(address: str, topology: Topology, endpoint: Endpoint) -> Iterator[None]:
+    with connect(address):
+        serve_was_running = _check_serve(endpoint)
+        try:
+            yield
+        finally:
+            ignore_stop_signals()
+            with _silence():
+                _remove(topology, keep_serve=serve_was_running)
+
+
+@contextmanager
+def connect(address: str) -> Iterator[None]:
     _connect(address)
     raise_on_stop_signals()
-    serve_was_running = _check_serve(endpoint)
     try:
         yield
     finally:
-        ignore_stop_signals()
-        # Ray reports the end of Serve's controller as a failure of every call that was waiting on it.
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            _remove(topology, keep_serve=serve_was_running)
+        with _silence():
             ray.shutdown()
+
+
+def cluster_devices(topology: Topology) -> dict[str, Device]:
+    auto: Device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    return {model.name: auto if model.device == "auto" else model.device for model in topology.models}
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Ray reports the end of Serve's controller as a failure of every call that was waiting on it."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
 
 
 def _remove(topology: Topology, keep_serve: bool) -> None:

@@ -17,10 +17,6 @@ LEAST_SHARED_MEMORY = 256 << 20
 
 def check_models(topology: Topology) -> None:
     for model in topology.models:
-        if "worker" not in model.pools():
-            raise InputError(
-                f"{model.name} has prefill and decode pools, which cannot be served yet. Use a workers pool instead."
-            )
         load_text_model(open_checkpoint(model.checkpoint, model.revision), model.chat_overrides)
 
 

@@ -54,6 +54,8 @@ class Rollout:
             time.sleep(1.0)
             for entry in self._refresh():
                 self._news.of_recovery(entry)
+            for model, table in self._tables.items():
+                self._news.of_pairs(model, table.pairs)
 
     def _deploy(self, behind_proxy: bool) -> None:
         serve.start(
@@ -75,8 +77,12 @@ class Rollout:
         }
         controller = serve.deployment(Controller, **common)
         targets = [
-            serve.RunTarget(controller.bind(model, plans), application_name(model), route_prefix=None)
-            for model, plans in self._plans.items()
+            serve.RunTarget(
+                controller.bind(model.name, self._plans[model.name], model.transfer),
+                application_name(model.name),
+                route_prefix=None,
+            )
+            for model in self._topology.models
         ]
         gateway = serve.deployment(serve.ingress()(Gateway), num_replicas=self._topology.gateways, **common)
         application = gateway.bind(self._topology, self._api_key, None if behind_proxy else self._endpoint)
@@ -103,6 +109,11 @@ class Rollout:
             if entry.error:
                 raise entry.error
             self._news.of_start(entry)
+        for model, table in self._tables.items():
+            if failed := [str(report) for report in table.pairs if report.verdict != "PASS"]:
+                raise ShardlineError("\n".join([f"The precheck of {model} failed, so it is not served.", *failed]))
+            if not table.has_all_pairs:
+                return False
         is_complete = GATEWAY_APPLICATION in running and len(self._tables) == len(self._plans)
         return is_complete and all(entry.state == "ready" for entry in entries)
 

@@ -48,11 +48,8 @@ def _private(topology: Topology, endpoint: Endpoint) -> Iterator[dict[str, Devic
 
 @contextmanager
 def _joined(topology: Topology, endpoint: Endpoint, address: str) -> Iterator[dict[str, Device]]:
-    import ray
-
-    from shardline.cluster.launch.joined_ray import joined_ray
+    from shardline.cluster.launch.joined_ray import cluster_devices, joined_ray
 
     console.say(f"Joining the Ray cluster at {address}")
     with joined_ray(address, topology, endpoint):
-        auto: Device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-        yield {model.name: auto if model.device == "auto" else model.device for model in topology.models}
+        yield cluster_devices(topology)

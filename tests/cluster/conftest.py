@@ -11,6 +11,14 @@ def _shared_server(smol, tiny, tmp_path_factory):
         {"name": "chat", "checkpoint": smol.folder, "workers": {"replicas": 2}, "kv_cache": small_cache},
         {"name": "sharded", "checkpoint": smol.folder, "workers": {"tp": 2, "pp": 2}, "kv_cache": small_cache},
         {"name": "org/tiny", "checkpoint": tiny.folder, "kv_cache": {"max_tokens": 64}},
+        {
+            "name": "split",
+            "checkpoint": smol.folder,
+            "prefill": {"tp": 2},
+            "decode": {"replicas": 2},
+            "kv_cache": small_cache,
+            "transfer": {"local_prefill_below": 20, "timeout_s": 20},
+        },
         gateways=2,
     )
     with serving(topology, "--device", "cpu", api_key="test-key") as server:
@@ -19,10 +27,12 @@ def _shared_server(smol, tiny, tmp_path_factory):
 
 @pytest.fixture
 def server(_shared_server):
-    """Two gateways and three models, shared by all tests. Each test finds every replica ready and idle."""
+    """Two gateways and four models, shared by all tests. Each test finds every replica ready and idle."""
 
     def is_settled():
         replicas = [r for model in _shared_server.fetch("/cluster")[1]["models"] for r in model["replicas"]]
+        if len(_shared_server.model("split")["precheck"]["pairs"]) < 2:
+            return False
         return all((r["state"], r["running"], r["kv_blocks"]["in_use"]) == ("ready", 0, 0) for r in replicas)
 
     wait_for(is_settled, 180, "every replica to be ready and idle")

@@ -5,19 +5,30 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from shardline.models.decoder import Decoder
 from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.adjustments import token_notes
 from shardline.workers.cpu.attention import PagedAttention
-from shardline.workers.cpu.sampling import sample
+from shardline.workers.cpu.sampling import sample, score
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
 from shardline.workers.cuda.driver import Kernel
+from shardline.workers.cuda.engines import check_against_numpy
+from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
+from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels
-from shardline.workers.penalties import token_counts
-from shardline.workers.plan import IN_FLIGHT, NON_FINITE, Admission
+from shardline.workers.cuda.trace import trace_forward, trace_head
+from shardline.workers.plan import IN_FLIGHT, NON_FINITE, Admission, Scoring
 from shardline.workers.requests import Sampling
+from shardline.workers.settings import ReplicaSettings
 from tests.distributions import SAMPLINGS, assert_drawn_from, exact_probabilities
 from tests.shapes import plan_of, shard_of
 
 NO_HISTORY = np.empty(0, np.int32)
+
+
+@pytest.fixture(autouse=True)
+def few_patches_at_a_time(monkeypatch):
+    monkeypatch.setattr("shardline.workers.cuda.step.MAX_PATCHES", 1000)
 
 
 class Bench:
@@ -26,8 +37,9 @@ class Bench:
         self.element = NUMPY_DTYPES[dtype]
         self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
         self.cubins = compile_kernels(shape_defines(shard, dtype, block_size), self.gpu.capability)
-        self.kernels = StepKernels(stream, self.cubins, shard, 2048, num_slots, (1 << 17) // block_size)
-        self.patches = self.gpu.pinned(2 * 1000, np.uint64)  # Small, so that it overflows.
+        settings = ReplicaSettings("", "cuda", block_size=block_size, max_running=num_slots, max_step_tokens=2048)
+        self.kernels = StepKernels(stream, self.cubins, shard, settings)
+        self.step = GpuStep(stream, self.kernels)
         self.random = np.random.default_rng(0)
 
     def normal(self, *shape):
@@ -35,10 +47,7 @@ class Bench:
 
     def begin(self, plan):
         self.stream.wait()
-        record = np.zeros(1, self.kernels.layout.dtype)
-        self.kernels.layout.write(plan, record)
-        self.gpu.write(self.kernels.inputs, record)
-        self.kernels.state.update(plan, self.patches)
+        self.step.send_inputs(plan)
 
     def check_attention(self, entries, bucket, first_block=0):
         """Blocks are scattered, and every cell that holds no token holds NaN."""
@@ -71,14 +80,21 @@ class Bench:
         written = self.gpu.read(used, cache.shape, self.element).astype(np.float32).transpose(1, 0, 3, 2, 4)
         np.testing.assert_allclose(written, host_cache[0], atol=self.tolerance, rtol=self.tolerance)
 
-    def sample(self, logits, admissions=(), positions=None):
-        """`logits` is [rows, vocabulary]. Padding columns hold infinity, which no sampler may read."""
+    def sample(self, logits, admissions=(), positions=None, masks=None, **changes):
+        """`logits` is [rows, vocabulary]. Padding columns hold infinity, which no kernel may read."""
         tp, stride, rows = self.shard.mapping.layout.tp, self.shard.vocabulary_stride, len(logits)
         padded = np.full((rows, tp * stride), np.inf, self.element)
         padded[:, : logits.shape[1]] = logits
-        self.begin(plan_of([(position - 1, 1) for position in positions or [5] * rows], admissions=admissions))
-        self.kernels.sample(rows, self.gpu.upload(padded.reshape(rows, tp, stride).transpose(1, 0, 2)))
-        return self.gpu.read(self.kernels.sampled_ids, (rows,), np.int32)
+        plan = plan_of([(position - 1, 1) for position in positions or [5] * rows], admissions=admissions)
+        self.begin(plan := replace(plan, **changes))
+        if masks is not None:
+            self.step.send_masks(masks)
+        on_device = self.gpu.upload(padded.reshape(rows, tp, stride).transpose(1, 0, 2))
+        self.kernels.sample(rows, on_device)
+        self.step.fetch_result(plan, rows, on_device)
+        self.step.end()
+        self.scores = self.step.result().scores
+        return self.step.result().token_ids
 
 
 def admit(samplings):
@@ -122,7 +138,7 @@ def test_embedding_takes_own_ids_and_fed_back_ones(stream):
     assert (bench.gpu.read(hidden, expected.shape, bench.element) == expected).all()
 
     gathered = bench.gpu.allocate(expected.nbytes)
-    bench.kernels.gather_sampled_rows(4, gathered, hidden)
+    bench.kernels.gather_head_rows(4, gathered, hidden)
     assert (bench.gpu.read(gathered, (2, hidden_size), bench.element) == expected[[2, 3]]).all()
 
 
@@ -151,12 +167,16 @@ def test_sampling_picks_what_numpy_picks(stream, vocab_size, tp):
 
 def test_penalties_follow_the_tokens_sampled_on_the_device(stream):
     bench = Bench(stream, shard_of(vocab_size=1001))
-    samplings = [Sampling(repetition_penalty=1.7), Sampling(presence_penalty=0.83), Sampling(frequency_penalty=0.37)]
+    samplings = [
+        Sampling(repetition_penalty=1.7),
+        Sampling(presence_penalty=0.83),
+        Sampling(frequency_penalty=0.37, logit_bias=((1000, 4.5), (3, -100.0))),
+    ]
     logits = np.repeat(bench.normal(1, 1001), 3, axis=0)
     history = np.argsort(-logits[0].astype(np.float32))[[0, 2, 1, 1, 3]].astype(np.int32)
     for _ in range(2):  # The second request in a slot must not inherit the first one's counts.
         admissions = [Admission(slot, sampling, history, 2) for slot, sampling in enumerate(samplings)]
-        counts = [token_counts(admission, 1001) for admission in admissions]
+        counts = [token_notes(admission, 1001) for admission in admissions]
         for step in range(20):
             got = bench.sample(logits, () if step else admissions)
             for row, sampling in enumerate(samplings):
@@ -172,3 +192,33 @@ def test_draws_follow_the_exact_distribution(stream):
         rows = np.tile(logits, (2048, 1))
         draws = [bench.sample(rows, admissions, [position] * 2048) for position in range(1, 9)]
         assert_drawn_from(np.concatenate(draws), exact_probabilities(logits.astype(np.float32), sampling))
+
+
+def test_masks_and_logprobs_match_numpy(stream):
+    bench = Bench(stream, shard_of(tp=3, vocab_size=50_257))
+    logits = (bench.normal(6, 50_257) * 3).astype(bench.element)
+    samplings = [replace(SAMPLINGS[row % 3], seed=row) for row in range(4)] + [Sampling()] * 2
+    masked, masks = np.array([1, 2, 5], np.int32), bench.random.integers(0, 2**32, (3, 1571), np.uint32)
+    masks[1] = np.eye(1, 1571, 1570, np.uint32)  # One token alone.
+    rows, ids = np.array([5, 0, 3], np.int32), np.array([IN_FLIGHT, 50_256, IN_FLIGHT], np.int32)
+    scoring = Scoring(NO_HISTORY, rows, ids, 20, rows, rows)
+    got = bench.sample(logits, admit(samplings), masks=masks, masked=masked, scoring=scoring)
+
+    wide, mask_of = logits.astype(np.float32), dict(zip(masked, masks, strict=True))
+    assert got.tolist() == [sample(wide[row], samplings[row], None, 5, mask_of.get(row)) for row in range(6)]
+    assert got[2] == 1570 * 32
+    expected = score(wide[rows], np.where(ids == IN_FLIGHT, got[rows], ids), 20)
+    assert (bench.scores.top_ids == expected.top_ids).all()
+    np.testing.assert_allclose(bench.scores.logprobs, expected.logprobs, atol=1e-4)
+    np.testing.assert_allclose(bench.scores.top_logprobs, expected.top_logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(("tp", "hidden_size", "intermediate_size"), [(1, 2088, 1304), (2, 72, 208)])
+def test_few_tokens_kernels_match_numpy_on_every_piece(stream, tp, hidden_size, intermediate_size):
+    bench = Bench(stream, shard_of(tp=tp, hidden_size=hidden_size, intermediate_size=intermediate_size))
+    decoder = Decoder(bench.shard)
+    for piece in trace_forward(decoder).pieces + trace_head(decoder).pieces:
+        weights = [bench.gpu.upload(bench.normal(*parameter.shape)) for parameter in piece.parameters]
+        for num_tokens in (1, 3, 8):
+            engine = FewTokensEngine(stream, bench.cubins["few_tokens"], piece, fuse(piece, num_tokens))
+            check_against_numpy(stream, engine, piece, num_tokens, "bfloat16", weights)

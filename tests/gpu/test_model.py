@@ -5,8 +5,9 @@ import pytest
 
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
-from tests import reference
-from tests.replica import Driver, logits_behind, request, run_replica
+from tests import features, reference
+from tests.processes import Replica
+from tests.replica import Driver, logits_behind, request
 
 TOKENS = 12
 
@@ -38,16 +39,16 @@ class Judge:
         return np.sqrt(ours / theirs)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_real_logits_are_within_twice_transformers_own_error(smol, greedy, dtype):
+@pytest.mark.parametrize(("dtype", "tensorrt_only"), [("bfloat16", False), ("bfloat16", True), ("float16", False)])
+def test_real_logits_are_within_twice_transformers_own_error(smol, greedy, dtype, tensorrt_only):
     judge = Judge(smol.folder, dtype)
-    with Driver(settings_for(smol.folder, dtype=dtype)) as driver:
+    with Driver(settings_for(smol.folder, dtype=dtype, tensorrt_only=tensorrt_only)) as driver:
         recorded = driver.record_logits()
         for _ in ("in chunks", "from the prefix cache"):
             requests = requests_for(case.prompt_ids for case in greedy)
             answers = driver.ask(requests)
             assert judge.error_ratio(recorded, requests, answers) < 2
-        assert all(answer.ending.num_cached_tokens for answer in answers)
+        assert all(answer.num_cached_tokens for answer in answers)
         requests = requests_for([greedy[0].prompt_ids])
         assert judge.error_ratio(recorded, requests, driver.ask(requests)) < 2
 
@@ -57,6 +58,8 @@ def test_overlapped_steps_and_preemption_give_transformers_tokens(smol, greedy):
     with Driver(settings_for(smol.folder, dtype="float16", max_kv_tokens=176)) as driver:
         answers = driver.ask([request(case.prompt_ids, len(case.token_ids)) for case in greedy])
         load = driver.rank.load()
+        features.check_logprobs(driver.ask, reference.load_model(smol.folder), greedy[3].prompt_ids, 0.15)
+        features.check_constraints(driver.ask, smol, greedy[0].prompt_ids)
     assert [answer.token_ids for answer in answers] == [case.token_ids for case in greedy]
     assert (load.blocks_in_use, load.preemptions > 0) == (0, True)
 
@@ -75,17 +78,20 @@ def test_layouts_match_one_rank_over_nccl(smol, greedy, num_gpus, tp, pp):
     options = {"max_step_tokens": 32, "max_running": 4}
     requests = requests_for(case.prompt_ids for case in greedy[:3])
     share = 1 / -(-tp * pp // num_gpus)
-    run = run_replica(
-        settings_for(smol.folder, layout=Layout(tp, pp), gpus_per_rank=share, **options), requests, num_gpus, True
-    )
-    judge = Judge(smol.folder, "bfloat16")
-    assert judge.error_ratio(run.logits, requests, run.answers) < 2
+    with Replica(
+        settings_for(smol.folder, layout=Layout(tp, pp), gpus_per_rank=share, **options), num_gpus=num_gpus
+    ) as replica:
+        fetch_logits = replica.record_logits()
+        answers, logits = replica.ask(requests), fetch_logits()
+        features.check_logprobs(replica.ask, reference.load_model(smol.folder), greedy[0].prompt_ids, 1.0)
+        features.check_constraints(replica.ask, smol, greedy[0].prompt_ids)
+    assert Judge(smol.folder, "bfloat16").error_ratio(logits, requests, answers) < 2
 
     # One rank, given the same tokens one prefix at a time.
     with Driver(settings_for(smol.folder, **options)) as driver:
         recorded = driver.record_logits()
-        for asked, answer in zip(requests, run.answers, strict=True):
+        for asked, answer in zip(requests, answers, strict=True):
             prefixes = [[*asked.token_ids, *answer.token_ids[:count]] for count in range(TOKENS)]
             driver.ask([request(prefix, 1, seed=asked.sampling.seed) for prefix in prefixes])
-            alone, spread = logits_behind(recorded, asked, answer), logits_behind(run.logits, asked, answer)
+            alone, spread = logits_behind(recorded, asked, answer), logits_behind(logits, asked, answer)
             assert np.linalg.norm(spread - alone) < 0.05 * np.linalg.norm(alone)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,13 +18,17 @@ from shardline.workers.cuda.compiler import KERNELS, shape_defines
 from shardline.workers.cuda.disk_cache import CacheEntry
 from shardline.workers.cuda.engines import ROW_BUCKETS, TOKEN_BUCKETS
 from shardline.workers.cuda.executor import assign_buffers
+from shardline.workers.cuda.few_tokens import fuse
 from shardline.workers.cuda.tensorrt_api import build_plan
 from shardline.workers.cuda.trace import Call, trace_forward, trace_head
 from tests.shapes import shard_of
 
 ROOT = Path(__file__).parents[2]
 LLAMA_8B = Checkpoint(ROOT / "benchmarks" / "llama-3.1-8b").config
+# Run without `site`, so that the one folder given is the only place where CUDA's packages are looked for.
 COMPILE = """
+import site, sys
+site.getsitepackages = lambda *_: [sys.argv[1]]
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
@@ -41,12 +46,15 @@ for shard, dtype, capability in [
 
 @pytest.mark.parametrize("cuda", [12, 13])
 def test_every_kernel_compiles_with_the_pip_packages_alone(cuda, tmp_path):
-    packages = Path(sys.prefix) / "cuda12"
-    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)} | ({"PYTHONPATH": str(packages)} if cuda == 12 else {})
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, cwd=ROOT, capture_output=True, text=True)
+    installed = sysconfig.get_path("purelib")
+    packages = str(Path(sys.prefix) / "cuda12") if cuda == 12 else installed
+    env = {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join([packages, str(ROOT / ".src"), installed])}
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", COMPILE, packages], env=env, cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     first, *compiled = done.stdout.splitlines()
-    assert first.startswith(f"{cuda} {packages if cuda == 12 else sys.prefix}")
+    assert first.startswith(f"{cuda} {packages}")
     assert compiled == [" ".join(sorted(path.stem for path in KERNELS.glob("*.cu")))] * 2
 
 
@@ -88,6 +96,20 @@ def test_a_buffer_is_never_reused_while_its_value_is_needed(rank):
         assert all(holds[buffers[value]] == value for value in instruction.inputs)
     assert holds[buffers[program.output]] == program.output
     assert len(holds) < 8
+
+
+def test_small_steps_fuse_what_our_kernels_cover_and_leave_the_rest_to_tensorrt():
+    layer = trace_forward(Decoder(shard_of())).pieces[1]
+    assert [launch.kernel for launch in fuse(layer, 8)] == [
+        "linear",
+        "rms_norm",
+        "linear",
+        "linear",
+        "rms_norm",
+        "linear",
+    ]
+    assert fuse(layer, 16) is None
+    assert fuse(trace_forward(Decoder(shard_of(mlp_bias=True))).pieces[1], 1) is None
 
 
 def test_an_unsupported_head_size_is_refused_by_name():

@@ -4,8 +4,9 @@ import pytest
 
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
-from tests import reference
-from tests.replica import Driver, request, run_replica
+from tests import features, reference
+from tests.processes import Replica
+from tests.replica import Driver, request
 
 
 def settings_for(smol, **options):
@@ -33,7 +34,7 @@ def test_alone(uncached, greedy):
 def test_in_a_batch(uncached, greedy):
     answers = uncached.ask(requests_for(greedy))
     assert_matches(answers, greedy)
-    assert {(answer.ending.reason, answer.ending.num_cached_tokens) for answer in answers} == {("length", 0)}
+    assert {(answer.ending.reason, answer.num_cached_tokens) for answer in answers} == {("length", 0)}
 
 
 def test_resumed_halfway(uncached, greedy):
@@ -55,7 +56,7 @@ def test_in_small_chunks_and_then_from_the_prefix_cache(smol, greedy):
         again = driver.ask(requests_for(greedy))
     assert_matches(again, greedy)
     for answer, case in zip(again, greedy, strict=True):
-        assert answer.ending.num_cached_tokens == (len(case.prompt_ids) - 1) // 16 * 16
+        assert answer.num_cached_tokens == (len(case.prompt_ids) - 1) // 16 * 16
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
@@ -64,14 +65,19 @@ def test_with_preemption_and_a_step_in_flight(smol, greedy, prefix_cache):
         driver.rank.runner.steps_in_flight = 2  # As on a GPU: a step is planned before the last one's tokens are in.
         assert_matches(driver.ask(requests_for(greedy)), greedy)
         load = driver.rank.load()
+        if prefix_cache:
+            features.check_constraints(driver.ask, smol, greedy[0].prompt_ids)
     assert load.preemptions > 0
     assert load.blocks_in_use == 0
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(2, 1), (3, 1), (1, 2), (2, 2)])
 def test_on_several_ranks(smol, greedy, uncached, tp, pp):
-    run = run_replica(settings_for(smol, layout=Layout(tp, pp), max_step_tokens=64), requests_for(greedy))
-    assert_matches(run.answers, greedy)
-    assert all(report.all_reduce_seconds > 0 for report in run.reports)
+    with Replica(settings_for(smol, layout=Layout(tp, pp), max_step_tokens=64)) as replica:
+        assert_matches(replica.ask(requests_for(greedy)), greedy)
+        if tp == pp:
+            features.check_logprobs(replica.ask, reference.load_model(smol.folder), greedy[0].prompt_ids, 1e-3)
+            features.check_constraints(replica.ask, smol, greedy[0].prompt_ids)
+    assert all(report.all_reduce_seconds > 0 for report in replica.reports)
     if tp == 3:
-        assert max(report.weight_bytes for report in run.reports) <= 0.45 * uncached.rank.report.weight_bytes
+        assert max(report.weight_bytes for report in replica.reports) <= 0.45 * uncached.rank.report.weight_bytes

@@ -20,7 +20,8 @@ class PagedAttention:
         positions = runs(plan.starts, plan.lengths)
 
         def cells(slots: Ints | int, at: Ints) -> Ints:
-            return block_table[slots, at // block_size] * block_size + at % block_size
+            found: Ints = block_table[slots, at // block_size] * block_size + at % block_size
+            return found
 
         self._written = cells(np.repeat(plan.slots, plan.lengths), positions)
         self._entries = [

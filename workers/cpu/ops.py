@@ -32,7 +32,8 @@ class NumpyArithmetic:
         return a * b
 
     def silu(self, x: Floats) -> Floats:
-        return x / (1 + np.exp(-x))
+        gate: Floats = 1 / (1 + np.exp(-x))
+        return x * gate
 
 
 @dataclass(frozen=True)

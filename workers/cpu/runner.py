@@ -7,22 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
 from shardline.models.ops import Weight
 from shardline.models.weights import WeightReader, random_spread
+from shardline.workers.adjustments import MAX_COUNT, Notes, token_notes
 from shardline.workers.all_reduce_check import check_all_reduce
 from shardline.workers.buckets import Buckets
+from shardline.workers.constraints import Masks
 from shardline.workers.cpu.attention import PagedAttention
 from shardline.workers.cpu.ops import NumpyOps
-from shardline.workers.cpu.sampling import sample
+from shardline.workers.cpu.pool import CpuPool
+from shardline.workers.cpu.sampling import sample, score
 from shardline.workers.group import Floats, Group
-from shardline.workers.penalties import MAX_COUNT, token_counts
-from shardline.workers.plan import IN_FLIGHT, StepPlan
-from shardline.workers.requests import Ints, Sampling
+from shardline.workers.plan import IN_FLIGHT, StepPlan, StepResult
+from shardline.workers.requests import Sampling
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.site import Site
 
@@ -32,13 +33,13 @@ KV_MEMORY_SHARE = 0.25
 
 @dataclass(frozen=True)
 class FinishedStep:
-    sampled_ids: Ints
+    outcome: StepResult
 
     def is_done(self) -> bool:
         return True
 
-    def result(self) -> Ints:
-        return self.sampled_ids
+    def result(self) -> StepResult:
+        return self.outcome
 
 
 class CpuRunner:
@@ -70,70 +71,67 @@ class CpuRunner:
             for weight in decoder.weights()
         }
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
-        self._sampling: dict[int, tuple[Sampling, NDArray[np.uint16] | None]] = {}
+        self._sampling: dict[int, tuple[Sampling, Notes | None]] = {}
 
     def kv_tokens_that_fit(self) -> int:
         share = psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here
         return int(share / (self._shard.kv_elements_per_token * 4))
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
-        shard, block_size = self._shard, self._settings.block_size
-        shape = (len(shard.layers), 2, num_blocks, block_size, len(shard.kv_heads), shard.config.head_size)
-        self._cache = np.zeros(shape, np.float32)
+        block_size = self._settings.block_size
+        self.pool = CpuPool(self._shard, num_blocks, block_size)
         self._block_table = np.zeros((self._settings.num_slots, -(-max_seq_len // block_size)), np.int32)
         return Buckets.every_size(self._settings.step_tokens)
 
     def time_all_reduce(self) -> float:
         return check_all_reduce(self._group.mapping, self._group.sum_over_replica)
 
-    def launch(self, plan: StepPlan) -> FinishedStep:
+    @np.errstate(all="ignore")  # Non-finite values end their own request at sampling.
+    def forward(self, plan: StepPlan) -> None:
         self._apply_changes(plan)
-        with np.errstate(all="ignore"):  # Non-finite values end their own request at sampling.
-            logits = self._forward(plan)
-            return FinishedStep(np.empty(0, np.int32) if logits is None else self._sample(plan, logits))
-
-    def logits(self, num_rows: int) -> Floats:
-        return self._logits[:num_rows]
-
-    def close(self) -> None:
-        self._weights.clear()
-        self._cache = np.empty(0, np.float32)
-
-    def _apply_changes(self, plan: StepPlan) -> None:
-        slots, indices, blocks = plan.new_blocks.T
-        self._block_table[slots, indices] = blocks
-        for admission in plan.admissions:
-            has_penalties = admission.sampling.has_penalties
-            counts = token_counts(admission, self._shard.config.vocab_size) if has_penalties else None
-            self._sampling[admission.slot] = admission.sampling, counts
-
-    def _forward(self, plan: StepPlan) -> Floats | None:
-        """The logits of the sampled rows, if this is the last stage and there are any."""
         shard, group = self._shard, self._group
         fed_back = self._last_sampled[np.repeat(plan.slots, plan.lengths)]
         token_ids = np.where(plan.token_ids == IN_FLIGHT, fed_back, plan.token_ids)
-        attention = PagedAttention(shard, self._cache, self._block_table, plan)
+        attention = PagedAttention(shard, self.pool.values, self._block_table, plan)
         ops = NumpyOps(self._weights, shard.vocabulary, token_ids, attention, group)
         shape = (len(token_ids), shard.config.hidden_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
         hidden = self._decoder.forward(ops, received)
         if not shard.mapping.is_last_stage:
             group.send_to_next_stage(hidden)
-            return None
-        if not len(plan.sampled):
-            return None
-        own = self._decoder.logits(ops, hidden[plan.sampled_rows])
-        self._logits = group.join_columns(own)[:, : shard.config.vocab_size]
-        return self._logits
+        elif len(plan.head_rows):
+            own = self._decoder.logits(ops, hidden[plan.head_rows])
+            self._logits = group.join_columns(own)[:, : shard.config.vocab_size]
 
-    def _sample(self, plan: StepPlan, logits: Floats) -> Ints:
+    @np.errstate(all="ignore")
+    def sample(self, plan: StepPlan, masks: Masks | None) -> FinishedStep:
+        if not self._shard.mapping.is_last_stage:
+            return FinishedStep(StepResult())
         slots = plan.slots[plan.sampled]
-        for row, slot, position in zip(logits, slots.tolist(), plan.ends[plan.sampled].tolist(), strict=True):
-            sampling, counts = self._sampling[slot]
-            token = self._last_sampled[slot] = sample(row, sampling, counts, position)
-            if counts is not None and token >= 0 and counts[token] & MAX_COUNT < MAX_COUNT:
-                counts[token] += 1
-        return self._last_sampled[slots]
+        mask_of = {} if masks is None else dict(zip(plan.masked.tolist(), masks, strict=True))
+        for row, (slot, position) in enumerate(zip(slots.tolist(), plan.ends[plan.sampled].tolist(), strict=True)):
+            sampling, notes = self._sampling[slot]
+            token = self._last_sampled[slot] = sample(self._logits[row], sampling, notes, position, mask_of.get(row))
+            if notes is not None and token >= 0 and notes[token] & MAX_COUNT < MAX_COUNT:
+                notes[token] += 1
+        if (scoring := plan.scoring) is None:
+            return FinishedStep(StepResult(self._last_sampled[slots]))
+        scored_ids = np.where(scoring.token_ids == IN_FLIGHT, self._last_sampled[scoring.slots], scoring.token_ids)
+        scores = score(self._logits[scoring.logit_rows], scored_ids, scoring.num_top)
+        return FinishedStep(StepResult(self._last_sampled[slots], scores))
+
+    def logits(self, num_rows: int) -> Floats:
+        return self._logits[:num_rows]
+
+    def close(self) -> None:
+        self._weights.clear()
+
+    def _apply_changes(self, plan: StepPlan) -> None:
+        slots, indices, blocks = plan.new_blocks.T
+        self._block_table[slots, indices] = blocks
+        for admission in plan.admissions:
+            notes = token_notes(admission, self._shard.config.vocab_size) if admission.sampling.adjusts_logits else None
+            self._sampling[admission.slot] = admission.sampling, notes
 
     def _random(self, weight: Weight) -> Floats:
         mean, deviation = random_spread(weight)

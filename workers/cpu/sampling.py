@@ -3,21 +3,24 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.workers.adjustments import BIAS_SHIFT, IN_PROMPT, MAX_COUNT, Notes
+from shardline.workers.constraints import Masks
 from shardline.workers.group import Floats
-from shardline.workers.penalties import MAX_COUNT
-from shardline.workers.plan import NON_FINITE
-from shardline.workers.requests import Sampling
+from shardline.workers.plan import NON_FINITE, Scores
+from shardline.workers.requests import Ints, Sampling
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def sample(logits: Floats, sampling: Sampling, counts: NDArray[np.uint16] | None, position: int) -> int:
+def sample(logits: Floats, sampling: Sampling, notes: Notes | None, position: int, mask: Masks | None = None) -> int:
     """The token at `position`, from the logits of the one before."""
     if not np.isfinite(logits).all():
         return NON_FINITE
     scores = logits.astype(np.float64)
-    if counts is not None:
-        scores = _penalise(scores, sampling, counts)
+    if notes is not None:
+        _adjust(scores, sampling, notes)
+    if mask is not None:
+        scores[np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
     if sampling.is_greedy:
         return int(scores.argmax())
     scores = (scores - scores.max()) / sampling.temperature
@@ -27,12 +30,28 @@ def sample(logits: Floats, sampling: Sampling, counts: NDArray[np.uint16] | None
     return int(kept[(scores[kept] - np.log(_exponentials(sampling.seed, position, kept))).argmax()])
 
 
-def _penalise(scores: NDArray[np.float64], sampling: Sampling, counts: NDArray[np.uint16]) -> NDArray[np.float64]:
-    seen = np.flatnonzero(counts)
-    own, generated = scores[seen], counts[seen] & MAX_COUNT
-    own = np.where(own > 0, own / sampling.repetition_penalty, own * sampling.repetition_penalty)
-    scores[seen] = own - sampling.frequency_penalty * generated - sampling.presence_penalty * (generated > 0)
-    return scores
+def score(logits: Floats, token_ids: Ints, num_top: int) -> Scores:
+    """Of equally likely tokens, the lowest id comes first."""
+    logprobs = np.empty(len(logits), np.float32)
+    top_ids = np.zeros((len(logits), num_top), np.int32)
+    top_logprobs = np.zeros((len(logits), num_top), np.float32)
+    for index, row in enumerate(logits):
+        row = row - row.max()
+        row -= np.log(np.exp(row).sum())
+        logprobs[index] = row[token_ids[index]]
+        if num_top and np.isfinite(row).all():
+            best = np.flatnonzero(row >= np.partition(row, -num_top)[-num_top])
+            top_ids[index] = best[np.argsort(-row[best], kind="stable")[:num_top]]
+            top_logprobs[index] = row[top_ids[index]]
+    return Scores(logprobs, top_ids, top_logprobs)
+
+
+def _adjust(scores: NDArray[np.float64], sampling: Sampling, notes: Notes) -> None:
+    noted = np.flatnonzero(notes)
+    own = scores[noted] + (notes[noted] >> BIAS_SHIFT).astype(np.uint16).view(np.float16)
+    generated, was_seen = notes[noted] & MAX_COUNT, notes[noted] & (IN_PROMPT | MAX_COUNT) > 0
+    own = np.where(was_seen, own * np.where(own > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty), own)
+    scores[noted] = own - sampling.frequency_penalty * generated - sampling.presence_penalty * (generated > 0)
 
 
 def _filter(scores: NDArray[np.float64], sampling: Sampling) -> NDArray[np.intp]:

@@ -10,17 +10,22 @@ from shardline.models.config import DType
 from shardline.workers.all_reduce_check import check_all_reduce
 from shardline.workers.cuda.driver import Address, Stream
 from shardline.workers.group import Floats, Group
-from shardline.workers.site import Site
+from shardline.workers.settings import ReplicaSettings
+from shardline.workers.site import Site, interface_of
+
+
+def configure_nccl(settings: ReplicaSettings, site: Site) -> None:
+    """NCCL reads its environment once, at its first use in a process."""
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface_of(site.address)}")
+    if site.shares_gpu or (settings.transfers_kv and settings.gpus_per_rank < 1):
+        # NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own, and uses sockets.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
 
 
 class Collectives:
     """Counts are in elements. Every call goes on the compute stream, and all but the sends can be captured."""
 
-    def __init__(self, stream: Stream, group: Group, site: Site, dtype: DType) -> None:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={group.interface}")
-        if site.shares_gpu:
-            # NCCL refuses two ranks of one host on one GPU, so each poses as a host of its own, and uses sockets.
-            os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+    def __init__(self, stream: Stream, group: Group, dtype: DType) -> None:
         from nccl.bindings import nccl  # The low-level module: `nccl.core` imports torch wherever that is installed.
 
         self._nccl, self._stream, self._mapping = nccl, stream, group.mapping

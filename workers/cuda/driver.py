@@ -1,5 +1,6 @@
 """The few CUDA driver objects that the backend needs. Device memory is passed around as plain addresses."""
 
+import copy
 import ctypes
 import struct
 from collections.abc import Callable
@@ -56,6 +57,25 @@ class Gpu:
         self._owned.callback(destroy, handle)
         return handle
 
+    def scope(self) -> "Gpu":
+        """The same device, for things that are closed earlier than the rest."""
+        self.activate()
+        scope = copy.copy(self)
+        scope._owned = ExitStack()
+        return scope
+
+    def export(self, allocation: Address) -> bytes:
+        """A handle by which another process of this host can `map` an allocation."""
+        self.activate()
+        return bytes(check(cu.cuIpcGetMemHandle(allocation)).reserved)
+
+    def map(self, exported: bytes) -> Address:
+        self.activate()
+        handle = cu.CUipcMemHandle()
+        handle.reserved = exported
+        mapped = check(cu.cuIpcOpenMemHandle(handle, cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
+        return int(self.own(mapped, cu.cuIpcCloseMemHandle))
+
     def free_bytes(self) -> int:
         return int(check(cu.cuMemGetInfo())[0])
 
@@ -79,7 +99,7 @@ class Gpu:
         size = count * np.dtype(dtype).itemsize
         address = self.own(check(cu.cuMemAllocHost(size)), cu.cuMemFreeHost)
         ctypes.memset(address, 0, size)
-        return np.frombuffer((ctypes.c_byte * size).from_address(address), dtype)
+        return np.frombuffer(memoryview((ctypes.c_byte * size).from_address(address)), dtype)
 
     def write(self, address: Address, array: NDArray[Any]) -> None:
         """Waits for the copy, so not for use while serving."""
@@ -129,7 +149,7 @@ class Stream:
         )
 
     def copy(self, to: Address, source: Address, num_bytes: int) -> None:
-        """Between any two of device and pinned memory."""
+        """Between device and host in any direction. Only pinned host memory lets the call return at once."""
         check(cu.cuMemcpyAsync(to, source, num_bytes, self.handle))
 
     def zero(self, address: Address, num_bytes: int) -> None:
@@ -169,10 +189,14 @@ class Stream:
 
 
 class Kernel:
-    def __init__(self, gpu: Gpu, cubin: bytes, name: str, threads: int, shared_bytes: int = 0) -> None:
+    def __init__(
+        self, gpu: Gpu, cubin: bytes, name: str, threads: int, shared_bytes: int = 0, overlaps: bool = False
+    ) -> None:
+        """A kernel that `overlaps` starts before the last has ended, where the GPU can; common.cuh has the rules."""
         module = gpu.own(check(cu.cuModuleLoadData(cubin)), cu.cuModuleUnload)
         self._function = check(cu.cuModuleGetFunction(module, name.encode()))
         self._threads, self._shared_bytes = threads, shared_bytes
+        self._overlaps = overlaps and gpu.capability >= 90
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
@@ -181,5 +205,13 @@ class Kernel:
         packed = b"".join(struct.pack("<f4x" if isinstance(each, float) else "<Q", each) for each in arguments)
         values = np.frombuffer(packed, np.uint64)
         pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
-        shape = (*grid, 1, self._threads, 1, 1)
-        check(cu.cuLaunchKernel(self._function, *shape, self._shared_bytes, stream.handle, pointers.ctypes.data, 0))
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, stream.handle
+        if self._overlaps:
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        check(cu.cuLaunchKernelEx(config, self._function, pointers.ctypes.data, 0))

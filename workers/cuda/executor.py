@@ -30,7 +30,7 @@ class Executor:
             match each:
                 case Call(piece, inputs, weights, outputs):
                     addresses = [self._addresses[tensor] for tensor in (*inputs, *weights, *outputs)]
-                    self._engines[piece, bucket].enqueue(addresses, self._stream.handle)
+                    self._engines[piece, bucket].enqueue(addresses, self._stream)
                 case Operation(name, arguments, result):
                     resolved = (self._addresses.get(argument, argument) for argument in arguments)
                     externals[name](bucket, self._addresses[result], *resolved)

@@ -11,19 +11,27 @@ import numpy as np
 from shardline.models.decoder import Decoder
 from shardline.models.weights import NUMPY_DTYPES, WeightReader
 from shardline.workers.buckets import Buckets
-from shardline.workers.cuda.collectives import Collectives
+from shardline.workers.constraints import Masks
+from shardline.workers.cuda.collectives import Collectives, configure_nccl
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
-from shardline.workers.cuda.driver import Address, Event, Gpu, Stream
-from shardline.workers.cuda.engines import ROW_BUCKETS, TOKEN_BUCKETS, buckets_up_to, check_against_numpy, load_engines
+from shardline.workers.cuda.driver import Address, Gpu, Stream
+from shardline.workers.cuda.engines import (
+    ROW_BUCKETS,
+    TOKEN_BUCKETS,
+    buckets_up_to,
+    check_against_numpy,
+    load_tensorrt_engines,
+)
 from shardline.workers.cuda.executor import Executor, External
-from shardline.workers.cuda.step_inputs import StepLayout
+from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
+from shardline.workers.cuda.pool import GpuPool
+from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels
 from shardline.workers.cuda.tensorrt_api import LIBRARY
 from shardline.workers.cuda.trace import Call, trace_forward, trace_head
 from shardline.workers.cuda.weights import ELEMENT_BYTES, load_weights
 from shardline.workers.group import Floats, Group
 from shardline.workers.plan import StepPlan
-from shardline.workers.requests import Ints
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.site import Site
 
@@ -31,25 +39,6 @@ from shardline.workers.site import Site
 OVERHEAD_BYTES = 1280 << 20
 # Of that, what is still to come when the KV pool is sized.
 LATER_BYTES = 384 << 20
-MAX_PATCHES = 1 << 18
-
-
-class GpuStep:
-    """The host memory of one step in flight. It is used again once the step has been retired."""
-
-    def __init__(self, gpu: Gpu, layout: StepLayout) -> None:
-        self.inputs = gpu.pinned(1, layout.dtype)
-        self.patches = gpu.pinned(2 * MAX_PATCHES, np.uint64)
-        self.sampled_ids = gpu.pinned(layout.num_slots, np.int32)
-        self.num_sampled = 0
-        self.finished = Event(gpu)
-
-    def is_done(self) -> bool:
-        return self.finished.is_done()
-
-    def result(self) -> Ints:
-        self.finished.wait()
-        return self.sampled_ids[: self.num_sampled].copy()
 
 
 class CudaRunner:
@@ -71,29 +60,32 @@ class CudaRunner:
         self.detail = f"{LIBRARY} on {gpu.name}, {self._dtype}"
         self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
         self.steps_in_flight = max(2, layout.pp)
+        configure_nccl(settings, site)
         if layout.size > 1:
-            self._collectives = Collectives(stream, group, site, self._dtype)
+            self._collectives = Collectives(stream, group, self._dtype)
 
         forward, head = trace_forward(decoder), trace_head(decoder)
         self._token_buckets = buckets_up_to(settings.step_tokens, TOKEN_BUCKETS)
-        max_rows = min(settings.num_slots, settings.step_tokens)
+        max_rows = settings.max_head_rows
         self._row_buckets = buckets_up_to(max_rows, ROW_BUCKETS) if self._mapping.is_last_stage else []
         wanted = [*product(forward.pieces, self._token_buckets), *product(head.pieces, self._row_buckets)]
+        fused = {} if settings.tensorrt_only else {key: launches for key in wanted if (launches := fuse(*key))}
         progress("loading weights")
         with ThreadPoolExecutor(1, initializer=gpu.activate) as background:
-            building = background.submit(load_engines, gpu, wanted, self._dtype, progress)
+            unfused = [key for key in wanted if key not in fused]
+            building = background.submit(load_tensorrt_engines, gpu, unfused, self._dtype, progress)
             cubins = compile_kernels(defines, gpu.capability)
             weights = load_weights(stream, cubins["rows"], decoder, reader, self._dtype)
             engines = building.result()
+        engines |= {key: FewTokensEngine(stream, cubins["few_tokens"], key[0], each) for key, each in fused.items()}
         first = next(each for each in forward.instructions if isinstance(each, Call))
-        bucket = self._token_buckets[0]
+        bucket = min((size for piece, size in unfused if piece == first.piece), default=1)
         first_weights = [weights[weight] for weight in first.weights]
         check_against_numpy(stream, engines[first.piece, bucket], first.piece, bucket, self._dtype, first_weights)
 
-        table_width = -(-(settings.max_seq_len or config.max_positions) // settings.block_size)
-        self._kernels = StepKernels(stream, cubins, self._shard, settings.step_tokens, settings.num_slots, table_width)
-        self._steps = cycle([GpuStep(gpu, self._kernels.layout) for _ in range(self.steps_in_flight)])
-        self._forward = Executor(stream, forward, settings.step_tokens, engines, weights)
+        self._kernels = StepKernels(stream, cubins, self._shard, settings)
+        self._steps = cycle([GpuStep(stream, self._kernels) for _ in range(self.steps_in_flight)])
+        self._body = Executor(stream, forward, settings.step_tokens, engines, weights)
         if self._mapping.is_last_stage:
             self._head = Executor(stream, head, max_rows, engines, weights)
             gathered_bytes = layout.tp * max_rows * self._shard.vocabulary_stride * ELEMENT_BYTES
@@ -107,15 +99,14 @@ class CudaRunner:
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")
-        cache_bytes = num_blocks * self._settings.block_size * self._shard.kv_elements_per_token * ELEMENT_BYTES
-        self._cache, self._layer_bytes = self._gpu.allocate(cache_bytes), cache_bytes // len(self._shard.layers)
+        self.pool = GpuPool(self._gpu, self._shard, self._settings, num_blocks)
         externals: dict[str, External] = {
             "embed": self._kernels.embed,
             "attention": self._attention,
             "all_reduce": self._all_reduce,
         }
         self._forward_graphs = {
-            bucket: self._capture(partial(self._forward.enqueue, bucket, externals)) for bucket in self._token_buckets
+            bucket: self._capture(partial(self._body.enqueue, bucket, externals)) for bucket in self._token_buckets
         }
         self._head_graphs = {rows: self._capture(partial(self._enqueue_head, rows)) for rows in self._row_buckets}
         self._run_stage(self._token_buckets[0])  # NCCL connects two ranks at their first send.
@@ -127,19 +118,21 @@ class CudaRunner:
     def time_all_reduce(self) -> float:
         return self._collectives.time_all_reduce()
 
-    def launch(self, plan: StepPlan) -> GpuStep:
+    def forward(self, plan: StepPlan) -> None:
         self._gpu.activate()
-        step, stream, kernels = next(self._steps), self._stream, self._kernels
-        kernels.state.update(plan, step.patches)
-        kernels.layout.write(plan, step.inputs)
-        stream.copy(kernels.inputs, step.inputs.ctypes.data, step.inputs.nbytes)
+        self._step = next(self._steps)
+        self._step.send_inputs(plan)
         self._run_stage(plan.bucket)
-        step.num_sampled = len(plan.sampled) if self._mapping.is_last_stage else 0
-        if step.num_sampled:
-            self._head_graphs[self._pad_rows(step.num_sampled)]()
-            stream.copy(step.sampled_ids.ctypes.data, kernels.sampled_ids, 4 * step.num_sampled)
-        stream.record(step.finished)
-        return step
+
+    def sample(self, plan: StepPlan, masks: Masks | None) -> GpuStep:
+        if self._mapping.is_last_stage and len(plan.head_rows):
+            if masks is not None:
+                self._step.send_masks(masks)
+            num_rows = self._pad_rows(len(plan.head_rows))
+            self._head_graphs[num_rows]()
+            self._step.fetch_result(plan, num_rows, self._logits)
+        self._step.end()
+        return self._step
 
     def logits(self, num_rows: int) -> Floats:
         shape = (self._mapping.layout.tp, self._pad_rows(num_rows), self._shard.vocabulary_stride)
@@ -156,19 +149,19 @@ class CudaRunner:
     def _run_stage(self, bucket: int) -> None:
         count = bucket * self._shard.config.hidden_size
         if not self._mapping.is_first_stage:
-            self._collectives.receive_from_previous_stage(self._forward.input, count)
+            self._collectives.receive_from_previous_stage(self._body.input, count)
         self._forward_graphs[bucket]()
         if not self._mapping.is_last_stage:
-            self._collectives.send_to_next_stage(self._forward.output, count)
+            self._collectives.send_to_next_stage(self._body.output, count)
 
     def _attention(self, bucket: int, output: Address, qkv: Address, layer: int) -> None:
-        self._kernels.attention(bucket, output, qkv, self._cache + layer * self._layer_bytes)
+        self._kernels.attention(bucket, output, qkv, self.pool.layer(layer))
 
     def _all_reduce(self, bucket: int, output: Address, part: Address) -> None:
         self._collectives.all_reduce(output, part, bucket * self._shard.config.hidden_size)
 
     def _enqueue_head(self, num_rows: int) -> None:
-        self._kernels.gather_sampled_rows(num_rows, self._head.input, self._forward.output)
+        self._kernels.gather_head_rows(num_rows, self._head.input, self._body.output)
         self._head.enqueue(num_rows, {})
         if self._mapping.layout.tp > 1:
             self._collectives.all_gather(self._logits, self._head.output, num_rows * self._shard.vocabulary_stride)

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.sharding import ALIGNMENT, Shard
+from shardline.workers.adjustments import token_notes
 from shardline.workers.cuda.driver import Kernel, Stream
-from shardline.workers.penalties import token_counts
 from shardline.workers.plan import Admission, StepPlan
 
 # Mirrors `struct Sampling` in sampling.cu.
@@ -16,7 +16,7 @@ SAMPLING = np.dtype(
         ("seed", np.uint64),
         *((name, np.float32) for name in ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")),
         ("top_k", np.int32),
-        ("has_penalties", np.int32),
+        ("has_notes", np.int32),
     ]
 )
 THREADS = 256
@@ -29,12 +29,12 @@ class SlotState:
         gpu = stream.gpu
         self._stream, self._samples = stream, shard.mapping.is_last_stage
         self._apply_patches = Kernel(gpu, rows_cubin, "apply_patches", THREADS)
-        self._counts_width = -(-shard.config.vocab_size // ALIGNMENT) * ALIGNMENT
+        self._notes_width = -(-shard.config.vocab_size // ALIGNMENT) * ALIGNMENT
         self.table_width = table_width
         self.block_table = gpu.allocate(num_slots * table_width * 4)
         self.last_sampled = gpu.allocate(num_slots * 4)
         self.samplings = gpu.allocate(num_slots * SAMPLING.itemsize)
-        self.token_counts = gpu.allocate(num_slots * self._counts_width * 2 if self._samples else 0)
+        self.token_notes = gpu.allocate(num_slots * self._notes_width * 4 if self._samples else 0)
 
     def update(self, plan: StepPlan, staging: NDArray[np.uint64]) -> None:
         """`staging` is pinned, and this step's own until it has finished."""
@@ -42,7 +42,7 @@ class SlotState:
         changes = [(self.block_table + 4 * (slots * self.table_width + indices), blocks)]
         if self._samples and plan.admissions:
             changes.append(self._sampling_changes(plan.admissions))
-            changes += [self._count_changes(each) for each in plan.admissions if each.sampling.has_penalties]
+            changes += [self._note_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]
         addresses, values = (np.concatenate(column) for column in zip(*changes, strict=True))
         patches = staging.reshape(-1, 2)
         for start in range(0, len(values), len(patches)):
@@ -62,8 +62,8 @@ class SlotState:
                 each.repetition_penalty,
                 each.presence_penalty,
                 each.frequency_penalty,
-                min(each.top_k, self._counts_width),
-                each.has_penalties,
+                min(each.top_k, self._notes_width),
+                each.adjusts_logits,
             )
             for each in (admission.sampling for admission in admissions)
         ]
@@ -71,9 +71,9 @@ class SlotState:
         addresses = starts[:, None] + np.arange(0, SAMPLING.itemsize, 4)
         return addresses.ravel(), np.array(records, SAMPLING).view(np.uint32)
 
-    def _count_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
-        words = token_counts(admission, self._counts_width).view(np.uint32)
-        start = self.token_counts + admission.slot * words.nbytes
+    def _note_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
+        words = token_notes(admission, self._notes_width)
+        start = self.token_notes + admission.slot * words.nbytes
         self._stream.zero(start, words.nbytes)
         used = np.flatnonzero(words)
         return start + 4 * used, words[used]

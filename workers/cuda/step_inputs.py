@@ -24,6 +24,7 @@ LARGEST_DECODE_ONLY_BUCKET = 16
 class StepLayout:
     max_tokens: int
     num_slots: int
+    max_head_rows: int
     group: int
     """Query heads per KV head."""
     target_splits: int
@@ -40,8 +41,9 @@ class StepLayout:
         """Each row mirrors a struct of the kernels."""
         return np.dtype(
             [
-                ("counts", np.int32, 4),
+                ("counts", np.int32, 5),
                 ("tokens", np.int32, (self.max_tokens, 3)),
+                ("head_rows", np.int32, (self.max_head_rows, 1)),
                 ("sampled_rows", np.int32, (self.num_slots, 3)),
                 ("decode_items", np.int32, (self.max_decode_items(self.max_tokens), 6)),
                 ("prefill_items", np.int32, (self.prefill_tiles(self.max_tokens) + self.num_slots, 5)),
@@ -56,11 +58,14 @@ class StepLayout:
         slots, positions = np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)
         is_run = (plan.lengths > 1) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET)
         singles = runs(plan.first_rows[~is_run], plan.lengths[~is_run])
+        masks = np.full(len(plan.sampled), -1, np.int32)
+        masks[plan.masked] = np.arange(len(plan.masked))
         lists = {
             "tokens": (plan.token_ids, slots, positions),
             "decode_items": self._decode_items(singles, slots[singles], positions[singles] + 1),
             "prefill_items": self._prefill_items(plan, np.flatnonzero(is_run)),
-            "sampled_rows": (plan.sampled_rows, plan.slots[plan.sampled], plan.ends[plan.sampled]),
+            "head_rows": (plan.head_rows,),
+            "sampled_rows": (plan.slots[plan.sampled], plan.ends[plan.sampled], masks),
         }
         record["counts"][0] = [len(columns[0]) if columns else 0 for columns in lists.values()]
         for field, columns in lists.items():

@@ -15,6 +15,7 @@ import numpy as np
 from shardline.models.config import DType
 from shardline.models.errors import ShardlineError
 from shardline.workers.cuda.disk_cache import CacheEntry
+from shardline.workers.cuda.driver import Address, Stream
 from shardline.workers.cuda.trace import Piece
 
 IS_RTX = find_spec("tensorrt") is None
@@ -127,15 +128,14 @@ class TensorRtEngine:
         self._context = LOG.require(context, "prepare an engine")
         self.scratch_bytes: int = self._engine.device_memory_size_v2
 
-    def use_scratch(self, address: int) -> None:
+    def use_scratch(self, address: Address) -> None:
         """Engines run one at a time, so all of them share one scratch area."""
         self._context.set_device_memory(address, self.scratch_bytes)
 
-    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
-        """`addresses` are those of the piece's inputs, parameters and outputs."""
+    def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:
         for name, address in zip(self._names, addresses, strict=True):
             self._context.set_tensor_address(name, address)
-        LOG.require(self._context.execute_async_v3(stream), "run an engine")
+        LOG.require(self._context.execute_async_v3(stream.handle), "run an engine")
 
     def close(self) -> None:
         """Each object must go before the one that made it."""

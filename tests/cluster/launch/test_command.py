@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import hosts
-from tests.serving import Server, serving, wait_for, write_topology
+from tests.serving import Server, serving, wait_for
 
 
 def refusal(target, *flags, status=2, **options):
@@ -27,11 +27,6 @@ def test_a_missing_checkpoint_is_named(tmp_path):
 def test_an_unsupported_checkpoint_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["MambaForCausalLM"]}))
     assert "MambaForCausalLM" in refusal(tmp_path)
-
-
-def test_prefill_and_decode_pools_are_refused_by_name(tiny, tmp_path):
-    topology = write_topology(tmp_path, {"name": "split", "checkpoint": tiny.folder, "prefill": {}, "decode": {}})
-    assert "split has prefill and decode pools" in refusal(topology)
 
 
 def test_the_port_of_another_server_is_refused(server, tiny):

@@ -23,13 +23,14 @@ using u64 = unsigned long long;
 
 #define MINUS_INFINITY __int_as_float(0xff800000)
 constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr int IN_FLIGHT = -1, NON_FINITE = -2;
 constexpr int VECTOR = 8;  // Elements in one 16-byte access.
 constexpr int GROUP = NUM_HEADS / NUM_KV_HEADS;
 constexpr int QKV_WIDTH = (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE;
 
 // How much of each work list this step uses. Grids are sized for the bucket, and blocks past the count return.
 struct Counts {
-  int tokens, decode_items, prefill_items, sampled_rows;
+  int tokens, decode_items, prefill_items, head_rows, sampled_rows;
 };
 
 struct Token {
@@ -37,8 +38,30 @@ struct Token {
 };
 
 struct SampledRow {
-  int row, slot, position;  // The position of the token to be sampled.
+  int slot, position;  // The position of the token to be sampled.
+  int mask;            // Negative if every token is allowed.
 };
+
+// From compute capability 9.0, a kernel that is launched to overlap starts once the one before lets it. Until it has
+// awaited that one, it may read only weights and step inputs, and write nothing.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A block without work leaves at once. The first stays, or the kernel could end ahead of the one before it.
+__device__ inline bool leaves_early(bool has_work) {
+  let_next_kernel_start();
+  if (!has_work && blockIdx.x + blockIdx.y == 0) await_previous_kernel();
+  return !has_work;
+}
 
 __device__ inline u32 pack(float low, float high) {
   const Pair pair = to_pair(low, high);

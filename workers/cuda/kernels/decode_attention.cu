@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
 decode_attention(Element* output, const Element* qkv, const Element* cache, float scale_log2, const Counts* counts,
                  const DecodeItem* items, const int* block_table, int table_width, Partial* partials, int* arrivals) {
   const DecodeItem item = items[blockIdx.y];
-  if (blockIdx.y >= counts->decode_items) return;
+  if (leaves_early(blockIdx.y < counts->decode_items)) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int kv_head = blockIdx.x / PASSES, skipped = blockIdx.x % PASSES * HEADS_PER_BLOCK;
   const int first_head = kv_head * GROUP + skipped, num_heads = min(HEADS_PER_BLOCK, GROUP - skipped);
@@ -57,6 +57,7 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
 
   int at = item.begin + warp * PAGE;
   int block = at < item.end ? table[at / BLOCK_SIZE] : 0;
+  await_previous_kernel();
   uint4 q[HEAD_SIZE / 32];
   const Element* query = qkv + u64(item.row) * QKV_WIDTH + (first_head + g) * HEAD_SIZE;
 #pragma unroll

@@ -8,13 +8,14 @@ constexpr int THREADS_PER_HEAD = HALF / VECTOR;
 extern "C" __global__ void rotate_and_cache(Element* qkv, Element* cache, const float* frequencies,
                                             const Counts* counts, const Token* tokens, const int* block_table,
                                             int table_width) {
-  if (blockIdx.x >= counts->tokens) return;
+  if (leaves_early(blockIdx.x < counts->tokens)) return;
   const Token token = tokens[blockIdx.x];
   const int block = block_table[u64(token.slot) * table_width + token.position / BLOCK_SIZE];
   __shared__ float sines[HALF], cosines[HALF];
   if (threadIdx.x < HALF)
     sincosf(token.position * frequencies[threadIdx.x], &sines[threadIdx.x], &cosines[threadIdx.x]);
   __syncthreads();
+  await_previous_kernel();
 
   for (int i = threadIdx.x; i < (NUM_HEADS + 2 * NUM_KV_HEADS) * THREADS_PER_HEAD; i += blockDim.x) {
     const int head = i / THREADS_PER_HEAD, dim = i % THREADS_PER_HEAD * VECTOR;

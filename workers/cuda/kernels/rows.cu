@@ -1,8 +1,6 @@
 // Kernels that only move or make data. Row kernels run one block per row of the bucket, 16 bytes per thread.
 #include "common.cuh"
 
-constexpr int IN_FLIGHT = -1;
-
 // Rows of padding, and tokens of another rank's vocabulary, become zeros.
 extern "C" __global__ void embed(Element* hidden, const Element* table, int first_id, int num_ids,
                                  const Counts* counts, const Token* tokens, const int* last_sampled) {
@@ -16,10 +14,10 @@ extern "C" __global__ void embed(Element* hidden, const Element* table, int firs
     store(hidden + u64(blockIdx.x) * HIDDEN + i, is_own ? load(table + u64(own) * HIDDEN + i) : uint4{});
 }
 
-extern "C" __global__ void gather_sampled_rows(Element* gathered, const Element* hidden, const Counts* counts,
-                                               const SampledRow* rows) {
-  if (blockIdx.x >= counts->sampled_rows) return;
-  const Element* from = hidden + u64(rows[blockIdx.x].row) * HIDDEN;
+extern "C" __global__ void gather_head_rows(Element* gathered, const Element* hidden, const Counts* counts,
+                                            const int* rows) {
+  if (blockIdx.x >= counts->head_rows) return;
+  const Element* from = hidden + u64(rows[blockIdx.x]) * HIDDEN;
   for (int i = threadIdx.x * VECTOR; i < HIDDEN; i += blockDim.x * VECTOR)
     store(gathered + u64(blockIdx.x) * HIDDEN + i, load(from + i));
 }

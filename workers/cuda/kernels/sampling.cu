@@ -1,13 +1,15 @@
-// Picks one token per row of logits: penalties, temperature, top_k, top_p, min_p, then a draw. One block per row.
+// Picks one token per row of logits: mask, bias, penalties, temperature, top_k, top_p, min_p, then a draw.
 //
-// Logits are [tensor-parallel rank][row][VOCAB_STRIDE], as an all-gather leaves them. Nothing is sorted. A token's
-// depth is how far its log-probability lies below the best, and each filter is a limit on depth, found with two
-// histograms of 2,048 bins. Sums are of integers or in a fixed order, so that every rank picks the same token.
-#include "common.cuh"
+// One block per row, and nothing is sorted. A token's depth is how far its log-probability lies below the best, and
+// each filter is a limit on depth, found with two histograms of 2,048 bins. Sums are of integers or in a fixed order,
+// so that every rank picks the same token.
+#include <cuda_fp16.h>
 
-constexpr int THREADS = 1024, BINS = 2048, NON_FINITE = -2;
-constexpr u32 MAX_COUNT = 0x7fff;  // The bit above it marks tokens of the prompt.
-constexpr int COUNTS_WIDTH = (VOCAB + VECTOR - 1) / VECTOR * VECTOR;
+#include "logits.cuh"
+
+constexpr int BINS = 2048;
+constexpr u32 MAX_COUNT = 0x7fff;  // In a note. The bit above it marks tokens of the prompt; the high half is the bias.
+constexpr int NOTES_WIDTH = (VOCAB + VECTOR - 1) / VECTOR * VECTOR, MASK_BYTES = (VOCAB + 31) / 32 * 4;
 constexpr u32 TOO_DEEP = BINS * BINS;  // A depth of 32: such a token is 1e-14 as likely as the best.
 constexpr float STEPS_PER_UNIT = TOO_DEEP / 32.f;
 
@@ -15,68 +17,37 @@ struct Sampling {
   u64 seed;
   float temperature;  // 0 for greedy.
   float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-  int top_k, has_penalties;
+  int top_k, has_notes;
 };
 
 struct Row {
-  const Element* logits;
-  u64 rank_stride;
-  const unsigned short* counts;
+  Logits logits;
+  const u32* notes;
+  const unsigned char* mask;
   Sampling sampling;
 
-  // Calls visit(id, penalised logit) for this thread's share of the vocabulary, in rising order of id.
+  // Calls visit(id, adjusted logit) for the allowed tokens.
   template <class Visit>
   __device__ void scan(Visit visit) const {
-#pragma unroll 2
-    for (int first = threadIdx.x * VECTOR; first < VOCAB; first += THREADS * VECTOR) {
-      float scores[VECTOR];
-      unpack(load(logits + first / VOCAB_STRIDE * rank_stride + first % VOCAB_STRIDE), scores);
-      if (sampling.has_penalties) penalise(first, scores);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++)
-        if (VOCAB % VECTOR == 0 || first + i < VOCAB) visit(first + i, scores[i]);
-    }
+    logits.scan(
+        [&](int first, float(&scores)[VECTOR]) {
+          if (sampling.has_notes) adjust(first, scores);
+          return mask ? mask[first / 8] : 0xffu;
+        },
+        visit);
   }
 
-  __device__ void penalise(int first, float (&scores)[VECTOR]) const {
-    const uint4 vector = load(counts + first);
-    const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
+  __device__ void adjust(int first, float (&scores)[VECTOR]) const {
+    const uint4 a = load(notes + first), b = load(notes + first + 4);
+    const u32 own[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) {
-      const u32 seen = words[i / 2] >> i % 2 * 16 & 0xffff, generated = seen & MAX_COUNT;
-      if (!seen) continue;
+      if (!own[i]) continue;
       float& score = scores[i];
-      score = score > 0 ? score / sampling.repetition_penalty : score * sampling.repetition_penalty;
-      score -= sampling.frequency_penalty * generated + (generated ? sampling.presence_penalty : 0);
+      score += __half2float(__ushort_as_half(own[i] >> 16));
+      if (own[i] & 0xffff) score = score > 0 ? score / sampling.repetition_penalty : score * sampling.repetition_penalty;
+      if (const u32 generated = own[i] & MAX_COUNT) score -= sampling.frequency_penalty * generated + sampling.presence_penalty;
     }
-  }
-};
-
-template <class T, class Join>
-__device__ T reduce_block(T value, Join join) {
-  __shared__ T of_warp[THREADS / 32];
-  for (int step = 16; step; step /= 2) value = join(value, __shfl_xor_sync(ALL_LANES, value, step));
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = of_warp[threadIdx.x % 32];
-  for (int step = 16; step; step /= 2) value = join(value, __shfl_xor_sync(ALL_LANES, value, step));
-  return value;
-}
-
-// The highest score, and the lowest id that has it.
-struct Best {
-  float score = MINUS_INFINITY;
-  int id = 0;
-
-  __device__ void offer(int other_id, float other_score) {
-    if (other_score > score) score = other_score, id = other_id;
-  }
-
-  __device__ void join_block() {
-    const float top = reduce_block(score, [](float a, float b) { return fmaxf(a, b); });
-    id = reduce_block(score == top ? id : VOCAB, [](int a, int b) { return min(a, b); });
-    score = top;
   }
 };
 
@@ -164,11 +135,12 @@ __device__ int draw(const Depths& depths, int position) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample(int* sampled_ids, int* last_sampled, const Element* logits, const Counts* counts, const SampledRow* rows,
-       const Sampling* samplings, unsigned short* token_counts) {
+       const Sampling* samplings, u32* token_notes, const unsigned char* masks) {
   if (blockIdx.x >= counts->sampled_rows) return;
   const SampledRow place = rows[blockIdx.x];
-  unsigned short* own_counts = token_counts + u64(place.slot) * COUNTS_WIDTH;
-  const Row row{logits + u64(blockIdx.x) * VOCAB_STRIDE, u64(gridDim.x) * VOCAB_STRIDE, own_counts, samplings[place.slot]};
+  u32* notes = token_notes + u64(place.slot) * NOTES_WIDTH;
+  const unsigned char* mask = place.mask < 0 ? nullptr : masks + u64(place.mask) * MASK_BYTES;
+  const Row row{Logits(logits, gridDim.x, blockIdx.x), notes, mask, samplings[place.slot]};
 
   Best best;
   bool is_finite = true;
@@ -180,6 +152,6 @@ sample(int* sampled_ids, int* last_sampled, const Element* logits, const Counts*
 
   if (threadIdx.x == 0) {
     sampled_ids[blockIdx.x] = last_sampled[place.slot] = id;
-    if (row.sampling.has_penalties && id >= 0 && (own_counts[id] & MAX_COUNT) < MAX_COUNT) own_counts[id]++;
+    if (row.sampling.has_notes && id >= 0 && (notes[id] & MAX_COUNT) < MAX_COUNT) notes[id]++;
   }
 }

@@ -1,0 +1,1 @@
+"""Proves each prefill-to-decode path correct before it carries traffic."""

@@ -1,0 +1,159 @@
+"""The precheck of one pair, on the real pools and through the link that will carry the traffic."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from shardline.cluster.precheck.report import PairReport
+from shardline.cluster.topology.spec import Transfer
+from shardline.models.fingerprint import first_disagreement
+from shardline.models.hub import open_checkpoint
+from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.requests import Ints
+from shardline.workers.settings import ReplicaSettings
+from shardline.workers.transfer.lead import LeadTransceiver
+from shardline.workers.transfer.link import GRACE_SECONDS, Link, Side
+from shardline.workers.transfer.peer import Deadline, Result, TransferError, TransferTimeout
+from shardline.workers.transfer.pulling import PullingTransceiver
+from shardline.workers.transfer.routes import plan_routes
+from shardline.workers.transfer.transceiver import LinkId, Transceiver
+from shardline.workers.transfer.transport import FASTEST_FIRST, Parcel, TransportUnavailable
+
+VERIFIED_TOKENS = 128
+MEASURED_TOKENS = 2048
+
+
+class PairCheck:
+    """`run` blocks, and raises nothing. Only a pair that passes is left with a link."""
+
+    def __init__(self, source: Side, target: Side, settings: ReplicaSettings, transfer: Transfer) -> None:
+        self._source, self._target, self._settings, self._transfer = source, target, settings, transfer
+        self._report = PairReport(source.name, target.name, "PASS")
+
+    def run(self) -> PairReport:
+        began = time.perf_counter()
+        try:
+            self._check(began)
+        except TransportUnavailable as error:
+            self._note(verdict="INCOMPATIBLE", detail=f"{error} Use another transport, or auto.")
+        except TransferTimeout as error:
+            self._note(verdict="TIMEOUT", detail=str(error))
+        except Exception as error:
+            self._note(verdict="TRANSFER_ERROR", detail=str(error) or type(error).__name__)
+        if self._report.verdict != "PASS":
+            for side, other in self._both_ways():
+                with suppress(TransferError):  # The next check of this pair tries again.
+                    part(side, other.name, GRACE_SECONDS)
+            self._note(seconds=time.perf_counter() - began)
+        return self._report
+
+    def _check(self, began: float) -> None:
+        self._config = open_checkpoint(self._settings.checkpoint, self._settings.revision).config
+        for side, other in self._both_ways():
+            part(side, other.name, self._transfer.timeout_s)
+        fingerprints = [
+            (f"rank {rank} of {side.name}", fingerprint)
+            for side in (self._source, self._target)
+            for rank, fingerprint in enumerate(self._wait(side, side.ask_all(Transceiver.fingerprint)))
+        ]
+        if disagreement := first_disagreement(fingerprints):
+            return self._note(verdict="INCOMPATIBLE", detail=f"The replicas differ: {disagreement}.")
+        link = self._connect()
+        blocks = [self._borrow(side, other) for side, other in self._both_ways()]
+        if mismatch := self._verify(link, *blocks):
+            return self._note(verdict="MISMATCH", detail=mismatch)
+        self._measure(link, *blocks)
+        for (side, other), own in zip(self._both_ways(), blocks, strict=True):
+            self._wait(side, side.ask_all(Transceiver.zero, link.id, own))
+            self._wait(side, [side.leader.ask(LeadTransceiver.return_blocks, other.name)])
+        if (least := self._transfer.min_bandwidth_gbps) and (self._report.bandwidth_gbps or 0) < least:
+            return self._note(verdict="SLOW", detail=f"min_bandwidth_gbps is {least:g}.")
+        self._note(seconds=time.perf_counter() - began)
+        self._wait(self._target, [self._target.leader.ask(PullingTransceiver.admit_link, link, self._report)])
+        return None
+
+    def _connect(self) -> Link:
+        asked, source, target = self._transfer.transport, self._source, self._target
+        routes, skipped = plan_routes(self._config, source.layout, target.layout), list[str]()
+        for transport in FASTEST_FIRST if asked == "auto" else (asked,):
+            link_id = LinkId(source.name, target.name, transport, secrets.token_hex(8))
+            link = Link(link_id, source, target, routes, self._transfer.timeout_s)
+            self._note(transport=transport)
+            try:
+                media = link.connect()
+            except TransportUnavailable as error:
+                link.close()
+                skipped.append(str(error))
+                continue
+            if self._settings.device == "cuda" and (slow := "host memory" if transport == "host" else ", ".join(media)):
+                self._note(detail=" ".join([f"Warning: KV passes through {slow}, which is slow for GPUs.", *skipped]))
+            return link
+        raise TransportUnavailable(" ".join(skipped))
+
+    def _borrow(self, side: Side, other: Side) -> Ints:
+        most, seconds = -(-MEASURED_TOKENS // self._settings.block_size), self._transfer.timeout_s
+        return self._wait(side, [side.leader.ask(LeadTransceiver.borrow_blocks, other.name, most, seconds)])[0]
+
+    def _verify(self, link: Link, theirs: Ints, ours: Ints) -> str | None:
+        """Every other block is sent, in a different order on each side. Those between them are guards."""
+        wanted = max(2, VERIFIED_TOKENS // self._settings.block_size)
+        count = max(1, min(wanted, len(theirs) // 2, len(ours) // 2))
+        theirs, ours, random = theirs[: 2 * count + 1], ours[: 2 * count + 1], np.random.default_rng()
+        parcel = Parcel(*(random.permutation(blocks[len(blocks) > 1 :: 2]) for blocks in (theirs, ours)))
+        # Fresh labels each time, so that what an earlier check left behind cannot pass for a transfer.
+        labels = iter(random.choice(2**32, len(theirs) + len(ours), replace=False).tolist())
+        sent, received = ({block: next(labels) for block in blocks.tolist()} for blocks in (theirs, ours))
+        sides = ((self._source, sent), (self._target, received))
+        for side, filling in [(side, side.ask_all(Transceiver.fill, link.id, dict(own))) for side, own in sides]:
+            self._wait(side, filling)
+        self._move(link, parcel)
+        received |= {
+            to: sent[source] for source, to in zip(parcel.source.tolist(), parcel.target.tolist(), strict=True)
+        }
+        for side, comparing in [(side, side.ask_all(Transceiver.compare, link.id, own)) for side, own in sides]:
+            for rank, found in enumerate(self._wait(side, comparing)):
+                if found:
+                    was_sent = side is self._target and found.block in parcel.target
+                    what = "received wrong values" if was_sent else "was written to outside the transfer"
+                    return (
+                        f"Rank {rank} of {side.name} {what}: "
+                        f"layer {found.layer}, {'V' if found.is_value else 'K'} of head {found.kv_head}, "
+                        f"token {found.token}, element {found.element}, in block {found.block}."
+                    )
+        return None
+
+    def _measure(self, link: Link, theirs: Ints, ours: Ints) -> None:
+        count, config = min(len(theirs), len(ours)), self._config
+        latency = min(self._move(link, Parcel(theirs[:1], ours[:1])) for _ in range(3))
+        seconds = min(self._move(link, Parcel(theirs[:count], ours[:count])) for _ in range(2))
+        elements = (
+            count * self._settings.block_size * sum(route.elements_per_token(config.head_size) for route in link.routes)
+        )
+        num_bytes = elements * NUMPY_DTYPES[self._settings.compute_dtype(config)].itemsize
+        self._note(bandwidth_gbps=8 * num_bytes / seconds / 1e9, measured_bytes=num_bytes, latency_ms=1000 * latency)
+
+    def _move(self, link: Link, parcel: Parcel) -> float:
+        began = time.perf_counter()
+        self._wait(self._target, link.send(parcel, self._transfer.timeout_s))
+        return time.perf_counter() - began
+
+    def _wait(self, side: Side, futures: Iterable[Future[Result]]) -> list[Result]:
+        return Deadline(self._transfer.timeout_s + GRACE_SECONDS).results(futures, side.name)
+
+    def _both_ways(self) -> list[tuple[Side, Side]]:
+        return [(self._source, self._target), (self._target, self._source)]
+
+    def _note(self, **findings: object) -> None:
+        self._report = replace(self._report, **findings)  # type: ignore[arg-type]
+
+
+def part(side: Side, other: str, seconds: float) -> None:
+    """Have a replica let go of all that it holds for another: links, mapped memory and borrowed blocks."""
+    deadline = Deadline(seconds)
+    deadline.results(side.ask_all(Transceiver.disconnect, other), side.name)
+    deadline.result(side.leader.ask(LeadTransceiver.return_blocks, other), side.name)

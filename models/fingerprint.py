@@ -1,0 +1,28 @@
+"""Tells whether two replicas run the same model, from a few bytes of each tensor."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+
+from shardline.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    terms: Mapping[str, object]
+    """By a name that can stand in a message."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, settings: Mapping[str, object], digests: Mapping[str, str]) -> "Fingerprint":
+        shape = {f"the config's {name}": value for name, value in asdict(config).items()}
+        return cls({**settings, **shape, **{f"the digest of {name}": digest for name, digest in digests.items()}})
+
+
+def first_disagreement(fingerprints: Iterable[tuple[str, Fingerprint]]) -> str | None:
+    """Ranks are compared on what they have in common, since a pipeline stage reads only its own tensors."""
+    first_seen: dict[str, tuple[str, object]] = {}
+    for owner, fingerprint in fingerprints:
+        for name, value in fingerprint.terms.items():
+            other, expected = first_seen.setdefault(name, (owner, value))
+            if value != expected:
+                return f"{name} is {expected} on {other}, and {value} on {owner}"
+    return None

@@ -1,0 +1,91 @@
+"""The three transports between real GPU pools. Ranks share a card where there are too few."""
+
+import numpy as np
+import pytest
+
+from shardline.cluster.precheck.pair import part
+from tests import faults
+from tests.pairs import Pair, paired, start
+from tests.replica import Driver, logits_behind, request
+from tests.serving import wait_for
+
+TRANSPORTS = ["ipc", "nccl", "host"]
+SMALL = {"device": "cuda", "gpus_per_rank": 0.2, "prefix_cache": False, "max_running": 4}
+
+
+@pytest.fixture(scope="module")
+def unequal(smol, num_gpus):
+    options = SMALL | {"max_kv_tokens": 8192, "max_step_tokens": 32, "num_gpus": num_gpus}
+    with paired(start(smol.folder, "wide", 2, **options), start(smol.folder, "narrow", first_gpu=2, **options)) as pair:
+        yield pair
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("is_reversed", [False, True], ids=["tp 2 to 1", "tp 1 to 2"])
+def test_transferred_kv_gives_the_logits_of_one_replica(unequal, greedy, transport, is_reversed):
+    pair = Pair(unequal.decode, unequal.prefill) if is_reversed else unequal
+    report = pair.precheck(transport=transport)
+    print(report)
+    assert (report.verdict, report.transport) == ("PASS", transport)
+    assert transport != "host" or "slow for GPUs" in report.detail
+    before, fetch_logits = pair.decode.load(), pair.decode.record_logits()
+    held, [continued] = pair.run_prefill([request(greedy[3].prompt_ids, 2, seed=1)])
+    [answer] = pair.decode.ask([continued])
+    after = pair.decode.load()
+    assert (after.transfers_completed, after.computed_prompt_tokens) == (
+        before.transfers_completed + 1,
+        before.computed_prompt_tokens,
+    )
+    pair.prefill.on(0, Driver.cancel, held)
+    [whole_answer] = pair.decode.ask([whole := request(continued.token_ids, 1, seed=2)])
+    split, aggregated = (
+        logits_behind(fetch_logits(), continued, answer),
+        logits_behind(fetch_logits(), whole, whole_answer),
+    )
+    assert np.linalg.norm(split - aggregated) < 0.05 * np.linalg.norm(aggregated)
+    pair.wait_until_no_block_is_in_use()
+
+
+def test_auto_takes_ipc_on_one_host(unequal):
+    report = unequal.precheck()
+    assert (report.verdict, report.transport, report.detail) == ("PASS", "ipc", "")
+
+
+def start_tiny(tiny, name):
+    """With a pool of 2 GB, so that its memory is told from any noise."""
+    return start(tiny.folder, name, max_kv_tokens=1 << 20, max_step_tokens=8, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def survivor(tiny):
+    with start_tiny(tiny, "survivor") as replica:
+        yield replica
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("killed", ["prefill", "decode"])
+def test_a_side_killed_in_mid_transfer_leaves_the_other_streaming_and_frees_its_memory(
+    tiny, survivor, stream, transport, killed
+):
+    free_before = stream.gpu.free_bytes()
+    [undisturbed] = survivor.ask([request([1, 2, 3], 400)])
+    with start_tiny(tiny, "victim") as victim:
+        pair = Pair(victim, survivor) if killed == "prefill" else Pair(survivor, victim)
+        assert pair.precheck(transport=transport, timeout_s=3).verdict == "PASS"
+        # With nccl the survivor is left with a kernel that waits for its peer.
+        held_up, method = {"ipc": (pair.decode, "carry"), "nccl": (victim, "post"), "host": (pair.prefill, "pack")}[
+            transport
+        ]
+        _, continued = pair.run_prefill([request(range(100), 5)])
+        held_up.on(0, faults.delay, method)
+        pair.decode.on(0, Driver.submit, continued)
+        wait_for(lambda: held_up.on(0, faults.calls_delayed))
+        survivor.on(0, Driver.submit, streaming := [request([1, 2, 3], 400)])
+        assert free_before - stream.gpu.free_bytes() > 2e9
+    survivor.on(0, faults.mend)
+    assert survivor.on(0, Driver.collect, streaming)[0].token_ids == undisturbed.token_ids
+    if killed == "prefill":
+        assert len(survivor.on(0, Driver.collect, continued)[0].token_ids) == 4
+    part(survivor.side, "victim", 20)
+    wait_for(lambda: survivor.load().blocks_in_use == 0, 20, "the survivor's blocks")
+    wait_for(lambda: free_before - stream.gpu.free_bytes() < 0.5e9, 20, "the victim's memory")

@@ -1,0 +1,56 @@
+"""Which tokens a request may draw next: those its grammar allows, and no stop token before `min_tokens`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.errors import InputError
+from shardline.workers.requests import Request
+
+Masks = NDArray[np.uint32]
+"""[rows, words]. Bit `id % 32` of word `id // 32` is set if the token is allowed."""
+
+
+def open_masks(num_rows: int, vocab_size: int) -> Masks:
+    return np.full((num_rows, -(-vocab_size // 32)), 0xFFFFFFFF, np.uint32)
+
+
+def forbid(mask: Masks, token_ids: frozenset[int]) -> None:
+    """Unless that would leave nothing to draw."""
+    before = mask.copy()
+    for token in token_ids:
+        mask[token // 32] &= ~np.uint32(1 << token % 32)
+    if not mask.any():
+        mask[:] = before
+
+
+class Grammar:
+    """A request's place in its grammar. Making one compiles it, which is too slow for the engine's thread."""
+
+    def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
+        from llguidance import LLMatcher
+
+        from shardline.models.grammar import grammar_tokenizer
+
+        tokenizer = grammar_tokenizer(checkpoint, request.stop_token_ids)
+        self._matcher = LLMatcher(tokenizer, request.sampling.grammar or "", log_level=0)
+        # A resumed request carries on where it was.
+        self._matcher.consume_tokens(request.token_ids[request.prompt_length :].tolist())
+        self._matcher.compute_bitmask()  # The first mask is the slowest, since it builds the lexer.
+        if self.error:
+            raise InputError(self.error)
+
+    @property
+    def error(self) -> str | None:
+        return f"The grammar cannot be followed: {self._matcher.get_error()}" if self._matcher.is_error() else None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing but the end may follow."""
+        return self._matcher.is_stopped()
+
+    def write_mask(self, mask: Masks) -> None:
+        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
