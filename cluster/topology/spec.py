@@ -117,6 +117,8 @@ class ModelSpec(Section):
     """The most tokens in a prompt and its answer together. By default the model's limit, or what the cache holds."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = ReplicaSettings.gpu_memory_fraction
     """How much of its share of a GPU a rank may fill."""
+    tensorrt_only: bool = False
+    """Use TensorRT for the smallest steps too, where Shardline's own kernels are faster."""
     chat_template: Text | None = None
     """A Jinja file, relative to this file, to use in place of the checkpoint's chat template."""
     tool_parser: ToolParser = "auto"
@@ -171,6 +173,7 @@ class ModelSpec(Section):
             layout=pool.layout,
             gpus_per_rank=pool.gpus_per_rank,
             gpu_memory_fraction=self.gpu_memory_fraction,
+            tensorrt_only=self.tensorrt_only,
             max_seq_len=self.max_seq_len,
             block_size=self.kv_cache.block_size,
             max_kv_tokens=self.kv_cache.max_tokens,
