@@ -1,0 +1,97 @@
+"""Runs a batch through the code of the HTTP routes, so that both take the same parameters and give the same answers."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import orjson
+
+from shardline.cluster.api.call import Call, Route, find_model
+from shardline.cluster.api.chat import CHAT
+from shardline.cluster.api.completions import COMPLETIONS
+from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.limits import Limits
+from shardline.cluster.api.prompting import GenerationRequest
+from shardline.cluster.api.reply import Reply
+from shardline.cluster.api.text_model import load_text_model
+from shardline.cluster.generation import ServedModel
+from shardline.models.errors import InputError, ShardlineError
+
+Result = TypeVar("Result")
+JobKind = Literal["prompt", "messages"]
+
+ROUTES: dict[JobKind, Route[GenerationRequest, Reply]] = {"prompt": COMPLETIONS, "messages": CHAT}
+CHOICES_UNDER_WAY = 2048
+"""Enough to fill the engines, and too few for a model to refuse any as overload."""
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: JobKind
+    bodies: list[bytes]
+
+    @classmethod
+    def of(cls, kind: JobKind, requests: Sequence[object]) -> "Job":
+        try:
+            options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+            return cls(kind, [orjson.dumps(request, option=options) for request in requests])
+        except TypeError as error:
+            raise InputError(f"A batch and its parameters must be plain JSON data: {error}.") from None
+
+
+class JobLoop:
+    """An event loop on a thread of its own, since the caller may have none, or one that is running."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="batch", daemon=True)
+        self._thread.start()
+
+    def wait(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C.
+
+    def run(self, models: Mapping[str, ServedModel], job: Job, advance: Callable[[], None]) -> list[bytes]:
+        """Every item is checked before any is begun. One that fails later gets an error body, and spares the rest."""
+        replies = [_prepare(models, job, index) for index in range(len(job.bodies))]
+        return self.wait(_generate(replies, advance))
+
+    def close(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+
+def _prepare(models: Mapping[str, ServedModel], job: Job, index: int) -> Reply:
+    route = ROUTES[job.kind]
+    try:
+        body = route.schema.read(orjson.loads(job.bodies[index]))
+        if body.stream:
+            raise InputError("'stream' is not supported in a batch. Leave it out.")
+        model = find_model(models, body.model)
+        return route.handle(Call(body, model, load_text_model(model.checkpoint, model.chat_overrides), Limits()))
+    except (ApiError, InputError) as error:
+        raise InputError(f"Item {index}: {error}") from None
+
+
+async def _generate(replies: Sequence[Reply], advance: Callable[[], None]) -> list[bytes]:
+    bodies, turns = [b""] * len(replies), iter(enumerate(replies))
+
+    async def take_turns() -> None:
+        for index, reply in turns:
+            try:
+                bodies[index] = await reply.whole()
+            except ShardlineError as error:
+                bodies[index] = orjson.dumps(ApiError.of(error).body())
+            advance()
+
+    width = CHOICES_UNDER_WAY // max((reply.num_choices for reply in replies), default=1)
+    async with asyncio.TaskGroup() as group:
+        for _ in range(min(width, len(replies))):
+            group.create_task(take_turns())
+    return bodies

@@ -1,0 +1,109 @@
+"""A model of one rank, in this process and with no Ray."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+import numpy as np
+
+from shardline.cluster.api.text_model import load_text_model
+from shardline.cluster.batch.jobs import Job, JobLoop
+from shardline.cluster.generation import Prompt, Update
+from shardline.cluster.topology.spec import ModelSpec
+from shardline.models.hub import open_checkpoint
+from shardline.models.sharding import RankMapping
+from shardline.workers.devices import choose_device
+from shardline.workers.rank import Rank
+from shardline.workers.requests import CacheHit, Ending, Logprobs, Output, Request
+from shardline.workers.site import Site
+
+
+class LocalGeneration:
+    """Implements Generation."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self.close = close
+        self.token_ids: list[int] = []
+        self.logprobs: dict[int, Logprobs] = {}
+        """By position, since a prompt's come again if it is preempted."""
+        self.num_cached_tokens = 0
+        self.ending: Ending | None = None
+        self.news = asyncio.Event()
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        while True:
+            await self.news.wait()
+            self.news.clear()
+            logprobs = [self.logprobs[position] for position in sorted(self.logprobs)]
+            update = Update(self.token_ids, self.ending, logprobs, self.num_cached_tokens)
+            self.token_ids, self.logprobs = [], {}
+            yield update
+            if update.ending is not None:
+                return
+
+
+class LocalModel:
+    """Implements ServedModel, for one event loop."""
+
+    def __init__(self, spec: ModelSpec, say: Callable[[str], None]) -> None:
+        self.name, self.chat_overrides = spec.name, spec.chat_overrides
+        self.checkpoint = open_checkpoint(spec.checkpoint, spec.revision)
+        load_text_model(self.checkpoint, self.chat_overrides)  # Its faults are found before the weights are loaded.
+        settings = spec.replica_settings("worker", choose_device(spec.device))
+        self._rank = Rank(settings, RankMapping(settings.layout, 0), Site(), say)
+        self.max_seq_len = self._rank.report.max_seq_len
+        self._request_ids = itertools.count()
+        self._generations: dict[int, LocalGeneration] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._rank.start(self._deliver)
+
+    def generate(self, prompt: Prompt) -> LocalGeneration:
+        self._loop = asyncio.get_running_loop()
+        request_id, token_ids = next(self._request_ids), np.array(prompt.token_ids, np.int32)
+        generation = self._generations[request_id] = LocalGeneration(partial(self._cancel, request_id))
+        self._rank.submit([Request(request_id, token_ids, prompt.max_tokens, prompt.sampling, prompt.stop_token_ids)])
+        return generation
+
+    def close(self) -> None:
+        self._loop = None
+        self._rank.close()
+
+    def _cancel(self, request_id: int) -> None:
+        if self._generations.pop(request_id, None) is not None:
+            self._rank.cancel([request_id])
+
+    def _deliver(self, output: Output) -> None:
+        """Runs on the rank's thread."""
+        if (loop := self._loop) is not None:
+            loop.call_soon_threadsafe(self._hand_out, output)
+
+    def _hand_out(self, output: Output) -> None:
+        """News of a cancelled request finds no generation."""
+        for detail in output.details:
+            if generation := self._generations.get(detail.request_id):
+                if isinstance(detail, CacheHit):
+                    generation.num_cached_tokens = detail.num_tokens
+                elif isinstance(detail, Logprobs):
+                    generation.logprobs[detail.position] = detail
+        for request_id, token_id in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
+            if generation := self._generations.get(request_id):
+                generation.token_ids.append(token_id)
+                generation.news.set()
+        for ending in output.endings:
+            if generation := self._generations.pop(ending.request_id, None):
+                generation.ending = ending
+                generation.news.set()
+
+
+class LocalHost:
+    def __init__(self, spec: ModelSpec, say: Callable[[str], None]) -> None:
+        self._model = LocalModel(spec, say)
+        self._jobs = JobLoop()
+
+    def run(self, job: Job, advance: Callable[[], None]) -> list[bytes]:
+        return self._jobs.run({self._model.name: self._model}, job, advance)
+
+    def close(self) -> None:
+        self._model.close()
+        self._jobs.close()
