@@ -65,14 +65,20 @@ class Answer:
 
     async def collect(self) -> list[Delta]:
         """Run to the end, and return the whole of each choice."""
-        wholes = [Delta([], []) for _ in self.choices]
+        wholes = [Delta("", [], []) for _ in self.choices]
+        texts: list[list[str]] = [[] for _ in self.choices]
 
         async def add(choice: Choice, delta: Delta) -> None:
-            wholes[choice.index].parts += delta.parts
-            wholes[choice.index].scores += delta.scores
+            texts[choice.index].append(delta.text)
+            if not choice.is_plain:
+                wholes[choice.index].split += delta.split
+                wholes[choice.index].scores += delta.scores
 
         await self.run(add)
-        return [Delta(join_parts(whole.parts), whole.scores) for whole in wholes]
+        return [
+            Delta("".join(text), join_parts(whole.split), whole.scores)
+            for text, whole in zip(texts, wholes, strict=True)
+        ]
 
     def close(self) -> None:
         self._is_closed = True

@@ -58,7 +58,7 @@ class BlockFormat(ABC):
         return orjson.dumps(self.document())
 
     def chunk(self, choice: Choice, delta: Delta) -> bytes:
-        return self.write([event for part in delta.parts if part.text for event in self._events(part)])
+        return self.write([event for part in delta.parts for event in self._events(part)])
 
     def write(self, events: list[Event]) -> bytes:
         return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event)) for event in events)

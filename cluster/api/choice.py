@@ -17,10 +17,16 @@ from shardline.workers.requests import Ending
 
 @dataclass(slots=True)
 class Delta:
-    """What an update adds to a choice. For a plain choice that is one part of text, perhaps empty."""
+    """What an update adds to a choice. A plain choice has only `text`, which spares each token a Part."""
 
-    parts: list[Part]
+    text: str
+    split: list[Part]
+    """What a reader has made of the text, which is then left empty."""
     scores: list[Score]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part("text", self.text), *self.split] if self.text else self.split
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Choice:
         self.is_plain = outline.is_plain and echo is None and prompt.sampling.num_logprobs is None
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops)
+        self._unstoppable_tokens = prompt.sampling.min_tokens if stops else prompt.max_tokens
         self._reader = None if outline.is_plain else Reader(outline)
         self._scores = None if prompt.sampling.num_logprobs is None else Scores(len(echo.text) if echo else 0)
         self._unsent_echo = echo
@@ -64,21 +71,26 @@ class Choice:
         """Raises if the generation failed."""
         if update.num_cached_tokens:
             self.num_cached_tokens = update.num_cached_tokens
-        delta = Delta([], [])
+        delta = Delta("", [], [])
         if (echo := self._unsent_echo) is not None and update.token_ids:
             self._add_echo(echo, update, delta)
             if echo.is_all:
                 self.finish_reason = "length"
                 return delta
-        for from_end, token_id in enumerate(update.token_ids, -len(update.token_ids)):
+        prompt, detokenizer, stops = self.prompt, self._detokenizer, self._stops
+        from_end = -len(update.token_ids)
+        for token_id in update.token_ids:
             self.num_tokens += 1
-            text = ""
-            if self._detokenizer is not None and token_id not in self.prompt.stop_token_ids:
-                text = self._detokenizer.push(token_id)
-            if self._scores is not None:
-                self._scores.add(token_id, update.logprobs[from_end], text)
-            self._add_text(self._stops.push(text) if self.num_tokens > self.prompt.sampling.min_tokens else text, delta)
-            if self._stops.matched is not None or (self._reader is not None and self._reader.is_done):
+            decoded = "" if detokenizer is None or token_id in prompt.stop_token_ids else detokenizer.push(token_id)
+            text = stops.push(decoded) if self.num_tokens > self._unstoppable_tokens else decoded
+            if self.is_plain:
+                delta.text += text
+            else:
+                if self._scores is not None:
+                    self._scores.add(token_id, update.logprobs[from_end], decoded)
+                    from_end += 1
+                self._add_text(text, delta)
+            if stops.matched is not None or (self._reader is not None and self._reader.is_done):
                 self._finish("stop", "", delta)
                 return delta
         if update.ending is not None:
@@ -87,7 +99,7 @@ class Choice:
 
     def _add_echo(self, echo: Echo, update: Update, delta: Delta) -> None:
         self._unsent_echo = None
-        delta.parts.append(Part("text", echo.text))
+        delta.text = echo.text
         if self._scores is not None:
             logprobs = [None, *update.logprobs[: -len(update.token_ids)]]
             delta.scores += [Score(*row) for row in zip(self.prompt.token_ids, echo.offsets, logprobs, strict=True)]
@@ -100,11 +112,9 @@ class Choice:
             parts = self._reader.push(text, is_last=is_last)
             self.num_reasoning_tokens += not is_last and (was_reasoning or self._reader.is_reasoning)
             self._has_called = self._has_called or any(part.kind == "call" for part in parts)
-            delta.parts += parts
-        elif delta.parts:
-            delta.parts[0].text += text
+            delta.split += parts
         else:
-            delta.parts.append(Part("text", text))
+            delta.text += text
 
     def _end(self, ending: Ending, delta: Delta) -> None:
         if ending.reason == "error" or ending.reason == "cancelled":

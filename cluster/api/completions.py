@@ -24,7 +24,7 @@ class CompletionFormat(OpenAiFormat):
     PLAIN_PIECE = b'"text":%b'
 
     def whole(self, choice: Choice, delta: Delta) -> dict[str, Any]:
-        return {"text": "".join(part.text for part in delta.parts)}
+        return {"text": delta.text}
 
     piece = whole
 

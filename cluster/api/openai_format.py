@@ -62,8 +62,9 @@ class OpenAiFormat(ABC):
         return b""
 
     def chunk(self, choice: Choice, delta: Delta) -> bytes:
-        if choice.is_plain and delta.parts and not self._options.continuous_usage_stats:
-            return self._plain % (choice.index, orjson.dumps(delta.parts[0].text), orjson.dumps(choice.finish_reason))
+        if choice.is_plain and not self._options.continuous_usage_stats:
+            reason = b"null" if choice.finish_reason is None else orjson.dumps(choice.finish_reason)
+            return self._plain % (choice.index, orjson.dumps(delta.text), reason)
         choices = [self._choice(choice, delta, self.piece(choice, delta))]
         return self._event(choices, has_usage=self._options.continuous_usage_stats)
 

@@ -22,7 +22,6 @@ JSON_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", fl
 STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 ANNOTATIONS = {"title", "description", "$schema"}
-MAX_CHOICES = 4096
 
 
 def _read(scanner: Scanner, use: ToolUse) -> Reading[None]:
@@ -105,14 +104,14 @@ def _properties(root: Schema) -> Schema:
 def _choices(schema: object, root: Schema) -> list[Schema]:
     """The schema as a union of schemas that each have at most one type. It has not been checked, and may be cyclic."""
     choices: list[Schema] = []
-    pending = [schema]
-    for _ in range(MAX_CHOICES):
-        if not pending:
-            return choices or [{}]
+    pending, followed = [schema], set()
+    while pending:
         match pending.pop():
             case {"$ref": str(reference)} if reference.count("/") == 2:
                 _, section, name = reference.split("/")
-                pending.append(root[section].get(name) if isinstance(root.get(section), dict) else None)
+                if reference not in followed:
+                    followed.add(reference)
+                    pending.append(root[section].get(name) if isinstance(root.get(section), dict) else None)
             case {"anyOf": list(members)} | {"oneOf": list(members)} | {"allOf": [_] as members}:
                 pending += members
             case {"enum": list(values)}:
@@ -125,7 +124,7 @@ def _choices(schema: object, root: Schema) -> list[Schema]:
                 choices.append(plain)
             case _:
                 choices.append({})
-    return [schema if isinstance(schema, dict) and "type" not in schema else {}]
+    return choices or [{}]
 
 
 QWEN3_CODER = ToolFormat(("<function=", "<parameter="), OPEN, _read, _grammar, separator="\n", other_markers=(CLOSE,))

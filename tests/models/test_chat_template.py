@@ -66,3 +66,12 @@ def test_a_template_that_raises_or_leaves_its_sandbox_is_an_input_error(source, 
 def test_an_unusable_template_is_refused_when_it_is_loaded(tmp_path, template, reason):
     with pytest.raises(InputError, match=reason):
         load_chat_template(write_sentencepiece(tmp_path, chat_template=template), {})
+
+
+def test_a_conversation_with_tools_takes_the_tool_template_as_in_transformers(tmp_path):
+    named = [{"name": "tool_use", "template": "{{ tools | tojson }}"}, {"name": "default", "template": TEMPLATE}]
+    checkpoint, tools = write_sentencepiece(tmp_path, chat_template=named), [{"name": "f"}]
+    rendered = load_chat_template(checkpoint, {}).render(
+        MESSAGES, add_generation_prompt=True, variables={"tools": tools}
+    )
+    assert rendered == reference_tokenizer(checkpoint).apply_chat_template(MESSAGES, tools=tools, tokenize=False)

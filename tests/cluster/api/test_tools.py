@@ -1,5 +1,6 @@
 """Tool calls and reasoning, in every format."""
 
+import itertools
 import json
 
 import openai
@@ -219,3 +220,15 @@ def test_a_topology_names_the_parser_and_template_that_a_checkpoint_lacks(api, t
 def test_a_parser_that_the_template_cannot_serve_fails_the_start(smol):
     with pytest.raises(InputError, match="takes no tools"):
         warm(ScriptedModel("smol", smol, chat_overrides=ChatOverrides(tool_parser="mistral")))
+
+
+@pytest.mark.parametrize("name", ["hermes", "coder"])
+def test_no_schema_of_a_tool_is_a_server_error(api, name):
+    cycle = {"anyOf": [{"$ref": "#/$defs/a"}, {"type": "string"}]}
+    odd = [True, 5, [], {"type": {}}, {"type": [[], 5]}, {"enum": [[], {}]}, {"anyOf": [5]}, {"$ref": "a/b/c"}, cycle]
+    api.served[name].write(REPLIES[name][0])
+    for schema, choice in itertools.product(odd, ["auto", "required"]):
+        for parameters in ({"properties": {"city": schema}, "$defs": {"a": cycle}}, {"properties": schema}):
+            tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+            body = {"model": name, "messages": HELLO, "tools": tools, "tool_choice": choice}
+            assert api.ask("/v1/chat/completions", body)[0] in (200, 400), body
