@@ -1,0 +1,1 @@
+"""What /metrics reports: each gateway counts, and any of them can give the sum."""

@@ -1,0 +1,70 @@
+"""The series of /metrics. Where vLLM has a name it is used, since dashboards and Kubernetes gateways read those."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+_STEPS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0)
+_WAITS = (10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
+
+
+@dataclass(frozen=True)
+class Series:
+    """Each is also labelled `model_name`."""
+
+    name: str
+    kind: Literal["gauge", "counter", "histogram"]
+    meaning: str
+    label: str = ""
+    values: tuple[str, ...] = ()
+    """That `label` takes."""
+    bounds: tuple[float, ...] = ()
+    """Of a histogram's buckets, but for the last, which has none."""
+
+    def key(self, part: object) -> str:
+        """Names the count of one label value or bucket, or a histogram's "sum"."""
+        return f"{self.name} {part}"
+
+
+RUNNING = Series("vllm:num_requests_running", "gauge", "Requests that replicas are computing.")
+WAITING = Series("vllm:num_requests_waiting", "gauge", "Requests that wait on a replica, or for one.")
+KV_USE = Series("vllm:kv_cache_usage_perc", "gauge", "The share of KV blocks in use, from 0 to 1.")
+PREFIX_QUERIES = Series("vllm:prefix_cache_queries_total", "counter", "Prompt tokens looked up in the prefix cache.")
+PREFIX_HITS = Series("vllm:prefix_cache_hits_total", "counter", "Prompt tokens found in the prefix cache.")
+PROMPT_TOKENS = Series("vllm:prompt_tokens_total", "counter", "Prompt tokens, cached or not.")
+GENERATED_TOKENS = Series("vllm:generation_tokens_total", "counter", "Generated tokens.")
+PREEMPTIONS = Series("vllm:num_preemptions_total", "counter", "Times that a request lost its KV blocks to another.")
+FINISHED = Series(
+    "vllm:request_success_total", "counter", "Ended requests.", "finished_reason", ("stop", "length", "abort", "error")
+)
+FIRST_TOKEN = Series(
+    "vllm:time_to_first_token_seconds", "histogram", "From a tokenized prompt to a token.", bounds=_STEPS[2:] + _WAITS
+)
+NEXT_TOKEN = Series(
+    "vllm:inter_token_latency_seconds", "histogram", "Between two tokens of a request.", bounds=_STEPS + _WAITS[:3]
+)
+WHOLE_REQUEST = Series(
+    "vllm:e2e_request_latency_seconds", "histogram", "From a tokenized prompt to its end.", bounds=_STEPS[10:] + _WAITS
+)
+TRANSFERS = Series("shardline:transfers_total", "counter", "KV transfers.", "outcome", ("completed", "failed"))
+MIGRATIONS = Series("shardline:migrations_total", "counter", "Times that a request was resumed after losing a replica.")
+RESTARTS = Series("shardline:restarts_total", "counter", "Times that a replica went down or failed to start.")
+
+SERIES = (
+    RUNNING,
+    WAITING,
+    KV_USE,
+    PREFIX_QUERIES,
+    PREFIX_HITS,
+    PROMPT_TOKENS,
+    GENERATED_TOKENS,
+    PREEMPTIONS,
+    FINISHED,
+    FIRST_TOKEN,
+    NEXT_TOKEN,
+    WHOLE_REQUEST,
+    TRANSFERS,
+    MIGRATIONS,
+    RESTARTS,
+)
+METRIC_NAMES = frozenset(series.name for series in SERIES)
+"""A histogram's samples add _bucket, _sum and _count to its name."""
