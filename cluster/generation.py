@@ -1,13 +1,17 @@
 """The seam between the HTTP API, which speaks text, and whatever produces tokens."""
 
 from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
 from shardline.models.replies.dialect import ChatOverrides
-from shardline.workers.requests import Ending, Logprobs, Sampling
+from shardline.workers.requests import Ending, FinishReason, Logprobs, Sampling
+
+REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="without an id")
+"""The `x-request-id` of the HTTP request that is being served, for logs."""
 
 
 class Unavailable(ShardlineError):
@@ -41,8 +45,9 @@ class Update:
 class Generation(Protocol):
     def __aiter__(self) -> AsyncIterator[Update]: ...
 
-    def close(self) -> None:
-        """Cancel the request unless it has ended. Callers always close, and may do so twice."""
+    def close(self, reason: FinishReason = "cancelled") -> None:
+        """Cancel the request unless it has ended. Callers always close, and may do so twice. One that has its whole
+        answer, as after a stop string, gives the reason."""
 
 
 class ServedModel(Protocol):

@@ -17,6 +17,7 @@ from llguidance import LLMatcher
 from shardline.cluster.api.app import create_app
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.generation import Update
+from shardline.cluster.metrics.exposition import Exposition
 from shardline.models.grammar import grammar_tokenizer
 from shardline.models.replies.dialect import NO_OVERRIDES
 from shardline.workers.requests import Ending, Logprobs
@@ -73,8 +74,8 @@ class ScriptedGeneration:
         logprobs = [Logprobs(0, position, -float(position), top) for position in positions]
         return Update(token_ids, ending, logprobs, self.script.cached)
 
-    def close(self):
-        self.closed = True
+    def close(self, reason="cancelled"):
+        self.closed = self.closed or reason
 
 
 class ScriptedModel:
@@ -136,6 +137,9 @@ class ScriptedServer:
 
     async def describe(self):
         return {"models": [{"name": name, "replicas": [{"backend": "scripted"}]} for name in self.served]}
+
+    async def metrics(self):
+        return Exposition({name: {} for name in self.served}).text()
 
     def send(self, path, body=None, headers=None):
         """The connection, with its response unread. `body` is bytes or a JSON document; without one this is a GET."""

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 START_SECONDS = 240
 COMMAND = [sys.executable, "-m", "shardline.cluster.cli", "serve"]
@@ -122,6 +123,12 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, json.load(error)
 
+    def metrics(self, model):
+        """Scraped with no key, over a new connection, which any gateway may get."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{self.url}/metrics", timeout=60) as response:
+            return samples_of(response.read(), model)
+
     def gateway_behind(self, stream):
         """The pid of the process that holds the other end of a stream's connection."""
         client_end = stream.response.extensions["network_stream"].get_extra_info("client_addr")
@@ -150,6 +157,16 @@ def greedy_chat(client, model, expected, **options):
     return client.chat.completions.create(
         model=model, messages=expected.messages, temperature=0, extra_body={"ignore_eos": True}, **options
     )
+
+
+def samples_of(scrape, model):
+    """Each value under its name, followed by the value of its label if it has one beside the model's."""
+    samples = [sample for family in text_string_to_metric_families(scrape.decode()) for sample in family.samples]
+    return {
+        " ".join([sample.name, *sample.labels.values()]): sample.value
+        for sample in samples
+        if sample.labels.pop("model_name") == model
+    }
 
 
 def text_of(chunks):

@@ -20,6 +20,8 @@ from shardline.workers.requests import Output
 
 BOX_SHIFT = 40
 LEASE_SECONDS = 15.0
+LOAD_SECONDS = 0.05
+"""While the engine works, a gateway that has no tokens coming still hears of the load this often."""
 
 PrefixKeys = NDArray[np.uint32]
 """Names the prefixes of prompts. Gateways tell each other, through the replica, what it is likely to have cached."""
@@ -85,8 +87,8 @@ class Mailbox:
             if endings or details or own.any():
                 box.unfinished.difference_update(ending.request_id for ending in endings)
                 box.post(Output(output.request_ids[own], output.token_ids[own], endings, details))
-            elif output.endings:
-                box.arrived.set()  # An empty answer still tells a gateway that the replica's load has fallen.
+            elif output.endings or self._clock() - box.renewed > LOAD_SECONDS:
+                box.arrived.set()  # An empty answer still tells a gateway the replica's load.
 
     async def poll(self, box_id: int, cursor: int, wait_seconds: float) -> Mail:
         """Everything after `cursor`, as soon as there is anything. A poll whose answer was lost can be repeated."""

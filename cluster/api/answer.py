@@ -100,7 +100,8 @@ class Answer:
         async for update in generation:
             delta = choice.advance(update)
             if choice.finish_reason is not None:
-                generation.close()  # After a stop string the engine is still at work, and the client may be slow.
+                # After a stop string the engine is still at work, and the client may be slow.
+                generation.close("length" if choice.finish_reason == "length" else "stop")
                 return await emit(choice, delta)
             await emit(choice, delta)
         raise ShardlineError("Generation failed: its tokens stopped without an ending.")

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from fastapi import APIRouter, FastAPI
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from shardline.cluster.api.call import Route, find_model
 from shardline.cluster.api.chat import CHAT
@@ -25,7 +26,7 @@ from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
 from shardline.cluster.generation import ServedModel, Unavailable
 from shardline.models.errors import ShardlineError
 
-PROBES = frozenset({"/health", "/live"})
+OPEN_PATHS = frozenset({"/health", "/live", "/metrics"})
 ROUTES: tuple[Route[ModelRequest, Response], ...] = (
     CHAT,
     COMPLETIONS,
@@ -49,6 +50,9 @@ class Fleet(Protocol):
     async def describe(self) -> dict[str, Any]:
         """The body of /cluster."""
 
+    async def metrics(self) -> bytes:
+        """The body of /metrics."""
+
 
 def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMITS) -> FastAPI:
     app = FastAPI(title="Shardline", openapi_url=None)
@@ -60,7 +64,7 @@ def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMIT
     for kind in (ShardlineError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond_to_error)
     if api_key is not None:
-        app.add_middleware(ApiKey, key=api_key, open_paths=PROBES)
+        app.add_middleware(ApiKey, key=api_key, open_paths=OPEN_PATHS)
     app.add_middleware(RequestId)
     return app
 
@@ -94,6 +98,10 @@ def _status_routes(fleet: Fleet) -> APIRouter:
     @router.get("/cluster")
     async def describe_cluster() -> dict[str, Any]:
         return await fleet.describe()
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(await fleet.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/live")
     async def live() -> dict[str, str]:

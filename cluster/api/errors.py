@@ -1,5 +1,6 @@
 """Every failure as a status and an error body in OpenAI's shape, or in Anthropic's on its routes."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
-from shardline.cluster.generation import Overloaded, Unavailable
+from shardline.cluster.generation import REQUEST_ID, Overloaded, Unavailable
 from shardline.models.errors import InputError, ShardlineError
 
 ANTHROPIC_PATH = "/v1/messages"
@@ -19,6 +20,8 @@ ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+
+logger = logging.getLogger("ray.serve")
 
 
 class ApiError(ShardlineError):
@@ -49,7 +52,8 @@ class ApiError(ShardlineError):
                 return cls(503, str(error), code="model_unavailable")
             case ShardlineError():
                 return cls(500, str(error))
-        return cls(500, "The server failed unexpectedly. Its log has the cause.")
+        logger.warning(f"Request {REQUEST_ID.get()} failed unexpectedly: {type(error).__name__}")
+        return cls(500, f"The server failed unexpectedly. Its log has the cause, under the id {REQUEST_ID.get()}.")
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

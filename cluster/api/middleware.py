@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.cluster.api.errors import ApiError
+from shardline.cluster.generation import REQUEST_ID
 
 PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -24,6 +25,7 @@ class RequestId:
             return await self._app(scope, receive, send)
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
+        REQUEST_ID.set(request_id)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":

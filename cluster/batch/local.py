@@ -15,15 +15,15 @@ from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import RankMapping
 from shardline.workers.devices import choose_device
 from shardline.workers.rank import Rank
-from shardline.workers.requests import CacheHit, Ending, Logprobs, Output, Request
+from shardline.workers.requests import CacheHit, Ending, FinishReason, Logprobs, Output, Request
 from shardline.workers.site import Site
 
 
 class LocalGeneration:
     """Implements Generation."""
 
-    def __init__(self, close: Callable[[], None]) -> None:
-        self.close = close
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
         self.token_ids: list[int] = []
         self.logprobs: dict[int, Logprobs] = {}
         """By position, since a prompt's come again if it is preempted."""
@@ -41,6 +41,9 @@ class LocalGeneration:
             yield update
             if update.ending is not None:
                 return
+
+    def close(self, reason: FinishReason = "cancelled") -> None:
+        self._cancel()
 
 
 class LocalModel:

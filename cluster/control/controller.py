@@ -31,7 +31,7 @@ class Controller:
     def __init__(self, model: str, plans: tuple[ReplicaPlan, ...], transfer: Transfer) -> None:
         placement.release(model, keep={plan.stamp for plan in plans})
         self._entries = {plan.name: ReplicaEntry(plan) for plan in plans}
-        self._version = uuid.uuid4().hex
+        self._life = self._version = uuid.uuid4().hex
         self._changed = asyncio.Event()
         self._pairing = Pairing(transfer, self._announce)
         self._keepers = [asyncio.ensure_future(job) for job in (*map(self._keep, plans), self._pairing.run())]
@@ -41,7 +41,7 @@ class Controller:
         if known_version == self._version:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), LONG_POLL_SECONDS)
-        return RoutingTable(self._version, tuple(self._entries.values()), self._pairing.reports)
+        return RoutingTable(self._version, tuple(self._entries.values()), self._pairing.reports, self._life)
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a controller that has stopped looking after a replica."""

@@ -37,6 +37,8 @@ class RoutingTable:
     replicas: tuple[ReplicaEntry, ...]
     pairs: tuple[PairReport, ...] = ()
     """The last precheck of each pair of ready replicas. KV moves only between those that passed."""
+    controller: str = ""
+    """Names one life of the controller, which counts restarts from 0."""
 
     @property
     def has_all_pairs(self) -> bool:

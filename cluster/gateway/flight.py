@@ -1,20 +1,26 @@
 """A request as its gateway keeps it: enough to take it up again on another replica."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator, Callable
 
 import numpy as np
 
-from shardline.cluster.generation import Prompt, Update
+from shardline.cluster.generation import REQUEST_ID, Prompt, Update
+from shardline.cluster.metrics.tally import Tally
 from shardline.workers.requests import CacheHit, Ending, FinishReason, Ints, KvSource, Logprobs, Request
+
+logger = logging.getLogger("ray.serve")
 
 
 class Flight:
     """Implements Generation."""
 
-    def __init__(self, prompt: Prompt, waiting: set["Flight"]) -> None:
+    def __init__(self, prompt: Prompt, waiting: set["Flight"], tally: Tally) -> None:
         """The flight is a member of `waiting` until it has a token or an ending."""
         self.prompt = prompt
+        self.request_id = REQUEST_ID.get()
         self.ended = False
         self.replicas_lost = 0
         self.withdraw: Callable[[], None] = lambda: None
@@ -27,6 +33,8 @@ class Flight:
         self._num_cached_tokens = 0
         self._ending: Ending | None = None
         self._news = asyncio.Event()
+        self._tally = tally
+        self._started = self._last_token_at = time.monotonic()
         self._waiting = waiting
         waiting.add(self)
 
@@ -55,9 +63,13 @@ class Flight:
         limit = min(self.prompt.max_tokens, max_seq_len - len(self.prompt.token_ids))
         return "length" if len(self._generated) >= limit else None
 
-    def add(self, token_id: int) -> None:
-        if not self._generated:
+    def add(self, token_id: int, now: float) -> None:
+        if self._generated:
+            self._tally.next_token.observe(now - self._last_token_at)
+        else:
             self._waiting.discard(self)
+            self._tally.count_first_token(now - self._started, len(self.prompt.token_ids), self._num_cached_tokens)
+        self._last_token_at = now
         if self.end_lease:
             self.give_up_lease()  # Decode has spoken, so it has the KV, one way or another.
         self._generated.append(token_id)
@@ -76,6 +88,10 @@ class Flight:
             end_lease()
 
     def end(self, reason: FinishReason, error: str = "") -> None:
+        self._tally.count_ending(time.monotonic() - self._started, reason)
+        if reason == "error":
+            # What follows a colon comes from a library, and may quote the request.
+            logger.warning(f"Request {self.request_id} failed: {error.partition(':')[0]}")
         self._ending = Ending(id(self), reason, error=error)
         self.give_up_lease()
         self.ended = True
@@ -94,7 +110,7 @@ class Flight:
             if update.ending:
                 return
 
-    def close(self) -> None:
+    def close(self, reason: FinishReason = "cancelled") -> None:
         if not self.ended:
             self.withdraw()
-            self.end("cancelled")
+            self.end(reason)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import secrets
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -13,14 +14,23 @@ from ray.exceptions import ActorUnavailableError
 
 from shardline.cluster.gateway.flight import Flight
 from shardline.workers.mailbox import LEASE_SECONDS, Mail, PrefixKeys, first_request_id
-from shardline.workers.requests import Ints, KvSource, Output, Request
+from shardline.workers.requests import Ints, KvSource, Load, Output, Request
 
 RETRY_SECONDS = 0.1
 
 
 class Link:
-    def __init__(self, leader: "ActorHandle[Any]", box_id: int, overhear: Callable[[PrefixKeys], None]) -> None:
+    def __init__(
+        self,
+        leader: "ActorHandle[Any]",
+        box_id: int,
+        overhear: Callable[[PrefixKeys], None],
+        note_load: Callable[[Load], None],
+    ) -> None:
         """`overhear` is told the prefixes that other gateways send to the replica."""
+        self.load = Load()
+        """As of the last poll."""
+        self._note_load = note_load
         self.flights: dict[int, Flight] = {}
         self._leader = leader
         self._box_id = box_id
@@ -99,6 +109,8 @@ class Link:
                 except ActorUnavailableError:
                     await asyncio.sleep(RETRY_SECONDS)
                 else:
+                    self.load = load
+                    self._note_load(load)
                     self._others_requests = max(0, load.running + load.waiting - len(self.flights))
                     return mail
 
@@ -107,9 +119,10 @@ class Link:
         for detail in output.details:
             if flight := self.flights.get(detail.request_id):
                 flight.note(detail)
+        now = time.monotonic()
         for request_id, token_id in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
             if flight := self.flights.get(request_id):
-                flight.add(token_id)
+                flight.add(token_id, now)
         for ending in output.endings:
             if flight := self.flights.pop(ending.request_id, None):
                 self._on_prefilled.pop(ending.request_id, None)

@@ -14,6 +14,8 @@ from shardline.cluster.gateway.flight import Flight
 from shardline.cluster.gateway.link import RETRY_SECONDS, Link
 from shardline.cluster.gateway.router import Router, prefix_keys
 from shardline.cluster.generation import Overloaded, Prompt, Unavailable
+from shardline.cluster.metrics import series
+from shardline.cluster.metrics.tally import Counts, Tally
 from shardline.cluster.precheck.report import PairReport
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint import Checkpoint
@@ -42,11 +44,13 @@ class RoutedModel:
         self.max_seq_len = spec.max_seq_len or checkpoint.config.max_positions
         self.replicas: tuple[ReplicaEntry, ...] = ()
         self.pairs: tuple[PairReport, ...] = ()
+        self.tally = Tally(spec.kv_cache.prefix_cache)
         self._kv_cache = spec.kv_cache
         self._local_prefill_below = spec.transfer.local_prefill_below
         self._max_waiting = MAX_WAITING // num_gateways
         self._router = Router(spec.kv_cache.block_size)
         self._links: dict[str, Link] = {}
+        self._num_blocks: dict[str, int] = {}
         self._followers: dict[ActorHandle[Any], asyncio.Task[None]] = {}
         self._waiting: set[Flight] = set()
         self._held: dict[Flight, asyncio.TimerHandle] = {}
@@ -55,12 +59,28 @@ class RoutedModel:
     def is_healthy(self) -> bool:
         return bool(self._decoders())
 
+    @property
+    def num_held(self) -> int:
+        return len(self._held)
+
+    def gauges(self) -> Counts:
+        """From what the replicas said with their last tokens, so that a scrape costs them nothing."""
+        loads = [link.load for link in self._links.values()]
+        blocks = sum(self._num_blocks[name] for name in self._links)
+        return {
+            series.RUNNING.name: sum(load.running for load in loads),
+            series.WAITING.name: sum(load.waiting for load in loads),
+            series.KV_USE.name: sum(load.blocks_in_use for load in loads) / (blocks or 1),
+        }
+
     def update(self, table: RoutingTable) -> None:
         self.replicas, self.pairs = table.replicas, table.pairs
         self.max_seq_len = table.max_seq_len or self.max_seq_len
+        self.tally.note_restarts(table.controller, sum(entry.restarts for entry in table.replicas))
         self._followers = {leader: task for leader, task in self._followers.items() if not task.done()}
         for entry in table.replicas:
             if entry.leader and entry.report and entry.leader not in self._followers:
+                self._num_blocks[entry.plan.name] = entry.report.num_blocks
                 self._router.add(entry.plan.name, entry.report.num_blocks)
                 self._followers[entry.leader] = asyncio.create_task(self._follow(entry.plan.name, entry.leader))
 
@@ -69,7 +89,7 @@ class RoutedModel:
             raise Unavailable(f"No replica of {self.name} is running. See /cluster for the reason.")
         if len(self._waiting) >= self._max_waiting:
             raise Overloaded(f"{len(self._waiting)} requests are waiting for {self.name}. Try again shortly.")
-        flight = Flight(prompt, self._waiting)
+        flight = Flight(prompt, self._waiting, self.tally)
         self._dispatch(flight)
         return flight
 
@@ -124,6 +144,7 @@ class RoutedModel:
 
     async def _follow(self, name: str, leader: "ActorHandle[Any]") -> None:
         """Keep a link to one life of a replica, for as long as that lasts."""
+        note_load = partial(self.tally.note_load, repr(leader))  # It holds the actor's id, the same in all gateways.
         while True:
             try:
                 box_id = await leader.open_box.remote()
@@ -132,7 +153,7 @@ class RoutedModel:
             except RayError:
                 await asyncio.sleep(RETRY_SECONDS)
             else:
-                await self._use(name, Link(leader, box_id, partial(self._router.remember, name)))
+                await self._use(name, Link(leader, box_id, partial(self._router.remember, name), note_load))
 
     async def _use(self, name: str, link: Link) -> None:
         self._links[name] = link
@@ -147,12 +168,14 @@ class RoutedModel:
                 del self._links[name]
             for flight in link.flights.values():
                 flight.replicas_lost += not isinstance(error, LeaseExpired)
-                self._resume(flight)
+                self._resume(flight, name)
 
-    def _resume(self, flight: Flight) -> None:
+    def _resume(self, flight: Flight, lost: str) -> None:
         if reason := flight.completion(self.max_seq_len):
             flight.end(reason)
         elif flight.replicas_lost >= MAX_REPLICAS_LOST:
             flight.end("error", error=f"{MAX_REPLICAS_LOST} replicas died while running this request.")
         else:
+            logger.warning(f"Request {flight.request_id} moves from {lost} of {self.name}")
+            self.tally.count_migration()
             self._dispatch(flight)

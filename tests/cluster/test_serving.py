@@ -23,6 +23,27 @@ def test_both_gateways_give_the_reference_tokens(server, greedy):
         wait_for(lambda: gateways.update(threads.map(ask, greedy)) or len(gateways) == 2, 240, "both gateways to serve")
 
 
+def test_metrics_are_the_sum_over_gateways_and_never_go_backwards(server):
+    def scrape():
+        scrapes.append(server.metrics("org/tiny"))
+        return scrapes[-1]["vllm:generation_tokens_total"] - scrapes[0]["vllm:generation_tokens_total"]
+
+    scrapes, gateways = [], []
+    scrape()
+    while len(set(gateways)) < 2:
+        with server.client() as client:
+            stream = client.completions.create(
+                model="org/tiny", prompt=[5, 6, 7], max_tokens=8, stream=True, extra_body={"ignore_eos": True}
+            )
+            gateways.append(server.gateway_behind(stream))
+            for _ in stream:
+                scrape()
+    wait_for(lambda: scrape() == 8 * len(gateways), what="every token to be counted")
+    assert {scrape() for _ in range(20)} == {8 * len(gateways)}
+    for name in ("vllm:generation_tokens_total", "vllm:time_to_first_token_seconds_sum"):
+        assert [each[name] for each in scrapes] == sorted(each[name] for each in scrapes)
+
+
 def test_tp2_pp2_gives_the_reference_tokens(server, greedy):
     with ThreadPoolExecutor(len(greedy)) as threads:
         answers = list(threads.map(lambda expected: greedy_chat(server.client(), "sharded", expected), greedy))
@@ -32,7 +53,7 @@ def test_tp2_pp2_gives_the_reference_tokens(server, greedy):
 
 def test_the_model_field_picks_the_model(server):
     limits = {model.id: model.max_model_len for model in server.client().models.list()}
-    assert limits == {"chat": 8192, "sharded": 8192, "org/tiny": 64}
+    assert limits == {"chat": 8192, "sharded": 8192, "org/tiny": 64, "split": 8192}
     answer = server.client().completions.create(
         model="org/tiny", prompt=[5, 6, 7], max_tokens=8, temperature=0, extra_body={"ignore_eos": True}
     )
@@ -49,7 +70,7 @@ def test_cluster_shows_every_rank(server):
     assert replica["kv_blocks"] == {"total": 512, "in_use": 0}
     assert [(rank["pp_rank"], rank["tp_rank"]) for rank in replica["ranks"]] == [(0, 0), (0, 1), (1, 0), (1, 1)]
     pids = {rank["pid"] for model in body["models"] for replica in model["replicas"] for rank in replica["ranks"]}
-    assert len(pids) == 7
+    assert len(pids) == 11
     assert pids < {process.pid for process in server.processes()}
 
 
@@ -70,6 +91,8 @@ def test_concurrent_requests_spread_and_a_disconnect_frees_their_blocks(server, 
     client = server.client()
     streams = [greedy_chat(client, "chat", greedy[0], stream=True, max_tokens=7000) for _ in range(6)]
     wait_for(lambda: all(blocks_in_use()), what="both replicas to be busy")
+    wait_for(lambda: server.metrics("chat")["vllm:num_requests_running"] == 6, what="the gauges to follow")
+    assert 0 < server.metrics("chat")["vllm:kv_cache_usage_perc"] < 1
     for stream in streams:
         stream.close()
     wait_for(lambda: not any(blocks_in_use()), 20, "the blocks to come back")

@@ -65,7 +65,7 @@ def test_a_refused_choice_gives_its_status_and_closes_the_others(api, model, ref
         api.client.completions.create(**REQUEST | {"prompt": ["a", "b", "c"]}, stream=stream)
     assert caught.value.status_code == status
     assert ("retry-after" in caught.value.response.headers) == (status == 429)
-    assert [generation.closed for generation in model.generations] == [True, True]
+    assert [generation.closed for generation in model.generations] == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize("header", [None, "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer", "Bearer é"])
@@ -76,7 +76,21 @@ def test_every_route_but_the_probes_needs_the_key(api, model, header):
     for path in ("/v1/models", "/v1/models/smol", "/cluster"):
         assert api.ask(path, None, headers)[1]["error"]["code"] == "invalid_api_key"
     assert [api.ask(path, None, headers)[0] for path in ("/health", "/live")] == [200, 200]
+    assert api.send("/metrics", None, headers).getresponse().status == 200
     assert not model.generations
+
+
+def test_a_stop_string_closes_its_generation_as_complete(api, model):
+    model.say(model.encode("one two three"))
+    assert api.ask("/v1/completions", REQUEST | {"stop": "two"})[0] == 200
+    assert model.generations[0].closed == "stop"
+
+
+def test_an_unexpected_failure_is_logged_under_its_request_id(shared_api, monkeypatch, caplog):
+    monkeypatch.setattr(shared_api.served["smol"], "generate", None)
+    status, body = shared_api.ask("/v1/completions", REQUEST, {"x-api-key": KEY, "x-request-id": "order-7"})
+    assert (status, "order-7" in body["error"]["message"]) == (500, True)
+    wait_until(lambda: "Request order-7 failed unexpectedly" in caplog.text and "Traceback" in caplog.text)
 
 
 def test_responses_carry_a_request_id(api):

@@ -1,92 +1,11 @@
 """A gateway's side of a model, against replicas whose every token and death the test decides."""
 
-import asyncio
-import functools
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
-from ray.exceptions import ActorDiedError, ActorUnavailableError
 
-from shardline.cluster.control.plan import plan_replicas
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
-from shardline.cluster.gateway.model import RoutedModel
-from shardline.cluster.generation import Overloaded, Prompt, Unavailable
-from shardline.cluster.topology.spec import ModelSpec, Pool
-from shardline.workers.mailbox import Mailbox
-from shardline.workers.requests import Ending, Load, Output, Sampling
-from shardline.workers.settings import RankReport
-
-SPEC = ModelSpec(name="m", checkpoint="unused", max_seq_len=100, workers=Pool(replicas=3))
-PLANS = plan_replicas(SPEC, "cpu")
-REPORT = RankReport("numpy", "", weight_bytes=0, num_blocks=64, max_seq_len=100, all_reduce_seconds=None)
-PROMPT = Prompt([1, 2, 3], max_tokens=4, sampling=Sampling(), stop_token_ids=frozenset({99}))
-
-
-class Leader:
-    """Has the methods of a handle to rank 0."""
-
-    def __init__(self):
-        self.mailbox, self.batches, self.is_dead, self.answers_to_lose = Mailbox(), [], False, 0
-        self.open_box, self.send, self.poll = (SimpleNamespace(remote=f) for f in (self._open, self._send, self._poll))
-
-    @property
-    def requests(self):
-        return [request for requests, _ in self.batches for request in requests]
-
-    async def emit(self, *token_ids, reason=None):
-        request_id = self.requests[-1].id
-        endings = (Ending(request_id, reason),) if reason else ()
-        self.mailbox.deliver(Output(np.full(len(token_ids), request_id), np.array(token_ids, np.int32), endings))
-        await settle()
-
-    async def die(self):
-        self.is_dead = True
-        await settle()
-
-    async def _open(self):
-        if self.is_dead:
-            raise ActorDiedError
-        return self.mailbox.open()
-
-    async def _send(self, box_id, requests, prefixes, cancelled):
-        self.batches.append((requests, cancelled))
-
-    async def _poll(self, box_id, cursor):
-        mail = await self.mailbox.poll(box_id, cursor, 0)
-        await asyncio.sleep(0)
-        if self.is_dead:
-            raise ActorDiedError
-        if self.answers_to_lose and mail.cursor > cursor:
-            self.answers_to_lose -= 1
-            raise ActorUnavailableError("lost", None)
-        return mail, Load(0, 0, 0, 0, 0, 0)
-
-
-async def settle():
-    for _ in range(50):
-        await asyncio.sleep(0)
-
-
-def on_a_loop(test):
-    return functools.wraps(test)(lambda: asyncio.run(asyncio.wait_for(test(), 60)))
-
-
-async def publish(model, *leaders):
-    entries = [ReplicaEntry(p, "ready", report=REPORT, leader=one) for p, one in zip(PLANS, leaders, strict=False)]
-    model.update(RoutingTable("", tuple(entries)))
-    await settle()
-
-
-async def model_with(*leaders, num_gateways=1):
-    model = RoutedModel(SPEC, None, num_gateways)
-    await publish(model, *leaders)
-    return model
-
-
-async def outcome(generation):
-    updates = [update async for update in generation]
-    return [token for update in updates for token in update.token_ids], updates[-1].ending.reason
+from shardline.cluster.generation import REQUEST_ID, Overloaded, Prompt, Unavailable
+from shardline.workers.requests import Sampling
+from tests.scripted_replicas import PLANS, PROMPT, Leader, model_with, on_a_loop, outcome, publish, settle
 
 
 @on_a_loop
@@ -133,6 +52,20 @@ async def test_a_request_that_was_on_two_dying_replicas_fails():
     await first.die()
     await second.die()
     assert (await outcome(generation), third.requests) == (([], "error"), [])
+
+
+@on_a_loop
+async def test_the_log_names_requests_that_move_or_fail_and_quotes_none(caplog):
+    model = await model_with(first := Leader(), second := Leader())
+    REQUEST_ID.set("order-7")
+    model.generate(PROMPT)
+    await settle()
+    await first.die()
+    await second.emit(reason="error", error="The grammar cannot be followed: after 'my secret'")
+    assert caplog.messages[1:] == [
+        "Request order-7 moves from worker-0 of m",
+        "Request order-7 failed: The grammar cannot be followed",
+    ]
 
 
 @on_a_loop

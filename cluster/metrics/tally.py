@@ -1,0 +1,90 @@
+"""What one gateway has counted of one model, and how the counts of several add up."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from shardline.cluster.metrics import series
+from shardline.cluster.metrics.series import Series
+from shardline.workers.requests import FinishReason, Load
+
+Counts = dict[str, float]
+"""By the name of a series, or by one of its keys."""
+Sources = dict[str, Counts]
+"""By whoever did the counting: one life of a gateway, a replica or a controller. Such counts only ever grow."""
+
+
+class Histogram:
+    """A fraction of the cost of prometheus_client's, which takes locks. One is observed for every token."""
+
+    def __init__(self, of: Series) -> None:
+        self.buckets = [0] * (len(of.bounds) + 1)
+        self._series, self._bounds, self._sum = of, of.bounds, 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.buckets[bisect_left(self._bounds, seconds)] += 1
+        self._sum += seconds
+
+    def counts(self) -> Counts:
+        key = self._series.key
+        return {key("sum"): self._sum} | {key(index): count for index, count in enumerate(self.buckets) if count}
+
+
+class Tally:
+    def __init__(self, has_prefix_cache: bool) -> None:
+        self.next_token = Histogram(series.NEXT_TOKEN)
+        self._first_token = Histogram(series.FIRST_TOKEN)
+        self._whole_request = Histogram(series.WHOLE_REQUEST)
+        self._has_prefix_cache = has_prefix_cache
+        self._counts: Counter[str] = Counter()
+        self._loads: dict[str, Load] = {}
+        self._restarts: dict[str, int] = {}
+
+    def count_first_token(self, seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
+        self._first_token.observe(seconds)
+        self._counts[series.PROMPT_TOKENS.name] += prompt_tokens
+        self._counts[series.PREFIX_QUERIES.name] += prompt_tokens if self._has_prefix_cache else 0
+        self._counts[series.PREFIX_HITS.name] += cached_tokens
+
+    def count_ending(self, seconds: float, reason: FinishReason) -> None:
+        self._counts[series.FINISHED.key("abort" if reason == "cancelled" else reason)] += 1
+        if reason in ("stop", "length"):
+            self._whole_request.observe(seconds)
+
+    def count_migration(self) -> None:
+        self._counts[series.MIGRATIONS.name] += 1
+
+    def note_load(self, replica_life: str, load: Load) -> None:
+        self._loads[replica_life] = load
+
+    def note_restarts(self, controller_life: str, restarts: int) -> None:
+        self._restarts[controller_life] = restarts
+
+    def sources(self, gateway_life: str) -> Sources:
+        own: Counts = dict(self._counts)
+        own[series.GENERATED_TOKENS.name] = sum(self._first_token.buckets) + sum(self.next_token.buckets)
+        for histogram in (self._first_token, self.next_token, self._whole_request):
+            own |= histogram.counts()
+        sources = {gateway_life: own}
+        for life, restarts in self._restarts.items():
+            sources[life] = {series.RESTARTS.name: restarts}
+        for life, load in self._loads.items():
+            sources[life] = {
+                series.PREEMPTIONS.name: load.preemptions,
+                series.TRANSFERS.key("completed"): load.transfers_completed,
+                series.TRANSFERS.key("failed"): load.transfers_failed,
+            }
+        return sources
+
+
+def total(reports: Iterable[Sources]) -> Counts:
+    """Every gateway reports on the same replicas and controllers. Each counts once, as whoever heard last has it."""
+    latest: dict[tuple[str, str], float] = {}
+    for sources in reports:
+        for source, counts in sources.items():
+            for key, count in counts.items():
+                latest[source, key] = max(count, latest.get((source, key), 0))
+    sums: Counts = defaultdict(float)
+    for (_, key), count in sorted(latest.items()):  # Sums of floats depend on their order.
+        sums[key] += count
+    return sums

@@ -1,0 +1,138 @@
+"""What a scrape says, of gateways whose replicas follow a script."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from ray.exceptions import RpcError
+
+from shardline.cluster.control.table import RoutingTable
+from shardline.cluster.generation import Unavailable
+from shardline.cluster.metrics.exposition import Exposition
+from shardline.cluster.metrics.ledger import Ledger
+from shardline.cluster.metrics.series import METRIC_NAMES, NEXT_TOKEN
+from shardline.cluster.metrics.tally import Histogram
+from shardline.workers.requests import CacheHit, Load
+from tests.scripted_replicas import PROMPT, Leader, model_with, on_a_loop, publish, settle
+from tests.serving import samples_of
+
+
+class Store(dict):
+    is_down = False
+
+    async def async_internal_kv_put(self, key, value, *_):
+        self[key] = value
+
+    async def async_internal_kv_keys(self, *_):
+        if self.is_down:
+            raise RpcError("down")
+        return list(self)
+
+    async def async_internal_kv_multi_get(self, keys, *_):
+        return {key: self[key] for key in keys}
+
+
+async def gateway(store, *leaders, **options):
+    model = await model_with(*leaders)
+    ledger = Ledger(store, {"m": model}, **options)
+
+    async def scrape():
+        return samples_of(await ledger.scrape(), "m")
+
+    return model, scrape
+
+
+def test_every_series_exists_from_the_start_whatever_the_model_is_called():
+    samples = samples_of(Exposition({'a "b"\\': {}}).text(), 'a "b"\\')
+    names = {key.split()[0].removesuffix("_bucket").removesuffix("_sum").removesuffix("_count") for key in samples}
+    assert (names, set(samples.values())) == (METRIC_NAMES, {0})
+
+
+def test_a_bucket_holds_everything_up_to_its_bound():
+    histogram = Histogram(NEXT_TOKEN)
+    for seconds in (0.25, 0.5, 1000):
+        histogram.observe(seconds)
+    samples = samples_of(Exposition({"m": histogram.counts()}).text(), "m")
+    parts = ("bucket 0.15", "bucket 0.25", "bucket 40.0", "bucket +Inf", "count", "sum")
+    assert [samples[f"{NEXT_TOKEN.name}_{part}"] for part in parts] == [0, 1, 2, 3, 3, 1000.75]
+
+
+@on_a_loop
+async def test_a_request_that_moves_is_counted_once():
+    model, scrape = await gateway(Store(), first := Leader(), second := Leader())
+    model.generate(PROMPT)
+    await settle()
+    await first.emit(10, 11, details=[partial(CacheHit, num_tokens=2)])
+    await first.die()
+    await second.emit(12, 13, reason="length")
+    model.generate(PROMPT).close()
+    model.generate(PROMPT).close("stop")
+    assert {name: value for name, value in (await scrape()).items() if value and "_total" in name} == {
+        "vllm:prefix_cache_queries_total": 3,
+        "vllm:prefix_cache_hits_total": 2,
+        "vllm:prompt_tokens_total": 3,
+        "vllm:generation_tokens_total": 4,
+        "vllm:request_success_total length": 1,
+        "vllm:request_success_total stop": 1,
+        "vllm:request_success_total abort": 1,
+        "shardline:migrations_total": 1,
+    }
+    assert [value for name, value in (await scrape()).items() if name.endswith("_count")] == [1, 3, 2]
+
+
+@on_a_loop
+async def test_gateways_add_their_own_counts_and_count_a_replica_once():
+    store, leader = Store(), Leader()
+    leader.load = Load(running=2, waiting=1, blocks_in_use=16, preemptions=5, transfers_failed=1)
+    gateways = [await gateway(store, leader) for _ in range(2)]
+    for model, scrape in gateways:
+        model.generate(PROMPT)
+        await settle()
+        await leader.emit(10)
+        await scrape()
+    one, other = [await scrape() for _, scrape in gateways]
+    expected = {
+        "vllm:generation_tokens_total": 2,
+        "vllm:num_requests_running": 2,
+        "vllm:num_requests_waiting": 1,
+        "vllm:kv_cache_usage_perc": 0.25,
+        "vllm:num_preemptions_total": 5,
+        "shardline:transfers_total failed": 1,
+    }
+    assert one == other == one | expected
+
+
+@on_a_loop
+async def test_counts_outlive_replicas_controllers_and_gateways():
+    store, first, rebuilt = Store(), Leader(), Leader()
+    first.load, rebuilt.load = Load(preemptions=5), Load(preemptions=1)
+    model, scrape = await gateway(store, first)
+    await first.die()
+    await publish(model, rebuilt)
+    for controller, restarts in (("old", 2), ("new", 1)):
+        model.update(RoutingTable("", (replace(model.replicas[0], restarts=restarts),), (), controller))
+    await scrape()
+    _, scrape_successor = await gateway(store, rebuilt)
+    samples = await scrape_successor()
+    assert (samples["vllm:num_preemptions_total"], samples["shardline:restarts_total"]) == (6, 3)
+
+
+@on_a_loop
+async def test_requests_that_a_gateway_holds_are_waiting_until_it_falls_silent():
+    store, now = Store(), 0
+    (holder, scrape_holder), (_, scrape) = [await gateway(store, clock=lambda: now) for _ in range(2)]
+    await publish(holder, leader := Leader())
+    await leader.die()
+    holder.generate(PROMPT)
+    await scrape_holder()
+    assert (await scrape())["vllm:num_requests_waiting"] == 1
+    now = 60
+    assert (await scrape())["vllm:num_requests_waiting"] == 0
+
+
+@on_a_loop
+async def test_a_scrape_fails_rather_than_give_a_part_of_the_sum():
+    _, scrape = await gateway(store := Store())
+    store.is_down = True
+    with pytest.raises(Unavailable):
+        await scrape()
