@@ -50,12 +50,14 @@ def reserve(plan: ReplicaPlan) -> PlacementGroup:
         # GPU stages talk fastest within a node. CPU stages gain the cores of every node that they spread to.
         strategy = "PACK" if settings.device == "cuda" else "SPREAD"
         bundles = [stage_bundle(settings)] * settings.layout.pp
-        group = placement_group(bundles, strategy, name=plan.stamp, lifetime="detached")
+        labels = [dict(plan.node_labels)] * len(bundles) if plan.node_labels else None
+        group = placement_group(bundles, strategy, name=plan.stamp, lifetime="detached", bundle_label_selector=labels)
     if not group.wait(WAIT_SECONDS):
         remove_placement_group(group)
+        where = f", on nodes with the labels {dict(plan.node_labels)}" if plan.node_labels else ""
         raise InputError(
-            f"No room was found for {plan.name} of {plan.model} within {WAIT_SECONDS} s. It needs {_need(settings)}.\n"
-            + _have(settings)
+            f"No room was found for {plan.name} of {plan.model} within {WAIT_SECONDS} s. "
+            f"It needs {_need(settings)}{where}.\n{_have(settings)}"
         )
     return group
 
@@ -70,8 +72,12 @@ def reserve_all(plans: Sequence[ReplicaPlan]) -> None:
 
 def release(model: str, keep: Collection[str] = ()) -> None:
     """Remove the model's placement groups, and with them their shards, except those with a stamp to keep."""
+    release_application(application_name(model), keep)
+
+
+def release_application(application: str, keep: Collection[str] = ()) -> None:
     for group in _groups():
-        if group["name"].startswith(f"{application_name(model)}/") and group["name"] not in keep:
+        if group["name"].startswith(f"{application}/") and group["name"] not in keep:
             remove_placement_group(get_placement_group(group["name"]))
 
 

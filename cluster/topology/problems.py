@@ -28,6 +28,7 @@ WRONG_VALUE = {
     "greater_than": "a number above {gt:g}",
     "greater_than_equal": "{ge:g} or more",
     "less_than_equal": "{le:g} or less",
+    "dict_type": "a mapping, as in {{key: value}}",
     "tuple_type": "a list, with '- ' before each entry",
 }
 

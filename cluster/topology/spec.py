@@ -34,6 +34,14 @@ def _printable(text: str) -> str:
     return text
 
 
+def _label(text: str) -> str:
+    """Ray would read some other characters as operators."""
+    if not re.fullmatch(r"[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a label. Use letters and digits, with any of . _ - / between them.")
+    return text
+
+
+Label = Annotated[str, AfterValidator(_label)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 BlockSize = Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_number)]
@@ -56,6 +64,8 @@ class Pool(Section):
     """Pipeline parallelism: the stages that the layers are dealt to. They may be on different nodes."""
     gpus_per_rank: Annotated[float, Field(ge=MIN_GPU_SHARE, le=1)] = 1.0
     """A rank's share of a GPU. Below 1, ranks share a card."""
+    node_labels: dict[Label, Label] = {}
+    """Ray labels that a node must have to hold the pool's ranks. By default any node will do."""
     max_running: Count | None = None
     """Requests that a replica runs at one time. By default it depends on the device."""
     max_step_tokens: Count | None = None
