@@ -5,9 +5,11 @@ import sys
 import typer
 
 from shardline.cluster.commands.bench import bench
+from shardline.cluster.commands.down import down
 from shardline.cluster.commands.plan import plan
 from shardline.cluster.commands.precheck import precheck
 from shardline.cluster.commands.serve import serve
+from shardline.cluster.commands.status import status
 from shardline.models.errors import InputError, ShardlineError
 
 app = typer.Typer(
@@ -17,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, plan, precheck, bench):
+for command in (serve, status, down, plan, precheck, bench):
     app.command()(command)
 
 

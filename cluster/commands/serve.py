@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardline.models.errors import InputError, ShardlineError
+
 
 def serve(
     target: Annotated[str, Argument(help="A Hugging Face Hub id, a checkpoint folder or a topology file.")],
@@ -17,10 +19,13 @@ def serve(
     max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
     api_key: Annotated[str | None, Option(help="A key that clients must send as a bearer token.")] = None,
     address: Annotated[str | None, Option(help="A Ray cluster to join, instead of starting a private one.")] = None,
+    detach: Annotated[bool, Option("--detach", help="With --address: return once serving, and go on serving.")] = False,
 ) -> None:
     """Serve models behind the OpenAI API, until Ctrl-C."""
     from shardline.cluster.launch.signals import until_interrupted
 
+    if detach and address is None:
+        raise InputError("--detach needs --address, since a private cluster ends with the command.")
     with until_interrupted():
         from shardline.cluster.launch.endpoint import Endpoint
         from shardline.cluster.launch.server import run_server
@@ -30,4 +35,7 @@ def serve(
         topology = resolve_target(
             target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
         )
-        run_server(topology, endpoint, api_key, address)
+        run_server(topology, endpoint, api_key, address, detach)
+        return
+    if detach:
+        raise ShardlineError("The start was interrupted, and nothing is left running.")

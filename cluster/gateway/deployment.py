@@ -4,20 +4,20 @@ import asyncio
 import socket
 import time
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
-from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.cluster.api.app import create_app, warm
-from shardline.cluster.control.plan import application_name
 from shardline.cluster.gateway.census import describe_model
+from shardline.cluster.gateway.following import follow_controller
 from shardline.cluster.gateway.model import MAX_WAITING, RoutedModel
+from shardline.cluster.generation import ServedModel
 from shardline.cluster.launch.endpoint import Endpoint
+from shardline.cluster.metrics.ledger import Ledger
 from shardline.cluster.topology.spec import Topology
 from shardline.models.hub import open_checkpoint
 
@@ -41,8 +41,10 @@ class Gateway:
         if endpoint is None:
             self._app.add_middleware(_without_request_id)
         self._tasks: list[asyncio.Future[None]] = [
-            asyncio.ensure_future(_follow_controller(model)) for model in self._models.values()
+            asyncio.ensure_future(follow_controller(model)) for model in self._models.values()
         ]
+        self._ledger = Ledger(internal_kv_get_gcs_client(), self._models)
+        self._tasks.append(asyncio.ensure_future(self._ledger.keep_writing()))
         self._endpoint = endpoint
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
@@ -61,7 +63,7 @@ class Gateway:
             if task.done():
                 task.result()
 
-    def models(self) -> Mapping[str, RoutedModel]:
+    def models(self) -> Mapping[str, ServedModel]:
         return self._models
 
     def is_healthy(self, name: str) -> bool:
@@ -69,6 +71,9 @@ class Gateway:
 
     async def describe(self) -> dict[str, Any]:
         return {"models": await asyncio.gather(*map(describe_model, self._models.values()))}
+
+    async def metrics(self) -> bytes:
+        return await self._ledger.scrape()
 
 
 def _without_request_id(app: ASGIApp) -> ASGIApp:
@@ -83,20 +88,6 @@ def _without_request_id(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send_without)
 
     return call
-
-
-async def _follow_controller(model: RoutedModel) -> NoReturn:
-    """While the controller is away, the model goes on with the last table."""
-    controller = serve.get_deployment_handle("Controller", application_name(model.name), _check_exists=False)
-    version = None
-    while True:
-        try:
-            table = await controller.table.remote(version)
-        except (RayError, RayServeException):
-            await asyncio.sleep(0.5)
-        else:
-            version = table.version
-            model.update(table)
 
 
 async def _listen(app: FastAPI, listener: socket.socket) -> None:

@@ -1,9 +1,9 @@
-"""A Ray cluster that somebody else runs. The command leaves it as it found it."""
+"""A Ray cluster that somebody else runs. Unless it detaches, the command leaves it as it found it."""
 
 import io
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from urllib.parse import urlsplit
 
@@ -14,26 +14,44 @@ from ray.exceptions import AuthenticationError
 from ray.serve.context import _get_global_client
 
 from shardline.cluster.control import placement
-from shardline.cluster.control.plan import GATEWAY_APPLICATION, NAMESPACE, application_name
+from shardline.cluster.control.plan import GATEWAY_APPLICATION, MODEL_APPLICATION_PREFIX, NAMESPACE, application_name
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
-from shardline.cluster.topology.spec import Topology
+from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.errors import InputError
 from shardline.workers.settings import Device
 
 CONNECT_SECONDS = 10.0
+HEAD = "node:__internal_head__"
+"""A resource that only the head node has."""
 
 
 @contextmanager
-def joined_ray(address: str, topology: Topology, endpoint: Endpoint) -> Iterator[None]:
+def joined_ray(address: str, topology: Topology, endpoint: Endpoint, detach: bool) -> Iterator[None]:
+    """What was deployed stays only if the block ends by itself, as that of a detached start does."""
     with connect(address):
+        if detach:
+            _check_on_head()
         serve_was_running = _check_serve(endpoint)
         try:
             yield
-        finally:
-            ignore_stop_signals()
-            with _silence():
-                _remove(topology, keep_serve=serve_was_running)
+        except BaseException:
+            names = [GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)]
+            _remove(names, keep_serve=serve_was_running)
+            raise
+
+
+def take_down(address: str) -> list[str]:
+    """Returns the names of the Serve applications that it removed."""
+    with connect(address):
+        names = [
+            name
+            for name in serve.status().applications
+            if name == GATEWAY_APPLICATION or name.startswith(MODEL_APPLICATION_PREFIX)
+        ]
+        if names:
+            _remove(names, keep_serve=False)
+        return sorted(names)
 
 
 @contextmanager
@@ -48,8 +66,13 @@ def connect(address: str) -> Iterator[None]:
 
 
 def cluster_devices(topology: Topology) -> dict[str, Device]:
-    auto: Device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-    return {model.name: auto if model.device == "auto" else model.device for model in topology.models}
+    return {model.name: cluster_device(model) for model in topology.models}
+
+
+def cluster_device(model: ModelSpec) -> Device:
+    if model.device != "auto":
+        return model.device
+    return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
 
 
 @contextmanager
@@ -59,14 +82,23 @@ def _silence() -> Iterator[None]:
         yield
 
 
-def _remove(topology: Topology, keep_serve: bool) -> None:
+def _remove(applications: Sequence[str], keep_serve: bool) -> None:
     """The controllers go before their shards, which they would rebuild."""
-    if client := _get_global_client(raise_if_no_controller_running=False):
-        client.delete_apps([GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)])
-        if not keep_serve and not serve.status().applications:
-            serve.shutdown()
-    for model in topology.models:
-        placement.release(model.name)
+    ignore_stop_signals()
+    with _silence():
+        if client := _get_global_client(raise_if_no_controller_running=False):
+            client.delete_apps(list(applications))
+            if not keep_serve and not serve.status().applications:
+                serve.shutdown()
+        for application in applications:
+            placement.release_application(application)
+
+
+def _check_on_head() -> None:
+    here = ray.get_runtime_context().get_node_id()
+    [head] = [node for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"]]
+    if head["NodeID"] != here:
+        raise InputError(f"--detach puts the gateways on the head node. Run it there, on {head['NodeManagerAddress']}.")
 
 
 def _connect(address: str) -> None:
@@ -96,7 +128,7 @@ def _check_serve(endpoint: Endpoint) -> bool:
         if application["route_prefix"] == "/":
             raise InputError(
                 f"The Serve application '{name}' already answers at / on this cluster. "
-                "Stop the command that deployed it, or remove every application with `serve shutdown`."
+                "Remove Shardline's applications with `shardline down`, or every one with `serve shutdown`."
             )
     host, port = client.http_config.host, client.http_config.port
     if not serve.status().proxies:

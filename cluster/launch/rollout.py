@@ -13,19 +13,19 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from shardline.cluster.control.controller import Controller
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, ReplicaPlan, application_name
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.gateway.deployment import Gateway
 from shardline.cluster.launch import console
+from shardline.cluster.launch.deployments import controller_targets, deployment
 from shardline.cluster.launch.endpoint import Endpoint
+from shardline.cluster.launch.joined_ray import HEAD
+from shardline.cluster.launch.readiness import has_started
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import ShardlineError
 
 ANSWER_SECONDS = 60.0
 """How long the gateways may take to answer once everything has started."""
-UNLIMITED = 1_000_000
-"""For Serve's cap on a deployment's requests. The gateway sets its own limits, and answers 429."""
 NO_DRAINING_PERIOD = {"env_vars": {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}}
 """Behind HAProxy, Serve would keep each replica for 30 s after Ctrl-C."""
 
@@ -42,14 +42,16 @@ class Rollout:
         self._tables: dict[str, RoutingTable] = {}
         self._news = console.News()
 
-    def run(self, behind_proxy: bool) -> NoReturn:
+    def start(self, behind_proxy: bool, on_head: bool) -> None:
         """A replica that fails before all are ready fails the command. Later, its controller rebuilds it."""
         logging.getLogger("ray.serve").disabled = True
-        self._deploy(behind_proxy)
+        self._deploy(behind_proxy, on_head)
         while not self._has_started():
             time.sleep(0.2)
         self._wait_for_answer()
         console.announce(self._topology, self._tables, self._endpoint, has_key=self._api_key is not None)
+
+    def follow(self) -> NoReturn:
         while True:
             time.sleep(1.0)
             for entry in self._refresh():
@@ -57,34 +59,18 @@ class Rollout:
             for model, table in self._tables.items():
                 self._news.of_pairs(model, table.pairs)
 
-    def _deploy(self, behind_proxy: bool) -> None:
+    def _deploy(self, behind_proxy: bool, on_head: bool) -> None:
         serve.start(
             proxy_location="EveryNode" if behind_proxy else "Disabled",
             http_options={"host": self._endpoint.address, "port": self._endpoint.port},
         )
-        common: dict[str, Any] = {
-            # This node has the checkpoint folders as the user named them, and is where the URL leads.
-            "ray_actor_options": {
-                "num_cpus": 0,
-                "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-                "runtime_env": NO_DRAINING_PERIOD if behind_proxy else {},
-            },
-            "max_ongoing_requests": UNLIMITED,
-            "health_check_period_s": 2.0,
-            "graceful_shutdown_wait_loop_s": 0.1,
-            "graceful_shutdown_timeout_s": 1.0,
-            "logging_config": {"enable_access_log": False},
-        }
-        controller = serve.deployment(Controller, **common)
-        targets = [
-            serve.RunTarget(
-                controller.bind(model.name, self._plans[model.name], model.transfer),
-                application_name(model.name),
-                route_prefix=None,
-            )
-            for model in self._topology.models
-        ]
-        gateway = serve.deployment(serve.ingress()(Gateway), num_replicas=self._topology.gateways, **common)
+        # This node has the checkpoint folders as the user named them, and is where the URL leads. What outlives the
+        # command asks for the head instead of for this node's id, which changes when the head is restarted.
+        here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+        place = {"resources": {HEAD: 0.001}} if on_head else here
+        options = {**place, "runtime_env": NO_DRAINING_PERIOD if behind_proxy else {}}
+        targets = controller_targets(self._topology, self._plans, options)
+        gateway = deployment(serve.ingress()(Gateway), "Gateway", options, self._topology.gateways)
         application = gateway.bind(self._topology, self._api_key, None if behind_proxy else self._endpoint)
         targets.append(serve.RunTarget(application, GATEWAY_APPLICATION, route_prefix="/" if behind_proxy else None))
         handles = serve.run_many(targets, wait_for_applications_running=False)
@@ -105,17 +91,10 @@ class Rollout:
         if not running >= set(map(application_name, self._plans)):
             return False
         entries = self._refresh()
+        started = [has_started(model, table) for model, table in self._tables.items()]
         for entry in entries:
-            if entry.error:
-                raise entry.error
             self._news.of_start(entry)
-        for model, table in self._tables.items():
-            if failed := [str(report) for report in table.pairs if report.verdict != "PASS"]:
-                raise ShardlineError("\n".join([f"The precheck of {model} failed, so it is not served.", *failed]))
-            if not table.has_all_pairs:
-                return False
-        is_complete = GATEWAY_APPLICATION in running and len(self._tables) == len(self._plans)
-        return is_complete and all(entry.state == "ready" for entry in entries)
+        return GATEWAY_APPLICATION in running and started.count(True) == len(self._plans)
 
     def _refresh(self) -> list[ReplicaEntry]:
         """A model whose controller is being replaced keeps its last table."""

@@ -5,7 +5,6 @@ Modules that import Ray are imported late, for the sake of `private_ray`, and Se
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 from shardline.cluster.control.plan import plan_replicas
 from shardline.cluster.launch import console, preflight
@@ -16,11 +15,12 @@ from shardline.workers.devices import choose_device, count_gpus
 from shardline.workers.settings import Device
 
 
-def run_server(topology: Topology, endpoint: Endpoint, api_key: str | None, address: str | None) -> NoReturn:
+def run_server(topology: Topology, endpoint: Endpoint, api_key: str | None, address: str | None, detach: bool) -> None:
     preflight.check_access(endpoint, api_key)
     preflight.check_models(topology)
     preflight.raise_open_file_limit()
-    with _private(topology, endpoint) if address is None else _joined(topology, endpoint, address) as devices:
+    cluster = _private(topology, endpoint) if address is None else _joined(topology, endpoint, address, detach)
+    with cluster as devices:
         from shardline.cluster.control.placement import reserve_all
         from shardline.cluster.control.replica import start_ahead
 
@@ -32,7 +32,11 @@ def run_server(topology: Topology, endpoint: Endpoint, api_key: str | None, addr
 
         from shardline.cluster.launch.rollout import Rollout
 
-        Rollout(topology, plans, endpoint, api_key).run(behind_proxy=address is not None)
+        rollout = Rollout(topology, plans, endpoint, api_key)
+        rollout.start(behind_proxy=address is not None, on_head=detach)
+        if not detach:
+            rollout.follow()
+        console.say(f"It goes on serving. To remove it: shardline down --address {address}")
 
 
 @contextmanager
@@ -47,9 +51,9 @@ def _private(topology: Topology, endpoint: Endpoint) -> Iterator[dict[str, Devic
 
 
 @contextmanager
-def _joined(topology: Topology, endpoint: Endpoint, address: str) -> Iterator[dict[str, Device]]:
+def _joined(topology: Topology, endpoint: Endpoint, address: str, detach: bool) -> Iterator[dict[str, Device]]:
     from shardline.cluster.launch.joined_ray import cluster_devices, joined_ray
 
     console.say(f"Joining the Ray cluster at {address}")
-    with joined_ray(address, topology, endpoint):
+    with joined_ray(address, topology, endpoint, detach):
         yield cluster_devices(topology)

@@ -74,3 +74,7 @@ def test_a_signal_during_the_start_leaves_no_process(tiny, number, process_name)
         assert command.stop(number) == 0
         assert command.processes() == []
         assert "Traceback" not in command.output
+
+
+def test_a_private_cluster_cannot_be_detached(tiny):
+    assert "--detach needs --address" in refusal(tiny.folder, "--detach")

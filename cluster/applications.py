@@ -1,0 +1,53 @@
+"""The import paths of a Serve config, for `serve deploy` and KubeRay. They and their arguments are published.
+
+A config has one `gateway` application and one `model` application for each model. Building them opens no checkpoint:
+KubeRay sends traffic only once every application runs, so a model that cannot start must fail inside its own.
+"""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from ray import serve
+
+from shardline.cluster.launch.declared import DeclaredController, DeclaredGateway
+from shardline.cluster.launch.deployments import deployment
+from shardline.cluster.launch.joined_ray import cluster_device
+from shardline.cluster.topology.problems import explain, spell
+from shardline.cluster.topology.spec import ModelSpec, Section, Topology
+from shardline.models.errors import InputError
+
+Keys = TypeVar("Keys", bound=Section)
+
+
+def gateway(args: dict[str, Any]) -> serve.Application:
+    """Takes the keys of a topology file, and `api_key_env`: the variable that holds the key on the gateways' nodes."""
+    topology = _read(Topology, {key: value for key, value in args.items() if key != "api_key_env"})
+    names = [spec.name for spec in topology.models]
+    for spec in topology.models:
+        _check_paths(spec)
+        if names.count(spec.name) > 1:
+            raise InputError(f"Two models are named '{spec.name}'. Rename one.")
+    gateways = deployment(serve.ingress()(DeclaredGateway), "Gateway", {}, topology.gateways)
+    return gateways.bind(topology, args.get("api_key_env"))
+
+
+def model(args: dict[str, Any]) -> serve.Application:
+    """Takes one entry of a topology's `models`, so that a change to one model restarts no other."""
+    spec = _read(ModelSpec, args)
+    _check_paths(spec)
+    return deployment(DeclaredController, "Controller", {}).bind(spec, cluster_device(spec))
+
+
+def _read(section: type[Keys], args: dict[str, Any]) -> Keys:
+    try:
+        return section.model_validate(args)
+    except ValidationError as error:
+        lines = (f"{spell(('args', *problem.place))}: {problem.text}" for problem in explain(error, section))
+        raise InputError("\n".join(lines)) from None
+
+
+def _check_paths(spec: ModelSpec) -> None:
+    template = spec.chat_template
+    if spec.checkpoint.startswith((".", "~")) or (template and not Path(template).is_absolute()):
+        raise InputError(f"{spec.name}: a Serve config has no folder for paths to be relative to. Write them in full.")

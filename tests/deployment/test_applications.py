@@ -1,0 +1,44 @@
+"""What the import paths of a Serve config refuse."""
+
+import pytest
+
+from shardline.cluster import applications
+from shardline.cluster.launch.declared import read_api_key
+from shardline.models.errors import InputError
+
+CHAT = {"name": "chat", "checkpoint": "a/b", "device": "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"workers": {"tp": 0}}, r"args\..*workers\.tp: .*1 or more"),
+        ({"workers": {"node_labels": {"zone": "in(a,b)"}}}, "is not a label"),
+        ({"workers": {"node_labels": "zone"}}, "Use a mapping"),
+        ({"checkpoint": "./folder"}, "Write them in full"),
+        ({"chat_template": "chat.jinja"}, "Write them in full"),
+    ],
+)
+def test_a_mistake_in_a_model_is_named(keys, cause):
+    with pytest.raises(InputError, match=cause):
+        applications.model(CHAT | keys)
+    with pytest.raises(InputError, match=cause):
+        applications.gateway({"version": 1, "models": [CHAT | keys]})
+
+
+def test_a_repeated_name_is_refused():
+    with pytest.raises(InputError, match="Two models are named 'chat'"):
+        applications.gateway({"version": 1, "models": [CHAT, CHAT]})
+
+
+def test_a_key_cannot_be_written_into_the_config():
+    with pytest.raises(InputError, match=r"args\.api_key: Unknown key"):
+        applications.gateway({"version": 1, "models": [CHAT], "api_key": "secret"})
+
+
+def test_an_empty_secret_does_not_leave_the_server_open(monkeypatch):
+    monkeypatch.setenv("KEY", "secret\n")
+    assert read_api_key("KEY") == "secret"
+    monkeypatch.setenv("KEY", "\n")
+    with pytest.raises(InputError, match="KEY is empty or not set"):
+        read_api_key("KEY")
