@@ -24,9 +24,10 @@ from shardline.cluster.api.responses import RESPONSES
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
 from shardline.cluster.generation import ServedModel, Unavailable
+from shardline.cluster.page import routes as page
 from shardline.models.errors import ShardlineError
 
-OPEN_PATHS = frozenset({"/health", "/live", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/live", "/metrics", *page.FILES})
 ROUTES: tuple[Route[ModelRequest, Response], ...] = (
     CHAT,
     COMPLETIONS,
@@ -59,6 +60,7 @@ def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMIT
     for route in ROUTES:
         app.add_route(route.path, partial(route.serve, fleet.models, limits), methods=["POST"])
     app.include_router(_status_routes(fleet))
+    app.include_router(page.page_routes())
     app.add_api_route("/openapi.json", lambda: describe_api(app, ROUTES), include_in_schema=False)
     # Starlette answers the last kind in its outermost layer, and logs the traceback.
     for kind in (ShardlineError, HTTPException, ClientDisconnect, Exception):

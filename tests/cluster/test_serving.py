@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.serving import greedy_chat, text_of, wait_for
+from tests.serving import COMMAND, free_port, greedy_chat, text_of, wait_for
 
 
 def test_both_gateways_give_the_reference_tokens(server, greedy):
@@ -72,6 +72,32 @@ def test_cluster_shows_every_rank(server):
     pids = {rank["pid"] for model in body["models"] for replica in model["replicas"] for rank in replica["ranks"]}
     assert len(pids) == 11
     assert pids < {process.pid for process in server.processes()}
+
+
+def status(*arguments):
+    return subprocess.run([*COMMAND[:-1], "status", *arguments], capture_output=True, text=True, timeout=60)
+
+
+def test_status_shows_what_cluster_does(server):
+    flags = ("--url", f"{server.url}/v1/", "--api-key", server.api_key)
+    assert json.loads(status(*flags, "--json").stdout)["models"][1] == server.model("sharded")
+    text = status(*flags).stdout
+    print(text)
+    assert "sharded: 1 of 1 replicas ready" in text
+    assert f"pid {server.replicas('sharded')[0]['ranks'][3]['pid']}" in text
+    assert "prefill-0 -> decode-1: PASS by host" in text
+
+
+def test_status_says_why_it_has_no_answer(server):
+    for flags, code, words in (
+        (["--url", server.url], 2, "Give it with --api-key"),
+        (["--url", server.url, "--api-key", "wrong"], 2, "Give the right one"),
+        (["--url", "localhost"], 2, "should begin with http"),
+        (["--url", f"{server.url}/else", "--api-key", server.api_key], 1, "answered 404"),
+        (["--url", f"http://127.0.0.1:{free_port()}"], 1, "Is the server running"),
+    ):
+        done = status(*flags)
+        assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (code, True, False)
 
 
 def test_the_start_ends_with_url_backend_limit_and_a_curl_line_that_works(server):

@@ -1,0 +1,1 @@
+"""The page at `/`. Its files hold no data: the browser gets that from /cluster and /metrics."""
