@@ -1,0 +1,21 @@
+# From the root of the checkout: docker build -f helm/Dockerfile -t shardline:0.1.0 .
+# The CUDA libraries come with the extra, and the driver from the node. EXTRA= leaves them out.
+FROM python:3.12-slim-bookworm
+ARG EXTRA=cu13
+
+# KubeRay's own probes may call wget. NCCL loads the verbs libraries for RDMA.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 wget \
+    && rm -rf /var/lib/apt/lists/*
+
+RUN --mount=target=/source \
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRA:+[$EXTRA]}"
+
+RUN useradd --create-home --uid 1000 shardline
+USER 1000
+WORKDIR /home/shardline
+# Without this file Ray asks cloud metadata addresses where it is running.
+RUN echo '{}' > ray_bootstrap_config.yaml
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+CMD ["shardline", "--help"]

@@ -1,0 +1,85 @@
+# The text of a topology file: --set-file topology=FILE. It has two gateways unless it says otherwise.
+topology: |
+  version: 1
+  models:
+    - name: chat
+      checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# What `device: auto` means in the topology. The pods are sized before anything can look for GPUs.
+device: cuda
+
+# Build it from helm/Dockerfile, and push it where the cluster can pull it.
+image:
+  repository: shardline
+  tag: ""  # By default, the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The version of Ray in the image.
+rayVersion: 2.61.0
+
+# Secrets that you have made. With no name, there is no API key, or no Hub login.
+apiKey: {secretName: "", key: api-key}
+hubToken: {secretName: "", key: token}
+
+# Holds downloaded models and engine plans. A claim is mounted in every pod, so it must be ReadWriteMany.
+# With none, each pod has a cache that ends with it.
+cache: {claimName: ""}
+
+# How long a pod that is being removed, or a gateway that is being replaced, goes on with its requests.
+drainSeconds: 120
+
+# Variables for every pod.
+env: {}
+
+head:
+  resources:
+    requests: {cpu: 2, memory: 8Gi}
+    limits: {memory: 8Gi}
+  nodeSelector: {}
+  tolerations: []
+  # With a Redis at HOST:PORT, the cluster outlives its head.
+  faultTolerance:
+    redisAddress: ""
+    password: {secretName: "", key: password}
+
+# One pod for each gateway. They also hold the models' controllers.
+gateways:
+  resources:
+    requests: {cpu: 2, memory: 4Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+
+# One worker group for each pool, with a pod for each pipeline stage of each replica.
+ranks:
+  # For each rank in a pod. Memory includes what the pod keeps in /dev/shm.
+  cpus: 4
+  memoryGi: 32
+  sharedMemoryGi: 2
+  gpuResource: nvidia.com/gpu
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  # Models whose prefill and decode pools share one pod, which the ipc transport needs.
+  onePod: []
+  # The resource of an RDMA device plugin, such as rdma/hca, and how many of it a GPU pod takes.
+  rdma: {resource: "", count: 1}
+  # Variables for NCCL, such as NCCL_IB_HCA.
+  nccl: {}
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+# Needs the Prometheus Operator.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

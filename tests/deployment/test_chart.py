@@ -1,0 +1,153 @@
+"""The Helm chart against KubeRay's definition, Serve's schema and Shardline's own rules."""
+
+import gzip
+import json
+import math
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+from ray.serve.schema import ServeDeploySchema
+
+from shardline.cluster.control.placement import stage_bundle
+from shardline.cluster.control.plan import GATEWAY_APPLICATION, application_name, plan_replicas
+from shardline.cluster.metrics.series import METRIC_NAMES
+from shardline.cluster.topology.spec import ModelSpec
+from tests.chart import CHART, ROOT, helm, render, serve_config, topology_text, worker_groups
+
+DEFINITION = Path(os.environ.get("SHARDLINE_TEST_CRD", ROOT.parent / "shared/data/ray.io_rayservices.yaml.gz"))
+SPLIT = {"name": "split", "checkpoint": "a/b", "prefill": {"tp": 2}, "decode": {"replicas": 3}}
+MIXED = topology_text(
+    SPLIT,
+    {"name": "org/Long_Name " + "é" * 9 + "x" * 50, "checkpoint": "a/b", "workers": {"tp": 8, "pp": 2, "replicas": 2}},
+    {"name": "org/thirds", "checkpoint": "a/b", "workers": {"tp": 4, "gpus_per_rank": 0.33, "node_labels": {"a": "b"}}},
+    {"name": "v1.5", "checkpoint": "a/b", "device": "cpu", "kv_cache": {"max_tokens": 4_000_000}},
+)
+EVERY_OPTION = {
+    "topology": MIXED,
+    "image": {"tag": "1", "pullSecrets": [{"name": "pull"}]},
+    "apiKey": {"secretName": "key"},
+    "hubToken": {"secretName": "hub"},
+    "cache": {"claimName": "models"},
+    "env": {"HF_HUB_OFFLINE": 1},
+    "head": {"faultTolerance": {"redisAddress": "redis:6379", "password": {"secretName": "redis"}}},
+    "ranks": {
+        "onePod": ["split"],
+        "runtimeClassName": "nvidia",
+        "rdma": {"resource": "rdma/hca"},
+        "nccl": {"NCCL_BUFFSIZE": 8388608},
+    },
+    "podMonitor": {"enabled": True},
+    "dashboard": {"enabled": True},
+}
+EXAMPLES = {path.name: {"topology": path.read_text()} for path in sorted((ROOT / "topologies").glob("*.yaml"))}
+CASES = {"defaults": {}, "mixed": {"topology": MIXED}, "every option": EVERY_OPTION, **EXAMPLES}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def manifests(request):
+    return render(**CASES[request.param])
+
+
+def closed(schema):
+    """Kubernetes refuses or drops the keys that a definition does not list."""
+    if isinstance(schema, dict):
+        schema = {key: closed(value) for key, value in schema.items()}
+        if schema.get("type") == "object" and "properties" in schema:
+            schema.setdefault("additionalProperties", False)
+    return schema
+
+
+@pytest.fixture(scope="module")
+def definition():
+    if not DEFINITION.exists():
+        pytest.skip("Set SHARDLINE_TEST_CRD to KubeRay's ray.io_rayservices.yaml, gzipped.")
+    versions = yaml.load(gzip.decompress(DEFINITION.read_bytes()), yaml.CSafeLoader)["spec"]["versions"]
+    [schema] = [version["schema"]["openAPIV3Schema"] for version in versions if version["name"] == "v1"]
+    return Draft7Validator(closed(schema))
+
+
+def container(group):
+    return group["template"]["spec"]["containers"][0]
+
+
+def variables(group):
+    return {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in container(group)["env"]}
+
+
+@pytest.mark.parametrize("values", [{}, EVERY_OPTION], ids=["defaults", "every option"])
+def test_the_chart_passes_lint(values):
+    done = helm("lint", "--strict", values=values)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_service_is_valid_for_kuberay(manifests, definition):
+    service = manifests["RayService"]
+    definition.validate(service)
+    assert not definition.is_valid(service | {"spec": service["spec"] | {"misspelt": 1}})
+
+
+def test_the_serve_config_has_each_model_where_the_gateways_look(manifests):
+    gateway, *models = ServeDeploySchema.model_validate(serve_config(manifests)).applications
+    assert (gateway.name, gateway.args["gateways"]) == (GATEWAY_APPLICATION, worker_groups(manifests)[0]["replicas"])
+    assert [model.args for model in models] == gateway.args["models"]
+    assert [model.name for model in models] == [application_name(model.args["name"]) for model in models]
+
+
+def test_every_stage_has_its_place_and_no_gpu_is_spare(manifests):
+    groups = worker_groups(manifests)[1:]
+    needs = {group["groupName"]: [] for group in groups}
+    assert len(needs) == len(groups)
+    for application in serve_config(manifests)["applications"][1:]:
+        spec = ModelSpec.model_validate(application["args"])
+        for plan in plan_replicas(spec, spec.device):
+            [name] = [group["groupName"] for group in groups if set(plan.node_labels) <= group["labels"].items()]
+            needs[name] += [math.ceil(stage_bundle(plan.settings).get("GPU", 0))] * plan.settings.layout.pp
+    for group in groups:
+        stages, gpus = needs[group["groupName"]], container(group)["resources"]["limits"].get("nvidia.com/gpu", 0)
+        assert [gpus] * group["replicas"] in (stages, [sum(stages)])
+        assert group["rayStartParams"]["num-gpus"] == str(gpus)
+
+
+def test_options_reach_the_pods_that_they_are_for():
+    manifests = render(**EVERY_OPTION)
+    gateways, split, *_, on_cpu = worker_groups(manifests)
+    assert (gateways["replicas"], split["replicas"]) == (2, 1)
+    assert container(split)["resources"]["limits"] == {"memory": "160Gi", "nvidia.com/gpu": 5, "rdma/hca": 1}
+    assert container(on_cpu)["resources"]["limits"] == {"memory": "32Gi"}
+    assert (variables(split)["NCCL_BUFFSIZE"], variables(split)["HF_HUB_OFFLINE"]) == ("8388608", "1")
+    assert variables(split)["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
+    holder = serve_config(manifests)["applications"][0]["args"]["api_key_env"]
+    assert variables(gateways)[holder] == {"secretKeyRef": {"name": "key", "key": "api-key"}}
+    assert holder not in variables(split)
+    assert manifests["PodMonitor"]["spec"]["selector"]["matchLabels"] == gateways["template"]["metadata"]["labels"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"topology": topology_text(SPLIT | {"transfer": {"transport": "ipc"}})}, "Add it to ranks.onePod"),
+        ({"ranks": {"onePod": ["chat"]}}, "no model with prefill and decode is named chat"),
+        ({"topology": "version: 1"}, "topology has no models"),
+        ({"topology": "topologies/llama-8b.yaml"}, "not a YAML mapping"),
+        ({"ranks": {"cpu": 2}}, "'cpu'"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, cause):
+    done = helm("template", values=values)
+    assert done.returncode != 0
+    assert cause in done.stderr
+
+
+def test_the_dashboard_shows_the_metrics_that_exist_and_no_other():
+    text = render(dashboard={"enabled": True})["ConfigMap"]["data"]["shardline.json"]
+    assert json.loads(text) == json.loads((CHART / "dashboards/shardline.json").read_text())
+    assert {name.removesuffix("_bucket") for name in re.findall(r"\w+:\w+", text)} == METRIC_NAMES
+
+
+def test_the_chart_expects_the_ray_that_the_image_installs():
+    version = render()["RayService"]["spec"]["rayClusterConfig"]["rayVersion"]
+    assert f"ray=={version}" in (ROOT / "constraints.txt").read_text().splitlines()
