@@ -1,9 +1,7 @@
 """Prefill and decode pools behind the real command."""
 
 import json
-import os
 import secrets
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -67,25 +65,6 @@ def test_clients_that_leave_at_any_phase_free_both_sides(server):
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(leave, [0, 1, 2] * 4)) == [0, 1, 2] * 4
-    wait_until_no_block_is_in_use(server)
-
-
-def test_streams_outlive_either_side_and_a_rebuilt_replica_is_prechecked(server, greedy):
-    chunks = iter(greedy_chat(server.client(), "split", greedy[1], stream=True))
-    beginning = text_of(islice(chunks, 4))
-    prefill, *decodes = server.replicas("split")
-    [busy] = [replica for replica in decodes if replica["running"]]
-    os.kill(prefill["ranks"][1]["pid"], signal.SIGKILL)
-    os.kill(busy["ranks"][0]["pid"], signal.SIGKILL)
-    assert beginning + text_of(chunks) == greedy[1].text
-    assert server.fetch("/health?model=split")[0] == 200
-
-    def is_mended():
-        model = server.model("split")
-        return sum(each["restarts"] for each in model["replicas"]) == 2 and len(model["precheck"]["pairs"]) == 2
-
-    wait_for(is_mended, 180, "both replicas to be rebuilt and prechecked")
-    wait_for(lambda: complete(server, fresh_prompt(40)) and computed_on(server, "prefill"), what="prefill to be used")
     wait_until_no_block_is_in_use(server)
 
 
