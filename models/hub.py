@@ -17,6 +17,7 @@ METADATA_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     INDEX_FILE,
 ]
 
@@ -35,18 +36,28 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     return Checkpoint(_download(source, revision, METADATA_FILES))
 
 
+def hub_commit(source: str, revision: str | None) -> str | None:
+    """What a Hub id and revision stand for at this moment. None for a folder."""
+    # A snapshot's folder is named after its commit.
+    return None if Path(source).expanduser().is_dir() else open_checkpoint(source, revision).folder.name
+
+
 def fetch_weights(
     source: str, revision: str | None, tensor_names: set[str], progress: Callable[[str], None]
 ) -> Checkpoint:
     """The checkpoint with the files that hold these tensors. The Hub's cache lets one process per node download."""
     checkpoint = open_checkpoint(source, revision)
-    missing = [name for name in weight_files(checkpoint, tensor_names) if not (checkpoint.folder / name).exists()]
+    missing = missing_files(checkpoint, tensor_names)
     if missing and not Path(source).expanduser().is_dir():
         for number, name in enumerate(missing, 1):
             progress(f"downloading {name} ({number} of {len(missing)})")
-            # A snapshot's folder is named after its commit, which keeps the weights in step with the config.
+            # By the snapshot's commit, which keeps the weights in step with the config.
             _download(source, checkpoint.folder.name, [name])
     return checkpoint
+
+
+def missing_files(checkpoint: Checkpoint, tensor_names: set[str]) -> list[str]:
+    return [name for name in weight_files(checkpoint, tensor_names) if not (checkpoint.folder / name).exists()]
 
 
 def _download(repo_id: str, revision: str | None, names: list[str]) -> Path:

@@ -1,6 +1,7 @@
 """Faults for a test to plant in a rank's process, with `replica.on(rank, fault)`. `mend` removes them."""
 
 import threading
+from functools import wraps
 from unittest import mock
 
 import numpy as np
@@ -73,12 +74,12 @@ def delay(driver, method="pack", seconds=None):
     _released.clear()
     _delayed.clear()
 
+    @wraps(original)
     def delayed(*args, **kwargs):
         _delayed.append(args)
         _released.wait(seconds)
         return original(*args, **kwargs)
 
-    delayed.__name__ = method
     mock.patch.object(Transceiver, method, delayed).start()
 
 

@@ -34,6 +34,8 @@ class ProcessPeer:
                     has_failed, value = connection.recv()
             except (OSError, EOFError):
                 has_failed, value = True, TransferError("The process is gone.")
+            except Exception as error:
+                has_failed, value = True, error
             (future.set_exception if has_failed else future.set_result)(value)
 
         threading.Thread(target=call, daemon=True).start()

@@ -1,5 +1,7 @@
 """Which tokens a request may draw next: those its grammar allows, and no stop token before `min_tokens`."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,17 +13,17 @@ Masks = NDArray[np.uint32]
 """[rows, words]. Bit `id % 32` of word `id // 32` is set if the token is allowed."""
 
 
-def open_masks(num_rows: int, vocab_size: int) -> Masks:
-    return np.full((num_rows, -(-vocab_size // 32)), 0xFFFFFFFF, np.uint32)
+def mask_without(token_ids: Iterable[int], vocab_size: int) -> Masks:
+    """One row, which allows the rest of the vocabulary and nothing beyond it."""
+    allowed = np.arange(-(-vocab_size // 32) * 32) < vocab_size
+    allowed[list(token_ids)] = False
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
-def forbid(mask: Masks, token_ids: frozenset[int]) -> None:
+def narrow(mask: Masks, other: Masks) -> None:
     """Unless that would leave nothing to draw."""
-    before = mask.copy()
-    for token in token_ids:
-        mask[token // 32] &= ~np.uint32(1 << token % 32)
-    if not mask.any():
-        mask[:] = before
+    if (both := mask & other).any():
+        mask[:] = both
 
 
 class Grammar:

@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from shardline.models.checkpoint import Checkpoint
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.hub import fetch_weights, open_checkpoint
+from shardline.models.hub import fetch_weights, hub_commit, missing_files, open_checkpoint
 from shardline.models.sharding import RankMapping, Shard
 from shardline.models.weights import WeightReader, tensor_names
 from shardline.workers.blocks import BlockPool
@@ -39,13 +40,7 @@ class Rank:
         checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
         config = checkpoint.config
         decoder = Decoder(Shard.of(config, mapping))
-        reader = None
-        if not settings.random_weights:
-            reader = WeightReader(
-                fetch_weights(settings.checkpoint, settings.revision, tensor_names(decoder), progress), decoder
-            )
-        # Now, so that they describe what is loaded even if the files are replaced later.
-        digests = reader.digests() if reader and settings.transfers_kv else {}
+        reader, digests = _open_weights(settings, checkpoint, decoder, progress)
         self.runner = _make_runner(settings, decoder, reader, self._group, site, progress)
         try:
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
@@ -142,6 +137,21 @@ def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: i
         larger = "Raise kv_cache.max_tokens, or lower" if settings.max_kv_tokens else remedy
         raise InputError(f"max_seq_len is {context}, but the KV cache holds {capacity} tokens. {larger} max_seq_len.")
     return num_blocks, min(context, capacity)
+
+
+def _open_weights(
+    settings: ReplicaSettings, checkpoint: Checkpoint, decoder: Decoder, progress: Callable[[str], None]
+) -> tuple[WeightReader | None, dict[str, str]]:
+    """The reader, and the digests for the precheck. They are taken now, as the files may be replaced later."""
+    if settings.random_weights:
+        return None, {}
+    source, revision, names = settings.checkpoint, settings.revision, tensor_names(decoder)
+    commit = hub_commit(source, revision) if settings.transfers_kv else None
+    digests = {"the Hub commit": commit} if commit else {}
+    if commit and not settings.loads_weights and missing_files(checkpoint, names):
+        return None, digests  # The commit says what a download would bring.
+    reader = WeightReader(fetch_weights(source, revision, names, progress), decoder)
+    return reader, digests | reader.digests() if settings.transfers_kv else {}
 
 
 def _make_runner(

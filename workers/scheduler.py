@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 import numpy as np
 
 from shardline.workers.buckets import Buckets
-from shardline.workers.constraints import Grammar, Masks, forbid, open_masks
+from shardline.workers.constraints import Grammar, Masks, mask_without, narrow
 from shardline.workers.handoff import Pull
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, PROMPT_SCORING_ROWS, StepPlan, StepResult, runs
 from shardline.workers.requests import CacheHit, Ending, FinishReason, Ints, Load, Logprobs, Output, Request
@@ -27,6 +27,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         # Ids that stop any request so far: a sieve, so that few tokens need a look at their request's own set.
         self._may_stop = np.zeros(vocab_size, np.bool_)
+        self._open_mask = mask_without((), vocab_size)
         self._cache_hits: list[CacheHit] = []
         self._totals: Counter[str] = Counter()
 
@@ -61,14 +62,16 @@ class Scheduler:
 
     def masks(self, plan: StepPlan) -> Masks:
         """One for each of `plan.masked`. The earlier steps of those requests must have retired."""
-        masks, entries = open_masks(len(plan.masked), self._vocab_size), plan.sampled[plan.masked]
+        masks, entries = np.tile(self._open_mask, (len(plan.masked), 1)), plan.sampled[plan.masked]
         for mask, slot, position in zip(masks, plan.slots[entries].tolist(), plan.ends[entries].tolist(), strict=True):
             if sequence := self.slots.sequences.get(slot):
                 request = sequence.request
                 if sequence.grammar:
                     sequence.grammar.write_mask(mask)
                 if position < request.prompt_length + request.sampling.min_tokens:
-                    forbid(mask, request.stop_token_ids)
+                    if sequence.all_but_stops is None:
+                        sequence.all_but_stops = mask_without(request.stop_token_ids, self._vocab_size)
+                    narrow(mask, sequence.all_but_stops)
         return masks
 
     def retire(self, plan: StepPlan, result: StepResult) -> Output:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from shardline.workers.blocks import BlockPool, extend_hashes
-from shardline.workers.constraints import Grammar
+from shardline.workers.constraints import Grammar, Masks
 from shardline.workers.handoff import Held, Pull
 from shardline.workers.plan import Admission
 from shardline.workers.requests import Ints, Request
@@ -21,6 +21,8 @@ class Sequence:
     grammar: Grammar | None
     hashes: list[bytes] = field(default_factory=list)
     was_preempted: bool = False
+    all_but_stops: Masks | None = None
+    """Made when `min_tokens` first needs it."""
 
 
 class Slots:

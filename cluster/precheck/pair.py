@@ -72,7 +72,12 @@ class PairCheck:
             self._wait(side, side.ask_all(Transceiver.zero, link.id, own))
             self._wait(side, [side.leader.ask(LeadTransceiver.return_blocks, other.name)])
         if (least := self._transfer.min_bandwidth_gbps) and (self._report.bandwidth_gbps or 0) < least:
-            return self._note(verdict="SLOW", detail=f"min_bandwidth_gbps is {least:g}.")
+            if not any(
+                self._wait(side, [side.leader.ask(LeadTransceiver.is_serving)])[0] for side, _ in self._both_ways()
+            ):
+                return self._note(verdict="SLOW", detail=f"min_bandwidth_gbps is {least:g}.")
+            # A busy replica has few blocks to lend and is slow to answer, so the figure says little about the path.
+            self._note(detail=f"Warning: under load, this is below the min_bandwidth_gbps of {least:g}.")
         self._note(seconds=time.perf_counter() - began)
         self._wait(self._target, [self._target.leader.ask(PullingTransceiver.admit_link, link, self._report)])
         return None

@@ -15,7 +15,7 @@ SMALL = {"device": "cuda", "gpus_per_rank": 0.2, "prefix_cache": False, "max_run
 
 @pytest.fixture(scope="module")
 def unequal(smol, num_gpus):
-    options = SMALL | {"max_kv_tokens": 8192, "max_step_tokens": 32, "num_gpus": num_gpus}
+    options = SMALL | {"max_kv_tokens": 8192, "max_step_tokens": 32, "dtype": "float16", "num_gpus": num_gpus}
     with paired(start(smol.folder, "wide", 2, **options), start(smol.folder, "narrow", first_gpu=2, **options)) as pair:
         yield pair
 
@@ -42,13 +42,29 @@ def test_transferred_kv_gives_the_logits_of_one_replica(unequal, greedy, transpo
         logits_behind(fetch_logits(), continued, answer),
         logits_behind(fetch_logits(), whole, whole_answer),
     )
-    assert np.linalg.norm(split - aggregated) < 0.05 * np.linalg.norm(aggregated)
+    error = np.linalg.norm(split - aggregated) / np.linalg.norm(aggregated)
+    print(f"The logits differ by {error:.2%}.")
+    assert error < 0.03
     pair.wait_until_no_block_is_in_use()
 
 
 def test_auto_takes_ipc_on_one_host(unequal):
     report = unequal.precheck()
     assert (report.verdict, report.transport, report.detail) == ("PASS", "ipc", "")
+
+
+def test_nccl_gives_up_on_a_stalled_peer_on_all_its_routes(unequal):
+    assert unequal.precheck(transport="nccl", timeout_s=5).verdict == "PASS"
+    failed = unequal.decode.load().transfers_failed
+    _, continued = unequal.run_prefill([request(range(100), 3)])
+    unequal.prefill.on(0, faults.delay, "post")
+    unequal.prefill.on(1, faults.delay, "post")
+    assert len(unequal.decode.ask(continued)[0].token_ids) == 2
+    assert unequal.decode.load().transfers_failed == failed + 1
+    for rank in (1, 0):
+        unequal.prefill.on(rank, faults.mend)
+    unequal.wait_until_no_block_is_in_use()
+    assert unequal.precheck(transport="nccl").verdict == "PASS"
 
 
 def start_tiny(tiny, name):

@@ -15,7 +15,9 @@ from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout, Shard
 from shardline.models.weights import WeightReader, tensor_names
+from shardline.workers.settings import ReplicaSettings
 from tests import reference
+from tests.replica import Driver
 
 
 @pytest.fixture
@@ -109,9 +111,19 @@ def test_a_stage_downloads_only_its_own_files_at_the_configs_commit(tmp_path, mo
     WeightReader(hub.fetch_weights("team/model", "v2", tensor_names(decoder), print), decoder)
     assert 0 < len(list(snapshot.glob("*.safetensors"))) < len(list(remote.glob("*.safetensors")))
     assert (asked[0], set(asked[1:]), (snapshot / "original.pth").exists()) == ("v2", {"c0ffee"}, False)
+    assert hub.hub_commit("team/model", "v2") == "c0ffee"
     asked.clear()
     hub.fetch_weights("team/model", "v2", tensor_names(decoder), print)
     assert asked == ["v2"]
+
+
+def test_a_rank_that_is_only_prechecked_downloads_no_weights(tiny, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(tiny.folder, tmp_path / "c0ffee", ignore=shutil.ignore_patterns("*.safetensors"))
+    download = mock.Mock(return_value=snapshot)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    with Driver(ReplicaSettings("team/model", "cpu", loads_weights=False, transfers_kv=True)) as driver:
+        assert "c0ffee" in driver.rank.transceiver.fingerprint().terms.values()
+    assert all(call.kwargs["allow_patterns"] == hub.METADATA_FILES for call in download.call_args_list)
 
 
 def test_offline_the_cache_serves_what_it_has(smol, monkeypatch):

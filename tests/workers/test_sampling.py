@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardline.workers.adjustments import token_notes
-from shardline.workers.constraints import forbid, open_masks
+from shardline.workers.constraints import mask_without, narrow
 from shardline.workers.cpu.sampling import sample
 from shardline.workers.plan import NON_FINITE, Admission
 from shardline.workers.requests import Sampling
@@ -41,9 +41,8 @@ def test_penalties_tell_the_prompt_from_the_answer(sampling, expected):
 
 
 def test_a_mask_holds_at_any_temperature_and_never_forbids_everything():
-    [mask] = open_masks(1, 50)
-    forbid(mask, frozenset(range(1, 64)))
-    forbid(mask, frozenset([0]))
+    mask = mask_without(range(1, 50), 50)
+    narrow(mask, mask_without([0], 50))
     assert {sample(LOGITS, replace(each, seed=7), None, 1, mask) for each in (Sampling(), *SAMPLINGS)} == {0}
 
 

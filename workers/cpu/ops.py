@@ -32,7 +32,7 @@ class NumpyArithmetic:
         return a * b
 
     def silu(self, x: Floats) -> Floats:
-        gate: Floats = 1 / (1 + np.exp(-x))
+        gate: Floats = 0.5 + 0.5 * np.tanh(0.5 * x)  # The sigmoid, in a form that cannot overflow.
         return x * gate
 
 

@@ -13,7 +13,7 @@ from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.requests import Ints
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.transfer.routes import Route
-from shardline.workers.transfer.transport import CHUNK_BYTES, End, Transport
+from shardline.workers.transfer.transport import CHUNK_BYTES, PARCEL_BLOCKS, End, Transport
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Copier:
         self.pool, self.route, self.own = pool, route, pool.window(route)
         self.gpu = pool.gpu.scope()
         self.stream = Stream(self.gpu)
-        self._lists = self.gpu.pinned(2 * pool.num_blocks, np.int32).reshape(2, -1)
+        self._lists = self.gpu.pinned(2 * (pool.num_blocks + PARCEL_BLOCKS), np.int32).reshape(2, -1)
 
     def share(self, blocks: Ints, side: int = 0) -> Address:
         """Put a block list where kernels can read it. The copies that read the last one must have finished."""

@@ -64,7 +64,7 @@ class IpcReceiver(End):
 
 
 class NcclEnd(End):
-    """A communicator of two. It is non-blocking, so that no call waits for a dead peer, and closing aborts it."""
+    """A communicator of two. It is non-blocking, so that no call waits for a dead peer."""
 
     def __init__(self, staging: Staging, is_source: bool) -> None:
         self._staging, self._is_source = staging, is_source
@@ -112,10 +112,13 @@ class NcclEnd(End):
         self._staging.gpu.activate()
         self._await_stream(deadline)
 
-    def close(self) -> None:
+    def abort(self) -> None:
         self._staging.gpu.activate()
-        if self._communicator is not None:
-            self._nccl.comm_abort(self._communicator)
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            self._nccl.comm_abort(communicator)
+
+    def close(self) -> None:
         self._staging.close()
 
     def _exchange(self, num_bytes: int, deadline: Deadline) -> None:

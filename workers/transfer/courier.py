@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import nullcontext
 from queue import SimpleQueue
 
 import numpy as np
@@ -12,10 +13,7 @@ from shardline.workers.handoff import Pull
 from shardline.workers.transfer.lead import LeadTransceiver
 from shardline.workers.transfer.link import Link
 from shardline.workers.transfer.peer import Deadline
-from shardline.workers.transfer.transport import Parcel
-
-# Whatever has queued up travels as one parcel, until it is this large.
-PARCEL_BLOCKS = 1024
+from shardline.workers.transfer.transport import PARCEL_BLOCKS, POSTED, Parcel
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +21,13 @@ logger = logging.getLogger(__name__)
 class Courier:
     """The first failure breaks the link: the rest of the queue fails at once, and a new precheck has to open it."""
 
-    def __init__(self, link: Link, proof: object, finish: Callable[[Pull, bool], None]) -> None:
-        """`finish` is told of each pull whether it arrived. By then no rank writes to its blocks."""
+    def __init__(self, link: Link, proof: object, finish: Callable[[Pull, bool], None], turn: threading.Lock) -> None:
+        """`finish` is told of each pull whether it arrived. By then no rank writes to its blocks.
+
+        A replica's couriers share `turn`, and post one parcel at a time. Each send that a prefill rank has queued then
+        faces a decode rank with no other receive queued, so links cannot wait for each other in a circle.
+        """
+        self._turn = turn if link.id.transport in POSTED else nullcontext()
         self.link, self.proof, self._finish = link, proof, finish
         self.is_broken = False
         self._queue: SimpleQueue[Pull | None] = SimpleQueue()
@@ -42,8 +45,9 @@ class Courier:
         while pulls := self._next_batch():
             arrived = [False] * len(pulls)
             try:
-                if not self.is_broken:
-                    arrived = self._fetch(pulls)
+                with self._turn:
+                    if not self.is_broken:
+                        arrived = self._fetch(pulls)
             except Exception as error:
                 logger.warning("A transfer from %s failed, so its link is closed: %s", self.link.source.name, error)
                 self.is_broken = True

@@ -52,6 +52,9 @@ class LeadTransceiver(Transceiver):
         deadline.poll(has_borrowed, "a free KV block")
         return np.sort(np.array(blocks, np.int32))
 
+    def is_serving(self) -> bool:
+        return bool(self._engine.load.running)
+
     def return_blocks(self, borrower: str) -> None:
         """Only once no rank can write to them any more: after `zero`, or after `disconnect`, on all ranks."""
         self._engine.ask_scheduler(lambda scheduler: scheduler.slots.pool.take_back(borrower)).result()

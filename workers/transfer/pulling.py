@@ -15,12 +15,12 @@ class PullingTransceiver(LeadTransceiver):
     def __init__(self, pool: KvPool, tensor_digests: dict[str, str], engine: Engine) -> None:
         super().__init__(pool, tensor_digests, engine)
         self._couriers: dict[str, Courier] = {}
-        self._changing = threading.Lock()
+        self._changing, self._turn = threading.Lock(), threading.Lock()
 
     def admit_link(self, link: Link, proof: object) -> None:
         """The only way for a link to carry traffic. The precheck calls it, with its report as the proof."""
         self._find(link.id)
-        self._replace(link.source.name, Courier(link, proof, self._engine.finish_pull))
+        self._replace(link.source.name, Courier(link, proof, self._engine.finish_pull, self._turn))
 
     def proof_of_link(self, source: str, life: str) -> object:
         """What the link from this life of a prefill replica was admitted with, or None if no such link works."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -108,6 +109,8 @@ class Transceiver:
         if (ends := self._links.get(link)) is not None:
             ends.closed.set()
             with ends.busy:
+                with ThreadPoolExecutor(len(ends.by_route) or 1) as pool:
+                    list(pool.map(lambda end: end.abort(), ends.by_route.values()))
                 while ends.by_route:
                     ends.by_route.popitem()[1].close()
             self._links.pop(link, None)

@@ -17,6 +17,8 @@ FASTEST_FIRST: tuple[Transport, ...] = ("ipc", "nccl", "host")
 POSTED: tuple[Transport, ...] = ("nccl",)
 """Transports in which both sides act. Their calls are posted between steps, in the same order on every rank."""
 CHUNK_BYTES = 32 << 20
+PARCEL_BLOCKS = 1024
+"""Requests that have queued up travel as one parcel. The one that takes it past this size is its last."""
 
 
 class TransportUnavailable(TransferError):
@@ -47,6 +49,10 @@ class End:
 
     def carry(self, parcel: Parcel, deadline: Deadline) -> None:
         """Return once this end's part is done."""
+
+    def abort(self) -> None:
+        """Stop waiting for the other end. All ends of a link do so at once, before any is closed: freeing GPU memory
+        waits for every kernel, also for one that waits on another route."""
 
     def close(self) -> None:
         """Once this returns, nothing that the end started can write to the pool."""

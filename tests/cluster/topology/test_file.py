@@ -96,7 +96,13 @@ def test_a_version_1_file_keeps_its_meaning(folder):
     assert (topology.gateways, chat.name, chat.device, sized.name, sized.device) == (2, "chat", "auto", "sized", "cuda")
     assert chat.pools() == {"prefill": Pool(tp=3), "decode": Pool(replicas=2, pp=2)}
     assert chat.replica_settings("decode", "cpu") == ReplicaSettings(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "cpu", "main", layout=Layout(1, 2), max_seq_len=4096, max_kv_tokens=16384
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "cpu",
+        "main",
+        layout=Layout(1, 2),
+        max_seq_len=4096,
+        max_kv_tokens=16384,
+        transfers_kv=True,
     )
     transfer = chat.transfer
     assert (transfer.transport, transfer.timeout_s) == ("host", 12.5)

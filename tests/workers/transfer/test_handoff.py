@@ -124,6 +124,13 @@ def test_a_pair_that_has_not_passed_moves_nothing(pair, expected):
     assert pair.prefill.on(0, faults.calls_delayed) == 0
 
 
+def test_a_pair_that_is_slow_only_under_load_passes_with_a_warning(pair):
+    held, _ = pair.run_prefill([request(range(480), 2)])
+    report = pair.precheck(min_bandwidth_gbps=1e6)
+    assert (report.verdict, report.detail[:20]) == ("PASS", "Warning: under load,")
+    pair.prefill.on(0, Driver.cancel, held)
+
+
 def test_cached_blocks_are_not_sent_and_a_killed_side_costs_the_other_nothing(tiny, expected):
     with start(tiny.folder, "prefill") as prefill, start(tiny.folder, "decode") as decode:
         pair = Pair(prefill, decode)

@@ -6,10 +6,8 @@
 #include "common.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, TURN = 32 * WARPS;
-#ifndef DEPTH
-#define DEPTH 4
-#define RESIDENT 3
-#endif
+// Turns that a warp keeps in flight, and blocks to a multiprocessor. Fewer turns with more blocks is 2 to 4% slower.
+constexpr int DEPTH = 8, RESIDENT = 2;
 
 // With `up`: silu(x weight^T) * (x up^T), and a block takes 8 rows of each. With `residual`: that is added.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

@@ -1,0 +1,102 @@
+"""Times the attention and sampling kernels on Llama-3.1-8B's shapes. Needs a GPU.
+
+python benchmarks/gpu_kernels.py
+"""
+
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.sharding import Layout, Shard
+from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from shardline.workers.cuda.driver import Gpu, Kernel, Stream
+from shardline.workers.cuda.step import GpuStep
+from shardline.workers.cuda.step_kernels import StepKernels
+from shardline.workers.plan import Admission, StepPlan, runs
+from shardline.workers.requests import Sampling
+from shardline.workers.settings import ReplicaSettings
+
+CONFIG = Checkpoint(Path(__file__).with_name("llama-3.1-8b")).config
+BLOCK_SIZE, MAX_TOKENS, SLOTS, NUM_BLOCKS = 16, 8192, 1024, 1 << 15
+KV_BYTES_PER_TOKEN = 2 * CONFIG.num_kv_heads * CONFIG.head_size * 2
+# Launches in a row use different layers' caches, as a model's do, so that none finds its data in L2.
+LAYERS = 8
+
+
+class Bench:
+    def __init__(self) -> None:
+        self.gpu = Gpu(0)
+        self.stream = Stream(self.gpu)
+        shard = Shard.of(CONFIG, Layout().ranks()[0])
+        cubins = compile_kernels(shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
+        settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS)
+        self.kernels = StepKernels(self.stream, cubins, shard, settings)
+        self._fill = Kernel(self.gpu, cubins["rows"], "fill_random", 256)
+        self._step = GpuStep(self.stream, self.kernels)
+        self._caches = [self._random(NUM_BLOCKS * BLOCK_SIZE * KV_BYTES_PER_TOKEN // 2, 1.0) for _ in range(LAYERS)]
+        self._qkv = self._random(MAX_TOKENS * (CONFIG.num_heads + 2 * CONFIG.num_kv_heads) * CONFIG.head_size, 1.0)
+        self._output = self._random(MAX_TOKENS * CONFIG.num_heads * CONFIG.head_size, 1.0)
+        self._logits = self._random(SLOTS * CONFIG.vocab_size, 2.0)
+
+    def attention(self, requests: int, start: int, length: int) -> float:
+        """Seconds for one layer, with RoPE and the cache write."""
+        self._begin(requests, start, length, Sampling())
+        bucket = requests * length
+        return self._time(lambda layer: self.kernels.attention(bucket, self._output, self._qkv, self._caches[layer]))
+
+    def sampling(self, rows: int, sampling: Sampling) -> float:
+        self._begin(rows, 0, 1, sampling)
+        return self._time(lambda _: self.kernels.sample(rows, self._logits))
+
+    def _random(self, count: int, deviation: float) -> int:
+        address = self.gpu.allocate(2 * count)
+        self._fill(self.stream, (1024, 1), address, count, address, 0.0, deviation)
+        return address
+
+    def _begin(self, requests: int, start: int, length: int, sampling: Sampling) -> None:
+        slots = np.arange(requests, dtype=np.int32)
+        each = np.full(requests, -(-(start + length) // BLOCK_SIZE), np.int32)
+        blocks = np.random.default_rng(0).permutation(NUM_BLOCKS)[: each.sum()]
+        plan = StepPlan(
+            slots=slots,
+            starts=np.full_like(slots, start),
+            lengths=np.full_like(slots, length),
+            token_ids=np.zeros(requests * length, np.int32),
+            sampled=slots,
+            bucket=requests * length,
+            admissions=tuple(Admission(slot, sampling, slots[:0], 0) for slot in range(requests)),
+            new_blocks=np.stack([np.repeat(slots, each), runs(0 * each, each), blocks], axis=1),
+        )
+        self._step.send_inputs(plan)
+
+    def _time(self, launch: Callable[[int], None]) -> float:
+        def all_layers() -> None:
+            for layer in range(LAYERS):
+                launch(layer)
+
+        graph = self.stream.capture(all_layers)
+        return statistics.median(self.stream.time(graph) for _ in range(9)) / LAYERS
+
+
+def main() -> None:
+    bench = Bench()
+    print(bench.gpu.name)
+    for requests, context in [(1, 400), (1, 100_000), (32, 256), (1024, 192), (256, 1500)]:
+        seconds = bench.attention(requests, context - 1, 1)
+        rate = requests * context * KV_BYTES_PER_TOKEN / seconds / 1e12
+        print(f"decode attention {requests} x {context}: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
+    for requests, start, length in [(32, 0, 128), (4, 0, 2048), (1, 32768, 2048)]:
+        seconds = bench.attention(requests, start, length)
+        operations = 4 * requests * length * (start + length / 2) * CONFIG.num_heads * CONFIG.head_size
+        rate = operations / seconds / 1e12
+        print(f"prefill attention {requests} x {length} after {start}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+    for name, sampling in [("greedy", Sampling()), ("temperature with top_p", Sampling(temperature=0.8, top_p=0.95))]:
+        for rows in (1, 256, 1024):
+            print(f"sampling, {name}, {rows} rows: {bench.sampling(rows, sampling) * 1e6:.1f} us")
+
+
+if __name__ == "__main__":
+    main()
