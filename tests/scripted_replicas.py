@@ -84,8 +84,8 @@ async def publish(model, *leaders):
     await settle()
 
 
-async def model_with(*leaders, num_gateways=1):
-    model = RoutedModel(SPEC, None, num_gateways)
+async def model_with(*leaders, max_waiting=100):
+    model = RoutedModel(SPEC, None, max_waiting)
     await publish(model, *leaders)
     return model
 

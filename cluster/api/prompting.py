@@ -81,6 +81,7 @@ def check_limits(call: Call[GenerationRequest], num_prompts: int) -> None:
         ("n", "choices for a prompt", body.n, limits.n),
         ("prompt", "choices in all", num_prompts * body.n, limits.choices),
         ("stop", "stop strings", len(body.stop), limits.stop_strings),
+        ("stop_token_ids", "stop tokens", len(body.stop_token_ids), limits.stop_strings),
         ("logit_bias", "tokens", len(body.logit_bias), limits.biased_tokens),
     ):
         if count > limit:

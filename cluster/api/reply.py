@@ -1,7 +1,9 @@
 """Sends an answer, whole or as server-sent events, and ends its generations however the connection ends."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+import logging
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
 from starlette.responses import Response
@@ -11,9 +13,12 @@ from shardline.cluster.api.answer import Answer
 from shardline.cluster.api.choice import Choice, Delta
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.limits import Limits
+from shardline.cluster.generation import REQUEST_ID
 from shardline.models.errors import ShardlineError
 
 KEEP_ALIVE = b": keep-alive\n\n"
+
+logger = logging.getLogger("ray.serve")
 
 
 class WireFormat(Protocol):
@@ -36,6 +41,7 @@ class Reply(Response):
         super().__init__()
         self._answer, self._wire, self._is_streamed = answer, wire, is_streamed
         self._silent_seconds = limits.silent_seconds
+        self._timeout_seconds = limits.request_timeout_s
         self._has_spoken = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,7 +56,8 @@ class Reply(Response):
         """Generate the answer, and return it as one JSON document."""
         try:
             self._answer.start()
-            return self._wire.body(await self._answer.collect())
+            async with _within(self._timeout_seconds):
+                return self._wire.body(await self._answer.collect())
         finally:
             self._answer.close()
 
@@ -76,7 +83,8 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            await answer.run(emit)
+            async with _within(self._timeout_seconds):
+                await answer.run(emit)
             last = wire.closing()
         except ShardlineError as error:
             answer.close()
@@ -92,6 +100,17 @@ class Reply(Response):
             await asyncio.sleep(self._silent_seconds / 2)
             if not self._has_spoken:
                 await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+
+
+@asynccontextmanager
+async def _within(seconds: float | None) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        logger.warning(f"Request {REQUEST_ID.get()} failed: it took over {seconds} s")
+        message = f"The answer took longer than this server's limit of {seconds} s. Ask for fewer tokens, or try later."
+        raise ApiError(504, message, code="request_timeout") from None
 
 
 async def _while_connected(answer: Answer, reply: Coroutine[Any, Any, None], receive: Receive) -> None:

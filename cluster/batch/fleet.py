@@ -14,7 +14,7 @@ from shardline.cluster.gateway.following import follow_controller
 from shardline.cluster.gateway.model import RoutedModel
 from shardline.cluster.launch.deployments import controller_targets
 from shardline.cluster.launch.readiness import has_started
-from shardline.cluster.topology.spec import Topology
+from shardline.cluster.topology.spec import Limits, Topology
 from shardline.models.errors import ShardlineError
 from shardline.models.hub import open_checkpoint
 from shardline.workers.settings import Device
@@ -33,7 +33,7 @@ class Fleet:
         except RuntimeError as error:
             raise ShardlineError(f"A model's controller did not start: {error}") from None
         self.models = {
-            spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), num_gateways=1)
+            spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), Limits().waiting_requests)
             for spec in topology.models
         }
         self._followers: list[asyncio.Task[None]] = []

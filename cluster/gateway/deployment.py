@@ -1,7 +1,6 @@
 """The Serve deployment that answers HTTP for every model."""
 
 import asyncio
-import socket
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +11,10 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.cluster.api.app import create_app, warm
+from shardline.cluster.api.limits import Limits
 from shardline.cluster.gateway.census import describe_model
 from shardline.cluster.gateway.following import follow_controller
-from shardline.cluster.gateway.model import MAX_WAITING, RoutedModel
+from shardline.cluster.gateway.model import RoutedModel
 from shardline.cluster.generation import ServedModel
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.metrics.ledger import Ledger
@@ -22,6 +22,7 @@ from shardline.cluster.topology.spec import Topology
 from shardline.models.hub import open_checkpoint
 
 FIRST_TABLE_SECONDS = 10.0
+BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 90
 """Longer than clients keep an idle connection, so that it is never closed under a request."""
 
@@ -29,15 +30,17 @@ KEEP_ALIVE_SECONDS = 90
 class Gateway:
     """Implements Fleet."""
 
+    _listening: "tuple[uvicorn.Server, asyncio.Task[None]] | None" = None
+
     def __init__(self, topology: Topology, api_key: str | None, endpoint: Endpoint | None) -> None:
         """With an endpoint the gateway listens there itself. Without, requests come through Serve's proxies."""
         self._models = {
-            spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), topology.gateways)
+            spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), topology.waiting_per_gateway)
             for spec in topology.models
         }
         for model in self._models.values():
             warm(model)
-        self._app = create_app(self, api_key)
+        self._app = create_app(self, api_key, Limits(**dict(topology.limits)))
         if endpoint is None:
             self._app.add_middleware(_without_request_id)
         self._tasks: list[asyncio.Future[None]] = [
@@ -54,8 +57,19 @@ class Gateway:
         while not all(model.replicas for model in self._models.values()) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         if self._endpoint:
-            self._tasks.append(asyncio.create_task(_listen(self._app, self._endpoint.shared_socket())))
+            server = _http_server(self._app)
+            task = asyncio.create_task(server.serve([self._endpoint.shared_socket()]))
+            self._tasks.append(task)
+            self._listening = server, task
         return self._app
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends a gateway: no new connections, and the requests under way are finished.
+        Those that came through its proxies, it has already waited for."""
+        if self._listening:
+            server, task = self._listening
+            server.should_exit = True
+            await task
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a gateway that has lost one of its tasks."""
@@ -90,14 +104,14 @@ def _without_request_id(app: ASGIApp) -> ASGIApp:
     return call
 
 
-async def _listen(app: FastAPI, listener: socket.socket) -> None:
+def _http_server(app: FastAPI) -> uvicorn.Server:
     # Serve runs the app's lifespan.
     config = uvicorn.Config(
         app,
         lifespan="off",
         log_config=None,
         access_log=False,
-        backlog=MAX_WAITING,
+        backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    await uvicorn.Server(config).serve([listener])
+    return uvicorn.Server(config)

@@ -23,8 +23,6 @@ from shardline.workers.mailbox import LeaseExpired, PrefixKeys
 from shardline.workers.requests import Ints, KvSource
 from shardline.workers.shard import RankFailed
 
-MAX_WAITING = 4096
-"""Requests of a model that have no token yet, over all gateways."""
 MAX_REPLICAS_LOST = 2
 """A request that was on this many replicas as they died may be what kills them."""
 HOLD_SECONDS = 600.0
@@ -37,7 +35,7 @@ class RoutedModel:
     """Implements ServedModel. A table only ever adds links: it may be stale, or come from a new controller that has yet
     to adopt the replicas. A link is dropped when it breaks."""
 
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, num_gateways: int) -> None:
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, max_waiting: int) -> None:
         self.name = spec.name
         self.checkpoint = checkpoint
         self.chat_overrides = spec.chat_overrides
@@ -47,7 +45,7 @@ class RoutedModel:
         self.tally = Tally(spec.kv_cache.prefix_cache)
         self._kv_cache = spec.kv_cache
         self._local_prefill_below = spec.transfer.local_prefill_below
-        self._max_waiting = MAX_WAITING // num_gateways
+        self._max_waiting = max_waiting
         self._router = Router(spec.kv_cache.block_size)
         self._links: dict[str, Link] = {}
         self._num_blocks: dict[str, int] = {}

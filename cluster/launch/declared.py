@@ -75,13 +75,13 @@ class DeclaredGateway(Gateway):
 
     def __init__(self, topology: Topology, api_key_env: str | None) -> None:
         api_key = None if api_key_env is None else read_api_key(api_key_env)
-        opened = [(spec, _open(spec, topology.gateways)) for spec in topology.models]
+        opened = [(spec, _open(spec, topology.waiting_per_gateway)) for spec in topology.models]
         self._unopened = {model.name: model for _, model in opened if isinstance(model, Unopened)}
         usable = tuple(spec for spec in topology.models if spec.name not in self._unopened)
         super().__init__(topology.model_copy(update={"models": usable}), api_key, None)
         for spec in topology.models:
             if spec.name in self._unopened:
-                self._tasks.append(asyncio.ensure_future(self._keep_trying(spec, topology.gateways)))
+                self._tasks.append(asyncio.ensure_future(self._keep_trying(spec, topology.waiting_per_gateway)))
 
     def models(self) -> Mapping[str, ServedModel]:
         return {**super().models(), **self._unopened}
@@ -94,10 +94,10 @@ class DeclaredGateway(Gateway):
         body["models"] += [model.describe() for model in self._unopened.values()]
         return body
 
-    async def _keep_trying(self, spec: ModelSpec, num_gateways: int) -> NoReturn:
+    async def _keep_trying(self, spec: ModelSpec, max_waiting: int) -> NoReturn:
         while True:
             await asyncio.sleep(RETRY_SECONDS)
-            model = await asyncio.to_thread(_open, spec, num_gateways)
+            model = await asyncio.to_thread(_open, spec, max_waiting)
             if isinstance(model, RoutedModel):
                 break
             self._unopened[spec.name] = model
@@ -113,11 +113,11 @@ def read_api_key(variable: str) -> str:
     raise InputError(f"api_key_env: {variable} is empty or not set on this node. Set it where Ray is started.")
 
 
-def _open(spec: ModelSpec, num_gateways: int) -> RoutedModel | Unopened:
+def _open(spec: ModelSpec, max_waiting: int) -> RoutedModel | Unopened:
     try:
         if problems := check_model(spec):
             return Unopened(spec.name, "\n".join(f"{spell(problem.place)}: {problem.text}" for problem in problems))
-        model = RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), num_gateways)
+        model = RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), max_waiting)
         warm(model)
     except ShardlineError as error:
         return Unopened(spec.name, str(error))

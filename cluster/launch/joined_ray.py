@@ -15,6 +15,7 @@ from ray.serve.context import _get_global_client
 
 from shardline.cluster.control import placement
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, MODEL_APPLICATION_PREFIX, NAMESPACE, application_name
+from shardline.cluster.launch.deployments import drain_gateways
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
 from shardline.cluster.topology.spec import ModelSpec, Topology
@@ -83,10 +84,12 @@ def _silence() -> Iterator[None]:
 
 
 def _remove(applications: Sequence[str], keep_serve: bool) -> None:
-    """The controllers go before their shards, which they would rebuild."""
+    """The gateways go first, while their requests have replicas. The controllers go before their shards, which they
+    would rebuild."""
     ignore_stop_signals()
     with _silence():
         if client := _get_global_client(raise_if_no_controller_running=False):
+            drain_gateways()
             client.delete_apps(list(applications))
             if not keep_serve and not serve.status().applications:
                 serve.shutdown()

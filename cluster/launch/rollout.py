@@ -17,10 +17,11 @@ from shardline.cluster.control.plan import GATEWAY_APPLICATION, ReplicaPlan, app
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.gateway.deployment import Gateway
 from shardline.cluster.launch import console
-from shardline.cluster.launch.deployments import controller_targets, deployment
+from shardline.cluster.launch.deployments import controller_targets, deployment, drain_gateways
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.joined_ray import HEAD
 from shardline.cluster.launch.readiness import has_started
+from shardline.cluster.launch.signals import note_first_sigterm
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import ShardlineError
 
@@ -52,12 +53,16 @@ class Rollout:
         console.announce(self._topology, self._tables, self._endpoint, has_key=self._api_key is not None)
 
     def follow(self) -> NoReturn:
-        while True:
+        is_terminated = note_first_sigterm()
+        while not is_terminated():
             time.sleep(1.0)
             for entry in self._refresh():
                 self._news.of_recovery(entry)
             for model, table in self._tables.items():
                 self._news.of_pairs(model, table.pairs)
+        console.say(f"Finishing the requests in flight, for up to {self._topology.limits.drain_s:g} s")
+        drain_gateways()
+        raise KeyboardInterrupt
 
     def _deploy(self, behind_proxy: bool, on_head: bool) -> None:
         serve.start(
@@ -70,7 +75,8 @@ class Rollout:
         place = {"resources": {HEAD: 0.001}} if on_head else here
         options = {**place, "runtime_env": NO_DRAINING_PERIOD if behind_proxy else {}}
         targets = controller_targets(self._topology, self._plans, options)
-        gateway = deployment(serve.ingress()(Gateway), "Gateway", options, self._topology.gateways)
+        count, drain_seconds = self._topology.gateways, self._topology.limits.drain_s
+        gateway = deployment(serve.ingress()(Gateway), "Gateway", options, count, drain_seconds)
         application = gateway.bind(self._topology, self._api_key, None if behind_proxy else self._endpoint)
         targets.append(serve.RunTarget(application, GATEWAY_APPLICATION, route_prefix="/" if behind_proxy else None))
         handles = serve.run_many(targets, wait_for_applications_running=False)

@@ -1,7 +1,10 @@
-"""Ctrl-C, SIGTERM and a closed terminal all stop the command in the same way: by unwinding it."""
+"""Ctrl-C, SIGTERM and a closed terminal all stop the command in the same way: by unwinding it.
+
+Once it serves, the first SIGTERM is only noted, so that requests can finish before that.
+"""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -24,6 +27,12 @@ def raise_on_stop_signals() -> None:
     for number in STOP_SIGNALS:
         if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # Under nohup.
             signal.signal(number, signal.default_int_handler)
+
+
+def note_first_sigterm() -> Callable[[], bool]:
+    """Returns whether it has come. A second one stops the command as before."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.default_int_handler))
+    return lambda: signal.getsignal(signal.SIGTERM) is signal.default_int_handler
 
 
 def ignore_stop_signals() -> None:

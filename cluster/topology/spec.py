@@ -4,6 +4,7 @@ A rule between keys is a validator of the later key rather than of the section, 
 validators once any of its keys is wrong, and the user should see every mistake at once.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal
@@ -193,6 +194,27 @@ class ModelSpec(Section):
         )
 
 
+class Limits(Section):
+    """How much clients may ask of the gateways."""
+
+    body_bytes: Count = 16 * 2**20
+    """The size of a request's body."""
+    json_depth: Annotated[int, Field(ge=1, le=256)] = 64
+    """Levels of nesting in a body."""
+    n: Annotated[int, Field(ge=1, le=2048)] = 128
+    """Choices for one prompt."""
+    stop_strings: Count = 64
+    """Stop strings in a request, and likewise its stop token ids."""
+    schema_bytes: Count = 256 * 2**10
+    """The size of an enforced schema or grammar, or of the enforced tools' schemas together."""
+    waiting_requests: Count = 4096
+    """Requests of one model that have no token yet. They are divided evenly between the gateways."""
+    request_timeout_s: Annotated[float, Field(gt=0)] | None = None
+    """How long an answer may take, waiting included. By default, as long as its client waits."""
+    drain_s: Annotated[float, Field(ge=1)] = 25.0
+    """How long a gateway that is told to stop may go on with the requests that it has."""
+
+
 class Topology(Section):
     """The models that Shardline serves behind one endpoint."""
 
@@ -200,4 +222,9 @@ class Topology(Section):
     """The version of this file format."""
     gateways: Count = 1
     """Processes that answer HTTP requests."""
+    limits: Limits = Limits()
     models: Annotated[tuple[ModelSpec, ...], Field(min_length=1)]
+
+    @property
+    def waiting_per_gateway(self) -> int:
+        return math.ceil(self.limits.waiting_requests / self.gateways)

@@ -20,6 +20,7 @@ def _shared_server(smol, tiny, tmp_path_factory):
             "transfer": {"local_prefill_below": 20, "timeout_s": 20},
         },
         gateways=2,
+        limits={"n": 16},
     )
     with serving(topology, "--device", "cpu", api_key="test-key") as server:
         yield server

@@ -152,6 +152,8 @@ def test_bad_input_is_refused_while_another_request_carries_on(server, greedy):
         client.completions.create(model="org/tiny", prompt=[1] * 65)
     with pytest.raises(openai.BadRequestError, match="top_p"):
         greedy_chat(client, "chat", greedy[0], top_p=3)
+    with pytest.raises(openai.BadRequestError, match="16"):
+        greedy_chat(client, "chat", greedy[0], n=17)
     with pytest.raises(openai.AuthenticationError):
         greedy_chat(client.with_options(api_key="wrong"), "chat", greedy[0])
     assert text_of(stream) == greedy[1].text

@@ -5,9 +5,10 @@ import threading
 import openai
 import pytest
 
+from shardline.cluster.api.limits import Limits
 from shardline.cluster.generation import Overloaded, Unavailable
 from shardline.models.tokenizer import Tokenizer
-from tests.scripted_server import KEY, wait_until
+from tests.scripted_server import KEY, ScriptedModel, serving, wait_until
 
 REQUEST = {"model": "smol", "prompt": "Hello"}
 
@@ -37,6 +38,18 @@ def test_a_silent_stream_gets_keep_alive_comments(api, model):
     assert response.headers["content-type"].startswith("text/event-stream")
     assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
     connection.close()
+
+
+def test_an_answer_that_takes_too_long_is_ended(smol, caplog):
+    model = ScriptedModel("smol", smol)
+    model.say([300])
+    with serving([model], Limits(request_timeout_s=0.05)) as server:
+        status, body = server.ask("/v1/completions", REQUEST | {"n": 2}, {"x-api-key": KEY, "x-request-id": "order-7"})
+        assert (status, body["error"]["code"]) == (504, "request_timeout")
+        with pytest.raises(openai.APIError, match=r"limit of 0\.05 s"):
+            list(server.client.completions.create(**REQUEST, stream=True))
+    assert {generation.closed for generation in model.generations} == {"cancelled"}
+    assert "Request order-7 failed" in caplog.text
 
 
 def test_other_requests_are_served_while_a_huge_prompt_is_tokenized(api, monkeypatch):

@@ -25,7 +25,7 @@ SPEC = ModelSpec(
 
 async def split_model(verdicts=("PASS", "PASS")):
     """The model, then its prefill replica and its two decode replicas."""
-    model, leaders = RoutedModel(SPEC, None, 1), [Leader() for _ in range(3)]
+    model, leaders = RoutedModel(SPEC, None, 100), [Leader() for _ in range(3)]
     plans = plan_replicas(SPEC, "cpu")
     entries = [ReplicaEntry(plan, "ready", report=REPORT, leader=one) for plan, one in zip(plans, leaders, strict=True)]
     pairs = [PairReport("prefill-0", f"decode-{index}", verdict) for index, verdict in enumerate(verdicts)]

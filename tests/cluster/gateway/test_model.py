@@ -4,8 +4,9 @@ import pytest
 
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.generation import REQUEST_ID, Overloaded, Prompt, Unavailable
+from shardline.cluster.topology.spec import Topology
 from shardline.workers.requests import Sampling
-from tests.scripted_replicas import PLANS, PROMPT, Leader, model_with, on_a_loop, outcome, publish, settle
+from tests.scripted_replicas import PLANS, PROMPT, SPEC, Leader, model_with, on_a_loop, outcome, publish, settle
 
 
 @on_a_loop
@@ -109,7 +110,8 @@ async def test_a_model_whose_replicas_cannot_start_is_unavailable():
 
 @on_a_loop
 async def test_gateways_share_a_limit_of_4096_waiting_requests():
-    model = await model_with(leader := Leader(), num_gateways=2)
+    topology = Topology(version=1, gateways=2, models=[SPEC])
+    model = await model_with(leader := Leader(), max_waiting=topology.waiting_per_gateway)
     for _ in range(2048):
         model.generate(PROMPT)
     with pytest.raises(Overloaded):
