@@ -11,7 +11,6 @@ from typing import Any
 import ray
 from ray.util.placement_group import (
     PlacementGroup,
-    get_placement_group,
     placement_group,
     placement_group_table,
     remove_placement_group,
@@ -43,10 +42,8 @@ def rank_gpus(settings: ReplicaSettings) -> float:
 def reserve(plan: ReplicaPlan) -> PlacementGroup:
     """The replica's placement group, made if there is none yet. Blocks until Ray has found room for it."""
     settings = plan.settings
-    group: PlacementGroup
-    try:
-        group = get_placement_group(plan.stamp)
-    except ValueError:
+    group = next((_handle(found) for found in _groups() if found["name"] == plan.stamp), None)
+    if group is None:
         # GPU stages talk fastest within a node. CPU stages gain the cores of every node that they spread to.
         strategy = "PACK" if settings.device == "cuda" else "SPREAD"
         bundles = [stage_bundle(settings)] * settings.layout.pp
@@ -78,7 +75,7 @@ def release(model: str, keep: Collection[str] = ()) -> None:
 def release_application(application: str, keep: Collection[str] = ()) -> None:
     for group in _groups():
         if group["name"].startswith(f"{application}/") and group["name"] not in keep:
-            remove_placement_group(get_placement_group(group["name"]))
+            remove_placement_group(_handle(group))
 
 
 def cpu_threads(node_ids: Collection[str]) -> int:
@@ -132,6 +129,11 @@ def _have(settings: ReplicaSettings) -> str:
 def _groups() -> list[dict[str, Any]]:
     groups = placement_group_table().values()
     return [group for group in groups if group["name"].startswith("shardline-") and group["state"] != "REMOVED"]
+
+
+def _handle(group: dict[str, Any]) -> PlacementGroup:
+    """By id. A name is found only from the namespace that made it, and Serve's actors may have another than ours."""
+    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"])))
 
 
 def _nodes() -> list[dict[str, Any]]:
