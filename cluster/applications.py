@@ -1,9 +1,10 @@
 """The import paths of a Serve config, for `serve deploy` and KubeRay. They and their arguments are published.
 
-A config has one `gateway` application and one `model` application for each model. Building them opens no checkpoint:
+A config has one `gateway` application and one `model` application for each model. No checkpoint can fail their build:
 KubeRay sends traffic only once every application runs, so a model that cannot start must fail inside its own.
 """
 
+import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +14,14 @@ from ray import serve
 from shardline.cluster.launch.declared import DeclaredController, DeclaredGateway
 from shardline.cluster.launch.deployments import deployment
 from shardline.cluster.launch.joined_ray import cluster_device
+from shardline.cluster.topology.pinning import pin_model
 from shardline.cluster.topology.problems import explain, spell
 from shardline.cluster.topology.spec import ModelSpec, Section, Topology
-from shardline.models.errors import InputError
+from shardline.models.errors import InputError, ShardlineError
 
 Keys = TypeVar("Keys", bound=Section)
+
+logger = logging.getLogger("ray.serve")
 
 
 def gateway(args: dict[str, Any]) -> serve.Application:
@@ -28,7 +32,8 @@ def gateway(args: dict[str, Any]) -> serve.Application:
         _check_paths(spec)
         if names.count(spec.name) > 1:
             raise InputError(f"Two models are named '{spec.name}'. Rename one.")
-    gateways = deployment(serve.ingress()(DeclaredGateway), "Gateway", {}, topology.gateways)
+    topology = topology.model_copy(update={"models": tuple(map(_pin, topology.models))})
+    gateways = deployment(serve.ingress()(DeclaredGateway), "Gateway", {}, topology.gateways, topology.limits.drain_s)
     return gateways.bind(topology, args.get("api_key_env"))
 
 
@@ -36,7 +41,7 @@ def model(args: dict[str, Any]) -> serve.Application:
     """Takes one entry of a topology's `models`, so that a change to one model restarts no other."""
     spec = _read(ModelSpec, args)
     _check_paths(spec)
-    return deployment(DeclaredController, "Controller", {}).bind(spec, cluster_device(spec))
+    return deployment(DeclaredController, "Controller", {}).bind(_pin(spec), cluster_device(spec))
 
 
 def _read(section: type[Keys], args: dict[str, Any]) -> Keys:
@@ -45,6 +50,14 @@ def _read(section: type[Keys], args: dict[str, Any]) -> Keys:
     except ValidationError as error:
         lines = (f"{spell(('args', *problem.place))}: {problem.text}" for problem in explain(error, section))
         raise InputError("\n".join(lines)) from None
+
+
+def _pin(spec: ModelSpec) -> ModelSpec:
+    try:
+        return pin_model(spec)
+    except ShardlineError as error:
+        logger.warning(f"{spec.name} cannot be opened yet, so it is not pinned to a commit. {error}")
+        return spec
 
 
 def _check_paths(spec: ModelSpec) -> None:

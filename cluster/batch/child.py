@@ -8,6 +8,7 @@ from shardline.cluster.batch.jobs import JobLoop
 from shardline.cluster.launch import preflight
 from shardline.cluster.launch.private_ray import private_ray
 from shardline.cluster.launch.signals import until_interrupted
+from shardline.cluster.topology.pinning import pin_topology
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError, ShardlineError
 from shardline.workers.devices import choose_device, count_gpus
@@ -23,6 +24,7 @@ def main() -> None:
 
 
 def _serve(topology: Topology, pipe: Connection) -> None:
+    topology = pin_topology(topology)
     preflight.check_models(topology)
     preflight.check_shared_memory(topology)
     devices = {model.name: choose_device(model.device) for model in topology.models}

@@ -10,6 +10,7 @@ from shardline.cluster.control.plan import plan_replicas
 from shardline.cluster.launch import console, preflight
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.private_ray import private_ray
+from shardline.cluster.topology.pinning import pin_topology
 from shardline.cluster.topology.spec import Topology
 from shardline.workers.devices import choose_device, count_gpus
 from shardline.workers.settings import Device
@@ -17,6 +18,7 @@ from shardline.workers.settings import Device
 
 def run_server(topology: Topology, endpoint: Endpoint, api_key: str | None, address: str | None, detach: bool) -> None:
     preflight.check_access(endpoint, api_key)
+    topology = pin_topology(topology)
     preflight.check_models(topology)
     preflight.raise_open_file_limit()
     cluster = _private(topology, endpoint) if address is None else _joined(topology, endpoint, address, detach)

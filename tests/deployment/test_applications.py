@@ -1,10 +1,11 @@
-"""What the import paths of a Serve config refuse."""
+"""What the import paths of a Serve config make of their arguments."""
 
 import pytest
 
 from shardline.cluster import applications
 from shardline.cluster.launch.declared import read_api_key
 from shardline.models.errors import InputError
+from tests.reference import SMOL
 
 CHAT = {"name": "chat", "checkpoint": "a/b", "device": "cpu"}
 
@@ -24,6 +25,14 @@ def test_a_mistake_in_a_model_is_named(keys, cause):
         applications.model(CHAT | keys)
     with pytest.raises(InputError, match=cause):
         applications.gateway({"version": 1, "models": [CHAT | keys]})
+
+
+def test_a_hub_model_is_pinned_and_one_that_cannot_be_opened_still_builds(smol):
+    models = [CHAT | {"checkpoint": SMOL}, CHAT | {"name": "broken", "checkpoint": "/absent"}]
+    topology, _ = applications.gateway({"version": 1, "models": models})._bound_deployment.init_args
+    specs = [applications.model(keys)._bound_deployment.init_args[0] for keys in models]
+    assert [spec.revision for spec in specs] == [smol.folder.name, None]
+    assert list(topology.models) == specs
 
 
 def test_a_repeated_name_is_refused():
