@@ -26,7 +26,7 @@ hubToken: {secretName: "", key: token}
 # With none, each pod has a cache that ends with it.
 cache: {claimName: ""}
 
-# How long a pod that is being removed, or a gateway that is being replaced, goes on with its requests.
+# How long a pod that is being removed goes on with its requests. Also the default of the topology's limits.drain_s.
 drainSeconds: 120
 
 # Variables for every pod.

@@ -3,6 +3,7 @@
 {{- $values := .root.Values -}}
 {{- $actor := dict "num_cpus" 0 "label_selector" (dict "shardline/gateways" "yes") -}}
 {{- $args := deepCopy .topology -}}
+{{- $_ := set $args "limits" (merge ($args.limits | default dict) (dict "drain_s" $values.drainSeconds)) -}}
 {{- if $values.apiKey.secretName }}{{ $_ := set $args "api_key_env" "SHARDLINE_API_KEY" }}{{ end -}}
 proxy_location: EveryNode
 http_options: {host: 0.0.0.0, port: 8000}
@@ -14,7 +15,6 @@ applications:
     deployments:
       - name: Gateway
         max_replicas_per_node: 1
-        graceful_shutdown_timeout_s: {{ $values.drainSeconds }}
         ray_actor_options: {{ toJson $actor }}
   {{- range .topology.models }}
   - name: {{ include "shardline.applicationName" .name | quote }}

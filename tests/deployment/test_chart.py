@@ -15,7 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 from shardline.cluster.control.placement import stage_bundle
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, application_name, plan_replicas
 from shardline.cluster.metrics.series import METRIC_NAMES
-from shardline.cluster.topology.spec import ModelSpec
+from shardline.cluster.topology.spec import ModelSpec, Topology
 from tests.chart import CHART, ROOT, helm, render, serve_config, topology_text, worker_groups
 
 DEFINITION = Path(os.environ.get("SHARDLINE_TEST_CRD", ROOT.parent / "shared/data/ray.io_rayservices.yaml.gz"))
@@ -93,6 +93,7 @@ def test_the_service_is_valid_for_kuberay(manifests, definition):
 def test_the_serve_config_has_each_model_where_the_gateways_look(manifests):
     gateway, *models = ServeDeploySchema.model_validate(serve_config(manifests)).applications
     assert (gateway.name, gateway.args["gateways"]) == (GATEWAY_APPLICATION, worker_groups(manifests)[0]["replicas"])
+    assert Topology.model_validate({key: gateway.args[key] for key in Topology.model_fields}).limits.drain_s == 120
     assert [model.args for model in models] == gateway.args["models"]
     assert [model.name for model in models] == [application_name(model.args["name"]) for model in models]
 
