@@ -1,4 +1,5 @@
 # make serve [MODEL=id-folder-or-topology] [ARGS="--port 8001"] [EXTRA=cu13|cu12|cu13-tensorrt|cu12-tensorrt|cpu]
+# make wheel
 # make test [ARGS="-k topology"]
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -26,7 +27,7 @@ INSTALL_INPUTS := pyproject.toml constraints.txt
 CUDA12 := cuda-bindings==12.9.11 nvidia-cuda-cccl-cu12==12.9.27 nvidia-cuda-nvcc-cu12==12.9.86 \
 	nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
 
-.PHONY: serve test lint
+.PHONY: serve test lint wheel
 .PRECIOUS: %/bin/pip
 
 serve: $(SERVE_ENV)/installed-$(EXTRA)
@@ -40,6 +41,10 @@ lint: .venv/installed-test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+wheel: | .venv/bin/pip
+	rm -f dist/shardline-*.whl
+	.venv/bin/pip wheel --quiet --no-deps --wheel-dir dist .
 
 %/bin/pip:
 	$(or $(PYTHON),$(error Python 3.11 or newer was not found. Install it, or name it with PYTHON=)) -m venv $*

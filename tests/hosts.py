@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import shlex
+import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,6 +25,16 @@ mount --bind /mnt/hosts /etc/hosts
 echo up
 sleep 3600
 """
+SSHD = """set -e
+mkdir /mnt/home
+{ echo root:x:0:0::/mnt/home:/bin/bash; grep -v ^root: /etc/passwd; } > /mnt/passwd
+echo 'root:*:::::::' > /mnt/shadow
+mount --bind /mnt/passwd /etc/passwd
+mount --bind /mnt/shadow /etc/shadow
+mount -t tmpfs -o mode=755 tmpfs /run
+mkdir /run/sshd
+"$1" -f /dev/null -h "$0" -E /mnt/sshd.log -o AuthorizedKeysFile="$0.pub" -o StrictModes=no -o PasswordAuthentication=no
+"""
 ENVIRONMENT = {"RAY_TMPDIR": "/mnt"}
 """Keeps Ray's sockets and logs on the host."""
 
@@ -30,13 +43,24 @@ class Host:
     def __init__(self, number, pid):
         self.address = f"10.77.0.{number}"
         self.pid = pid
+        self.files = Path(f"/proc/{pid}/root/mnt")
+        """The host's own /mnt."""
         self.wrapper = ["nsenter", f"--target={pid}", "--net", "--pid", "--uts", "--ipc", "--mount", "--wd"]
 
     def run(self, *command, env=None):
         environment = {**os.environ, **ENVIRONMENT, **(env or {})}
-        done = subprocess.run([*self.wrapper, *command], env=environment, capture_output=True, text=True, timeout=180)
+        done = subprocess.run([*self.wrapper, *command], env=environment, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    def accept_logins(self, key, variables):
+        """Runs sshd, and gives root an empty home in /mnt/home, whose shell sets these variables."""
+        search = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
+        if missing := [tool for tool in ("sshd", "ssh", "rsync") if not shutil.which(tool, path=search)]:
+            pytest.skip(f"Logging in to test hosts needs {', '.join(missing)}.")
+        self.run("sh", "-c", SSHD, key, shutil.which("sshd", path=search))
+        exports = (f"export {name}={shlex.quote(value)}\n" for name, value in {**ENVIRONMENT, **variables}.items())
+        (self.files / "home/.bashrc").write_text("".join(exports))
 
     @contextmanager
     def network(self):

@@ -1,0 +1,230 @@
+"""The `local` cluster file, brought up by `ray up` on two hosts. The tests share the cluster, and run in order."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tests import chart, hosts
+from tests.chart import ROOT
+from tests.serving import Server, greedy_chat, serving, text_of, wait_for, write_topology
+
+PORT = 8000
+SECRET = "key-from-a-secret"
+NODE_VARIABLES = {
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+    "HF_HUB_CACHE": HF_HUB_CACHE,
+    "HF_HUB_OFFLINE": "1",
+    "PIP_NO_INDEX": "1",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+    "SHARDLINE_API_KEY": SECRET,
+}
+
+
+class Detached(Server):
+    """A server that no process of the test holds."""
+
+    def __init__(self, api_key):
+        self.port, self.url, self.api_key = PORT, f"http://127.0.0.1:{PORT}", api_key
+
+
+class Cluster:
+    def __init__(self, head, worker, file):
+        self.head, self.worker, self.file = head, worker, file
+
+    def launcher(self, verb):
+        """It runs in the head's namespaces, with a home and a state of its own, as on a third machine."""
+        own = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), "/mnt/launcher") | {"RAY_USAGE_STATS_ENABLED": "0"}
+        return self.head.run(Path(sys.executable).with_name("ray"), verb, "--yes", self.file, env=own)
+
+    def shell(self, command, host=None):
+        return (host or self.head).run("bash", "-c", f"source ~/.bashrc; {command}", env={"HOME": "/mnt/home"})
+
+    def wait_until_only_ray_is_left(self):
+        for host in (self.head, self.worker):
+            wait_for(lambda host=host: not re.search("ray::(Shard|Serve|Proxy|HAProxy)", host.run("ps", "-e")), 30)
+            assert "raylet" in host.run("ps", "-e")
+
+
+def lend_dependencies(host):
+    """No index is in reach, so the node's environment begins with this one's packages, which it cannot change."""
+    host.run("mount", "--bind", "-o", "ro", sys.prefix, sys.prefix)
+    host.run(sys.executable, "-m", "venv", "--without-pip", "/mnt/home/shardline/environment")
+    environment = host.files / "home/shardline/environment"
+    [packages] = environment.glob("lib/*/site-packages")
+    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    for library in Path(sys.prefix).glob("lib/*mpi*"):
+        (environment / "lib" / library.name).symlink_to(library)
+    for name in ("ray", "serve"):
+        script = environment / "bin" / name
+        body = Path(sys.executable).with_name(name).read_text()
+        script.write_text(f"#!/mnt/home/shardline/environment/bin/python\n{body}")
+        script.chmod(0o755)
+
+
+def write_cluster_file(folder, head, worker, topology, labels):
+    """The published file, with what a user would change."""
+    config = yaml.safe_load((ROOT / "topologies/clusters/local.yaml").read_text())
+    config["provider"] |= {"head_ip": head.address, "worker_ips": [worker.address]}
+    config["auth"] = {"ssh_user": "root", "ssh_private_key": str(folder / "key")}
+    mounts = {"~/shardline/topology.yaml": topology, "~/shardline/dist": folder / "dist"}
+    config["file_mounts"] = {to: str(mounts.get(to, ROOT / source)) for to, source in config["file_mounts"].items()}
+    for side in ("head", "worker"):
+        own = ",".join(f"{key}={value}" for key, value in {**labels, "side": side}.items())
+        config[f"{side}_start_ray_commands"][1] += f" --num-cpus=1 --object-store-memory={100 << 20} --labels={own}"
+    (folder / "cluster.yaml").write_text(json.dumps(config))
+    return folder / "cluster.yaml"
+
+
+def chat(smol, **keys):
+    return {"name": "chat", "checkpoint": smol.folder, "kv_cache": {"max_tokens": 8192}, **keys}
+
+
+@pytest.fixture(scope="module")
+def manifests(smol):
+    topology = chart.topology_text(chat(smol), {"name": "org/broken", "checkpoint": "/absent"})
+    return chart.render(topology=topology, device="cpu", apiKey={"secretName": "key"}, drainSeconds=1)
+
+
+@pytest.fixture(scope="module")
+def cluster(smol, manifests, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ray-up")
+    with ExitStack() as stack:
+        head, worker = stack.enter_context(hosts.linked_hosts())
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"], check=True)
+        for host in (head, worker):
+            host.accept_logins(folder / "key", NODE_VARIABLES)
+            lend_dependencies(host)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder / "dist", ROOT], check=True
+        )
+        labels = {key: value for group in chart.worker_groups(manifests) for key, value in group["labels"].items()}
+        topology = write_topology(folder, chat(smol, workers={"pp": 2}))
+        cluster = Cluster(head, worker, write_cluster_file(folder, head, worker, topology, labels))
+        (head.files / "launcher").mkdir()
+        cluster.launcher("up")
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _clients_are_on_the_head(cluster):
+    with cluster.head.network():
+        yield
+
+
+def sockets_of(host, pid):
+    """Bytes that a process has received, by the (local, remote) address of each of its TCP connections."""
+    lines = host.run("ss", "--tcp", "--info", "--numeric", "--processes", "--oneline", "--no-header").splitlines()
+    return {
+        tuple(line.split()[3:5]): int(received[1]) if (received := re.search(r"bytes_received:(\d+)", line)) else 0
+        for line in lines
+        if f"pid={pid}," in line
+    }
+
+
+def test_it_ends_with_one_replica_serving_across_both_hosts(cluster, smol, greedy):
+    server = Detached((cluster.head.files / "home/shardline/api-key").read_text().strip())
+    assert Detached("another").fetch("/v1/models")[0] == 401
+    [replica] = server.replicas("chat")
+    by_address = {host.address: host for host in (cluster.head, cluster.worker)}
+    first, second = [(by_address[rank["node"]], rank["pid"]) for rank in replica["ranks"]]
+    assert first[0] is not second[0]
+
+    def bytes_between_stages():
+        senders = sockets_of(*first)
+        return sum(count for (local, remote), count in sockets_of(*second).items() if (remote, local) in senders)
+
+    before, expected = bytes_between_stages(), greedy[0]
+    assert text_of(greedy_chat(server.client(), "chat", expected, stream=True)) == expected.text
+    activations = (len(expected.prompt_ids) + len(expected.token_ids) - 1) * smol.config.hidden_size * 4
+    assert bytes_between_stages() - before >= activations
+
+    abandoned = greedy_chat(server.client(), "chat", expected, stream=True, max_tokens=7000)
+    assert len(abandoned.response.headers.get_list("x-request-id")) == 1
+    wait_for(lambda: server.replicas("chat")[0]["kv_blocks"]["in_use"])
+    abandoned.close()
+    wait_for(lambda: not server.replicas("chat")[0]["kv_blocks"]["in_use"], 20, "the blocks to come back")
+
+
+def test_down_leaves_only_ray(cluster):
+    assert "Removed shardline-gateway, shardline-model-chat." in cluster.shell("shardline down --address auto")
+    cluster.wait_until_only_ray_is_left()
+
+
+def test_the_charts_serve_config_serves_one_model_though_another_fails(cluster, manifests, greedy):
+    (cluster.head.files / "serve.yaml").write_text(manifests["RayService"]["spec"]["serveConfigV2"])
+    cluster.shell("serve deploy /mnt/serve.yaml")
+    server = Detached(SECRET)
+    token = (cluster.head.files / "home/.ray/auth_token").read_text().strip()
+    dashboard = Detached(token)
+    dashboard.url = "http://127.0.0.1:8265"
+
+    def all_run():
+        """As KubeRay asks, before it sends traffic."""
+        applications = dashboard.fetch("/api/serve/applications/")[1]["applications"].values()
+        assert [each["message"] for each in applications if each["status"] == "DEPLOY_FAILED"] == []
+        return [each["status"] for each in applications] == ["RUNNING"] * 3
+
+    wait_for(all_run, 180, "the applications to run")
+    assert greedy_chat(server.client(), "chat", greedy[0]).choices[0].message.content == greedy[0].text
+    assert Detached("another").fetch("/v1/models")[0] == 401
+    health = [server.fetch(path)[0] for path in ("/health", "/health?model=org/broken", "/health?model=chat")]
+    assert health == [503, 503, 200]
+    assert "/absent" in server.model("org/broken")["error"]
+
+    for probe in ("readinessProbe", "livenessProbe"):
+        asked = chart.worker_groups(manifests)[0]["template"]["spec"]["containers"][0][probe]["httpGet"]
+        url = f"http://{cluster.worker.address}:{PORT if asked['port'] == 'serve' else asked['port']}{asked['path']}"
+        cluster.head.run(sys.executable, "-c", f"import urllib.request as u; u.urlopen({url!r})", env={"no_proxy": "*"})
+    helm_test = subprocess.run(
+        [sys.executable, *manifests["Pod"]["spec"]["containers"][0]["command"][1:]],
+        env={"URL": server.url, "API_KEY": SECRET},
+        capture_output=True,
+        text=True,
+    )
+    assert re.fullmatch(r"chat: .*'completion_tokens': 1.*\norg/broken: ", helm_test.stdout)
+    assert "503" in helm_test.stderr
+    cluster.shell("shardline down --address auto")
+
+
+def test_a_request_outlives_the_link_to_its_prefill_host(cluster, smol, greedy, tmp_path):
+    pools = {"prefill": {"node_labels": {"side": "worker"}}, "decode": {"node_labels": {"side": "head"}}}
+    topology = write_topology(tmp_path, chat(smol, **pools, transfer={"timeout_s": 5}))
+    login = [*cluster.head.wrapper, "env", "HOME=/mnt/home", "bash", "/mnt/home/shardline/node.sh", "run"]
+    with serving(topology, "--address", "auto", port=PORT, wrapper=login, env=hosts.ENVIRONMENT) as server:
+        prefill, decode = server.replicas("chat")
+        assert [each["ranks"][0]["node"] for each in (prefill, decode)] == [
+            cluster.worker.address,
+            cluster.head.address,
+        ]
+        assert text_of(greedy_chat(server.client(), "chat", greedy[0], stream=True)) == greedy[0].text
+        assert server.model("chat")["transfers"] == {"completed": 1, "failed": 0}
+        assert server.replicas("chat")[1]["prompt_tokens"]["computed"] == 0
+
+        # Frozen, the prefill rank has the request and cannot finish it before the cut.
+        cluster.worker.run("kill", "-STOP", str(prefill["ranks"][0]["pid"]))
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(greedy_chat, server.client(), "chat", greedy[1])
+            assert not wait([answer], timeout=1).done
+            cluster.worker.run("ip", "link", "set", "eth0", "down")
+            cluster.worker.run("kill", "-CONT", str(prefill["ranks"][0]["pid"]))
+            assert answer.result().choices[0].message.content == greedy[1].text
+        assert server.replicas("chat")[1]["prompt_tokens"]["computed"] > 0
+
+        cluster.worker.run("ip", "link", "set", "eth0", "up")
+        assert server.stop() == 0
+    wait_for(lambda: not re.search("ray::(Shard|Serve|Proxy|HAProxy)", cluster.head.run("ps", "-e")), 30)
+
+
+def test_ray_down_stops_the_cluster(cluster):
+    assert "raylet" in cluster.head.run("ps", "-e")
+    cluster.launcher("down")
+    assert not re.search("raylet|gcs_server", cluster.head.run("ps", "-e"))
