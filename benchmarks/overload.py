@@ -79,7 +79,9 @@ async def run(options: argparse.Namespace) -> None:
         for pair in (model["precheck"] or {}).get("pairs", []):
             milliseconds = pair["measured_bytes"] * 8 / pair["bandwidth_gbps"] / 1e6
             moved = f"{pair['measured_bytes'] / 1e6:.0f} MB by {pair['transport']} in {milliseconds:.1f} ms"
-            print(f"precheck: {pair['seconds']:.2f} s; {moved}")
+            print(
+                f"precheck: {pair['seconds']:.2f} s; {moved}; one block with its calls in {pair['latency_ms']:.1f} ms"
+            )
         load = Load(session, options, model["name"])
         peak = await load.measure("peak", load.closed_loop)
         overloaded = await load.measure(f"{OVERLOAD} x overload", lambda: load.open_loop(OVERLOAD * peak))

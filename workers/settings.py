@@ -9,6 +9,8 @@ from shardline.models.sharding import Layout
 from shardline.workers.plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
+FEW_TOKENS = 8
+"""On a GPU, steps up to this size run on our own kernels instead of TensorRT."""
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def _plan_pool(role: Role, pool: Pool, config: ModelConfig, memory: ReplicaMemor
         replicas=pool.replicas,
         tp=pool.tp,
         pp=pool.pp,
-        gpus=float(pool.replicas * pool.pp * _gpus_per_stage(settings)) if settings.device == "cuda" else 0,
+        gpus=_gpus_of_pool(pool.replicas * pool.pp, settings) if settings.device == "cuda" else 0,
         ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
         estimated_kv_tokens=kv_tokens,
         estimated_max_seq_len=longest if kv_tokens is None else min(longest, kv_tokens),
@@ -140,6 +140,15 @@ def _gpus_per_stage(settings: ReplicaSettings) -> Fraction:
     """A stage takes a part of one GPU, or whole ones."""
     tp, ranks = settings.layout.tp, _ranks_per_gpu(settings)
     return Fraction(1, ranks // tp) if tp <= ranks else Fraction(math.ceil(tp / ranks))
+
+
+def _gpus_of_pool(stages: int, settings: ReplicaSettings) -> float:
+    """What its stages leave of their last GPU is free for other pools."""
+    each = _gpus_per_stage(settings)
+    if each > 1:
+        return float(stages * each)
+    full, rest = divmod(stages - 1, each.denominator)
+    return round(full + (rest + 1) * settings.layout.tp * settings.gpus_per_rank, 4)
 
 
 def _gpu(mapping: RankMapping, settings: ReplicaSettings) -> int:

@@ -9,13 +9,14 @@ from shardline.models.config import ModelConfig
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
-from shardline.workers.settings import ReplicaSettings
+from shardline.workers.settings import FEW_TOKENS, ReplicaSettings
 
 # The model's constants. First, the shares of the data sheet's figures that each kind of work reaches.
 MATMUL_BANDWIDTH = 0.72
+FEW_TOKENS_BANDWIDTH = 0.9
 MATMUL_FLOPS = 0.57
-ATTENTION_BANDWIDTH = 0.75
-ATTENTION_FLOPS = 0.25
+ATTENTION_BANDWIDTH = 0.85
+ATTENTION_FLOPS = 0.28
 LINK_BANDWIDTH = 0.6
 # Then costs that do not depend on the amount of work.
 LAYER_SECONDS = 10e-6
@@ -57,7 +58,8 @@ class Stage:
         return len(shard.layers) * layer + self._attention(step) + ending + STEP_SECONDS
 
     def _matmul(self, parameters: int, rows: float) -> float:
-        reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * MATMUL_BANDWIDTH)
+        share = FEW_TOKENS_BANDWIDTH if rows <= FEW_TOKENS else MATMUL_BANDWIDTH
+        reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * share)
         return max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
 
     def _attention(self, step: Step) -> float:

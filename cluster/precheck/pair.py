@@ -134,18 +134,19 @@ class PairCheck:
 
     def _measure(self, link: Link, theirs: Ints, ours: Ints) -> None:
         count, config = min(len(theirs), len(ours)), self._config
-        latency = min(self._move(link, Parcel(theirs[:1], ours[:1])) for _ in range(3))
-        seconds = min(self._move(link, Parcel(theirs[:count], ours[:count])) for _ in range(2))
+        latency = min(self._move(link, Parcel(theirs[:1], ours[:1]))[0] for _ in range(5))
+        seconds = min(self._move(link, Parcel(theirs[:count], ours[:count]))[1] for _ in range(2))
         elements = (
             count * self._settings.block_size * sum(route.elements_per_token(config.head_size) for route in link.routes)
         )
         num_bytes = elements * NUMPY_DTYPES[self._settings.compute_dtype(config)].itemsize
         self._note(bandwidth_gbps=8 * num_bytes / seconds / 1e9, measured_bytes=num_bytes, latency_ms=1000 * latency)
 
-    def _move(self, link: Link, parcel: Parcel) -> float:
+    def _move(self, link: Link, parcel: Parcel) -> tuple[float, float]:
+        """Seconds as seen from here, and on the slowest decode rank."""
         began = time.perf_counter()
-        self._wait(self._target, link.send(parcel, self._transfer.timeout_s))
-        return time.perf_counter() - began
+        on_ranks = self._wait(self._target, link.send(parcel, self._transfer.timeout_s))
+        return time.perf_counter() - began, max(on_ranks)
 
     def _wait(self, side: Side, futures: Iterable[Future[Result]]) -> list[Result]:
         return Deadline(self._transfer.timeout_s + GRACE_SECONDS).results(futures, side.name)

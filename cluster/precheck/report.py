@@ -20,10 +20,10 @@ class PairReport:
     """Why it failed, or a warning about a pair that passed."""
     transport: Transport | None = None
     bandwidth_gbps: float | None = None
-    """Gigabits a second for `measured_bytes`, with the calls that start the transfer."""
+    """Gigabits a second for `measured_bytes`, as the decode ranks timed it."""
     measured_bytes: int | None = None
     latency_ms: float | None = None
-    """For one block."""
+    """For one block, with the calls that start the transfer and report its end."""
     seconds: float = 0.0
     """What the check took."""
 

@@ -7,8 +7,8 @@ from shardline.models.sharding import ALIGNMENT
 from shardline.workers.cuda.driver import Address, Kernel, Stream
 from shardline.workers.cuda.trace import Operation, Parameter, Piece, Value
 from shardline.workers.cuda.weights import ELEMENT_BYTES
+from shardline.workers.settings import FEW_TOKENS
 
-MAX_TOKENS = 8
 THREADS = 256
 
 
@@ -23,7 +23,7 @@ class Launch:
 def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
     """None if the piece holds something that the kernels do not cover."""
     widths = [value.width for value in (*piece.inputs, *(operation.result for operation in piece.operations))]
-    if num_tokens > MAX_TOKENS or any(width % ALIGNMENT for width in widths):
+    if num_tokens > FEW_TOKENS or any(width % ALIGNMENT for width in widths):
         return None
     launches: list[Launch] = []
     rest = list(piece.operations)
@@ -76,7 +76,7 @@ class FewTokensEngine:
             name: Kernel(gpu, cubin, name, THREADS, overlaps=True) for name in {each.kernel for each in launches}
         }
         self._own: dict[object, Address] = {
-            result: gpu.allocate(MAX_TOKENS * result.width * ELEMENT_BYTES)
+            result: gpu.allocate(FEW_TOKENS * result.width * ELEMENT_BYTES)
             for result in (launch.arguments[0] for launch in launches)
             if isinstance(result, Value) and result not in piece.outputs
         }

@@ -57,7 +57,7 @@ class Link:
         accepting = target.ask_all(Transceiver.connect, self.id, of_source, self.timeout_seconds)
         return set().union(*deadline.results(accepting, target.name), *deadline.results(offering, source.name))
 
-    def send(self, parcel: Parcel, seconds: float) -> list[Future[None]]:
+    def send(self, parcel: Parcel, seconds: float) -> list[Future[float]]:
         """Start a transfer. Each decode rank's future ends by the deadline, when it has stopped writing."""
         if self.id.transport in POSTED:
             self.source.ask_all(Transceiver.carry, self.id, parcel, seconds)  # So that they give up in time, too.

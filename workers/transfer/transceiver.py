@@ -1,6 +1,7 @@
 """One rank's side of its links to other replicas. Its methods are called through Peers, from many threads."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -83,8 +84,9 @@ class Transceiver:
         else:
             found.posted.put(None)
 
-    def carry(self, link: LinkId, parcel: Parcel, seconds: float) -> None:
-        """However this returns, the parcel's blocks will not be written afterwards."""
+    def carry(self, link: LinkId, parcel: Parcel, seconds: float) -> float:
+        """Returns the seconds it took. However it ends, the parcel's blocks will not be written afterwards."""
+        began = time.perf_counter()
         try:
             ends = self._find(link)
             deadline = Deadline(seconds, ends.closed)
@@ -98,6 +100,7 @@ class Transceiver:
         except Exception:
             self.close(link)
             raise
+        return time.perf_counter() - began
 
     def pack(self, link: LinkId, route: Route, blocks: Ints) -> NDArray[Any]:
         with self._using(link) as ends:
