@@ -52,18 +52,23 @@ class Ledger:
         self._store, self._models, self._clock = store, models, clock
         self._life = uuid.uuid4().hex
         self._written = b""
-        self._writing = asyncio.Lock()
         self._exposition, self._text = Exposition({}), b""
 
     async def keep_writing(self) -> NoReturn:
         while True:
             with suppress(RayError):  # The next page that gets through has everything.
-                await self._write()
+                await self.write()
             await asyncio.sleep(WRITE_SECONDS)
 
+    async def write(self) -> None:
+        page = orjson.dumps({name: self._entry(model) for name, model in self._models.items()})
+        if page != self._written:
+            await self._store.async_internal_kv_put(self._life.encode(), page, True, NAMESPACE, ANSWER_SECONDS)
+            self._written = page
+
     async def scrape(self) -> bytes:
+        """Rendering is the costly part, and frequent scrapes mostly find the numbers of the last."""
         try:
-            await self._write()
             keys = await self._store.async_internal_kv_keys(b"", NAMESPACE, ANSWER_SECONDS)
             found = await self._store.async_internal_kv_multi_get(keys, NAMESPACE, ANSWER_SECONDS)
         except RayError:
@@ -80,13 +85,6 @@ class Ledger:
         counts = total(entry["sources"] for entry in entries) | model.gauges()
         counts[WAITING.name] += sum(entry["held"] for entry in entries if entry["held_until"] > self._clock())
         return counts
-
-    async def _write(self) -> None:
-        async with self._writing:  # Or an older page could land on a newer.
-            page = orjson.dumps({name: self._entry(model) for name, model in self._models.items()})
-            if page != self._written:
-                await self._store.async_internal_kv_put(self._life.encode(), page, True, NAMESPACE, ANSWER_SECONDS)
-                self._written = page
 
     def _entry(self, model: Metered) -> Entry:
         held_until = int(self._clock()) + SILENCE_SECONDS if model.num_held else 0

@@ -37,6 +37,7 @@ async def gateway(store, *leaders, **options):
     ledger = Ledger(store, {"m": model}, **options)
 
     async def scrape():
+        await ledger.write()
         return samples_of(await ledger.scrape(), "m")
 
     return model, scrape
