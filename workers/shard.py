@@ -162,7 +162,7 @@ class Shard:
                 self._rank.cancel(abandoned)
             if time.monotonic() - self._last_supervised > ORPHAN_SECONDS:
                 self._last_supervised = time.monotonic()
-                if await asyncio.to_thread(_is_gone, self._application) and (group := get_current_placement_group()):
+                if await asyncio.to_thread(is_gone, self._application) and (group := get_current_placement_group()):
                     remove_placement_group(group)  # Ends every rank of the replica, this one too.
 
 
@@ -197,7 +197,7 @@ def gpu_ordinal(assigned: Sequence[int | str], visible: str | None) -> int | Non
     return visible.split(",").index(str(assigned[0])) if visible else int(assigned[0])
 
 
-def _is_gone(application: str) -> bool:
+def is_gone(application: str) -> bool:
     from ray import serve  # A second of start-up that a supervised shard never needs.
 
     try:

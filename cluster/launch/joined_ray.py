@@ -4,14 +4,15 @@ import io
 import logging
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from urllib.parse import urlsplit
 
 import ray
 from ray import serve
 from ray._private.services import canonicalize_bootstrap_address
-from ray.exceptions import AuthenticationError
+from ray.exceptions import ActorDiedError, AuthenticationError
 from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 
 from shardline.cluster.control import placement
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, MODEL_APPLICATION_PREFIX, NAMESPACE, application_name
@@ -88,11 +89,12 @@ def _remove(applications: Sequence[str], keep_serve: bool) -> None:
     would rebuild."""
     ignore_stop_signals()
     with _silence():
-        if client := _get_global_client(raise_if_no_controller_running=False):
-            drain_gateways()
-            client.delete_apps(list(applications))
-            if not keep_serve and not serve.status().applications:
-                serve.shutdown()
+        with suppress(ActorDiedError, RayServeException):  # Another command has shut Serve down meanwhile.
+            if client := _get_global_client(raise_if_no_controller_running=False):
+                drain_gateways()
+                client.delete_apps(list(applications))
+                if not keep_serve and not serve.status().applications:
+                    serve.shutdown()
         for application in applications:
             placement.release_application(application)
 

@@ -4,6 +4,7 @@ import http.client
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -24,6 +25,7 @@ from shardline.cluster.launch.readiness import has_started
 from shardline.cluster.launch.signals import note_first_sigterm
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import ShardlineError
+from shardline.workers.shard import is_gone
 
 ANSWER_SECONDS = 60.0
 """How long the gateways may take to answer once everything has started."""
@@ -109,7 +111,10 @@ class Rollout:
             try:
                 self._tables[model] = response.result(timeout_s=5.0)
             except (RayError, RayServeException, TimeoutError):
-                response.cancel()  # type: ignore[no-untyped-call]
+                if is_gone(GATEWAY_APPLICATION):
+                    raise ShardlineError("The server was removed from the cluster, as by `shardline down`.") from None
+                with suppress(RayServeException):  # A request that Serve refused raises that again.
+                    response.cancel()  # type: ignore[no-untyped-call]
         return [entry for table in self._tables.values() for entry in table.replicas]
 
     def _wait_for_answer(self) -> None:
