@@ -23,6 +23,10 @@ class Weight:
 
     sources: tuple[Source, ...]
 
+    def __hash__(self) -> int:
+        """Every operation of every step looks a weight up, and hashing all of its fields showed in the profile."""
+        return hash(self.sources[0].name)
+
     @classmethod
     def named(cls, name: str, *axes: Axis) -> "Weight":
         return cls((Source(name, axes),))

@@ -22,8 +22,9 @@ class NumpyArithmetic:
         return x + self.weights[bias]
 
     def rms_norm(self, x: Floats, scale: Weight, eps: float) -> Floats:
-        normed: Floats = x / np.sqrt(np.vecdot(x, x)[:, None] / x.shape[1] + eps)
-        return normed * self.weights[scale]
+        normed: Floats = x * (np.vecdot(x, x, keepdims=True) / x.shape[1] + eps) ** -0.5
+        normed *= self.weights[scale]
+        return normed
 
     def add(self, a: Floats, b: Floats) -> Floats:
         return a + b
@@ -32,8 +33,9 @@ class NumpyArithmetic:
         return a * b
 
     def silu(self, x: Floats) -> Floats:
-        gate: Floats = 0.5 + 0.5 * np.tanh(0.5 * x)  # The sigmoid, in a form that cannot overflow.
-        return x * gate
+        half = 0.5 * x
+        result: Floats = half * np.tanh(half) + half  # x times its sigmoid, in a form that cannot overflow.
+        return result
 
 
 @dataclass(frozen=True)

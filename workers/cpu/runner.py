@@ -66,10 +66,13 @@ class CpuRunner:
                 f"{available / 1e9:.1f} GB free. Use a GPU or a smaller model."
             )
         progress("loading weights")
-        self._weights = {
-            weight: np.ascontiguousarray((reader.read(weight, dtype) if reader else self._random(weight)).T, np.float32)
-            for weight in decoder.weights()
-        }
+        # One allocation, which NumPy puts in huge pages; most weights alone are too small for that.
+        rest = np.empty(decoder.num_parameters, np.float32)
+        self._weights: dict[Weight, Floats] = {}
+        for weight in decoder.weights():
+            values = (reader.read(weight, dtype) if reader else self._random(weight)).T
+            self._weights[weight], rest = rest[: values.size].reshape(values.shape), rest[values.size :]
+            self._weights[weight][:] = values
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
         self._sampling: dict[int, tuple[Sampling, Notes | None]] = {}
 
