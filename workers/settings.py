@@ -9,7 +9,7 @@ from shardline.models.sharding import Layout
 from shardline.workers.plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
-FEW_TOKENS = 8
+FEW_TOKENS = 32
 """On a GPU, steps up to this size run on our own kernels instead of TensorRT."""
 
 

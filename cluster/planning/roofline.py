@@ -13,7 +13,7 @@ from shardline.workers.settings import FEW_TOKENS, ReplicaSettings
 
 # The model's constants. First, the shares of the data sheet's figures that each kind of work reaches.
 MATMUL_BANDWIDTH = 0.72
-FEW_TOKENS_BANDWIDTH = 0.9
+FEW_TOKENS_BANDWIDTH = 0.85
 MATMUL_FLOPS = 0.57
 ATTENTION_BANDWIDTH = 0.85
 ATTENTION_FLOPS = 0.28

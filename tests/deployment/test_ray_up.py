@@ -40,10 +40,10 @@ class Cluster:
     def __init__(self, head, worker, file):
         self.head, self.worker, self.file = head, worker, file
 
-    def launcher(self, verb):
+    def launcher(self, verb, *arguments):
         """It runs in the head's namespaces, with a home and a state of its own, as on a third machine."""
         own = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), "/mnt/launcher") | {"RAY_USAGE_STATS_ENABLED": "0"}
-        return self.head.run(Path(sys.executable).with_name("ray"), verb, "--yes", self.file, env=own)
+        return self.head.run(Path(sys.executable).with_name("ray"), verb, self.file, *(arguments or ["--yes"]), env=own)
 
     def shell(self, command, host=None):
         return (host or self.head).run("bash", "-c", f"source ~/.bashrc; {command}", env={"HOME": "/mnt/home"})
@@ -132,6 +132,7 @@ def sockets_of(host, pid):
 
 def test_it_ends_with_one_replica_serving_across_both_hosts(cluster, smol, greedy):
     server = Detached((cluster.head.files / "home/shardline/api-key").read_text().strip())
+    assert server.api_key in cluster.launcher("exec", "cat ~/shardline/api-key")
     assert Detached("another").fetch("/v1/models")[0] == 401
     [replica] = server.replicas("chat")
     by_address = {host.address: host for host in (cluster.head, cluster.worker)}

@@ -219,6 +219,6 @@ def test_few_tokens_kernels_match_numpy_on_every_piece(stream, tp, hidden_size, 
     decoder = Decoder(bench.shard)
     for piece in trace_forward(decoder).pieces + trace_head(decoder).pieces:
         weights = [bench.gpu.upload(bench.normal(*parameter.shape)) for parameter in piece.parameters]
-        for num_tokens in (1, 3, 8):
+        for num_tokens in (1, 3, 8, 13, 16, 21, 32):
             engine = FewTokensEngine(stream, bench.cubins["few_tokens"], piece, fuse(piece, num_tokens))
             check_against_numpy(stream, engine, piece, num_tokens, "bfloat16", weights)

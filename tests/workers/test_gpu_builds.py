@@ -101,14 +101,14 @@ def test_a_buffer_is_never_reused_while_its_value_is_needed(rank):
 def test_small_steps_fuse_what_our_kernels_cover_and_leave_the_rest_to_tensorrt():
     layer = trace_forward(Decoder(shard_of())).pieces[1]
     assert [launch.kernel for launch in fuse(layer, 8)] == [
-        "linear",
+        "linear_8",
         "rms_norm",
-        "linear",
-        "linear",
+        "linear_8",
+        "linear_8",
         "rms_norm",
-        "linear",
+        "linear_8",
     ]
-    assert fuse(layer, 16) is None
+    assert fuse(layer, 64) is None
     assert fuse(trace_forward(Decoder(shard_of(mlp_bias=True))).pieces[1], 1) is None
 
 

@@ -22,7 +22,7 @@ class NumpyArithmetic:
         return x + self.weights[bias]
 
     def rms_norm(self, x: Floats, scale: Weight, eps: float) -> Floats:
-        normed: Floats = x * (np.vecdot(x, x, keepdims=True) / x.shape[1] + eps) ** -0.5
+        normed: Floats = x * (np.vecdot(x, x)[:, None] / x.shape[1] + eps) ** -0.5
         normed *= self.weights[scale]
         return normed
 

@@ -10,6 +10,8 @@ from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.settings import FEW_TOKENS
 
 THREADS = 256
+BANDS = {8: 1, 16: 1, 32: 2}
+"""Of each `linear` kernel, by the tokens that it covers."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
 
     def linear(result: Value, x: Value, weight: Parameter, up: Parameter | int, residual: Value | int) -> Launch:
         arguments = (result, x, weight, up, residual, num_tokens, result.width, x.width)
-        return Launch("linear", -(-result.width // (8 if up else 16)), arguments)
+        covered = min(tokens for tokens in BANDS if tokens >= num_tokens)
+        return Launch(f"linear_{covered}", -(-result.width // (BANDS[covered] * (8 if up else 16))), arguments)
 
     while rest:
         match rest:
