@@ -110,10 +110,8 @@ class CudaRunner:
         }
         self._head_graphs = {rows: self._capture(partial(self._enqueue_head, rows)) for rows in self._row_buckets}
         self._run_stage(self._token_buckets[0])  # NCCL connects two ranks at their first send.
-        self.bucket_seconds = {
-            bucket: min(self._stream.time(graph) for _ in range(2)) for bucket, graph in self._forward_graphs.items()
-        }
-        return Buckets(self.bucket_seconds)
+        graphs = self._forward_graphs.items()
+        return Buckets({bucket: min(self._stream.time(graph) for _ in range(2)) for bucket, graph in graphs})
 
     def time_all_reduce(self) -> float:
         return self._collectives.time_all_reduce()

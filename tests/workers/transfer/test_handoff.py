@@ -37,7 +37,9 @@ def test_the_real_model_gives_transformers_tokens_across_layouts(smol, greedy, s
 def test_more_ranks_than_kv_heads(tiny, expected):
     sizes = {"prefill": (1, 2, 4), "decode": (1, 4)}
     starting = {
-        (role, tp): start(tiny.folder, f"{role}-{tp}", tp, prefix_cache=False) for role in sizes for tp in sizes[role]
+        (role, tp): start(tiny.folder, f"{role}-{tp}", tp, prefix_cache=False, max_running=128)
+        for role in sizes
+        for tp in sizes[role]
     }
     with ExitStack() as stack:
         replicas = {key: stack.enter_context(replica) for key, replica in starting.items()}
@@ -50,8 +52,7 @@ def test_more_ranks_than_kv_heads(tiny, expected):
 
         # Unequal TP must not turn into a message for each block or head.
         pair.prefill.on(0, faults.delay, "pack", 0)
-        for batch in range(2):
-            pair.generate([request(range(index, index + 70), 2) for index in range(64 * batch, 64 * batch + 64)])
+        pair.generate([request(range(index, index + 70), 2) for index in range(128)])
         assert pair.prefill.on(0, faults.calls_delayed) <= 2 * 128
         assert pair.decode.load().transfers_failed == 0
         pair.wait_until_no_block_is_in_use()
