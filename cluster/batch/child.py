@@ -11,7 +11,6 @@ from shardline.cluster.launch.signals import until_interrupted
 from shardline.cluster.topology.pinning import pin_topology
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError, ShardlineError
-from shardline.workers.devices import choose_device, count_gpus
 
 
 def main() -> None:
@@ -26,10 +25,9 @@ def main() -> None:
 def _serve(topology: Topology, pipe: Connection) -> None:
     topology = pin_topology(topology)
     preflight.check_models(topology)
-    preflight.check_shared_memory(topology)
-    devices = {model.name: choose_device(model.device) for model in topology.models}
+    devices = preflight.check_this_machine(topology)
     pipe.send("Starting Ray")
-    with private_ray(count_gpus() if "cuda" in devices.values() else 0):
+    with private_ray(devices.values()):
         from shardline.cluster.batch.fleet import Fleet  # Imports Ray, which must wait for its settings.
 
         fleet, jobs = Fleet(topology, devices), JobLoop()

@@ -9,6 +9,8 @@ from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.hub import open_checkpoint
+from shardline.workers.devices import choose_device
+from shardline.workers.settings import Device
 
 LEAST_OPEN_FILES = 1024
 AMPLE_OPEN_FILES = 8192
@@ -39,7 +41,14 @@ def raise_open_file_limit() -> None:
         warn(f"A process may open only {limit} files, so a gateway cannot hold more clients than that. {fix}")
 
 
-def check_shared_memory(topology: Topology) -> None:
+def check_this_machine(topology: Topology) -> dict[str, Device]:
+    """For a private cluster. Returns each model's device."""
+    devices = {model.name: choose_device(model.device) for model in topology.models}
+    _check_shared_memory(topology)
+    return devices
+
+
+def _check_shared_memory(topology: Topology) -> None:
     """MPI and NCCL join the ranks of a node through it. A single rank can do without."""
     free = shutil.disk_usage("/dev/shm").free
     if free >= LEAST_SHARED_MEMORY:

@@ -10,7 +10,7 @@ import secrets
 import shutil
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +18,8 @@ import psutil
 
 from shardline.cluster.control.plan import NAMESPACE
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
+from shardline.workers.devices import count_gpus
+from shardline.workers.settings import Device
 
 PR_SET_CHILD_SUBREAPER = 36
 OBJECT_STORE_BYTES = range(80 << 20, 2 << 30)
@@ -43,7 +45,8 @@ SETTINGS = {
 
 
 @contextmanager
-def private_ray(num_gpus: int) -> Iterator[None]:
+def private_ray(devices: Iterable[Device]) -> Iterator[None]:
+    num_gpus = count_gpus() if "cuda" in devices else 0
     # Processes whose parent dies become ours, so that none can slip out of the final sweep.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="shardline-") as home:

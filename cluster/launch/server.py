@@ -12,7 +12,6 @@ from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.private_ray import private_ray
 from shardline.cluster.topology.pinning import pin_topology
 from shardline.cluster.topology.spec import Topology
-from shardline.workers.devices import choose_device, count_gpus
 from shardline.workers.settings import Device
 
 
@@ -44,11 +43,10 @@ def run_server(topology: Topology, endpoint: Endpoint, api_key: str | None, addr
 @contextmanager
 def _private(topology: Topology, endpoint: Endpoint) -> Iterator[dict[str, Device]]:
     """Yields each model's device."""
-    devices = {model.name: choose_device(model.device) for model in topology.models}
-    preflight.check_shared_memory(topology)
+    devices = preflight.check_this_machine(topology)
     endpoint.check_free()
     console.say("Starting Ray")
-    with endpoint.shared_socket(), private_ray(count_gpus() if "cuda" in devices.values() else 0):
+    with endpoint.shared_socket(), private_ray(devices.values()):
         yield devices
 
 

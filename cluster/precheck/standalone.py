@@ -14,7 +14,6 @@ from shardline.cluster.launch.private_ray import private_ray
 from shardline.cluster.precheck.pair import PairCheck
 from shardline.cluster.precheck.report import PairReport
 from shardline.cluster.topology.spec import ModelSpec, Topology
-from shardline.workers.devices import choose_device, count_gpus
 from shardline.workers.settings import Device
 
 if TYPE_CHECKING:
@@ -31,9 +30,8 @@ def precheck_topology(topology: Topology, address: str | None) -> dict[str, list
 def _cluster(topology: Topology, address: str | None) -> Iterator[dict[str, Device]]:
     """Ray is imported only once `private_ray` has set its environment."""
     if address is None:
-        devices = {model.name: choose_device(model.device) for model in topology.models}
-        preflight.check_shared_memory(topology)
-        with private_ray(count_gpus() if "cuda" in devices.values() else 0):
+        devices = preflight.check_this_machine(topology)
+        with private_ray(devices.values()):
             yield devices
     else:
         from shardline.cluster.launch.joined_ray import cluster_devices, connect
