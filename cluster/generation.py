@@ -8,7 +8,7 @@ from typing import Protocol
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
 from shardline.models.replies.dialect import ChatOverrides
-from shardline.workers.requests import Ending, FinishReason, Logprobs, Sampling
+from shardline.workers.requests import Ending, FinishReason, Logprobs, Pooled, Sampling
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="without an id")
 """The `x-request-id` of the HTTP request that is being served, for logs."""
@@ -28,6 +28,9 @@ class Prompt:
     max_tokens: int
     sampling: Sampling
     stop_token_ids: frozenset[int]
+    adapter: str | None = None
+    second_segment: int | None = None
+    """For an encoder that is given a pair of texts: where the second begins."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Update:
     """If asked for: one for each of `token_ids`. The first update with tokens has the prompt's ahead of them."""
     num_cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
+    pooled: Pooled | None = None
+    """An encoder's answer, which comes in place of tokens."""
 
 
 class Generation(Protocol):

@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shardline.models.config import ModelConfig, RawConfig
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.raw_config import RawConfig
 from shardline.models.registry import find_family
 
 

@@ -1,13 +1,12 @@
 """The one description of a model's shape that everything else reads, whatever its config.json called things."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from shardline.models.errors import InputError
 
 DType = Literal["bfloat16", "float16", "float32"]
-Value = TypeVar("Value", int, float, bool, str)
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -15,11 +14,43 @@ class Rope:
     """Rotary position embedding. The fields after `kind` matter to the kinds that stretch the context."""
 
     theta: float
-    kind: Literal["default", "linear", "llama3"] = "default"
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: float = 1.0
     low_freq_factor: float = 1.0
+    """Dimensions that turn less often than this within the original context are stretched in full."""
     high_freq_factor: float = 1.0
+    """Those that turn more often than this are not stretched."""
     original_max_positions: int = 0
+    amplitude: float = 1.0
+    """Multiplies rotated queries and keys alike."""
+    rounds_ramp: bool = True
+    """YaRN's ramp begins and ends at whole dimensions."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A token of these layers sees only the last `size` tokens, itself included."""
+
+    size: int
+    layers: tuple[int, ...]
+    rope: Rope | None = None
+    """If they do not use the model's."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """These layers have `count` MLPs in place of one, and send each token through a few."""
+
+    count: int
+    per_token: int
+    intermediate_size: int
+    layers: tuple[int, ...]
+    renormalises: bool = True
+    """The shares of a token's experts are scaled to sum to 1."""
+
+    def __post_init__(self) -> None:
+        if self.per_token > self.count:
+            raise InputError(f"config.json sends each token to {self.per_token} experts, and has only {self.count}.")
 
 
 @dataclass(frozen=True)
@@ -34,11 +65,29 @@ class ModelConfig:
     head_size: int
     max_positions: int
     norm_eps: float
-    rope: Rope
+    rope: Rope | None
+    """None where positions are learned."""
     tied_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
     stored_dtype: DType
+    qkv_bias: bool = False
+    output_bias: bool = False
+    """On the projection that follows attention."""
+    mlp_bias: bool = False
+    activation: Activation = "silu"
+    norm: Literal["rms", "layer"] = "rms"
+    norm_offset: float = 0.0
+    """Added to the stored scale of every norm."""
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    """Multiplies the scores. By default, 1 over the root of the head size."""
+    window: Window | None = None
+    experts: Experts | None = None
+    task: Literal["generate", "embed", "classify"] = "generate"
+    """The last two are for encoders, as are the fields below."""
+    first_position: int = 0
+    """The row of the learned positions that the first token takes. `max_positions` counts from there."""
+    num_segments: int = 0
+    num_labels: int = 0
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -46,78 +95,5 @@ class ModelConfig:
                 f"config.json has {self.num_heads} attention heads, "
                 f"which is not a multiple of its {self.num_kv_heads} key-value heads."
             )
-        if self.head_size % 2:
+        if self.rope and self.head_size % 2:
             raise InputError(f"config.json gives a head size of {self.head_size}; rotary embeddings need an even one.")
-
-
-class RawConfig:
-    """Typed access to config.json. A key under `text_config` wins over the same key at the top; null is absent."""
-
-    def __init__(self, document: Mapping[str, Any]) -> None:
-        nested = document.get("text_config")
-        levels = [document, nested] if isinstance(nested, Mapping) else [document]
-        self._values = {key: value for level in levels for key, value in level.items() if value is not None}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
-        value = self._values.get(key, default)
-        if value is None:
-            raise InputError(f"config.json has no '{key}'.")
-        if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise InputError(f"config.json: '{key}' should be of type {kind.__name__}, and is {value!r}.")
-        return kind(value)
-
-    def positive(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
-        value = self.get(key, kind, default)
-        if not float(value) > 0:
-            raise InputError(f"config.json: '{key}' must be above 0, and is {value}.")
-        return value
-
-    def section(self, key: str) -> Mapping[str, Any]:
-        value = self._values.get(key, {})
-        if not isinstance(value, Mapping):
-            raise InputError(f"config.json: '{key}' should be an object, and is {value!r}.")
-        return value
-
-    def require(self, key: str, *supported: str) -> None:
-        """Refuse a value that changes the computation in a way the family does not implement."""
-        if (value := self.get(key, str, supported[0])) not in supported:
-            raise InputError(f"config.json: {key} '{value}' is not supported. Supported: {', '.join(supported)}.")
-
-    def stored_dtype(self) -> DType:
-        match self.get("dtype", str, self.get("torch_dtype", str, "float32")):
-            case "bfloat16" | "float16" | "float32" as known:
-                return known
-            case other:
-                raise InputError(
-                    f"config.json: dtype '{other}' is not supported. Supported: bfloat16, float16, float32."
-                )
-
-    def rope(self, default_theta: float) -> Rope:
-        """Read either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
-        theta = self.positive("rope_theta", float, default_theta)
-        theta = RawConfig(self.section("rope_parameters")).positive("rope_theta", float, theta)
-        raw = RawConfig(self.section("rope_scaling") or self.section("rope_parameters"))
-        theta = raw.positive("rope_theta", float, theta)
-        if raw.get("partial_rotary_factor", float, self.get("partial_rotary_factor", float, 1.0)) != 1.0:
-            raise InputError("config.json: a partial_rotary_factor other than 1 is not supported.")
-        match raw.get("rope_type", str, raw.get("type", str, "default")):
-            case "default":
-                return Rope(theta)
-            case "linear":
-                return Rope(theta, "linear", raw.positive("factor", float))
-            case "llama3":
-                return Rope(
-                    theta,
-                    "llama3",
-                    raw.positive("factor", float),
-                    raw.positive("low_freq_factor", float),
-                    raw.positive("high_freq_factor", float),
-                    raw.positive("original_max_position_embeddings", int),
-                )
-            case other:
-                raise InputError(
-                    f"config.json: RoPE type '{other}' is not supported. Supported: default, linear, llama3."
-                )

@@ -1,20 +1,29 @@
 """The tensor operations that layers are written against. Each backend implements them once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
+from shardline.models.config import Activation, Rope
 from shardline.models.sharding import Axis, Shard
 
 Tensor = TypeVar("Tensor")
+Key = Literal["position", "segment", "adapter"]
+"""What is known of each token, beside its id. Positions count from the config's first, and adapters from 1."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """A tensor in the checkpoint. Its axes are its sharding rule."""
+    """A tensor in the checkpoint, or a band of its rows. Its axes are its sharding rule."""
 
     name: str
     axes: tuple[Axis, ...]
+    above: tuple[Axis, ...] = ()
+    """The bands that a fused tensor has ahead of this one."""
+    below: tuple[Axis, ...] = ()
+    is_transposed: bool = False
+    """It is stored with its axes the other way round."""
+    offset: float = 0.0
+    """Added to every element as it is read."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,29 @@ class Weight:
         return rows, *(shard.width(axis) for axis in self.sources[0].axes[1:])
 
 
+@dataclass(frozen=True)
+class Attention:
+    """How one layer attends."""
+
+    cache_layer: int
+    """Among the layers of this rank."""
+    rope: Rope | None
+    window: int | None
+    scale: float
+    """Multiplies the scores. It includes the rope's amplitude."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How one layer uses its experts."""
+
+    per_token: int
+    renormalises: bool
+    own: range
+    """The experts that this rank holds, whole or in part."""
+    activation: Activation
+
+
 class Arithmetic(Protocol[Tensor]):
     """What a TensorRT engine can compute. Every tensor is [tokens, width], and each row is computed by itself."""
 
@@ -46,11 +78,22 @@ class Arithmetic(Protocol[Tensor]):
 
     def rms_norm(self, x: Tensor, scale: Weight, eps: float) -> Tensor: ...
 
+    def layer_norm(self, x: Tensor, scale: Weight, bias: Weight, eps: float) -> Tensor: ...
+
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
     def multiply(self, a: Tensor, b: Tensor) -> Tensor: ...
 
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
     def silu(self, x: Tensor) -> Tensor: ...
+
+    def gelu(self, x: Tensor) -> Tensor: ...
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        """GELU's approximation by tanh."""
+
+    def tanh(self, x: Tensor) -> Tensor: ...
 
 
 class Ops(Arithmetic[Tensor], Protocol[Tensor]):
@@ -59,13 +102,27 @@ class Ops(Arithmetic[Tensor], Protocol[Tensor]):
     def embed(self, table: Weight) -> Tensor:
         """The rows of the step's token ids; zeros for ids outside this rank's vocabulary."""
 
-    def attention(self, qkv: Tensor, layer: int) -> Tensor:
-        """Rotate queries and keys, append keys and values to the rank's `layer`-th cache, and attend causally."""
+    def look_up(self, table: Weight, key: Key) -> Tensor:
+        """For each token, the row of its key. Every rank has the whole table."""
+
+    def norm_heads(self, qkv: Tensor, query_scale: Weight, key_scale: Weight, eps: float) -> Tensor:
+        """The RMS norm of each query head and key head by itself. Values pass through."""
+
+    def attention(self, qkv: Tensor, how: Attention) -> Tensor:
+        """In a decoder: rotate queries and keys, append keys and values to the cache, and attend causally.
+
+        In an encoder: each token attends to all of its own text.
+        """
+
+    def experts(self, x: Tensor, scores: Tensor, gate_up: Weight, down: Weight, routing: Routing) -> Tensor:
+        """This rank's part of the sum of each token's best experts, weighed by the softmax of `scores`.
+
+        `gate_up` is [own experts x (gate, up) x intermediate, hidden], and `down` [own experts x hidden, intermediate].
+        """
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the tensor-parallel group."""
 
 
-def stack(names: Sequence[tuple[str, Axis]], *rest: Axis) -> Weight:
-    """One weight from several that read the same input, so that one matmul serves them all."""
-    return Weight(tuple(Source(name, (axis, *rest)) for name, axis in names))
+def activate(ops: Arithmetic[Tensor], x: Tensor, activation: Activation) -> Tensor:
+    return {"silu": ops.silu, "gelu": ops.gelu, "gelu_tanh": ops.gelu_tanh}[activation](x)

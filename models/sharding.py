@@ -16,6 +16,8 @@ class Layout:
 
     tp: int = 1
     pp: int = 1
+    expert_parallel: bool = False
+    """The ranks of a stage hold whole experts, rather than a slice of each."""
 
     @property
     def size(self) -> int:
@@ -56,7 +58,14 @@ class Axis(Enum):
     QUERY = auto()
     KEY_VALUE = auto()
     INTERMEDIATE = auto()
+    EXPERT_INTERMEDIATE = auto()
     VOCABULARY = auto()
+    HEAD = auto()
+    """The dimensions of one head. It and those below are never split, like HIDDEN."""
+    EXPERT = auto()
+    POSITION = auto()
+    SEGMENT = auto()
+    LABEL = auto()
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ class Shard:
     heads: range
     kv_heads: range
     intermediate: range
+    experts: range
+    expert_intermediate: range
     vocabulary: range
     vocabulary_stride: int
     """Every rank pads its vocabulary to this width, so that the gathered logits line up with token ids."""
@@ -78,9 +89,7 @@ class Shard:
         check_layout(config, mapping.layout)
         tp, pp = mapping.layout.tp, mapping.layout.pp
         heads, kv_heads = _deal_heads(config, tp, mapping.tp_rank)
-        unit = (
-            ALIGNMENT if config.intermediate_size % ALIGNMENT == 0 and config.intermediate_size >= tp * ALIGNMENT else 1
-        )
+        experts, expert_intermediate = _deal_experts(config, mapping)
         stride = -(-config.vocab_size // (tp * ALIGNMENT)) * ALIGNMENT
         return cls(
             config,
@@ -88,24 +97,58 @@ class Shard:
             layers=_deal(config.num_layers, pp, mapping.pp_rank),
             heads=heads,
             kv_heads=kv_heads,
-            intermediate=_scale(_deal(config.intermediate_size // unit, tp, mapping.tp_rank), unit),
+            intermediate=_deal_aligned(config.intermediate_size, tp, mapping.tp_rank),
+            experts=experts,
+            expert_intermediate=expert_intermediate,
             vocabulary=range(config.vocab_size)[mapping.tp_rank * stride : (mapping.tp_rank + 1) * stride],
             vocabulary_stride=stride,
         )
 
+    @classmethod
+    def whole(cls, config: ModelConfig) -> "Shard":
+        return cls.of(config, RankMapping(Layout(), 0))
+
+    def full_size(self, axis: Axis) -> int:
+        """The size of `axis` in the checkpoint."""
+        config, experts = self.config, self.config.experts
+        match axis:
+            case Axis.HIDDEN:
+                return config.hidden_size
+            case Axis.QUERY:
+                return config.num_heads * config.head_size
+            case Axis.KEY_VALUE:
+                return config.num_kv_heads * config.head_size
+            case Axis.INTERMEDIATE:
+                return config.intermediate_size
+            case Axis.EXPERT_INTERMEDIATE:
+                return experts.intermediate_size if experts else 0
+            case Axis.VOCABULARY:
+                return config.vocab_size
+            case Axis.HEAD:
+                return config.head_size
+            case Axis.EXPERT:
+                return experts.count if experts else 0
+            case Axis.POSITION:
+                return config.first_position + config.max_positions
+            case Axis.SEGMENT:
+                return config.num_segments
+            case Axis.LABEL:
+                return config.num_labels
+
     def span(self, axis: Axis) -> range:
         """The indices along `axis` that this rank holds."""
         match axis:
-            case Axis.HIDDEN:
-                return range(self.config.hidden_size)
             case Axis.QUERY:
                 return _scale(self.heads, self.config.head_size)
             case Axis.KEY_VALUE:
                 return _scale(self.kv_heads, self.config.head_size)
             case Axis.INTERMEDIATE:
                 return self.intermediate
+            case Axis.EXPERT_INTERMEDIATE:
+                return self.expert_intermediate
             case Axis.VOCABULARY:
                 return self.vocabulary
+        return range(self.full_size(axis))
 
     def width(self, axis: Axis) -> int:
         """The size of `axis` in this rank's memory, padding included."""
@@ -127,6 +170,11 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
         raise InputError(
             f"pp={layout.pp} is more than the model's {config.num_layers} layers. Use pp={config.num_layers} or less."
         )
+    if layout.expert_parallel and config.experts is None:
+        raise InputError(f"expert_parallel needs a mixture of experts, which {config.architecture} is not. Remove it.")
+    if layout.expert_parallel and config.experts and layout.tp > config.experts.count:
+        count = config.experts.count
+        raise InputError(f"tp={layout.tp} is more than the model's {count} experts. Remove expert_parallel.")
 
 
 def _deal(count: int, parts: int, index: int) -> range:
@@ -138,6 +186,20 @@ def _deal(count: int, parts: int, index: int) -> range:
 
 def _scale(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
+
+
+def _deal_aligned(count: int, parts: int, index: int) -> range:
+    unit = ALIGNMENT if count % ALIGNMENT == 0 and count >= parts * ALIGNMENT else 1
+    return _scale(_deal(count // unit, parts, index), unit)
+
+
+def _deal_experts(config: ModelConfig, mapping: RankMapping) -> tuple[range, range]:
+    """The experts of a rank, and its part of each."""
+    if (experts := config.experts) is None:
+        return range(0), range(0)
+    if mapping.layout.expert_parallel:
+        return _deal(experts.count, mapping.layout.tp, mapping.tp_rank), range(experts.intermediate_size)
+    return range(experts.count), _deal_aligned(experts.intermediate_size, mapping.layout.tp, mapping.tp_rank)
 
 
 def _deal_heads(config: ModelConfig, tp: int, tp_rank: int) -> tuple[range, range]:

@@ -21,8 +21,6 @@ SMALL = ModelConfig(
     norm_eps=1e-5,
     rope=Rope(500_000.0),
     tied_embeddings=False,
-    attention_bias=False,
-    mlp_bias=False,
     stored_dtype="bfloat16",
 )
 

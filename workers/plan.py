@@ -25,6 +25,8 @@ class Admission:
     history: Ints
     """Its tokens so far if it has penalties, else empty."""
     prompt_length: int
+    adapter: int = 0
+    """Counted from 1, in the order of the settings. 0 is the model alone."""
 
 
 @dataclass(frozen=True, eq=False)

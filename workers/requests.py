@@ -72,6 +72,10 @@ class Request:
     """On a prefill replica: generate one token, then hold the blocks under this number until cancelled."""
     source: KvSource | None = None
     """On a decode replica: where the KV of all tokens but the last is held."""
+    adapter: str | None = None
+    """The name of the LoRA adapter to apply."""
+    second_segment: int | None = None
+    """For an encoder that is given a pair of texts: where the second begins."""
 
     @property
     def prompt_length(self) -> int:
@@ -120,6 +124,17 @@ class Logprobs:
     """Pairs of token id and log-probability, likeliest first."""
 
 
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """An encoder's whole answer: an embedding, or a classifier's logits. The request then ends with `stop`."""
+
+    request_id: int
+    values: NDArray[np.float32]
+
+
+Detail = CacheHit | Logprobs | Pooled
+
+
 @dataclass(frozen=True)
 class Ending:
     """The last word on a request. Every submitted request gets exactly one."""
@@ -136,7 +151,7 @@ class Output:
     request_ids: NDArray[np.int64]
     token_ids: Ints
     endings: tuple[Ending, ...]
-    details: tuple[CacheHit | Logprobs, ...] = ()
+    details: tuple[Detail, ...] = ()
     """A prompt's logprobs come again if it is preempted before its first token."""
 
     @classmethod

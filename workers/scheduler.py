@@ -12,7 +12,7 @@ from shardline.workers.buckets import Buckets
 from shardline.workers.constraints import Grammar, Masks, mask_without, narrow
 from shardline.workers.handoff import Pull
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, PROMPT_SCORING_ROWS, StepPlan, StepResult, runs
-from shardline.workers.requests import CacheHit, Ending, FinishReason, Ints, Load, Logprobs, Output, Request
+from shardline.workers.requests import CacheHit, Detail, Ending, FinishReason, Ints, Load, Output, Request
 from shardline.workers.scoring import plan_scoring, report_scores
 from shardline.workers.slots import Sequence, Slots
 
@@ -80,7 +80,7 @@ class Scheduler:
         rows, positions = plan.slots[plan.sampled], plan.ends[plan.sampled]
         broken = rows[slots.is_running[rows] & (result.token_ids == NON_FINITE)].tolist()
         endings = [self._end(slot, "error", "The model's logits are not finite for this request.") for slot in broken]
-        details: list[CacheHit | Logprobs] = [*self._cache_hits]
+        details: list[Detail] = [*self._cache_hits]
         self._cache_hits.clear()
         if plan.scoring and result.scores:
             details += report_scores(slots, plan.scoring, result.scores)

@@ -14,6 +14,22 @@ FEW_TOKENS = 32
 
 
 @dataclass(frozen=True)
+class AdapterSettings:
+    name: str
+    checkpoint: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class SpeculationSettings:
+    max_tokens: int = 5
+    """The most that are guessed for one request in one step."""
+    draft: str | None = None
+    """The checkpoint of a model that guesses. Without one, guesses are looked up in the request's own tokens."""
+    draft_revision: str | None = None
+
+
+@dataclass(frozen=True)
 class ReplicaSettings:
     """The same on every rank of a replica. A field left at None is chosen at start."""
 
@@ -42,6 +58,8 @@ class ReplicaSettings:
     """Requests that hold KV blocks at one time."""
     max_step_tokens: int | None = None
     """The token budget of one step."""
+    adapters: tuple[AdapterSettings, ...] = ()
+    speculation: SpeculationSettings | None = None
 
     @property
     def step_tokens(self) -> int:

@@ -10,6 +10,7 @@ from fastapi import FastAPI
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shardline.cluster.adapted import with_adapters
 from shardline.cluster.api.app import create_app, warm
 from shardline.cluster.api.limits import Limits
 from shardline.cluster.gateway.census import describe_model
@@ -38,8 +39,10 @@ class Gateway:
             spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), topology.waiting_per_gateway)
             for spec in topology.models
         }
+        self._served: dict[str, ServedModel] = {}
         for model in self._models.values():
             warm(model)
+            self._served |= with_adapters(model, model.adapters)
         self._app = create_app(self, api_key, Limits(**dict(topology.limits)))
         if endpoint is None:
             self._app.add_middleware(_without_request_id)
@@ -78,10 +81,10 @@ class Gateway:
                 task.result()
 
     def models(self) -> Mapping[str, ServedModel]:
-        return self._models
+        return self._served
 
     def is_healthy(self, name: str) -> bool:
-        return self._models[name].is_healthy
+        return any(model.is_healthy for model in self._models.values() if name in (model.name, *model.adapters))
 
     async def describe(self) -> dict[str, Any]:
         return {"models": await asyncio.gather(*map(describe_model, self._models.values()))}

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardline.cluster.generation import REQUEST_ID, Prompt, Update
 from shardline.cluster.metrics.tally import Tally
-from shardline.workers.requests import CacheHit, Ending, FinishReason, Ints, KvSource, Logprobs, Request
+from shardline.workers.requests import CacheHit, Detail, Ending, FinishReason, Ints, KvSource, Logprobs, Pooled, Request
 
 logger = logging.getLogger("ray.serve")
 
@@ -31,6 +31,7 @@ class Flight:
         self._unsent_logprobs: list[Logprobs] = []
         self._last_scored = 0
         self._num_cached_tokens = 0
+        self._pooled: Pooled | None = None
         self._ending: Ending | None = None
         self._news = asyncio.Event()
         self._tally = tally
@@ -52,6 +53,8 @@ class Flight:
             len(self._generated),
             lease,
             source,
+            prompt.adapter,
+            prompt.second_segment,
         )
 
     def completion(self, max_seq_len: int) -> FinishReason | None:
@@ -75,9 +78,11 @@ class Flight:
         self._generated.append(token_id)
         self._news.set()
 
-    def note(self, detail: CacheHit | Logprobs) -> None:
+    def note(self, detail: Detail) -> None:
         if isinstance(detail, CacheHit):
             self._num_cached_tokens = detail.num_tokens
+        elif isinstance(detail, Pooled):
+            self._pooled = detail
         elif detail.position > self._last_scored:  # A prompt that is computed again is scored again.
             self._last_scored = detail.position
             self._unsent_logprobs.append(detail)
@@ -104,7 +109,7 @@ class Flight:
             await self._news.wait()
             self._news.clear()
             logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-            update = Update(self._generated[num_sent:], self._ending, logprobs, self._num_cached_tokens)
+            update = Update(self._generated[num_sent:], self._ending, logprobs, self._num_cached_tokens, self._pooled)
             num_sent = len(self._generated)
             yield update
             if update.ending:

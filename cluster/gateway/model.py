@@ -38,6 +38,7 @@ class RoutedModel:
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, max_waiting: int) -> None:
         self.name = spec.name
         self.checkpoint = checkpoint
+        self.adapters = spec.adapter_names
         self.chat_overrides = spec.chat_overrides
         self.max_seq_len = spec.max_seq_len or checkpoint.config.max_positions
         self.replicas: tuple[ReplicaEntry, ...] = ()
@@ -131,7 +132,9 @@ class RoutedModel:
     def _tokens_and_keys(self, flight: Flight) -> tuple[Ints, PrefixKeys]:
         token_ids = flight.token_ids()
         has_use = self._kv_cache.prefix_cache and len(self.replicas) > 1
-        return token_ids, prefix_keys(token_ids, self._kv_cache.block_size) if has_use else np.empty(0, np.uint32)
+        if not has_use:
+            return token_ids, np.empty(0, np.uint32)
+        return token_ids, prefix_keys(token_ids, self._kv_cache.block_size, flight.prompt.adapter)
 
     def _release(self, flight: Flight) -> None:
         self._held.pop(flight).cancel()

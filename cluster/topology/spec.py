@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from shardline.models.config import DType
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
 from shardline.models.sharding import Layout
-from shardline.workers.settings import Device, ReplicaSettings
+from shardline.workers.settings import AdapterSettings, Device, ReplicaSettings, SpeculationSettings
 
 VERSION = 1
 MIN_GPU_SHARE = 1e-4
@@ -63,6 +63,8 @@ class Pool(Section):
     """Tensor parallelism: the ranks that each layer is split over. They are placed on one node."""
     pp: Count = 1
     """Pipeline parallelism: the stages that the layers are dealt to. They may be on different nodes."""
+    expert_parallel: bool = False
+    """For a mixture of experts: deal whole experts to the tp ranks, rather than a slice of each to all."""
     gpus_per_rank: Annotated[float, Field(ge=MIN_GPU_SHARE, le=1)] = 1.0
     """A rank's share of a GPU. Below 1, ranks share a card."""
     node_labels: dict[Label, Label] = {}
@@ -74,7 +76,7 @@ class Pool(Section):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tp, self.pp)
+        return Layout(self.tp, self.pp, self.expert_parallel)
 
 
 class KvCache(Section):
@@ -109,6 +111,28 @@ class Transfer(Section):
     """The least gigabits a second that a path must show at start. By default any will do."""
 
 
+class Adapter(Section):
+    """A LoRA adapter that PEFT saved. The model's replicas serve it under a name of its own."""
+
+    name: Text
+    """What clients send as `model`."""
+    checkpoint: Text
+    """A Hugging Face Hub id, or a folder, relative to this file."""
+    revision: Text | None = None
+    """A branch, tag or commit of a Hub adapter."""
+
+
+class Speculation(Section):
+    """Guess a request's next tokens, and verify them in one step. Answers stay the same."""
+
+    max_tokens: Annotated[int, Field(ge=1, le=15)] = SpeculationSettings.max_tokens
+    """The most tokens that are guessed for one request in one step."""
+    draft: Text | None = None
+    """A smaller model with the same tokenizer, to make the guesses. By default they are looked up in the prompt."""
+    draft_revision: Text | None = None
+    """A branch, tag or commit of a Hub draft."""
+
+
 class ModelSpec(Section):
     """A served model. It has `workers`, or `prefill` and `decode`, or neither, which means one worker."""
 
@@ -136,6 +160,9 @@ class ModelSpec(Section):
     """How the model writes tool calls. auto tells it from the chat template."""
     reasoning_parser: ReasoningParser = "auto"
     """The tags around the model's reasoning. auto tells them from the chat template; none leaves it in the answer."""
+    adapters: tuple[Adapter, ...] = ()
+    speculation: Speculation | None = None
+    """Off by default."""
     kv_cache: KvCache = KvCache()
     workers: Pool | None = None
     """Replicas that do both prefill and decode."""
@@ -167,6 +194,10 @@ class ModelSpec(Section):
         template = None if self.chat_template is None else Path(self.chat_template)
         return ChatOverrides(template, self.tool_parser, self.reasoning_parser)
 
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(adapter.name for adapter in self.adapters)
+
     def pools(self) -> dict[Role, Pool]:
         if self.prefill and self.decode:
             return {"prefill": self.prefill, "decode": self.decode}
@@ -191,6 +222,10 @@ class ModelSpec(Section):
             prefix_cache=self.kv_cache.prefix_cache,
             max_running=pool.max_running,
             max_step_tokens=pool.max_step_tokens,
+            adapters=tuple(AdapterSettings(**dict(adapter)) for adapter in self.adapters),
+            speculation=SpeculationSettings(**dict(self.speculation))
+            if self.speculation and role != "prefill"
+            else None,
         )
 
 

@@ -1,13 +1,34 @@
-"""Llama 2 and 3, and the models that share their architecture, such as SmolLM2."""
+"""Llama 2 and 3, and the models that share their architecture, such as SmolLM2. Most other families start from it."""
 
-from shardline.models.config import ModelConfig, RawConfig
+from shardline.models.config import ModelConfig
 from shardline.models.family import Family, WeightNames
+from shardline.models.raw_config import RawConfig
+from shardline.models.rope import read_rope
+
+NAMES = WeightNames(
+    embedding="model.embed_tokens",
+    final_norm="model.norm",
+    head="lm_head",
+    layer="model.layers.{}",
+    attention_norm="input_layernorm",
+    query="self_attn.q_proj",
+    key="self_attn.k_proj",
+    value="self_attn.v_proj",
+    attention_output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate="mlp.gate_proj",
+    up="mlp.up_proj",
+    down="mlp.down_proj",
+)
+UNUSED = ("*.rotary_emb.inv_freq",)
 
 
-def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
-    raw.require("hidden_act", "silu")
+def read_config(architecture: str, raw: RawConfig, default_theta: float = 10_000.0) -> ModelConfig:
     hidden_size = raw.positive("hidden_size", int)
     num_heads = raw.positive("num_attention_heads", int)
+    rope = read_rope(raw, default_theta)
+    # Turning YaRN on is documented as adding its section, and leaving max_position_embeddings as it was.
+    stretched = int(rope.factor * rope.original_max_positions) if rope.kind == "yarn" else 0
     return ModelConfig(
         architecture=architecture,
         vocab_size=raw.positive("vocab_size", int),
@@ -17,32 +38,16 @@ def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
         num_heads=num_heads,
         num_kv_heads=raw.positive("num_key_value_heads", int, num_heads),
         head_size=raw.positive("head_dim", int, hidden_size // num_heads),
-        max_positions=raw.positive("max_position_embeddings", int, 2048),
+        max_positions=max(raw.positive("max_position_embeddings", int, 2048), stretched),
         norm_eps=raw.positive("rms_norm_eps", float, 1e-6),
-        rope=raw.rope(default_theta=10_000.0),
+        rope=rope,
         tied_embeddings=raw.get("tie_word_embeddings", bool, False),
-        attention_bias=raw.get("attention_bias", bool, False),
-        mlp_bias=raw.get("mlp_bias", bool, False),
         stored_dtype=raw.stored_dtype(),
+        qkv_bias=raw.get("attention_bias", bool, False),
+        output_bias=raw.get("attention_bias", bool, False),
+        mlp_bias=raw.get("mlp_bias", bool, False),
+        activation=raw.activation("hidden_act", "silu"),
     )
 
 
-FAMILY = Family(
-    read_config,
-    WeightNames(
-        embedding="model.embed_tokens",
-        final_norm="model.norm",
-        head="lm_head",
-        layer="model.layers.{}",
-        attention_norm="input_layernorm",
-        query="self_attn.q_proj",
-        key="self_attn.k_proj",
-        value="self_attn.v_proj",
-        attention_output="self_attn.o_proj",
-        mlp_norm="post_attention_layernorm",
-        gate="mlp.gate_proj",
-        up="mlp.up_proj",
-        down="mlp.down_proj",
-    ),
-    derived_suffixes=("rotary_emb.inv_freq",),
-)
+FAMILY = Family(read_config, NAMES, unused=UNUSED)

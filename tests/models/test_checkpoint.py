@@ -51,11 +51,11 @@ def test_end_ids_come_from_both_configs_and_may_be_zero(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported. Supported: LlamaForCausalLM"),
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported. Supported: .*LlamaFor"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, r"\(awq\) are not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
+        ({"hidden_act": "relu2"}, "hidden_act 'relu2' is not supported"),
         ({"hidden_size": None}, "has no 'hidden_size'"),
         ({"num_hidden_layers": "four"}, "'num_hidden_layers' should be of type int"),
         ({"num_key_value_heads": 3}, "not a multiple of its 3 key-value heads"),

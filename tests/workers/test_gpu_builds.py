@@ -72,7 +72,7 @@ def test_every_plan_of_the_default_model_builds(smol):
 
 def test_plans_build_for_every_rank_and_hold_no_weights():
     shards = [Shard.of(LLAMA_8B, rank) for layout in (Layout(), Layout(3, 2)) for rank in layout.ranks()]
-    decoders = [Decoder(shard) for shard in (*shards, shard_of(attention_bias=True, mlp_bias=True))]
+    decoders = [Decoder(shard) for shard in (*shards, shard_of(qkv_bias=True, output_bias=True, mlp_bias=True))]
     pieces = {piece for each in decoders for piece in trace_forward(each).pieces + trace_head(each).pieces}
     assert max(build_all([(piece, 128, "float16") for piece in pieces])) < 1 << 20
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from shardline.models.config import Rope
+from shardline.models.ops import Attention
 from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
 from shardline.workers.group import Floats
@@ -17,43 +19,53 @@ class PagedAttention:
         block_size, self._head_size = cache.shape[3], shard.config.head_size
         self._cache = cache.reshape(*cache.shape[:2], -1, *cache.shape[4:])
         self._num_heads, self._num_kv_heads = len(shard.heads), len(shard.kv_heads)
-        positions = runs(plan.starts, plan.lengths)
+        self.positions = runs(plan.starts, plan.lengths)
 
         def cells(slots: Ints | int, at: Ints) -> Ints:
             found: Ints = block_table[slots, at // block_size] * block_size + at % block_size
             return found
 
-        self._written = cells(np.repeat(plan.slots, plan.lengths), positions)
+        self._written = cells(np.repeat(plan.slots, plan.lengths), self.positions)
         self._entries = [
             (slice(row, row + length), cells(slot, np.arange(end, dtype=np.int32)))
             for slot, row, length, end in zip(plan.slots, plan.first_rows, plan.lengths, plan.ends, strict=True)
         ]
-        angles = np.outer(positions.astype(np.float32), frequencies(shard.config.rope, self._head_size))
-        self._cos = np.cos(angles)[:, None, None]
-        self._sin = np.stack([-np.sin(angles), np.sin(angles)], axis=1)[:, None]
+        self._turns: dict[Rope, tuple[Floats, Floats]] = {}
 
-    def __call__(self, qkv: Floats, layer: int) -> Floats:
+    def __call__(self, qkv: Floats, how: Attention) -> Floats:
         heads = qkv.reshape(len(qkv), -1, self._head_size)  # Queries, then keys, then values.
         num_rotated = self._num_heads + self._num_kv_heads
-        halves = heads[:, :num_rotated].reshape(len(qkv), num_rotated, 2, -1)
-        rotated = (halves * self._cos + halves[:, :, ::-1] * self._sin).reshape(len(qkv), num_rotated, -1)
-        keys, values = self._cache[layer]
+        rotated = self._rotate(heads[:, :num_rotated], how.rope) if how.rope else heads[:, :num_rotated]
+        keys, values = self._cache[how.cache_layer]
         keys[self._written] = rotated[:, self._num_heads :]
         values[self._written] = heads[:, num_rotated:]
-        queries = rotated[:, : self._num_heads] * self._head_size**-0.5
+        queries = rotated[:, : self._num_heads] * np.float32(how.scale)
         output = np.empty((len(qkv), self._num_heads * self._head_size), np.float32)
         for rows, cells in self._entries:
-            output[rows] = _attend(queries[rows], keys.take(cells, axis=0), values.take(cells, axis=0))
+            seen = cells[-(how.window + rows.stop - rows.start - 1) :] if how.window else cells
+            output[rows] = _attend(queries[rows], keys.take(seen, axis=0), values.take(seen, axis=0), how.window)
         return output
 
+    def _rotate(self, heads: Floats, rope: Rope) -> Floats:
+        if rope not in self._turns:
+            angles = np.outer(self.positions.astype(np.float32), frequencies(rope, self._head_size))
+            sines = np.stack([-np.sin(angles), np.sin(angles)], axis=1)
+            self._turns[rope] = np.cos(angles)[:, None, None], sines[:, None]
+        cos, sin = self._turns[rope]
+        halves = heads.reshape(*heads.shape[:2], 2, -1)
+        return (halves * cos + halves[:, :, ::-1] * sin).reshape(heads.shape)
 
-def _attend(queries: Floats, keys: Floats, values: Floats) -> Floats:
+
+def _attend(queries: Floats, keys: Floats, values: Floats, window: int | None) -> Floats:
     """Queries [n, heads, size] are the last n positions of keys and values [context, KV heads, size]."""
     (n, _, size), (context, num_kv_heads, _) = queries.shape, keys.shape
     grouped = queries.reshape(n, num_kv_heads, -1, size).transpose(1, 2, 0, 3).reshape(num_kv_heads, -1, size)
     scores = grouped @ keys.transpose(1, 2, 0)  # [KV heads, group * n, context]
     if n > 1:
-        scores.reshape(-1, n, context)[:, :, -n:] += np.triu(np.full((n, n), -np.inf, np.float32), 1)
+        by_query = scores.reshape(-1, n, context)
+        by_query[:, :, -n:] += np.triu(np.full((n, n), -np.inf, np.float32), 1)
+        if window and context > window:
+            by_query[:, :, :n] += np.tril(np.full((n, n), -np.inf, np.float32), context - n - window)
     scores -= scores.max(axis=-1, keepdims=True)
     np.exp(scores, out=scores)
     mixed: Floats = scores @ values.transpose(1, 0, 2) / scores.sum(axis=-1, keepdims=True)

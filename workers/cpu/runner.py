@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
-from shardline.models.ops import Weight
+from shardline.models.ops import Key, Weight
 from shardline.models.weights import WeightReader, random_spread
 from shardline.workers.adjustments import MAX_COUNT, Notes, token_notes
 from shardline.workers.all_reduce_check import check_all_reduce
@@ -23,7 +23,7 @@ from shardline.workers.cpu.pool import CpuPool
 from shardline.workers.cpu.sampling import sample, score
 from shardline.workers.group import Floats, Group
 from shardline.workers.plan import IN_FLIGHT, StepPlan, StepResult
-from shardline.workers.requests import Sampling
+from shardline.workers.requests import Ints, Sampling
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.site import Site
 
@@ -74,6 +74,7 @@ class CpuRunner:
             self._weights[weight], rest = rest[: values.size].reshape(values.shape), rest[values.size :]
             self._weights[weight][:] = values
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
+        self._adapters = np.zeros(settings.num_slots, np.int32)
         self._sampling: dict[int, tuple[Sampling, Notes | None]] = {}
 
     def kv_tokens_that_fit(self) -> int:
@@ -93,10 +94,11 @@ class CpuRunner:
     def forward(self, plan: StepPlan) -> None:
         self._apply_changes(plan)
         shard, group = self._shard, self._group
-        fed_back = self._last_sampled[np.repeat(plan.slots, plan.lengths)]
-        token_ids = np.where(plan.token_ids == IN_FLIGHT, fed_back, plan.token_ids)
+        slots = np.repeat(plan.slots, plan.lengths)
+        token_ids = np.where(plan.token_ids == IN_FLIGHT, self._last_sampled[slots], plan.token_ids)
         attention = PagedAttention(shard, self.pool.values, self._block_table, plan)
-        ops = NumpyOps(self._weights, shard.vocabulary, token_ids, attention, group)
+        keys: dict[Key, Ints] = {"position": attention.positions, "adapter": self._adapters[slots]}
+        ops = NumpyOps(self._weights, shard, token_ids, keys, attention, group)
         shape = (len(token_ids), shard.config.hidden_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
         hidden = self._decoder.forward(ops, received)
@@ -135,6 +137,7 @@ class CpuRunner:
         for admission in plan.admissions:
             notes = token_notes(admission, self._shard.config.vocab_size) if admission.sampling.adjusts_logits else None
             self._sampling[admission.slot] = admission.sampling, notes
+            self._adapters[admission.slot] = admission.adapter
 
     def _random(self, weight: Weight) -> Floats:
         mean, deviation = random_spread(weight)

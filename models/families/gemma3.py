@@ -1,0 +1,62 @@
+"""Gemma 3's text model, alone or from a checkpoint that also holds a vision tower.
+
+Most layers see a window, and turn their heads at another speed. Each sublayer has a norm on both sides.
+"""
+
+from dataclasses import replace
+
+from shardline.models.config import ModelConfig, Rope
+from shardline.models.families import llama, qwen3
+from shardline.models.family import Family
+from shardline.models.raw_config import RawConfig
+from shardline.models.rope import parse_rope
+
+NAMES = replace(
+    qwen3.NAMES,
+    attention_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
+# A nested config lists only what differs from these.
+DEFAULTS = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+}
+
+
+def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
+    raw = raw.with_defaults(**DEFAULTS)
+    raw.forbid("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    config, period = llama.read_config(architecture, raw), raw.positive("sliding_window_pattern", int, 6)
+    window = raw.window([layer for layer in range(config.num_layers) if (layer + 1) % period], default_size=4096)
+    full_rope, window_rope = _read_ropes(raw)
+    return replace(
+        config,
+        rope=full_rope,
+        window=replace(window, rope=window_rope) if window else None,
+        activation=raw.activation("hidden_activation", "gelu_pytorch_tanh"),
+        norm_offset=1.0,
+        embedding_scale=config.hidden_size**0.5,
+        attention_scale=raw.positive("query_pre_attn_scalar", float, 256.0) ** -0.5,
+    )
+
+
+def _read_ropes(raw: RawConfig) -> tuple[Rope, Rope]:
+    by_kind = RawConfig(raw.section("rope_parameters"))
+    full = {**by_kind.section("full_attention"), **raw.section("rope_scaling")}
+    return (
+        parse_rope(raw, full, raw.positive("rope_theta", float, 1e6)),
+        parse_rope(raw, by_kind.section("sliding_attention"), raw.positive("rope_local_base_freq", float, 1e4)),
+    )
+
+
+FAMILY = Family(
+    read_config, NAMES, prefixes=("language_model.",), unused=("*vision_tower.*", "*multi_modal_projector.*")
+)

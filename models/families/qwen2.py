@@ -1,0 +1,23 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+
+from dataclasses import replace
+
+from shardline.models.config import ModelConfig, Window
+from shardline.models.families import llama
+from shardline.models.family import Family
+from shardline.models.raw_config import RawConfig
+
+
+def read_window(raw: RawConfig, first_layer: int) -> Window | None:
+    """Qwen's configs give a size even when the window is off."""
+    if not raw.get("use_sliding_window", bool, False):
+        return None
+    return raw.window(range(first_layer, raw.positive("num_hidden_layers", int)), default_size=4096)
+
+
+def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
+    window = read_window(raw, raw.get("max_window_layers", int, 28))
+    return replace(llama.read_config(architecture, raw), qkv_bias=True, output_bias=False, window=window)
+
+
+FAMILY = Family(read_config, llama.NAMES, unused=llama.UNUSED)

@@ -1,0 +1,28 @@
+"""Qwen3-MoE: Qwen3 with many small experts, in all layers or some."""
+
+from dataclasses import replace
+
+from shardline.models.config import Experts, ModelConfig
+from shardline.models.families import llama, qwen2, qwen3
+from shardline.models.family import ExpertNames, Family
+from shardline.models.raw_config import RawConfig
+
+EXPERTS = ExpertNames(
+    router="mlp.gate", gate="mlp.experts.{}.gate_proj", up="mlp.experts.{}.up_proj", down="mlp.experts.{}.down_proj"
+)
+
+
+def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
+    config = llama.read_config(architecture, raw)
+    step, dense = raw.positive("decoder_sparse_step", int, 1), raw.listed("mlp_only_layers", int)
+    experts = Experts(
+        count=raw.positive("num_experts", int, raw.positive("num_local_experts", int, 128)),
+        per_token=raw.positive("num_experts_per_tok", int, 8),
+        intermediate_size=raw.positive("moe_intermediate_size", int),
+        layers=tuple(layer for layer in range(step - 1, config.num_layers, step) if layer not in dense),
+        renormalises=raw.get("norm_topk_prob", bool, False),
+    )
+    return replace(config, window=qwen2.read_window(raw, first_layer=0), experts=experts)
+
+
+FAMILY = Family(read_config, replace(qwen3.NAMES, experts=EXPERTS))

@@ -1,0 +1,22 @@
+"""What decoders and encoders have in common: one rank's share of a model, as a list of weights."""
+
+from typing import Protocol
+
+from shardline.models.decoder import Decoder
+from shardline.models.ops import Weight
+from shardline.models.sharding import Shard
+
+
+class Network(Protocol):
+    @property
+    def shard(self) -> Shard: ...
+
+    @property
+    def num_parameters(self) -> int: ...
+
+    def weights(self) -> list[Weight]:
+        """Everything this rank holds, each once."""
+
+
+def network_of(shard: Shard) -> Network:
+    return Decoder(shard)

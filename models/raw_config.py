@@ -1,0 +1,100 @@
+"""Typed access to config.json, with errors that name the key."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from shardline.models.config import Activation, DType, Window
+from shardline.models.errors import InputError
+
+Value = TypeVar("Value", int, float, bool, str)
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+class RawConfig:
+    """A key under `text_config` wins over the same key at the top. Null counts as absent, except in `is_null`."""
+
+    def __init__(self, document: Mapping[str, Any]) -> None:
+        nested = document.get("text_config")
+        levels = [document, nested] if isinstance(nested, Mapping) else [document]
+        self._values = {key: value for level in levels for key, value in level.items() if value is not None}
+        self._nulls = {key for level in levels for key in level} - self._values.keys()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def is_null(self, key: str) -> bool:
+        return key in self._nulls
+
+    def with_defaults(self, **defaults: object) -> "RawConfig":
+        """For a family whose checkpoints may leave out keys that others must have."""
+        return RawConfig(dict.fromkeys(self._nulls) | defaults | self._values)
+
+    def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
+        value = self._values.get(key, default)
+        if value is None:
+            raise InputError(f"config.json has no '{key}'.")
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise InputError(f"config.json: '{key}' should be of type {kind.__name__}, and is {value!r}.")
+        return kind(value)
+
+    def positive(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
+        value = self.get(key, kind, default)
+        if not float(value) > 0:
+            raise InputError(f"config.json: '{key}' must be above 0, and is {value}.")
+        return value
+
+    def listed(self, key: str, kind: type[Value]) -> list[Value]:
+        values = self._values.get(key, [])
+        if not isinstance(values, list) or any(type(value) is not kind for value in values):
+            raise InputError(f"config.json: '{key}' should be a list of {kind.__name__}, and is {values!r}.")
+        return values
+
+    def section(self, key: str) -> Mapping[str, Any]:
+        value = self._values.get(key, {})
+        if not isinstance(value, Mapping):
+            raise InputError(f"config.json: '{key}' should be an object, and is {value!r}.")
+        return value
+
+    def require(self, key: str, *supported: str) -> None:
+        """Refuse a value that changes the computation in a way the family does not implement."""
+        if (value := self.get(key, str, supported[0])) not in supported:
+            raise InputError(f"config.json: {key} '{value}' is not supported. Supported: {', '.join(supported)}.")
+
+    def forbid(self, *keys: str) -> None:
+        """Refuse options that the family does not implement, if they are switched on."""
+        for key in keys:
+            if value := self._values.get(key):
+                raise InputError(f"config.json: {key} {value!r} is not supported. Supported: null or false.")
+
+    def stored_dtype(self) -> DType:
+        match self.get("dtype", str, self.get("torch_dtype", str, "float32")):
+            case "bfloat16" | "float16" | "float32" as known:
+                return known
+            case other:
+                raise InputError(
+                    f"config.json: dtype '{other}' is not supported. Supported: bfloat16, float16, float32."
+                )
+
+    def activation(self, key: str, default: str) -> Activation:
+        self.require(key, *ACTIVATIONS)
+        return ACTIVATIONS[self.get(key, str, default)]
+
+    def window(self, usual_layers: range | list[int], default_size: int | None = None) -> Window | None:
+        """`layer_types` says which layers slide. Configs without it mean `usual_layers`."""
+        if self.is_null("sliding_window") or ("sliding_window" not in self and default_size is None):
+            return None
+        layers = tuple(usual_layers)
+        if kinds := self.listed("layer_types", str):
+            if len(kinds) != self.positive("num_hidden_layers", int) or not set(kinds) <= set(LAYER_TYPES):
+                raise InputError(f"config.json: layer_types must give each layer one of {', '.join(LAYER_TYPES)}.")
+            layers = tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+        return Window(self.positive("sliding_window", int, default_size), layers) if layers else None
