@@ -20,20 +20,23 @@ METADATA_FILES = [
     "additional_chat_templates/tool_use.jinja",
     INDEX_FILE,
 ]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     """The checkpoint with its config and tokenizer, but not necessarily its weights."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        if revision is not None:
-            raise InputError(f"{source} is a folder, so it has no revision '{revision}'. Leave revision out.")
-        return Checkpoint(folder.absolute())
-    if folder.exists():
-        raise InputError(f"{source} is a file. Give the checkpoint's folder, which holds config.json.")
-    if source.startswith((".", "/", "~")):
-        raise InputError(f"There is no folder {source}.")
-    return Checkpoint(_download(source, revision, METADATA_FILES))
+    return Checkpoint(_resolve(source, revision, METADATA_FILES))
+
+
+def open_adapter(source: str, revision: str | None = None) -> Path:
+    """The folder of a PEFT adapter, which has both ADAPTER_FILES."""
+    folder = _resolve(source, revision, ADAPTER_FILES)
+    if missing := [name for name in ADAPTER_FILES if not (folder / name).is_file()]:
+        raise InputError(
+            f"{source} has no {' and no '.join(missing)}. Give a LoRA adapter that PEFT saved as safetensors; "
+            "pickles are never read."
+        )
+    return folder
 
 
 def hub_commit(source: str, revision: str | None) -> str | None:
@@ -58,6 +61,20 @@ def fetch_weights(
 
 def missing_files(checkpoint: Checkpoint, tensor_names: set[str]) -> list[str]:
     return [name for name in weight_files(checkpoint, tensor_names) if not (checkpoint.folder / name).exists()]
+
+
+def _resolve(source: str, revision: str | None, names: list[str]) -> Path:
+    """The folder itself, or a snapshot from the Hub with those of `names` that it has. The first is its config."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"{source} is a folder, so it has no revision '{revision}'. Leave revision out.")
+        return folder.absolute()
+    if folder.exists():
+        raise InputError(f"{source} is a file. Give the folder that holds {names[0]}.")
+    if source.startswith((".", "/", "~")):
+        raise InputError(f"There is no folder {source}.")
+    return _download(source, revision, names)
 
 
 def _download(repo_id: str, revision: str | None, names: list[str]) -> Path:

@@ -155,3 +155,14 @@ def test_a_wrong_path_is_not_taken_for_a_hub_id(folder):
         hub.open_checkpoint(str(folder / "absent"))
     with pytest.raises(InputError, match="is a file"):
         hub.open_checkpoint(str(folder / "config.json"))
+
+
+def test_an_adapter_is_fetched_without_its_other_files(tmp_path, monkeypatch):
+    download = mock.Mock(return_value=tmp_path)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    (tmp_path / "adapter_config.json").touch()
+    with pytest.raises(InputError, match=r"team/tuned has no adapter_model\.safetensors.*pickles"):
+        hub.open_adapter("team/tuned")
+    (tmp_path / "adapter_model.safetensors").touch()
+    assert hub.open_adapter("team/tuned", "v2") == hub.open_adapter(str(tmp_path)) == tmp_path
+    download.assert_called_with("team/tuned", revision="v2", allow_patterns=hub.ADAPTER_FILES)
