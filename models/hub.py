@@ -71,7 +71,7 @@ def _resolve(source: str, revision: str | None, names: list[str]) -> Path:
             raise InputError(f"{source} is a folder, so it has no revision '{revision}'. Leave revision out.")
         return folder.absolute()
     if folder.exists():
-        raise InputError(f"{source} is a file. Give the folder that holds {names[0]}.")
+        raise InputError(f"{source} is a file. Give the checkpoint's folder, which holds {names[0]}.")
     if source.startswith((".", "/", "~")):
         raise InputError(f"There is no folder {source}.")
     return _download(source, revision, names)
