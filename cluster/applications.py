@@ -27,11 +27,11 @@ logger = logging.getLogger("ray.serve")
 def gateway(args: dict[str, Any]) -> serve.Application:
     """Takes the keys of a topology file, and `api_key_env`: the variable that holds the key on the gateways' nodes."""
     topology = _read(Topology, {key: value for key, value in args.items() if key != "api_key_env"})
-    names = [spec.name for spec in topology.models]
+    names = [name for spec in topology.models for name in (spec.name, *spec.adapter_names)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"Two models are named '{repeated[0]}'. Rename one.")
     for spec in topology.models:
         _check_paths(spec)
-        if names.count(spec.name) > 1:
-            raise InputError(f"Two models are named '{spec.name}'. Rename one.")
     topology = topology.model_copy(update={"models": tuple(map(_pin, topology.models))})
     gateways = deployment(serve.ingress()(DeclaredGateway), "Gateway", {}, topology.gateways, topology.limits.drain_s)
     return gateways.bind(topology, args.get("api_key_env"))
@@ -61,6 +61,7 @@ def _pin(spec: ModelSpec) -> ModelSpec:
 
 
 def _check_paths(spec: ModelSpec) -> None:
-    template = spec.chat_template
-    if spec.checkpoint.startswith((".", "~")) or (template and not Path(template).is_absolute()):
+    template, draft = spec.chat_template, spec.speculation.draft if spec.speculation else None
+    sources = [spec.checkpoint, draft or "", *(adapter.checkpoint for adapter in spec.adapters)]
+    if any(source.startswith((".", "~")) for source in sources) or (template and not Path(template).is_absolute()):
         raise InputError(f"{spec.name}: a Serve config has no folder for paths to be relative to. Write them in full.")

@@ -70,6 +70,15 @@ class Mailbox:
         self._boxes[box_id] = _Box(self._clock())
         return box_id
 
+    def close(self, box_id: int) -> None:
+        """Its gateway has read all that it wanted, and will send nothing more."""
+        self._boxes.pop(box_id, None)
+
+    @property
+    def num_open(self) -> int:
+        """A draining replica can go once this is 0."""
+        return len(self._boxes)
+
     def expect(self, box_id: int, request_ids: Iterable[int], prefixes: PrefixKeys) -> None:
         """Note requests that are about to be submitted, and pass their prefixes on to the other boxes."""
         sender = self._box(box_id)

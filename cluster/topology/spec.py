@@ -75,6 +75,14 @@ class Pool(Section):
     """Tokens that a replica computes in one step. By default it depends on the device."""
 
     @property
+    def min_replicas(self) -> int:
+        return self.replicas
+
+    @property
+    def max_replicas(self) -> int:
+        return self.replicas
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.tp, self.pp, self.expert_parallel)
 

@@ -17,6 +17,8 @@ CHAT = {"name": "chat", "checkpoint": "a/b", "device": "cpu"}
         ({"workers": {"node_labels": {"zone": "in(a,b)"}}}, "is not a label"),
         ({"workers": {"node_labels": "zone"}}, "Use a mapping"),
         ({"checkpoint": "./folder"}, "Write them in full"),
+        ({"adapters": [{"name": "tuned", "checkpoint": "./folder"}]}, "Write them in full"),
+        ({"speculation": {"draft": "~/folder"}}, "Write them in full"),
         ({"chat_template": "chat.jinja"}, "Write them in full"),
     ],
 )
@@ -33,6 +35,14 @@ def test_a_hub_model_is_pinned_and_one_that_cannot_be_opened_still_builds(smol):
     specs = [applications.model(keys)._bound_deployment.init_args[0] for keys in models]
     assert [spec.revision for spec in specs] == [smol.folder.name, None]
     assert list(topology.models) == specs
+
+
+def test_adapters_and_drafts_on_the_hub_are_pinned(smol, tmp_path):
+    adapters = [{"name": "hub", "checkpoint": SMOL}, {"name": "folder", "checkpoint": str(tmp_path)}]
+    keys = CHAT | {"checkpoint": str(tmp_path), "adapters": adapters, "speculation": {"draft": SMOL}}
+    spec = applications.model(keys)._bound_deployment.init_args[0]
+    assert [adapter.revision for adapter in spec.adapters] == [smol.folder.name, None]
+    assert (spec.revision, spec.speculation.draft_revision) == (None, smol.folder.name)
 
 
 def test_a_repeated_name_is_refused():
