@@ -1,8 +1,9 @@
-"""Times a warm start of `shardline serve`, from launch to the first answer, and measures its CPU use when idle.
+"""Times `import` and `shardline --help`, then a warm `shardline serve` up to its first answer, and its idle CPU use.
 
-    python benchmarks/startup.py [TARGET] [--runs 3] [--device cpu]
+    python benchmarks/startup.py [TARGET] [--runs 3] [--device cpu] [--no-serve]
 
-The first run fills the caches and is left out. The targets are 25 s and a quarter of a core, on two CPU cores.
+The first run fills the caches and is left out. On two CPU cores, the targets are 0.3 s for `import` and for `--help`,
+interpreter included, and 25 s and a quarter of a core for the server.
 """
 
 import argparse
@@ -18,6 +19,18 @@ import psutil
 
 SETTLE_SECONDS = 5
 IDLE_SECONDS = 20
+QUICK_RUNS = 11
+QUICK_COMMANDS = {
+    "python alone": ["-c", "pass"],
+    "import": ["-c", "import shardline.cluster, shardline.models.registry, shardline.workers"],
+    "--help": ["-m", "shardline.cluster.cli", "--help"],
+}
+
+
+def seconds_to_run(arguments: list[str]) -> float:
+    launched = time.monotonic()
+    subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
+    return time.monotonic() - launched
 
 
 def answers(port: int) -> bool:
@@ -68,8 +81,14 @@ def main() -> None:
     parser.add_argument("target", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--no-serve", action="store_true", help="time only import and --help")
     options = parser.parse_args()
 
+    for name, arguments in QUICK_COMMANDS.items():
+        _, *seconds = (seconds_to_run(arguments) for _ in range(1 + QUICK_RUNS))
+        print(f"{name:12} {statistics.median(seconds):.3f} s, the median of {QUICK_RUNS}", flush=True)
+    if options.no_serve:
+        return
     row = "{:8} first answer {:5.1f} s   idle {:.2f} cores   stop {:.1f} s"
     print(row.format("warm-up", *measure(options.target, options.device)), flush=True)
     runs = []

@@ -18,8 +18,14 @@ METADATA_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "hf_quant_config.json",
     INDEX_FILE,
 ]
+"""Shell patterns."""
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 

@@ -1,9 +1,19 @@
-"""Finds the family of an architecture, importing only the one that is asked for."""
+"""Finds the family of an architecture, importing only the one that is asked for.
 
-from importlib import import_module
+A plug-in is an entry point that is named after its architecture, in a group that is named after the version of the
+plug-in API. So all that can be held against one is known before it is imported, and concerns only its architecture.
+"""
 
-from shardline.models.errors import InputError
+import re
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from shardline.models.errors import InputError, ShardlineError
 from shardline.models.family import Family
+
+API_VERSION = 1
+"""Raise this when models/plugin.py gains something that a plug-in could rely on. Earlier versions keep working."""
+GROUP = "shardline.families"
 
 MODULES = {
     "Gemma3ForCausalLM": "gemma3",
@@ -19,8 +29,60 @@ MODULES = {
 }
 
 
+@cache
 def find_family(architecture: str) -> Family:
+    if plugin := find_plugin(architecture):
+        return _load(plugin, f"the plug-in {package_of(plugin)}")
     if architecture not in MODULES:
-        raise InputError(f"The architecture {architecture} is not supported. Supported: {', '.join(MODULES)}.")
-    family: Family = import_module(f"shardline.models.families.{MODULES[architecture]}").FAMILY
+        supported = ", ".join(sorted({*MODULES, *(each.name for each in _plugins())}))
+        raise InputError(
+            f"The architecture {architecture} is not supported. Supported: {supported}. "
+            "A plug-in can add another, and must be installed on every node."
+        )
+    built_in = EntryPoint(architecture, f"shardline.models.families.{MODULES[architecture]}:FAMILY", GROUP)
+    return _load(built_in, "Shardline")
+
+
+def find_plugin(architecture: str) -> EntryPoint | None:
+    """A package may offer an architecture for several versions of the API. The newest that is known here is taken."""
+    claims = sorted((each for each in _plugins() if each.name == architecture), key=_declared_version)
+    if not claims:
+        return None
+    if len(packages := sorted(set(map(package_of, claims)))) > 1:
+        raise ShardlineError(f"The plug-ins {' and '.join(packages)} each claim {architecture}. Keep only one.")
+    if usable := [each for each in claims if _declared_version(each) <= API_VERSION]:
+        return usable[-1]
+    raise ShardlineError(
+        f"The plug-in {packages[0]} offers {architecture} for version {_declared_version(claims[0])} of the plug-in "
+        f"API, and this release has version {API_VERSION}. Upgrade Shardline, or uninstall the plug-in."
+    )
+
+
+def package_of(plugin: EntryPoint) -> str:
+    return f"{plugin.dist.name} {plugin.dist.version}" if plugin.dist else plugin.module
+
+
+@cache
+def _plugins() -> list[EntryPoint]:
+    installed = entry_points()
+    return [each for group in installed.groups if group.startswith(GROUP) for each in installed.select(group=group)]
+
+
+def _declared_version(plugin: EntryPoint) -> int:
+    if declared := re.fullmatch(r"\.v([1-9]\d*)", plugin.group.removeprefix(GROUP)):
+        return int(declared[1])
+    raise ShardlineError(
+        f"The plug-in {package_of(plugin)} declares no version of the plug-in API for {plugin.name}. "
+        f"Its entry point belongs in the group {GROUP}.v{API_VERSION}, not {plugin.group}."
+    )
+
+
+def _load(entry: EntryPoint, owner: str) -> Family:
+    subject = f"The family of {entry.name}, {entry.value} from {owner},"
+    try:
+        family = entry.load()
+    except Exception as error:
+        raise ShardlineError(f"{subject} failed to import: {type(error).__name__}: {error}") from error
+    if not isinstance(family, Family):
+        raise ShardlineError(f"{subject} is a {type(family).__name__}. The entry point must name a Family.")
     return family

@@ -85,3 +85,10 @@ def test_help_loads_no_ray_tensorrt_or_family():
     assert "serve" in output
     assert "shardline.cluster.cli" in modules
     assert within(modules, ("ray", "shardline.models.families", *CUDA, *TENSORRT)) == []
+
+
+def test_reading_a_config_loads_only_its_own_family():
+    code = "from shardline.models.hub import open_checkpoint; open_checkpoint({!r}).config"
+    _, modules = modules_loaded_by(code.format(str(ROOT / "benchmarks/llama-3.1-8b")))
+    families = "shardline.models.families"
+    assert within(modules, ("ray", families, *CUDA, *TENSORRT)) == [families, f"{families}.llama"]
