@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from shardline.models.decoder import Decoder
+from shardline.models.encoder import Encoder
 from shardline.models.ops import Weight
 from shardline.models.sharding import Shard
 
@@ -19,4 +20,4 @@ class Network(Protocol):
 
 
 def network_of(shard: Shard) -> Network:
-    return Decoder(shard)
+    return Decoder(shard) if shard.config.task == "generate" else Encoder(shard)

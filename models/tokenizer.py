@@ -9,6 +9,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError
+from shardline.models.framing import Frame
 
 SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -62,6 +63,20 @@ class Tokenizer:
         if token_ids[:2] == [self._bos_id] * 2 and encoding.special_tokens_mask[0]:
             del token_ids[0]  # The text began with BOS already.
         return token_ids
+
+    def frame(self, num_texts: int) -> Frame:
+        """What the tokenizer puts around one text, or around a pair."""
+        sample = self._backend.encode("a", "a" if num_texts == 2 else None)
+        gaps: list[list[int]] = [[] for _ in range(num_texts + 1)]
+        num_begun, second_segment = 0, None
+        for token_id, text, segment in zip(sample.ids, sample.sequence_ids, sample.type_ids, strict=True):
+            if segment and second_segment is None:
+                second_segment = sum(map(len, gaps))
+            if text is None:
+                gaps[num_begun].append(token_id)
+            else:
+                num_begun = text + 1
+        return Frame(tuple(map(tuple, gaps)), second_segment)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """With special tokens written out."""
