@@ -87,6 +87,7 @@ def _status_routes(fleet: Fleet) -> APIRouter:
             "created": started,
             "owned_by": "shardline",
             "max_model_len": model.max_seq_len,
+            "task": model.checkpoint.config.task,
         }
 
     @router.get("/v1/models")

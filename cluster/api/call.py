@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import orjson
 from starlette.requests import Request
@@ -19,7 +19,13 @@ from shardline.cluster.generation import ServedModel
 Body = TypeVar("Body", bound=ModelRequest, covariant=True)
 Reply = TypeVar("Reply", bound=Response, covariant=True)
 Result = TypeVar("Result")
+Task = Literal["generate", "embed", "classify"]
 
+USES: dict[Task, str] = {
+    "generate": "a model that generates text: use /v1/chat/completions or /v1/completions",
+    "embed": "an embedding model: use /v1/embeddings",
+    "classify": "a reranker: use /v1/rerank",
+}
 # Up to this size the work is about as cheap as the trip to a thread and back.
 INLINE_BYTES = 2048
 # Tokenizing takes some hundred times a text's size in memory, so bodies above this size take turns.
@@ -43,17 +49,26 @@ class Route(Generic[Body, Reply]):
     schema: type[Body]
     handle: Callable[[Call[Body]], Reply]
     """May be run on a thread, so it starts nothing: that is left to its response."""
+    task: Task | None = "generate"
+    """What a model must be made for. None takes any."""
 
     async def serve(
         self, models: Callable[[], Mapping[str, ServedModel]], limits: Limits, request: Request
     ) -> Response:
         raw = await _read_body(request, limits.body_bytes)
         body = await _run(len(raw), lambda: self.schema.read(_parse_json(raw, limits.json_depth)))
-        model = find_model(models(), body.model)
+        model = self.find_model(models(), body.model)
         call = Call(body, model, await fetch_text_model(model.checkpoint, model.chat_overrides), limits)
         if body.may_need_grammar and len(raw) <= HUGE_BYTES:
             return await asyncio.get_running_loop().run_in_executor(_grammars, self.handle, call)
         return await _run(len(raw), lambda: self.handle(call))
+
+    def find_model(self, models: Mapping[str, ServedModel], name: str) -> ServedModel:
+        model = find_model(models, name)
+        if self.task not in (None, task := model.checkpoint.config.task):
+            message = f"The model '{name}' does not serve {self.path}. It is {USES[task]}."
+            raise ApiError(400, message, param="model", code="unsupported_model")
+        return model
 
 
 def find_model(models: Mapping[str, ServedModel], name: str) -> ServedModel:
