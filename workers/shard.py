@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,9 @@ class ShardStatus:
     """Set once the rank is running."""
     fault: Fault | None
     stalled_seconds: float
+    load: Load = field(default_factory=Load)
+    num_gateways: int = 0
+    """Those with a box open. Like the load, it is known to rank 0 alone."""
 
 
 class Shard:
@@ -101,14 +104,20 @@ class Shard:
             return ShardStatus(self._progress, None, self._fault, 0.0)
         if rank.failure and not self._fault:
             self._fault = Fault(rank.failure, False, time.time())
-        stalled_seconds = rank.stalled_seconds() if self._mapping.rank == 0 else 0.0
-        return ShardStatus(self._progress, rank.report, self._fault, stalled_seconds)
+        if self._mapping.rank != 0:
+            return ShardStatus(self._progress, rank.report, self._fault, 0.0)
+        return ShardStatus(
+            self._progress, rank.report, self._fault, rank.stalled_seconds(), rank.load(), self._mailbox.num_open
+        )
 
     # For gateways, on rank 0.
 
     async def open_box(self) -> int:
         self._working_rank()
         return self._mailbox.open()
+
+    async def close_box(self, box_id: int) -> None:
+        self._mailbox.close(box_id)
 
     async def send(self, box_id: int, requests: list[Request], prefixes: PrefixKeys, cancelled: list[int]) -> None:
         rank = self._working_rank()

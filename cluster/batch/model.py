@@ -37,7 +37,7 @@ class Model:
         )
         self._names, self._shows_progress = [model.name for model in topology.models], progress
         pools = [pool for model in topology.models for pool in model.pools().values()]
-        is_one_rank = sum(pool.replicas * pool.layout.size for pool in pools) == 1
+        is_one_rank = sum(pool.max_replicas * pool.layout.size for pool in pools) == 1
         self._host: LocalHost | RemoteHost | None = (
             LocalHost(topology.models[0], self._say) if is_one_rank else RemoteHost(topology, self._say)
         )

@@ -105,7 +105,7 @@ def _settings(target: str, device: str | None, max_seq_len: int | None) -> "Repl
     from shardline.workers.devices import choose_device
 
     models = resolve_target(target, device=device, max_seq_len=max_seq_len).models
-    ranks = sum(pool.replicas * pool.layout.size for model in models for pool in model.pools().values())
+    ranks = sum(pool.max_replicas * pool.layout.size for model in models for pool in model.pools().values())
     if ranks > 1:
         raise InputError(f"{target} has {ranks} ranks, and only one runs in process. Serve it, and measure its --url.")
     return models[0].replica_settings("worker", choose_device(models[0].device))
