@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from shardline.models.checkpoint import Checkpoint
+from shardline.models.ops import Attention
 from shardline.models.sharding import Layout, Shard
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
 from shardline.workers.cuda.driver import Gpu, Kernel, Stream
 from shardline.workers.cuda.step import GpuStep
-from shardline.workers.cuda.step_kernels import StepKernels
+from shardline.workers.cuda.step_kernels import KERNEL_FILES, StepKernels
 from shardline.workers.plan import Admission, StepPlan, runs
 from shardline.workers.requests import Sampling
 from shardline.workers.settings import ReplicaSettings
@@ -31,7 +32,7 @@ class Bench:
         self.gpu = Gpu(0)
         self.stream = Stream(self.gpu)
         shard = Shard.of(CONFIG, Layout().ranks()[0])
-        cubins = compile_kernels(shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
+        cubins = compile_kernels(KERNEL_FILES, shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
         settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS)
         self.kernels = StepKernels(self.stream, cubins, shard, settings)
         self._fill = Kernel(self.gpu, cubins["rows"], "fill_random", 256)
@@ -44,8 +45,10 @@ class Bench:
     def attention(self, requests: int, start: int, length: int) -> float:
         """Seconds for one layer, with RoPE and the cache write."""
         self._begin(requests, start, length, Sampling())
-        bucket = requests * length
-        return self._time(lambda layer: self.kernels.attention(bucket, self._output, self._qkv, self._caches[layer]))
+        bucket, how = requests * length, Attention(0, CONFIG.rope, None, CONFIG.head_size**-0.5)
+        return self._time(
+            lambda layer: self.kernels.attention(bucket, self._output, self._qkv, self._caches[layer], how)
+        )
 
     def sampling(self, rows: int, sampling: Sampling) -> float:
         self._begin(rows, 0, 1, sampling)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shardline.models.decoder import Decoder
+from shardline.models.ops import Attention
 from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.adjustments import token_notes
 from shardline.workers.cpu.attention import PagedAttention
@@ -15,7 +16,7 @@ from shardline.workers.cuda.driver import Kernel
 from shardline.workers.cuda.engines import check_against_numpy
 from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
 from shardline.workers.cuda.step import GpuStep
-from shardline.workers.cuda.step_kernels import StepKernels
+from shardline.workers.cuda.step_kernels import KERNEL_FILES, StepKernels
 from shardline.workers.cuda.trace import trace_forward, trace_head
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, Admission, Scoring
 from shardline.workers.requests import Sampling
@@ -36,7 +37,9 @@ class Bench:
         self.stream, self.gpu, self.shard, self.block_size = stream, stream.gpu, shard, block_size
         self.element = NUMPY_DTYPES[dtype]
         self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
-        self.cubins = compile_kernels(shape_defines(shard, dtype, block_size), self.gpu.capability)
+        self.cubins = compile_kernels(
+            [*KERNEL_FILES, "few_tokens"], shape_defines(shard, dtype, block_size), self.gpu.capability
+        )
         settings = ReplicaSettings("", "cuda", block_size=block_size, max_running=num_slots, max_step_tokens=2048)
         self.kernels = StepKernels(stream, self.cubins, shard, settings)
         self.step = GpuStep(stream, self.kernels)
@@ -64,8 +67,9 @@ class Bench:
         qkv = self.normal(bucket, (len(shard.heads) + 2 * len(shard.kv_heads)) * head_size)
         qkv[len(plan.token_ids) :] = np.nan
         host_cache = np.ascontiguousarray(cache.astype(np.float32).transpose(1, 0, 3, 2, 4)[None])
+        how = Attention(0, shard.config.rope, None, head_size**-0.5)
         expected = PagedAttention(shard, host_cache, dense_table, plan)(
-            qkv[: len(plan.token_ids)].astype(np.float32), 0
+            qkv[: len(plan.token_ids)].astype(np.float32), how
         )
 
         pool = self.gpu.allocate(first_block * cache[0].nbytes + cache.nbytes)
@@ -73,7 +77,7 @@ class Bench:
         self.begin(plan)
         for _ in range(2):  # The second run finds what the first left in the split counters.
             output = self.gpu.upload(np.full((bucket, expected.shape[1]), np.nan, self.element))
-            self.kernels.attention(bucket, output, self.gpu.upload(qkv), pool)
+            self.kernels.attention(bucket, output, self.gpu.upload(qkv), pool, how)
             got = self.gpu.read(output, expected.shape, self.element).astype(np.float32)
             errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
             assert errors.max() < self.tolerance

@@ -16,9 +16,9 @@ from shardline.models.errors import InputError
 from shardline.models.sharding import Layout, Shard
 from shardline.workers.cuda.compiler import KERNELS, shape_defines
 from shardline.workers.cuda.disk_cache import CacheEntry
-from shardline.workers.cuda.engines import ROW_BUCKETS, TOKEN_BUCKETS
 from shardline.workers.cuda.executor import assign_buffers
 from shardline.workers.cuda.few_tokens import fuse
+from shardline.workers.cuda.programs import ROW_BUCKETS, TOKEN_BUCKETS
 from shardline.workers.cuda.tensorrt_api import build_plan
 from shardline.workers.cuda.trace import Call, trace_forward, trace_head
 from tests.shapes import shard_of
@@ -31,7 +31,7 @@ import site, sys
 site.getsitepackages = lambda *_: [sys.argv[1]]
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
-from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from shardline.workers.cuda.compiler import KERNELS, compile_kernels, shape_defines
 from tests.shapes import shard_of
 
 print(nvrtc.nvrtcVersion()[1], find_nvidia_header_directory("cudart"))
@@ -39,7 +39,8 @@ for shard, dtype, capability in [
     (shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
     (shard_of(tp=2, num_heads=9, num_kv_heads=3, vocab_size=50257), "float16", 80),
 ]:
-    cubins = compile_kernels(shape_defines(shard, dtype, 16), capability)
+    names = sorted(path.stem for path in KERNELS.glob("*.cu"))
+    cubins = compile_kernels(names, shape_defines(shard, dtype, 16), capability)
     print(*(name for name, cubin in cubins.items() if cubin.startswith(b"\\x7fELF")))
 """
 

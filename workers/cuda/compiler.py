@@ -1,5 +1,6 @@
 """Compiles the files in kernels/ for one rank's shapes with NVRTC. It needs no GPU and no CUDA toolkit."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,14 @@ HEAD_SIZES = (64, 128)
 PAGE = 16
 
 
-def shape_defines(shard: Shard, dtype: DType, block_size: int) -> dict[str, int]:
+def shape_defines(
+    shard: Shard, dtype: DType, block_size: int, head_sizes: tuple[int, ...] = HEAD_SIZES
+) -> dict[str, int]:
     """The constants that common.cuh expects. Refuses shapes that the kernels do not cover."""
     config = shard.config
-    if config.head_size not in HEAD_SIZES:
+    if config.head_size not in head_sizes:
         raise InputError(
-            f"On a GPU the head size must be one of {HEAD_SIZES}, not {config.head_size}. Use --device cpu."
+            f"On a GPU the head size must be one of {head_sizes}, not {config.head_size}. Use --device cpu."
         )
     if config.hidden_size % ALIGNMENT:
         raise InputError(f"On a GPU the hidden size must be a multiple of {ALIGNMENT}. Use --device cpu.")
@@ -40,18 +43,17 @@ def shape_defines(shard: Shard, dtype: DType, block_size: int) -> dict[str, int]
     }
 
 
-def compile_kernels(defines: dict[str, int], capability: int) -> dict[str, bytes]:
-    """A cubin for each .cu file, by the file's stem."""
-    paths = sorted(KERNELS.glob("*.cu"))
+def compile_kernels(names: Iterable[str], defines: dict[str, int], capability: int) -> dict[str, bytes]:
+    """A cubin for each name, which is a path within kernels/ without its `.cu`."""
     with ThreadPoolExecutor() as pool:
-        cubins = pool.map(lambda path: compile_file(path, defines, capability), paths)
-        return {path.stem: cubin for path, cubin in zip(paths, cubins, strict=True)}
+        cubins = {name: pool.submit(compile_file, KERNELS / f"{name}.cu", defines, capability) for name in names}
+        return {name: cubin.result() for name, cubin in cubins.items()}
 
 
 def compile_file(path: Path, defines: dict[str, int], capability: int) -> bytes:
     options = [f"-arch=sm_{capability}", "-std=c++17", *(f"-D{name}={value}" for name, value in defines.items())]
-    source, headers = path.read_bytes(), [header.read_bytes() for header in sorted(KERNELS.glob("*.cuh"))]
-    entry = CacheEntry("kernels", source, headers, options, _check(nvrtc.nvrtcVersion()))
+    source, includable = path.read_bytes(), [other.read_bytes() for other in sorted(KERNELS.rglob("*.cu*"))]
+    entry = CacheEntry("kernels", source, includable, options, _check(nvrtc.nvrtcVersion()))
     return entry.read_or_make(lambda: _compile(path.name, source, options))
 
 

@@ -1,7 +1,7 @@
 """The engines of a rank, one for each piece and bucket, and the check that they compute what NumPy does."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, cast
 
@@ -9,15 +9,17 @@ import numpy as np
 
 from shardline.models.config import DType
 from shardline.models.errors import ShardlineError
+from shardline.models.ops import Weight
 from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.cpu.ops import NumpyArithmetic
 from shardline.workers.cuda.driver import Address, Gpu, Stream
 from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
-from shardline.workers.cuda.trace import Piece
+from shardline.workers.cuda.trace import Call, Piece
 
-TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
-ROW_BUCKETS = (1, 8, 64, 256, 512, 1024)
 TOLERANCE = 0.03
+CHECKED_OPERATIONS = ("linear", "layer_norm", "scale", "gelu", "gelu_tanh", "tanh")
+# One number alone may be near zero by chance, and then far off in proportion.
+CHECKED_ELEMENTS = 64
 
 
 class PieceEngine(Protocol):
@@ -28,23 +30,39 @@ class PieceEngine(Protocol):
 Engines = dict[tuple[Piece, int], PieceEngine]
 
 
-def buckets_up_to(largest: int, usual: tuple[int, ...]) -> list[int]:
-    beyond = range(2 * usual[-1], largest, usual[-1])
-    return [*(size for size in (*usual, *beyond) if size < largest), largest]
-
-
 def load_tensorrt_engines(
-    gpu: Gpu, wanted: Sequence[tuple[Piece, int]], dtype: DType, progress: Callable[[str], None]
+    gpu: Gpu,
+    wanted: Sequence[tuple[Piece, int]],
+    dtype: DType,
+    progress: Callable[[str], None],
+    bundled: Mapping[tuple[Piece, int], bytes],
 ) -> Engines:
+    """`bundled` holds the plans that were built ahead."""
     engines: list[TensorRtEngine] = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=gpu.activate) as pool:
-        for loading in [pool.submit(TensorRtEngine, piece, size, dtype, gpu.name) for piece, size in wanted]:
+        for loading in [pool.submit(TensorRtEngine, *key, dtype, gpu.name, bundled.get(key)) for key in wanted]:
             engines.append(gpu.own(loading.result(), TensorRtEngine.close))
             progress(f"building engines ({len(engines)} of {len(wanted)})")
     scratch = gpu.allocate(max((engine.scratch_bytes for engine in engines), default=0))
     for engine in engines:
         engine.use_scratch(scratch)
     return dict(zip(wanted, engines, strict=True))
+
+
+def check_engines(
+    stream: Stream, calls: Sequence[Call], engines: Engines, weights: Mapping[Weight, Address], dtype: DType
+) -> None:
+    """The first call with each of CHECKED_OPERATIONS, at a small size, and on TensorRT if it has any."""
+    firsts = (
+        next((call for call in calls if any(each.name == name for each in call.piece.operations)), None)
+        for name in CHECKED_OPERATIONS
+    )
+    for call in dict.fromkeys(filter(None, firsts)):
+        own = {size: engine for (piece, size), engine in engines.items() if piece == call.piece}
+        sizes = [size for size, engine in own.items() if isinstance(engine, TensorRtEngine)] or list(own)
+        width = min(value.width for value in call.outputs)
+        size = min((size for size in sizes if size * width >= CHECKED_ELEMENTS), default=max(sizes))
+        check_against_numpy(stream, own[size], call.piece, size, dtype, [weights[each] for each in call.weights])
 
 
 def check_against_numpy(

@@ -45,6 +45,6 @@ def assign_buffers(program: Program, allocate: Callable[[int], Address]) -> dict
         for value in instruction.outputs:
             buffers[value] = spare[value.width].pop() if spare[value.width] else allocate(value.width)
         for value in instruction.inputs:
-            if last_reader[value] == index:
+            if last_reader[value] == index and value != program.output:
                 spare[value.width].append(buffers[value])
     return buffers

@@ -2,34 +2,27 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import cycle, product
+from itertools import cycle
 
 import numpy as np
 
 from shardline.models.decoder import Decoder
+from shardline.models.errors import InputError
+from shardline.models.ops import Attention
 from shardline.models.weights import NUMPY_DTYPES, WeightReader
 from shardline.workers.buckets import Buckets
 from shardline.workers.constraints import Masks
 from shardline.workers.cuda.collectives import Collectives, configure_nccl
-from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from shardline.workers.cuda.compiler import shape_defines
 from shardline.workers.cuda.driver import Address, Gpu, Stream
-from shardline.workers.cuda.engines import (
-    ROW_BUCKETS,
-    TOKEN_BUCKETS,
-    buckets_up_to,
-    check_against_numpy,
-    load_tensorrt_engines,
-)
-from shardline.workers.cuda.executor import Executor, External
-from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
+from shardline.workers.cuda.executor import External
+from shardline.workers.cuda.loading import LoadedNetwork
 from shardline.workers.cuda.pool import GpuPool
+from shardline.workers.cuda.programs import programs_of
 from shardline.workers.cuda.step import GpuStep
-from shardline.workers.cuda.step_kernels import StepKernels
-from shardline.workers.cuda.tensorrt_api import LIBRARY
-from shardline.workers.cuda.trace import Call, trace_forward, trace_head
-from shardline.workers.cuda.weights import ELEMENT_BYTES, load_weights
+from shardline.workers.cuda.step_kernels import KERNEL_FILES, StepKernels
+from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.group import Floats, Group
 from shardline.workers.plan import StepPlan
 from shardline.workers.settings import ReplicaSettings
@@ -57,38 +50,25 @@ class CudaRunner:
         defines = shape_defines(self._shard, self._dtype, settings.block_size)
         self._gpu = gpu = Gpu(site.gpu)
         self._stream = stream = Stream(gpu)
-        self.detail = f"{LIBRARY} on {gpu.name}, {self._dtype}"
         self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
         self.steps_in_flight = max(2, layout.pp)
         configure_nccl(settings, site)
         if layout.size > 1:
             self._collectives = Collectives(stream, group, self._dtype)
 
-        forward, head = trace_forward(decoder), trace_head(decoder)
-        self._token_buckets = buckets_up_to(settings.step_tokens, TOKEN_BUCKETS)
-        max_rows = settings.max_head_rows
-        self._row_buckets = buckets_up_to(max_rows, ROW_BUCKETS) if self._mapping.is_last_stage else []
-        wanted = [*product(forward.pieces, self._token_buckets), *product(head.pieces, self._row_buckets)]
-        fused = {} if settings.tensorrt_only else {key: launches for key in wanted if (launches := fuse(*key))}
-        progress("loading weights")
-        with ThreadPoolExecutor(1, initializer=gpu.activate) as background:
-            unfused = [key for key in wanted if key not in fused]
-            building = background.submit(load_tensorrt_engines, gpu, unfused, self._dtype, progress)
-            cubins = compile_kernels(defines, gpu.capability)
-            weights = load_weights(stream, cubins["rows"], decoder, reader, self._dtype)
-            engines = building.result()
-        engines |= {key: FewTokensEngine(stream, cubins["few_tokens"], key[0], each) for key, each in fused.items()}
-        first = next(each for each in forward.instructions if isinstance(each, Call))
-        bucket = min((size for piece, size in unfused if piece == first.piece), default=1)
-        first_weights = [weights[weight] for weight in first.weights]
-        check_against_numpy(stream, engines[first.piece, bucket], first.piece, bucket, self._dtype, first_weights)
-
-        self._kernels = StepKernels(stream, cubins, self._shard, settings)
+        forward, head = programs = programs_of(settings, decoder)
+        names = {each.name for each in forward.program.externals}
+        if config.window or names - {"embed", "attention", "all_reduce"}:
+            raise InputError("The GPU backend has no kernels for this model. Use --device cpu.")
+        self._token_buckets, self._row_buckets = forward.buckets, head.buckets
+        loaded = LoadedNetwork(stream, settings, decoder, reader, programs, KERNEL_FILES, defines, progress)
+        self.detail = loaded.detail
+        self._kernels = StepKernels(stream, loaded.cubins, self._shard, settings)
         self._steps = cycle([GpuStep(stream, self._kernels) for _ in range(self.steps_in_flight)])
-        self._body = Executor(stream, forward, settings.step_tokens, engines, weights)
+        self._body = loaded.executor(forward)
         if self._mapping.is_last_stage:
-            self._head = Executor(stream, head, max_rows, engines, weights)
-            gathered_bytes = layout.tp * max_rows * self._shard.vocabulary_stride * ELEMENT_BYTES
+            self._head = loaded.executor(head)
+            gathered_bytes = layout.tp * settings.max_head_rows * self._shard.vocabulary_stride * ELEMENT_BYTES
             self._logits = self._head.output if layout.tp == 1 else gpu.allocate(gathered_bytes)
 
     def kv_tokens_that_fit(self) -> int:
@@ -152,8 +132,8 @@ class CudaRunner:
         if not self._mapping.is_last_stage:
             self._collectives.send_to_next_stage(self._body.output, count)
 
-    def _attention(self, bucket: int, output: Address, qkv: Address, layer: int) -> None:
-        self._kernels.attention(bucket, output, qkv, self.pool.layer(layer))
+    def _attention(self, bucket: int, output: Address, qkv: Address, how: Attention) -> None:
+        self._kernels.attention(bucket, output, qkv, self.pool.layer(how.cache_layer), how)
 
     def _all_reduce(self, bucket: int, output: Address, part: Address) -> None:
         self._collectives.all_reduce(output, part, bucket * self._shard.config.hidden_size)

@@ -2,6 +2,7 @@
 
 import math
 
+from shardline.models.ops import Attention
 from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
 from shardline.workers.cuda.driver import Address, Kernel, Stream
@@ -14,6 +15,7 @@ DECODE_HEADS_PER_BLOCK = 8
 PREFILL_TILE = 64
 # Beyond a bucket's full tiles, for the part-filled last tile of each run.
 SPARE_PREFILL_BLOCKS = 8
+KERNEL_FILES = ("rows", "rope", "decode_attention", "prefill_attention", "sampling", "logprobs")
 
 
 class StepKernels:
@@ -32,8 +34,9 @@ class StepKernels:
         self.mask_words = -(-shard.config.vocab_size // 32)
         self.masks = gpu.allocate(num_slots * self.mask_words * 4)
         self._at = {field: self.inputs + self.layout.offset(field) for field in self.layout.dtype.names or ()}
-        self._frequencies = gpu.upload(frequencies(shard.config.rope, head_size))
-        self._scale_log2 = math.log2(math.e) / math.sqrt(head_size)
+        window = shard.config.window
+        ropes = dict.fromkeys([shard.config.rope, *([window.rope] if window and window.rope else [])])
+        self._frequencies = {rope: gpu.upload(frequencies(rope, head_size)) for rope in ropes}
         # Only a context longer than one span is split, so there are fewer than twice the target of split items.
         self._partials = gpu.allocate(2 * target_splits * len(shard.heads) * (head_size + 4) * 4)
         self._arrivals = gpu.allocate(2 * target_splits * self._decode_columns * 4)
@@ -51,11 +54,13 @@ class StepKernels:
         arguments = (hidden, table, own.start, len(own), at["counts"], at["tokens"], self.state.last_sampled)
         self._embed(self._stream, (bucket, 1), *arguments)
 
-    def attention(self, bucket: int, output: Address, qkv: Address, cache: Address) -> None:
+    def attention(self, bucket: int, output: Address, qkv: Address, cache: Address, how: Attention) -> None:
         """`cache` is one layer's. The queries in `qkv` are rotated in place."""
         at, table = self._at, (self.state.block_table, self.state.table_width)
-        self._rope(self._stream, (bucket, 1), qkv, cache, self._frequencies, at["counts"], at["tokens"], *table)
-        shared = (output, qkv, cache, self._scale_log2, at["counts"])
+        self._rope(
+            self._stream, (bucket, 1), qkv, cache, self._frequencies[how.rope], at["counts"], at["tokens"], *table
+        )
+        shared = (output, qkv, cache, how.scale * math.log2(math.e), at["counts"])
         grid = (self._decode_columns, self.layout.max_decode_items(bucket))
         self._decode(self._stream, grid, *shared, at["decode_items"], *table, self._partials, self._arrivals)
         if bucket > LARGEST_DECODE_ONLY_BUCKET:

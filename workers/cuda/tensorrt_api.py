@@ -5,7 +5,9 @@ compiles its kernels when a plan is loaded; the calls behind `IS_RTX` are for th
 """
 
 import logging
+import math
 from collections.abc import Sequence
+from hashlib import sha256
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -23,6 +25,9 @@ trt: Any = import_module("tensorrt_rtx" if IS_RTX else "tensorrt")
 LIBRARY = f"{'TensorRT-RTX' if IS_RTX else 'TensorRT'} {trt.__version__}"
 # Raise this when a change to this file would build a different plan from the same piece.
 ENGINE_EPOCH = 1
+_TARGETS = {int(each): each for each in trt.ComputeCapability.__members__.values()} if IS_RTX else {}
+PORTABLE_CAPABILITIES = tuple(sorted(capability for capability in _TARGETS if capability >= 80))
+"""The compute capabilities that a plan is for when it is built with no GPU."""
 
 logger = logging.getLogger(__name__)
 
@@ -66,14 +71,12 @@ class NetworkOps:
         return self.add(x, bias)
 
     def rms_norm(self, x: Any, scale: Any, eps: float) -> Any:
-        wide = self._cast(x, trt.float32)
-        columns = 1 << 1
-        mean = self._network.add_reduce(self.multiply(wide, wide), trt.ReduceOperation.AVG, columns, True).get_output(0)
-        self._constants.append(epsilon := np.full((1, 1), eps, np.float32))
-        padded = self.add(mean, self._network.add_constant((1, 1), trt.Weights(epsilon)).get_output(0))
-        root = self._network.add_unary(padded, trt.UnaryOperation.SQRT).get_output(0)
-        normed = self._network.add_elementwise(wide, root, trt.ElementWiseOperation.DIV).get_output(0)
-        return self.multiply(self._cast(normed, x.dtype), scale)
+        return self.multiply(self._cast(self._normalise(self._cast(x, trt.float32), eps), x.dtype), scale)
+
+    def layer_norm(self, x: Any, scale: Any, bias: Any, eps: float) -> Any:
+        wide, wide_scale, wide_bias = (self._cast(each, trt.float32) for each in (x, scale, bias))
+        centred = self._network.add_elementwise(wide, self._mean(wide), trt.ElementWiseOperation.SUB).get_output(0)
+        return self._cast(self.add(self.multiply(self._normalise(centred, eps), wide_scale), wide_bias), x.dtype)
 
     def add(self, a: Any, b: Any) -> Any:
         return self._network.add_elementwise(a, b, trt.ElementWiseOperation.SUM).get_output(0)
@@ -81,8 +84,42 @@ class NetworkOps:
     def multiply(self, a: Any, b: Any) -> Any:
         return self._network.add_elementwise(a, b, trt.ElementWiseOperation.PROD).get_output(0)
 
+    def scale(self, x: Any, factor: float) -> Any:
+        return self._cast(self.multiply(self._cast(x, trt.float32), self._constant(factor)), x.dtype)
+
     def silu(self, x: Any) -> Any:
         return self.multiply(x, self._network.add_activation(x, trt.ActivationType.SIGMOID).get_output(0))
+
+    def gelu(self, x: Any) -> Any:
+        wide = self._cast(x, trt.float32)
+        erf = self._network.add_unary(self.multiply(wide, self._constant(math.sqrt(0.5))), trt.UnaryOperation.ERF)
+        return self._cast(self._gate(wide, erf.get_output(0)), x.dtype)
+
+    def gelu_tanh(self, x: Any) -> Any:
+        wide, slope = self._cast(x, trt.float32), math.sqrt(2 / math.pi)
+        bend = self.multiply(self.multiply(wide, wide), self._constant(0.044715 * slope))
+        step = self.tanh(self.multiply(wide, self.add(bend, self._constant(slope))))
+        return self._cast(self._gate(wide, step), x.dtype)
+
+    def tanh(self, x: Any) -> Any:
+        return self._network.add_activation(x, trt.ActivationType.TANH).get_output(0)
+
+    def _gate(self, wide: Any, step: Any) -> Any:
+        """Nothing of `wide` where `step` is -1, and all of it where that is 1."""
+        return self.multiply(self.multiply(wide, self._constant(0.5)), self.add(step, self._constant(1.0)))
+
+    def _normalise(self, wide: Any, eps: float) -> Any:
+        padded = self.add(self._mean(self.multiply(wide, wide)), self._constant(eps))
+        root = self._network.add_unary(padded, trt.UnaryOperation.SQRT).get_output(0)
+        return self._network.add_elementwise(wide, root, trt.ElementWiseOperation.DIV).get_output(0)
+
+    def _mean(self, x: Any) -> Any:
+        columns = 1 << 1
+        return self._network.add_reduce(x, trt.ReduceOperation.AVG, columns, True).get_output(0)
+
+    def _constant(self, value: float) -> Any:
+        self._constants.append(array := np.full((1, 1), value, np.float32))
+        return self._network.add_constant((1, 1), trt.Weights(array)).get_output(0)
 
     def _cast(self, x: Any, dtype: Any) -> Any:
         return self._network.add_cast(x, dtype).get_output(0)
@@ -104,24 +141,27 @@ def build_plan(piece: Piece, num_tokens: int, dtype: DType, for_current_gpu: boo
         output.name = next(names)
         network.mark_output(output)
     config = builder.create_builder_config()
-    if IS_RTX and for_current_gpu:
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+    if IS_RTX:
+        targets = [trt.ComputeCapability.CURRENT] if for_current_gpu else [*map(_TARGETS.get, PORTABLE_CAPABILITIES)]
+        config.num_compute_capabilities = len(targets)
+        for index, target in enumerate(targets):
+            config.set_compute_capability(target, index)
     return bytes(LOG.require(builder.build_serialized_network(network, config), "build an engine"))
 
 
 class TensorRtEngine:
     """One piece at one token count, on the calling thread's GPU."""
 
-    def __init__(self, piece: Piece, num_tokens: int, dtype: DType, gpu_name: str) -> None:
+    def __init__(self, piece: Piece, num_tokens: int, dtype: DType, gpu_name: str, plan: bytes | None) -> None:
+        """Without a `plan`, it is taken from the cache, or built."""
         key = (ENGINE_EPOCH, LIBRARY, gpu_name, dtype, num_tokens, piece)
-        plan = CacheEntry("plans", *key).read_or_make(lambda: build_plan(piece, num_tokens, dtype, True))
+        plan = plan or CacheEntry("plans", *key).read_or_make(lambda: build_plan(piece, num_tokens, dtype, True))
         self._names = _tensor_names(piece)
         self._runtime = trt.Runtime(LOG)
         self._engine = LOG.require(self._runtime.deserialize_cuda_engine(plan), "load an engine")
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         context = (
-            self._compile(strategy, CacheEntry("plan-kernels", *key))
+            self._compile(strategy, CacheEntry("plan-kernels", *key, sha256(plan).digest()))
             if IS_RTX
             else self._engine.create_execution_context(strategy)
         )

@@ -10,10 +10,10 @@ from itertools import groupby
 from typing import Any
 
 from shardline.models.decoder import Decoder
-from shardline.models.ops import Arithmetic, Ops, Tensor, Weight
+from shardline.models.ops import Arithmetic, Attention, Key, Ops, Routing, Tensor, Weight
 from shardline.models.sharding import Shard
 
-EXTERNAL = ("embed", "attention", "all_reduce")
+EXTERNAL = ("embed", "look_up", "norm_heads", "attention", "experts", "all_reduce")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Operation:
-    """A call of the method `name` of Ops."""
+    """A call of the method `name` of Ops. A look-up has its width as one more argument."""
 
     name: str
     arguments: tuple[Any, ...]
@@ -81,16 +81,24 @@ class Program:
     output: Value
 
     @property
+    def calls(self) -> list[Call]:
+        return [each for each in self.instructions if isinstance(each, Call)]
+
+    @property
     def pieces(self) -> list[Piece]:
-        return list(dict.fromkeys(each.piece for each in self.instructions if isinstance(each, Call)))
+        return list(dict.fromkeys(call.piece for call in self.calls))
+
+    @property
+    def externals(self) -> list[Operation]:
+        return [each for each in self.instructions if isinstance(each, Operation)]
 
 
 def trace_forward(decoder: Decoder) -> Program:
-    return _trace(decoder.shard, decoder.forward, has_input=not decoder.shard.mapping.is_first_stage)
+    return trace(decoder.shard, decoder.forward, has_input=not decoder.shard.mapping.is_first_stage)
 
 
 def trace_head(decoder: Decoder) -> Program:
-    return _trace(decoder.shard, decoder.logits, has_input=True)
+    return trace(decoder.shard, decoder.logits, has_input=True)
 
 
 class Recorder:
@@ -99,6 +107,7 @@ class Recorder:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self.operations: list[Operation] = []
+        self._looked_up: dict[tuple[Weight, Key], Value] = {}
 
     def linear(self, x: Value, weight: Weight) -> Value:
         return self._record("linear", weight.shape(self._shard)[0], x, weight)
@@ -109,20 +118,47 @@ class Recorder:
     def rms_norm(self, x: Value, scale: Weight, eps: float) -> Value:
         return self._record("rms_norm", x.width, x, scale, eps)
 
+    def layer_norm(self, x: Value, scale: Weight, bias: Weight, eps: float) -> Value:
+        return self._record("layer_norm", x.width, x, scale, bias, eps)
+
     def add(self, a: Value, b: Value) -> Value:
         return self._record("add", a.width, a, b)
 
     def multiply(self, a: Value, b: Value) -> Value:
         return self._record("multiply", a.width, a, b)
 
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._record("scale", x.width, x, factor)
+
     def silu(self, x: Value) -> Value:
         return self._record("silu", x.width, x)
+
+    def gelu(self, x: Value) -> Value:
+        return self._record("gelu", x.width, x)
+
+    def gelu_tanh(self, x: Value) -> Value:
+        return self._record("gelu_tanh", x.width, x)
+
+    def tanh(self, x: Value) -> Value:
+        return self._record("tanh", x.width, x)
 
     def embed(self, table: Weight) -> Value:
         return self._record("embed", self._shard.config.hidden_size, table)
 
-    def attention(self, qkv: Value, layer: int) -> Value:
-        return self._record("attention", len(self._shard.heads) * self._shard.config.head_size, qkv, layer)
+    def look_up(self, table: Weight, key: Key) -> Value:
+        if (table, key) not in self._looked_up:
+            width = table.shape(self._shard)[1]
+            self._looked_up[table, key] = self._record("look_up", width, table, key, width)
+        return self._looked_up[table, key]
+
+    def norm_heads(self, qkv: Value, query_scale: Weight, key_scale: Weight, eps: float) -> Value:
+        return self._record("norm_heads", qkv.width, qkv, query_scale, key_scale, eps)
+
+    def attention(self, qkv: Value, how: Attention) -> Value:
+        return self._record("attention", len(self._shard.heads) * self._shard.config.head_size, qkv, how)
+
+    def experts(self, x: Value, scores: Value, gate_up: Weight, down: Weight, routing: Routing) -> Value:
+        return self._record("experts", x.width, x, scores, gate_up, down, routing)
 
     def all_reduce(self, x: Value) -> Value:
         return x if self._shard.mapping.layout.tp == 1 else self._record("all_reduce", x.width, x)
@@ -133,13 +169,16 @@ class Recorder:
         return result
 
 
-def _trace(shard: Shard, function: Callable[[Ops[Value], Any], Value], has_input: bool) -> Program:
+def trace(shard: Shard, function: Callable[[Ops[Value], Any], Value], has_input: bool) -> Program:
+    """`function` is given hidden states if it `has_input`, else None."""
     recorder, received = Recorder(shard), Value(0, shard.config.hidden_size) if has_input else None
     output = function(recorder, received)
     last_reader = {value: each.result.number for each in recorder.operations for value in each.inputs}
     last_reader[output] = len(recorder.operations) + 1
     instructions: list[Call | Operation] = []
-    for is_external, run in groupby(recorder.operations, lambda operation: operation.name in EXTERNAL):
+    # Look-ups read no activation. They go first, where they cut no piece.
+    ordered = sorted(recorder.operations, key=lambda operation: operation.name != "look_up")
+    for is_external, run in groupby(ordered, lambda operation: operation.name in EXTERNAL):
         operations = list(run)
         instructions += operations if is_external else [_cut(shard, operations, last_reader)]
     return Program(received, tuple(instructions), output)

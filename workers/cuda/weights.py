@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 from shardline.models.config import DType
-from shardline.models.decoder import Decoder
+from shardline.models.network import Network
 from shardline.models.ops import Weight
 from shardline.models.weights import WeightReader, random_spread
 from shardline.workers.cuda.driver import Address, Kernel, Stream
@@ -18,11 +18,11 @@ READERS = 4
 
 
 def load_weights(
-    stream: Stream, rows_cubin: bytes, decoder: Decoder, reader: WeightReader | None, dtype: DType
+    stream: Stream, rows_cubin: bytes, network: Network, reader: WeightReader | None, dtype: DType
 ) -> dict[Weight, Address]:
     """Without a reader, the weights are random, and made on the device."""
     gpu = stream.gpu
-    counts = {weight: math.prod(weight.shape(decoder.shard)) for weight in decoder.weights()}
+    counts = {weight: math.prod(weight.shape(network.shard)) for weight in network.weights()}
     sizes = [-(-count * ELEMENT_BYTES // TENSORRT_ALIGNMENT) * TENSORRT_ALIGNMENT for count in counts.values()]
     addresses = dict(zip(counts, accumulate(sizes, initial=gpu.allocate(sum(sizes))), strict=False))
     if reader is None:

@@ -4,7 +4,7 @@
 // every load. A block takes 128 such rows of one KV head, 32 to a warp, and walks the context in tiles of 64 tokens
 // with a running softmax. Shared memory holds Q, one K tile and one V tile: V arrives while Q K^T is computed, and
 // the next K while P V is. Its 16-byte chunks are swizzled by row, so that ldmatrix meets no bank conflict.
-#include "common.cuh"
+#include "tiles.cuh"
 
 constexpr int THREADS = 128, ROWS = 128, TILE = 64, PAGE = 16;
 constexpr int CHUNKS = HEAD_SIZE / VECTOR, ROW_BYTES = 16 * CHUNKS, ROWS_PER_LOAD = THREADS / CHUNKS;
@@ -15,30 +15,6 @@ struct PrefillItem {
 };
 
 __device__ inline u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
-
-// Zeros where `is_valid` is false, so that leftovers in the cache, NaN included, never enter a product.
-__device__ inline void copy_async(u32 to, const Element* from, bool is_valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0));
-}
-
-__device__ inline void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
-}
-
-__device__ inline uint4 load_matrices(u32 from) {
-  uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from));
-  return m;
-}
-
-__device__ inline uint4 load_matrices_transposed(u32 from) {
-  uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from));
-  return m;
-}
 
 __device__ inline void attend(Element* output, const Element* qkv, const Element* cache, float scale_log2,
                               const PrefillItem& item, const int* table) {

@@ -1,0 +1,27 @@
+// Tiles in shared memory: filled 16 bytes at a time without passing through registers, and read as mma fragments.
+#pragma once
+#include "common.cuh"
+
+// Zeros where `is_valid` is false, so that leftovers, NaN included, never enter a product.
+__device__ inline void copy_async(u32 to, const Element* from, bool is_valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0));
+}
+
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+__device__ inline uint4 load_matrices(u32 from) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from));
+  return m;
+}
+
+__device__ inline uint4 load_matrices_transposed(u32 from) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(from));
+  return m;
+}
