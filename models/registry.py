@@ -16,6 +16,9 @@ API_VERSION = 1
 GROUP = "shardline.families"
 
 MODULES = {
+    "BertForMaskedLM": "bert",
+    "BertForSequenceClassification": "bert",
+    "BertModel": "bert",
     "Gemma3ForCausalLM": "gemma3",
     "Gemma3ForConditionalGeneration": "gemma3",
     "GPT2LMHeadModel": "gpt2",
@@ -26,6 +29,12 @@ MODULES = {
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe",
+    "RobertaForMaskedLM": "xlm_roberta",
+    "RobertaForSequenceClassification": "xlm_roberta",
+    "RobertaModel": "xlm_roberta",
+    "XLMRobertaForMaskedLM": "xlm_roberta",
+    "XLMRobertaForSequenceClassification": "xlm_roberta",
+    "XLMRobertaModel": "xlm_roberta",
 }
 
 
