@@ -1,12 +1,20 @@
 """A checkpoint's vocabulary as llguidance sees it. The gateway checks grammars against it, and engines follow them."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.models.tokenizer import load_tokenizer
+
+# llguidance recurses along a chain of rules or references with no limit, and a stack that overflows ends the process.
+# A chain is no longer than its text. Pages of a stack that are never reached cost nothing.
+LEAST_STACK_BYTES = 8 * 2**20
+STACK_BYTES_PER_CHARACTER = 4096
+_sizing_stack = threading.Lock()
 
 
 @lru_cache(maxsize=16)
@@ -21,3 +29,22 @@ def grammar_tokenizer(checkpoint: Checkpoint, stop_token_ids: frozenset[int]) ->
         return LLTokenizer(tokenizer.to_json(), n_vocab=checkpoint.config.vocab_size, eos_token=sorted(stop_token_ids))
     except ValueError as error:
         raise InputError(f"Grammars cannot be used with the tokenizer in {checkpoint.folder}: {error}") from None
+
+
+def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Slow. The matcher has the error, if there is one."""
+
+    def build() -> LLMatcher:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # The first mask builds the lexer. Some grammars compile, and yet have no first token or are too complex for it.
+        matcher.compute_bitmask()
+        return matcher
+
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        with _sizing_stack:
+            usual = threading.stack_size(LEAST_STACK_BYTES + STACK_BYTES_PER_CHARACTER * len(grammar))
+            try:
+                building = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return building.result()

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 import anthropic
 import openai
 import uvicorn
-from llguidance import LLMatcher
 
 from shardline.cluster.api.app import create_app
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.generation import Update
 from shardline.cluster.metrics.exposition import Exposition
-from shardline.models.grammar import grammar_tokenizer
+from shardline.models.grammar import compile_grammar, grammar_tokenizer
 from shardline.models.replies.dialect import NO_OVERRIDES
 from shardline.workers.requests import Ending, Logprobs
 
@@ -106,7 +105,7 @@ class ScriptedModel:
         """Whether an engine could give this whole answer under the last request's grammar."""
         prompt = self.prompts[-1]
         tokenizer = grammar_tokenizer(self.checkpoint, prompt.stop_token_ids)
-        matcher = LLMatcher(tokenizer, prompt.sampling.grammar, log_level=0)
+        matcher = compile_grammar(tokenizer, prompt.sampling.grammar)
         return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
 
     @property

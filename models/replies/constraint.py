@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from shardline.models.errors import InputError
+from shardline.models.grammar import compile_grammar
 from shardline.models.replies.lark import Lark, literal, one_of
 from shardline.models.replies.outline import Calls, Outline, Reasoning
 
@@ -84,8 +85,6 @@ def _text_or_calls(lark: Lark, calls: Calls) -> str:
 
 @lru_cache(maxsize=256)
 def _fault(tokenizer: LLTokenizer, grammar: str) -> str:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # Some grammars compile, and yet have no first token or are too complex to find one.
     # Positions and quoted lines would point into the generated grammar, which the caller has never seen.
-    reason = re.split(r"\n +\d+ \|", matcher.get_error())[0]
+    reason = re.split(r"\n +\d+ \|", compile_grammar(tokenizer, grammar).get_error())[0]
     return " ".join(re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", reason).split())[:500]

@@ -1,5 +1,7 @@
 """The grammars that requests come to, judged by what they let an engine write."""
 
+import select
+import socket
 import threading
 
 import openai
@@ -111,3 +113,29 @@ def test_compiling_a_grammar_stalls_no_other_request(api, monkeypatch):
     released.set()
     assert slow.getresponse().status == 200
     slow.close()
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {
+            "json": {
+                "$ref": "#/$defs/0",
+                "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {7000: {"const": 1}},
+            }
+        },
+        {"grammar": "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(15_000)) + 'a15000: "1"'},
+    ],
+    ids=["references", "rules"],
+)
+def test_a_chain_as_long_as_the_limit_allows_overflows_no_stack(api, model, constraint):
+    assert api.ask("/v1/completions", {"model": "smol", "prompt": "Hi", "structured_outputs": constraint})[0] == 200
+    assert model.allows("1") and not model.allows("2")
+
+
+def test_a_schema_that_refers_to_a_url_is_refused_and_nothing_is_fetched(api):
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        schema = {"$ref": f"http://127.0.0.1:{own.getsockname()[1]}/schema.json"}
+        _, body = api.ask("/v1/completions", {"model": "smol", "prompt": "Hi", "structured_outputs": {"json": schema}})
+        assert body["error"]["code"] == "invalid_schema"
+        assert select.select([own], [], [], 0)[0] == []
