@@ -12,6 +12,7 @@ from shardline.cluster.api.tools import ToolCall, ToolParameters, fit_call_id
 from shardline.models.chat_template import ChatTemplate
 from shardline.models.replies.described import describe_tools
 from shardline.models.replies.outline import Calls, Outline, Reasoning
+from shardline.models.roles import fit_roles
 
 # Template variables that a request sets through parameters of their own.
 RESERVED_VARIABLES = ("messages", "add_generation_prompt", "tools")
@@ -96,6 +97,17 @@ class TemplateParameters(ToolParameters):
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
     reasoning_effort: Effort | None = None
 
+    @model_validator(mode="after")
+    def _opens_or_continues(self) -> Self:
+        if (
+            self.continue_final_message
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            message = "'add_generation_prompt' opens a turn, and 'continue_final_message' does not. Give one of them."
+            raise ApiError(400, message, param="add_generation_prompt", code="invalid_value")
+        return self
+
     def encode_chat(self, text: TextModel, messages: list[Message]) -> tuple[list[int], Outline]:
         """The prompt, and what the reply to it may hold."""
         tokenizer, template = text.require_tokenizer("messages"), text.template
@@ -114,6 +126,7 @@ class TemplateParameters(ToolParameters):
             variables["tools"] = tools or None
         else:
             written = describe_tools(written, tools)
+        written = fit_roles(template, written)
         if self.continue_final_message:
             prompt = _render_unfinished(template, written, variables)
         else:

@@ -11,6 +11,13 @@ from tests.text_checkpoints import CONFIG, copy_text_files, reference_tokenizer,
 # Id 4 is a special token that ends a turn according to this file alone.
 TUNED = {"eos_token_id": [2, 4], "temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
 ROLES = "{{ mood }}{% for m in messages %}{{ m.role if m.role == 'developer' else m.name }}{% endfor %}"
+# As in Gemma 3 and Mistral: a system message may come first, and after it user and assistant must take turns.
+STRICT_TURNS = (
+    "{% set turns = messages[1:] if messages[0].role == 'system' else messages %}"
+    "{% for m in turns %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    "{{ raise_exception('Take turns.') }}{% endif %}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -21,12 +28,14 @@ def shared_api(smol, tmp_path_factory):
         "org/100%b tuned": copy_text_files(smol, root / "tuned", generation_config=TUNED),
         "pieces": write_sentencepiece(root / "pieces"),
         "roles": write_sentencepiece(root / "roles", chat_template=ROLES),
+        "strict": write_sentencepiece(root / "strict", chat_template=STRICT_TURNS),
         "base": write_sentencepiece(root / "base", chat_template=None),
         "bare": write_files(root / "bare", config=CONFIG, generation_config={"do_sample": False}),
     }
     checkpoints |= {name: write_dialect(root / name, name, smol) for name in DIALECTS}
     models = [
-        ScriptedModel(name, checkpoint, 1024 if name in DIALECTS else 256) for name, checkpoint in checkpoints.items()
+        ScriptedModel(name, checkpoint, 1024 if name in (*DIALECTS, "strict") else 256)
+        for name, checkpoint in checkpoints.items()
     ]
     with serving(models, Limits(body_bytes=4 * 2**20, silent_seconds=0.2)) as server:
         yield server
