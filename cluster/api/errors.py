@@ -1,6 +1,7 @@
 """Every failure as a status and an error body in OpenAI's shape, or in Anthropic's on its routes."""
 
 import logging
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,7 +54,9 @@ class ApiError(ShardlineError):
                 return cls(503, str(error), code="model_unavailable")
             case ShardlineError():
                 return cls(500, str(error))
-        logger.warning(f"Request {REQUEST_ID.get()} failed unexpectedly: {type(error).__name__}")
+        # Without the error's own words, which may quote the prompt.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error(f"Request {REQUEST_ID.get()} failed unexpectedly: {type(error).__name__}. Traceback:\n{frames}")
         return cls(500, f"The server failed unexpectedly. Its log has the cause, under the id {REQUEST_ID.get()}.")
 
     def body(self) -> dict[str, Any]:

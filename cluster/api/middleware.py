@@ -8,14 +8,17 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.errors import ANTHROPIC_PATH, ApiError
 from shardline.cluster.generation import REQUEST_ID
 
 PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class RequestId:
-    """Names every response in `x-request-id`, with the caller's own id if it sent a plain one."""
+    """Names every response in `x-request-id`, with the caller's own id if it sent a plain one.
+
+    An unexpected failure ends here, and is logged under that id. The server would log its message, prompt and all.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -26,20 +29,28 @@ class RequestId:
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
         REQUEST_ID.set(request_id)
+        names = [b"x-request-id", b"request-id"] if scope["path"].startswith(ANTHROPIC_PATH) else [b"x-request-id"]
+        has_begun = False
 
         def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal has_begun
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                has_begun = True
+                message["headers"] = [*message["headers"], *((name, request_id.encode()) for name in names)]
             return send(message)
 
-        return await self._app(scope, receive, send_with_id)
+        try:
+            return await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            response = ApiError.of(error).response(scope["path"])
+        return None if has_begun else await response(scope, receive, send_with_id)
 
 
 class ApiKey:
     """Guards every path that is not listed as open, so that a new route is guarded by default."""
 
     def __init__(self, app: ASGIApp, key: str, open_paths: frozenset[str]) -> None:
-        self._app, self._key, self._open_paths = app, key.encode(), open_paths
+        self._app, self._key, self._open_paths = app, key.strip().encode(), open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):

@@ -1,24 +1,19 @@
 """Sends an answer, whole or as server-sent events, and ends its generations however the connection ends."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from shardline.cluster.api.answer import Answer
 from shardline.cluster.api.choice import Choice, Delta
+from shardline.cluster.api.connection import while_connected, within
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.limits import Limits
-from shardline.cluster.generation import REQUEST_ID
-from shardline.models.errors import ShardlineError
 
 KEEP_ALIVE = b": keep-alive\n\n"
-
-logger = logging.getLogger("ray.serve")
 
 
 class WireFormat(Protocol):
@@ -46,7 +41,10 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._stream(send) if self._is_streamed else self._send_whole(scope, receive, send)
-        await _while_connected(self._answer, reply, receive)
+        try:
+            await while_connected(reply, receive)
+        finally:
+            self._answer.close()
 
     @property
     def num_choices(self) -> int:
@@ -56,7 +54,7 @@ class Reply(Response):
         """Generate the answer, and return it as one JSON document."""
         try:
             self._answer.start()
-            async with _within(self._timeout_seconds):
+            async with within(self._timeout_seconds):
                 return self._wire.body(await self._answer.collect())
         finally:
             self._answer.close()
@@ -83,10 +81,10 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            async with _within(self._timeout_seconds):
+            async with within(self._timeout_seconds):
                 await answer.run(emit)
             last = wire.closing()
-        except ShardlineError as error:
+        except Exception as error:
             answer.close()
             last = wire.failure(ApiError.of(error))
         finally:
@@ -100,32 +98,3 @@ class Reply(Response):
             await asyncio.sleep(self._silent_seconds / 2)
             if not self._has_spoken:
                 await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
-
-
-@asynccontextmanager
-async def _within(seconds: float | None) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        logger.warning(f"Request {REQUEST_ID.get()} failed: it took over {seconds} s")
-        message = f"The answer took longer than this server's limit of {seconds} s. Ask for fewer tokens, or try later."
-        raise ApiError(504, message, code="request_timeout") from None
-
-
-async def _while_connected(answer: Answer, reply: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """A queued or plain request writes nothing that could fail, so only listening finds its client gone."""
-    replying, listening = asyncio.create_task(reply), asyncio.create_task(_wait_for_disconnect(receive))
-    try:
-        done, _ = await asyncio.wait((replying, listening), return_when=asyncio.FIRST_COMPLETED)
-        if replying in done:
-            replying.result()
-    finally:
-        replying.cancel()
-        listening.cancel()
-        answer.close()
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -1,10 +1,13 @@
 """Disconnects, silence, overload, the key and the status routes."""
 
+import socket
 import threading
 
 import openai
 import pytest
 
+from shardline.cluster.api.app import ROUTES
+from shardline.cluster.api.choice import Choice
 from shardline.cluster.api.limits import Limits
 from shardline.cluster.generation import Overloaded, Unavailable
 from shardline.models.tokenizer import Tokenizer
@@ -38,6 +41,21 @@ def test_a_silent_stream_gets_keep_alive_comments(api, model):
     assert response.headers["content-type"].startswith("text/event-stream")
     assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
     connection.close()
+
+
+def test_a_reader_that_stalls_has_nothing_more_written_for_it_and_still_times_out(smol):
+    """The answer would be some 60 MB. What is not yet written stays as tokens."""
+    model = ScriptedModel("smol", smol, max_seq_len=60_000)
+    model.say([300] * 50_000, per_update=100)
+    body = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+    with serving([model], Limits(request_timeout_s=1.5)) as server:
+        stalled = server.send("/v1/chat/completions", body | {"stream": True})
+        stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        wait_until(lambda: model.generations and model.generations[0].closed)
+        assert server.ask("/live")[0] == 200
+        received = stalled.getresponse().read()
+    assert model.generations[0].closed == "cancelled" and b"request_timeout" in received[-500:]
+    assert len(received) < 2**23
 
 
 def test_an_answer_that_takes_too_long_is_ended(smol, caplog):
@@ -84,9 +102,9 @@ def test_a_refused_choice_gives_its_status_and_closes_the_others(api, model, ref
 @pytest.mark.parametrize("header", [None, "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer", "Bearer é"])
 def test_every_route_but_the_probes_needs_the_key(api, model, header):
     headers = {} if header is None else {"Authorization": header}
-    for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
-        assert api.ask(path, REQUEST, headers)[0] == 401
-    for path in ("/v1/models", "/v1/models/smol", "/cluster"):
+    for route in ROUTES:
+        assert api.ask(route.path, REQUEST, headers)[0] == 401
+    for path in ("/v1/models", "/v1/models/smol", "/cluster", "/openapi.json", "/live/../cluster", "//cluster"):
         assert api.ask(path, None, headers)[1]["error"]["code"] == "invalid_api_key"
     assert [api.ask(path, None, headers)[0] for path in ("/health", "/live")] == [200, 200]
     assert api.send("/metrics", None, headers).getresponse().status == 200
@@ -99,11 +117,20 @@ def test_a_stop_string_closes_its_generation_as_complete(api, model):
     assert model.generations[0].closed == "stop"
 
 
-def test_an_unexpected_failure_is_logged_under_its_request_id(shared_api, monkeypatch, caplog):
-    monkeypatch.setattr(shared_api.served["smol"], "generate", None)
-    status, body = shared_api.ask("/v1/completions", REQUEST, {"x-api-key": KEY, "x-request-id": "order-7"})
-    assert (status, "order-7" in body["error"]["message"]) == (500, True)
-    wait_until(lambda: "Request order-7 failed unexpectedly" in caplog.text and "Traceback" in caplog.text)
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unexpected_failure_is_logged_under_its_request_id_without_its_words(
+    shared_api, monkeypatch, caplog, stream
+):
+    def quote_the_prompt(*_):
+        raise KeyError(REQUEST["prompt"])
+
+    shared_api.served["smol"].reset()
+    monkeypatch.setattr(Choice, "advance", quote_the_prompt)
+    with pytest.raises(openai.APIError, match="under the id order-7") as caught:
+        list(shared_api.client.completions.create(**REQUEST, stream=stream, extra_headers={"x-request-id": "order-7"}))
+    assert stream or (caught.value.status_code, caught.value.request_id) == (500, "order-7")
+    assert "Request order-7 failed unexpectedly: KeyError" in caplog.text and "in quote_the_prompt" in caplog.text
+    assert REQUEST["prompt"] not in caplog.text
 
 
 def test_responses_carry_a_request_id(api):
@@ -112,6 +139,7 @@ def test_responses_carry_a_request_id(api):
     with pytest.raises(openai.AuthenticationError) as caught:
         api.client.with_options(api_key="wrong").models.list(extra_headers={"X-Request-Id": "mine-1"})
     assert caught.value.request_id == "mine-1"
+    assert api.anthropic.messages.count_tokens(model="smol", messages=[{"role": "user", "content": "Hi"}])._request_id
 
 
 def test_health_follows_the_models(api, model):
