@@ -44,13 +44,15 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
     return prompts
 
 
+Prompts = Annotated[
+    list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]])
+]
+
+
 class CompletionRequest(GenerationRequest):
     NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationRequest.NEUTRAL, "suffix": ("",)}
 
-    prompt: Annotated[
-        list[str | list[int]],
-        PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
-    ]
+    prompt: Prompts
     add_special_tokens: bool = True
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
@@ -83,7 +85,9 @@ def _question(call: Call[CompletionRequest], prompt: str | list[int]) -> Questio
         token_ids = tokenizer.encode(prompt, add_special_tokens=call.body.add_special_tokens)
     else:
         token_ids = prompt
-    return Question(token_ids, _echo(call, prompt, token_ids) if call.body.echo else None)
+    # An echo costs a call for each token, which a prompt that is about to be refused may have millions of.
+    is_echoed = call.body.echo and len(token_ids) < call.model.max_seq_len
+    return Question(token_ids, _echo(call, prompt, token_ids) if is_echoed else None)
 
 
 def _echo(call: Call[CompletionRequest], prompt: str | list[int], token_ids: Sequence[int]) -> Echo:

@@ -12,6 +12,7 @@ from shardline.cluster.api.conversation import TemplateVariables, Text, TextPart
 from shardline.cluster.api.errors import ANTHROPIC_PATH
 from shardline.cluster.api.messages_format import MessagesFormat
 from shardline.cluster.api.parameters import Items, ModelRequest, Parameters, by_type
+from shardline.cluster.api.prompting import Stop
 from shardline.cluster.api.reply import Reply
 from shardline.cluster.api.sampling import SamplingParameters
 from shardline.cluster.api.tools import ToolChoice, ToolName
@@ -55,7 +56,7 @@ AnyBlock = Annotated[
 
 class Turn(Parameters):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[AnyBlock], BeforeValidator(as_parts)]
+    content: Annotated[Items[AnyBlock], BeforeValidator(as_parts, json_schema_input_type=str | list[AnyBlock])]
 
     @model_validator(mode="after")
     def _blocks_suit_role(self) -> Self:
@@ -133,7 +134,7 @@ class CountRequest(ModelRequest, SamplingParameters):
     messages: Items[Turn] = Field(min_length=1)
     system: Text = Field(default_factory=list)
     max_tokens: int | None = Field(None, ge=1)
-    stop_sequences: Items[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    stop_sequences: Items[Stop] = Field(default_factory=list)
     tools: Items[Annotated[CustomTool, by_type(CustomTool)]] = Field(default_factory=list)
     tool_choice: Choosing = Choosing(type="auto")
     thinking: Thinking | None = None

@@ -69,10 +69,12 @@ def _content(block: Block) -> dict[str, Any]:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
+    arguments = block.text or "{}"
     try:
-        arguments = orjson.loads(block.text or "{}")
+        is_object = isinstance(orjson.loads(arguments), dict)
     except orjson.JSONDecodeError:
-        arguments = None
-    if not isinstance(arguments, dict):  # A tool_use block could not hold them.
+        is_object = False
+    if not is_object:  # A tool_use block could not hold them.
         return {"type": "text", "text": f"{block.name}({block.text})"}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    # As the model wrote them: parsing rounds long integers.
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": orjson.Fragment(arguments)}

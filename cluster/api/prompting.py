@@ -19,6 +19,8 @@ from shardline.models.detokenizer import Detokenizer
 from shardline.models.replies.constraint import needs_grammar
 from shardline.models.replies.outline import PLAIN, Outline
 
+Stop = Annotated[str, Field(min_length=1)]
+
 
 class StreamOptions(Parameters):
     HARMLESS = frozenset({"include_obfuscation"})
@@ -45,8 +47,10 @@ class GenerationRequest(ModelRequest, SamplingParameters, StructuredParameters):
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1)
     stop: Annotated[
-        Items[Annotated[str, Field(min_length=1)]],
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+        Items[Stop],
+        BeforeValidator(
+            lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=Stop | list[Stop]
+        ),
     ] = Field(default_factory=list)
     stop_token_ids: Items[int] = Field(default_factory=list)
     ignore_eos: bool = False

@@ -13,7 +13,7 @@ from shardline.cluster.api.prompting import GenerationRequest
 from shardline.cluster.api.reply import Reply
 from shardline.cluster.api.responses_format import ResponsesFormat
 from shardline.cluster.api.sampling import SamplingParameters
-from shardline.cluster.api.structured import ResponseFormat
+from shardline.cluster.api.structured import NamedSchema, ResponseFormat
 from shardline.cluster.api.tools import AUTO, AnyToolChoice, Arguments, Function
 from shardline.cluster.api.turns import Turns
 
@@ -55,21 +55,34 @@ AnyItem = Annotated[
 ]
 
 
+def _as_items(items: object) -> object:
+    return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+
 class FlatTool(Function):
     type: Literal["function"]
 
 
-def _as_response_format(form: object) -> object:
+class BareFormat(Parameters):
+    type: Literal["text", "json_object"]
+
+    def as_chat(self) -> ResponseFormat:
+        return ResponseFormat(type=self.type)
+
+
+class FlatSchema(NamedSchema):
     """Here the schema stands beside the type, and not under a key of its own."""
-    if isinstance(form, dict) and form.get("type") == "json_schema":
-        return {"type": "json_schema", "json_schema": {key: value for key, value in form.items() if key != "type"}}
-    return form
+
+    type: Literal["json_schema"]
+
+    def as_chat(self) -> ResponseFormat:
+        return ResponseFormat(type=self.type, json_schema=self)
 
 
 class TextOptions(Parameters):
     NEUTRAL: ClassVar[Mapping[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
 
-    format: Annotated[ResponseFormat, BeforeValidator(_as_response_format)] | None = None
+    format: Annotated[BareFormat | FlatSchema, by_type(BareFormat, FlatSchema)] | None = None
 
 
 class ReasoningOptions(Parameters):
@@ -89,9 +102,7 @@ class ResponsesRequest(ModelRequest, SamplingParameters):
     }
 
     input: Annotated[
-        Items[AnyItem],
-        BeforeValidator(lambda items: [{"role": "user", "content": items}] if isinstance(items, str) else items),
-        Field(min_length=1),
+        Items[AnyItem], Field(min_length=1), BeforeValidator(_as_items, json_schema_input_type=str | list[AnyItem])
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
@@ -116,7 +127,7 @@ class ResponsesRequest(ModelRequest, SamplingParameters):
                 "max_tokens": self.max_output_tokens,
                 "tools": [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools],
                 "tool_choice": self.tool_choice,
-                "response_format": self.text.format,
+                "response_format": self.text.format and self.text.format.as_chat(),
                 "reasoning_effort": self.reasoning.effort,
                 "chat_template_kwargs": self.chat_template_kwargs,
             }

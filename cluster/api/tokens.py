@@ -28,6 +28,9 @@ class DetokenizeRequest(ModelRequest):
 def tokenize(call: Call[TokenizeRequest]) -> Response:
     body = call.body
     if body.prompt is not None and body.messages is None:
+        if name := min(body.model_fields_set & TemplateParameters.model_fields.keys(), default=None):
+            message = f"'{name}' applies to 'messages', and not to 'prompt'. Leave it out."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
         tokenizer = call.text.require_tokenizer("prompt")
         token_ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     elif body.messages is not None and body.prompt is None:

@@ -49,13 +49,17 @@ class FunctionTool(Parameters):
 
 def _as_mapping(arguments: object) -> object:
     """Clients send a string of JSON, and templates want what it says."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return orjson.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-    except orjson.JSONDecodeError as error:
+        mapping = orjson.loads(arguments.strip() or "{}")
+        orjson.dumps(mapping)  # The body's limit on nesting does not look into strings. This stops at 255 levels.
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
         raise ValueError(f"should hold a JSON object: {error}") from None
+    return mapping
 
 
-Arguments = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_as_mapping, json_schema_input_type=str | dict[str, Any])]
 
 
 class FunctionCall(Parameters):
@@ -94,7 +98,10 @@ def as_tool_choice(choice: object) -> object:
     raise ValueError("should be 'auto', 'none', 'required' or a function by name")
 
 
-AnyToolChoice = Annotated[ToolChoice, BeforeValidator(as_tool_choice, json_schema_input_type=str | dict[str, Any])]
+AnyToolChoice = Annotated[
+    ToolChoice,
+    BeforeValidator(as_tool_choice, json_schema_input_type=Literal["auto", "none", "required"] | dict[str, Any]),
+]
 AUTO = ToolChoice(mode="auto")
 
 

@@ -1,7 +1,10 @@
+import pickle
+
 import openai
 import pytest
 
 from shardline.cluster.api.app import warm
+from shardline.models.detokenizer import Detokenizer
 from shardline.models.errors import InputError
 from tests.scripted_server import ScriptedModel
 from tests.text_checkpoints import CONFIG, write_files
@@ -15,6 +18,9 @@ GOOD = {
     "/detokenize": {"model": "smol", "tokens": [5]},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+INPUT_IMAGE = {"type": "input_image", "image_url": "data:,", "detail": "auto"}
+IMAGE_BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+DEEP_CALL = {"id": "a", "function": {"name": "f", "arguments": '{"a":' * 1000 + "1" + "}" * 1000}}
 ODD_VALUES = [
     True,
     -1,
@@ -99,7 +105,6 @@ def test_a_value_out_of_range_is_refused_by_name(api, name, values):
         (CHAT, {"messages": ["Hello"]}, "'messages[0]' is 'Hello': should be a JSON object"),
         (CHAT, {"messages": [{"role": "user"}]}, "needs 'content'"),
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "the type 'image_url' is not supported"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls[0].id' is required"),
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "needs 'tool_call_id'"),
         (CHAT, {"tool_choice": "required"}, "'tools' is empty"),
@@ -107,6 +112,10 @@ def test_a_value_out_of_range_is_refused_by_name(api, name, values):
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "the type 'web_search' is not supported"),
         ("/v1/responses", {"input": [{"type": "function_call"}]}, "'input[0].call_id' is required"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "may not set 'messages'"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "Give one of them"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "should hold a JSON object"),
+        ("/tokenize", {"chat_template_kwargs": {}}, "'chat_template_kwargs' applies to 'messages'"),
+        ("/v1/responses", {"text": {"format": {"type": "json_schema"}}}, "'text.format.schema' is required"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (CHAT, {"model": "base"}, "no chat template"),
         (CHAT, {"model": "bare"}, "no tokenizer.json"),
@@ -120,9 +129,46 @@ def test_a_refusal_gives_its_cause(api, path, body, words):
     assert words in refusal(api, path, body)["message"]
 
 
+def said(*parts):
+    return [{"role": "user", "content": [{"type": "text", "text": "What is this?"}, *parts]}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kind"),
+    [
+        (CHAT, {"messages": said(IMAGE)}, "image_url"),
+        (CHAT, {"messages": [{"role": "tool", "tool_call_id": "a", "content": [IMAGE]}]}, "image_url"),
+        ("/tokenize", {"messages": said(IMAGE)}, "image_url"),
+        ("/v1/responses", {"input": said(INPUT_IMAGE)}, "input_image"),
+        (
+            "/v1/responses",
+            {"input": [{"type": "function_call_output", "call_id": "a", "output": [INPUT_IMAGE]}]},
+            "input_image",
+        ),
+        ("/v1/messages/count_tokens", {"messages": said(IMAGE_BLOCK)}, "image"),
+        ("/v1/messages", {"max_tokens": 1, "messages": said(IMAGE_BLOCK)}, "image"),
+        (
+            "/v1/messages",
+            {"max_tokens": 1, "messages": said({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE_BLOCK]})},
+            "image",
+        ),
+    ],
+)
+def test_an_image_is_refused_by_name_wherever_it_stands(api, model, path, body, kind):
+    status, document = api.ask(path, {"model": "smol", **body})
+    assert (status, model.generations) == (400, [])
+    assert f"the type '{kind}' is not supported" in document["error"]["message"]
+
+
+def test_a_prompt_past_the_context_is_not_echoed_first(api, monkeypatch):
+    monkeypatch.delattr(Detokenizer, "push")
+    assert refusal(api, COMPLETIONS, {"prompt": [5] * 256, "echo": True})["code"] == "context_length_exceeded"
+
+
 @pytest.mark.parametrize(
     "raw",
     [
+        pickle.dumps(GOOD[COMPLETIONS]),
         b"",
         b'{"model": "smol",',
         b'{"model": "smol", "prompt": "\xff"}',

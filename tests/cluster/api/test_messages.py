@@ -82,6 +82,11 @@ def test_arguments_that_are_not_json_come_back_as_text(api):
     assert ([block.text for block in message.content], message.stop_reason) == (['weather({"city": Rome})'], "end_turn")
 
 
+def test_a_long_integer_in_a_call_keeps_its_digits(api):
+    api.served["hermes"].write(CALL.replace('"Rome"', str(10**25 + 1)))
+    assert api.anthropic.messages.create(**REQUEST).content[0].input == {"city": 10**25 + 1}
+
+
 @pytest.mark.parametrize(
     ("options", "status", "kind", "words"),
     [
@@ -89,7 +94,6 @@ def test_arguments_that_are_not_json_come_back_as_text(api):
         ({"model": "claude"}, 404, "not_found_error", "not served here"),
         ({"max_tokens": 300}, 400, "invalid_request_error", "prompt is too long"),
         ({"container": "a"}, 400, "invalid_request_error", "'container' is not supported"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "'image'"),
     ],
 )
 def test_errors_have_anthropics_shape(api, options, status, kind, words):
