@@ -56,7 +56,7 @@ class Family:
     prefixes: tuple[str, ...] = ()
     """Some checkpoints put one of these ahead of the names."""
     aliases: tuple[tuple[str, str], ...] = ()
-    """Pairs of an ending that some checkpoints use, and the usual one."""
+    """Pairs of a part of a name as some checkpoints spell it, and its usual spelling."""
     unused: tuple[str, ...] = ()
     """Shell patterns for tensors that may be stored, and play no part in serving text."""
     stores_transposed: bool = False
@@ -65,7 +65,6 @@ class Family:
     def usual_name(self, stored: str) -> str:
         for prefix in self.prefixes:
             stored = stored.removeprefix(prefix)
-        for ending, usual in self.aliases:
-            if stored.endswith(ending):
-                return stored.removesuffix(ending) + usual
+        for spelling, usual in self.aliases:
+            stored = stored.replace(spelling, usual)
         return stored

@@ -91,8 +91,9 @@ class Replica:
 
     def record_logits(self):
         """Returns a function that fetches what Driver.record_logits has kept."""
-        self.on(-1, Driver.record_logits)
-        return lambda: self.on(-1, getattr, "recorded")
+        reporter = -self.settings.layout.tp  # The other ranks of the last stage may lag behind the answer.
+        self.on(reporter, Driver.record_logits)
+        return lambda: self.on(reporter, getattr, "recorded")
 
 
 def _on_transceiver(driver, method, *args):

@@ -7,12 +7,17 @@ from hashlib import blake2b
 from shardline.workers.requests import Ints
 
 
-def extend_hashes(hashes: list[bytes], token_ids: Ints, block_size: int) -> None:
-    """Append the hash of each further full block. A hash covers its block and everything before it."""
+def extend_hashes(hashes: list[bytes], token_ids: Ints, block_size: int, adapter: str | None) -> None:
+    """Append the hash of each further full block. A hash covers its block, everything before it, and the adapter."""
     data = token_ids[len(hashes) * block_size :].tobytes()
     width = block_size * token_ids.itemsize
     for start in range(0, len(data) - width + 1, width):
-        hashes.append(blake2b((hashes[-1] if hashes else b"") + data[start : start + width], digest_size=16).digest())
+        before = hashes[-1] if hashes else _digest((adapter or "").encode())
+        hashes.append(_digest(before + data[start : start + width]))
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()
 
 
 class BlockPool:

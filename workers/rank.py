@@ -5,16 +5,16 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from shardline.models.checkpoint import Checkpoint
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.hub import fetch_weights, hub_commit, missing_files, open_checkpoint
-from shardline.models.sharding import RankMapping, Shard
-from shardline.models.weights import WeightReader, tensor_names
+from shardline.models.hub import open_checkpoint
+from shardline.models.sharding import RankMapping
+from shardline.models.weights import WeightReader
 from shardline.workers.blocks import BlockPool
 from shardline.workers.constraints import Grammar
 from shardline.workers.engine import Engine
 from shardline.workers.group import Group
+from shardline.workers.loading import open_decoder
 from shardline.workers.pipeline import Pipeline, follow
 from shardline.workers.requests import Load, Output, Request
 from shardline.workers.runner import Runner
@@ -39,8 +39,7 @@ class Rank:
         self._group = Group(mapping, site)
         checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
         config = checkpoint.config
-        decoder = Decoder(Shard.of(config, mapping))
-        reader, digests = _open_weights(settings, checkpoint, decoder, progress)
+        decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress)
         self.runner = _make_runner(settings, decoder, reader, self._group, site, progress)
         try:
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
@@ -63,9 +62,8 @@ class Rank:
         self._engine: Engine | None = None
         self.transceiver = Transceiver(self.runner.pool, digests)
         if mapping.rank == 0:
-            slots = Slots(
-                settings.num_slots, max_seq_len, BlockPool(num_blocks), settings.block_size, settings.prefix_cache
-            )
+            pool, adapters = BlockPool(num_blocks), [adapter.name for adapter in settings.adapters]
+            slots = Slots(settings.num_slots, max_seq_len, pool, settings.block_size, settings.prefix_cache, adapters)
             scheduler = Scheduler(slots, buckets, config.vocab_size, mapping.layout.pp)
             self._engine = Engine(scheduler, Pipeline(self.runner, self._group), partial(Grammar, checkpoint))
             self.transceiver = PullingTransceiver(self.runner.pool, digests, self._engine)
@@ -137,21 +135,6 @@ def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: i
         larger = "Raise kv_cache.max_tokens, or lower" if settings.max_kv_tokens else remedy
         raise InputError(f"max_seq_len is {context}, but the KV cache holds {capacity} tokens. {larger} max_seq_len.")
     return num_blocks, min(context, capacity)
-
-
-def _open_weights(
-    settings: ReplicaSettings, checkpoint: Checkpoint, decoder: Decoder, progress: Callable[[str], None]
-) -> tuple[WeightReader | None, dict[str, str]]:
-    """The reader, and the digests for the precheck. They are taken now, as the files may be replaced later."""
-    if settings.random_weights:
-        return None, {}
-    source, revision, names = settings.checkpoint, settings.revision, tensor_names(decoder)
-    commit = hub_commit(source, revision) if settings.transfers_kv else None
-    digests = {"the Hub commit": commit} if commit else {}
-    if commit and not settings.loads_weights and missing_files(checkpoint, names):
-        return None, digests  # The commit says what a download would bring.
-    reader = WeightReader(fetch_weights(source, revision, names, progress), decoder)
-    return reader, digests | reader.digests() if settings.transfers_kv else {}
 
 
 def _make_runner(

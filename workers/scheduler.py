@@ -41,6 +41,8 @@ class Scheduler:
         """Queue a request, or end it at once if it cannot run."""
         if ending := request.early_ending(self._vocab_size, self.slots.max_seq_len):
             return ending
+        if request.adapter not in self.slots.adapter_numbers:
+            return Ending(request.id, "error", error=f"This replica has no adapter named {request.adapter}.")
         self._may_stop[list(request.stop_token_ids)] = True
         self._waiting[request.id] = Sequence(request, grammar)
         return None

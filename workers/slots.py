@@ -1,5 +1,6 @@
 """The requests that hold KV blocks. What every step reads lives in arrays, indexed by slot."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -28,9 +29,18 @@ class Sequence:
 class Slots:
     """A slot outlives its request for as long as a step or a transfer may still use its blocks."""
 
-    def __init__(self, count: int, max_seq_len: int, pool: BlockPool, block_size: int, prefix_cache: bool) -> None:
+    def __init__(
+        self,
+        count: int,
+        max_seq_len: int,
+        pool: BlockPool,
+        block_size: int,
+        prefix_cache: bool,
+        adapters: Iterable[str] = (),
+    ) -> None:
         self.pool, self.block_size, self.max_seq_len = pool, block_size, max_seq_len
         self._prefix_cache = prefix_cache
+        self.adapter_numbers = {name: number for number, name in enumerate((None, *adapters))}
         self.token_ids = np.zeros((count, max_seq_len), np.int32)
         self.request_ids = np.zeros(count, np.int64)
         self.is_running = np.zeros(count, np.bool_)
@@ -85,7 +95,7 @@ class Slots:
         request = sequence.request
         length = len(request.token_ids)
         if self._prefix_cache:
-            extend_hashes(sequence.hashes, request.token_ids, self.block_size)
+            extend_hashes(sequence.hashes, request.token_ids, self.block_size, request.adapter)
         # Logits come only from tokens that are computed: the last always is, and all are if the prompt is scored.
         cached = self.pool.match(sequence.hashes[: 0 if request.scores_prompt else (length - 1) // self.block_size])
         num_new = -(-length // self.block_size) - len(cached)
@@ -114,8 +124,8 @@ class Slots:
         num_full = num_computed // self.block_size
         fuller = self.is_running[slots] & (num_full > self._num_published[slots])
         for slot, count in zip(slots[fuller].tolist(), num_full[fuller].tolist(), strict=True):
-            hashes = self.sequences[slot].hashes
-            extend_hashes(hashes, self.token_ids[slot, : count * self.block_size], self.block_size)
+            hashes, adapter = self.sequences[slot].hashes, self.sequences[slot].request.adapter
+            extend_hashes(hashes, self.token_ids[slot, : count * self.block_size], self.block_size, adapter)
             for index in range(self._num_published[slot], count):
                 self.pool.publish(self._blocks[slot][index], hashes[index])
             self._num_published[slot] = count
@@ -191,7 +201,7 @@ class Slots:
         self.num_logprobs[slot] = NO_LOGPROBS if sampling.num_logprobs is None else sampling.num_logprobs
         self.scores_prompt[slot], self.hands_off[slot] = request.scores_prompt, request.lease is not None
         history = request.token_ids if sampling.has_penalties else request.token_ids[:0]
-        self._admissions[slot] = Admission(slot, sampling, history, start)
+        self._admissions[slot] = Admission(slot, sampling, history, start, self.adapter_numbers[request.adapter])
 
     def _append(self, slot: int, blocks: list[int]) -> None:
         self._num_announced.setdefault(slot, len(self._blocks[slot]))

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from shardline.cluster.topology.problems import Problem
 from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
+from shardline.models.adapter import Adapter
 from shardline.models.chat_template import ChatTemplate, read_template
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.hub import open_checkpoint
+from shardline.models.hub import open_adapter, open_checkpoint
 from shardline.models.sharding import Layout, check_layout
 
 
 def check_model(model: ModelSpec) -> list[Problem]:
-    """Places are relative to the model. Fetches the config of a Hub model, and no weights."""
+    """Places are relative to the model. Fetches the config of a Hub model and its adapters, but not its weights."""
     try:
         config = open_checkpoint(model.checkpoint, model.revision).config
     except InputError as error:
@@ -22,12 +23,17 @@ def check_model(model: ModelSpec) -> list[Problem]:
         *_check_length(model, config),
         *_check_device(model, config),
         *_check_template(model),
+        *_check_adapters(model, config),
     ]
 
 
 def _check_layouts(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
     for role, pool in model.pools().items():
-        for key, layout in (("tp", Layout(tp=pool.tp)), ("pp", Layout(pp=pool.pp))):
+        for key, layout in (
+            ("tp", Layout(tp=pool.tp)),
+            ("pp", Layout(pp=pool.pp)),
+            ("expert_parallel", Layout(min(pool.tp, config.num_heads), 1, pool.expert_parallel)),
+        ):
             try:
                 check_layout(config, layout)
             except InputError as error:
@@ -56,6 +62,16 @@ def _check_device(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
         yield Problem(("dtype",), str(error))
     if model.device == "cpu" and (transport := model.transfer.transport) in ("ipc", "nccl"):
         yield Problem(("transfer", "transport"), f"{transport} joins GPUs, and the device is cpu. Use auto or host.")
+
+
+def _check_adapters(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
+    if model.adapters and model.weights == "random":
+        yield Problem(("adapters",), "Adapters change the checkpoint's weights. Remove them, or `weights: random`.")
+    for index, adapter in enumerate(model.adapters if config.task == "generate" else ()):
+        try:
+            Adapter(open_adapter(adapter.checkpoint, adapter.revision), config)
+        except InputError as error:
+            yield Problem(("adapters", index, "checkpoint"), str(error))
 
 
 def _check_template(model: ModelSpec) -> Iterator[Problem]:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from shardline.cluster.topology.checks import check_model
 from shardline.cluster.topology.document import Document
-from shardline.cluster.topology.problems import Problem, explain
+from shardline.cluster.topology.problems import Place, Problem, explain
 from shardline.cluster.topology.spec import VERSION, ModelSpec, Topology
 from shardline.models.errors import InputError
 
@@ -26,11 +26,7 @@ def load_topology(path: Path, device: str | None = None) -> Topology:
         problems += explain(error)
     models = []
     for index, written in _valid_models(document):
-        model = written.model_copy(
-            update={"checkpoint": locate(written.checkpoint, path.parent), "device": device or written.device}
-        )
-        if written.chat_template is not None:
-            model = model.model_copy(update={"chat_template": str(_beside(path.parent, written.chat_template))})
+        model = _with_absolute_paths(written, path.parent).model_copy(update={"device": device or written.device})
         found = _check_not_shadowed(model) or check_model(model)
         problems += [Problem(("models", index, *problem.place), problem.text) for problem in found]
         models.append(model)
@@ -58,6 +54,18 @@ def locate(checkpoint: str, base: Path) -> str:
     return str(folder) if exists or checkpoint.startswith((".", "/", "~")) else checkpoint
 
 
+def _with_absolute_paths(model: ModelSpec, base: Path) -> ModelSpec:
+    changes: dict[str, object] = {"checkpoint": locate(model.checkpoint, base)}
+    if model.chat_template is not None:
+        changes["chat_template"] = str(_beside(base, model.chat_template))
+    if model.adapters:
+        located = (each.model_copy(update={"checkpoint": locate(each.checkpoint, base)}) for each in model.adapters)
+        changes["adapters"] = tuple(located)
+    if model.speculation and (draft := model.speculation.draft):
+        changes["speculation"] = model.speculation.model_copy(update={"draft": locate(draft, base)})
+    return model.model_copy(update=changes)
+
+
 def _beside(base: Path, name: str) -> Path:
     return base.absolute() / os.path.expanduser(name)  # noqa: PTH111 - Path raises for an unknown user
 
@@ -71,30 +79,44 @@ def _refuse_newer_version(document: Document) -> None:
             raise document.error([Problem(("version",), cause)])
 
 
-def _entries(document: Document) -> list[object]:
-    models = document.data.get("models") if isinstance(document.data, dict) else None
-    return models if isinstance(models, list) else []
+def _entries(section: object, key: str) -> list[object]:
+    entries = section.get(key) if isinstance(section, dict) else None
+    return entries if isinstance(entries, list) else []
 
 
 def _repeated_names(document: Document) -> Iterator[Problem]:
-    first: dict[str, int] = {}
-    for index, entry in enumerate(_entries(document)):
+    """Clients ask for adapters as they do for models, so the two share their names."""
+    named: dict[Place, object] = {}
+    for index, model in enumerate(_entries(document.data, "models")):
+        named["models", index] = model
+        named |= {("models", index, "adapters", at): each for at, each in enumerate(_entries(model, "adapters"))}
+    first: dict[str, Place] = {}
+    for place, entry in named.items():
         name = entry.get("name") if isinstance(entry, dict) else None
-        if isinstance(name, str) and (earlier := first.setdefault(name, index)) != index:
-            line = document.line(("models", earlier))
-            yield Problem(("models", index, "name"), f"The model on line {line} is also named '{name}'. Rename one.")
+        if isinstance(name, str) and (earlier := first.setdefault(name, place)) != place:
+            kind, line = "adapter" if "adapters" in earlier else "model", document.line(earlier)
+            yield Problem((*place, "name"), f"The {kind} on line {line} is also named '{name}'. Rename one.")
 
 
 def _valid_models(document: Document) -> Iterator[tuple[int, ModelSpec]]:
     """These can be checked against their checkpoints whatever is wrong with the others."""
-    for index, entry in enumerate(_entries(document)):
+    for index, entry in enumerate(_entries(document.data, "models")):
         with suppress(ValidationError):
             yield index, ModelSpec.model_validate(entry)
 
 
 def _check_not_shadowed(model: ModelSpec) -> list[Problem]:
     """What reads as a Hub id from the file's folder must not open a folder of the current directory."""
-    if (folder := locate(model.checkpoint, Path.cwd())) == model.checkpoint:
-        return []
-    cause = f"Folders are relative to the topology file, and {model.checkpoint} is in the current directory instead."
-    return [Problem(("checkpoint",), f"{cause} Write {folder}, or run from elsewhere if you mean the Hub model.")]
+    sources: dict[Place, str] = {("checkpoint",): model.checkpoint}
+    sources |= {("adapters", at, "checkpoint"): adapter.checkpoint for at, adapter in enumerate(model.adapters)}
+    if model.speculation and model.speculation.draft:
+        sources["speculation", "draft"] = model.speculation.draft
+    return [
+        Problem(
+            place,
+            f"Folders are relative to the topology file, and {source} is in the current directory instead. "
+            f"Write {folder}, or run from elsewhere if you mean the Hub model.",
+        )
+        for place, source in sources.items()
+        if (folder := locate(source, Path.cwd())) != source
+    ]

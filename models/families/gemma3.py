@@ -58,5 +58,9 @@ def _read_ropes(raw: RawConfig) -> tuple[Rope, Rope]:
 
 
 FAMILY = Family(
-    read_config, NAMES, prefixes=("language_model.",), unused=("*vision_tower.*", "*multi_modal_projector.*")
+    read_config,
+    NAMES,
+    prefixes=("language_model.",),
+    aliases=(("model.language_model.", "model."),),
+    unused=("*vision_tower.*", "*multi_modal_projector.*"),
 )

@@ -1,18 +1,14 @@
 """Runs one rank's steps with NumPy."""
 
-import os
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import psutil
-from threadpoolctl import threadpool_limits
 
 from shardline.models.decoder import Decoder
-from shardline.models.errors import InputError
-from shardline.models.ops import Key, Weight
-from shardline.models.weights import WeightReader, random_spread
+from shardline.models.ops import Key
+from shardline.models.weights import WeightReader
 from shardline.workers.adjustments import MAX_COUNT, Notes, token_notes
 from shardline.workers.all_reduce_check import check_all_reduce
 from shardline.workers.buckets import Buckets
@@ -21,6 +17,7 @@ from shardline.workers.cpu.attention import PagedAttention
 from shardline.workers.cpu.ops import NumpyOps
 from shardline.workers.cpu.pool import CpuPool
 from shardline.workers.cpu.sampling import sample, score
+from shardline.workers.cpu.weights import ELEMENT_BYTES, load_weights, take_cores
 from shardline.workers.group import Floats, Group
 from shardline.workers.plan import IN_FLIGHT, StepPlan, StepResult
 from shardline.workers.requests import Ints, Sampling
@@ -54,32 +51,19 @@ class CpuRunner:
     ) -> None:
         self._settings, self._decoder, self._shard, self._group = settings, decoder, decoder.shard, group
         self._ranks_here = site.nodes.count(site.nodes[group.mapping.rank])
-        threads = settings.cpu_threads or max(1, len(os.sched_getaffinity(0)) // self._ranks_here)
-        threadpool_limits(threads, "blas")
-        dtype = settings.compute_dtype(self._shard.config)
-        self.detail = f"NumPy {np.__version__} on {threads} CPU thread{'s' * (threads > 1)}, {dtype}"
+        settings.compute_dtype(self._shard.config)  # It refuses all but float32.
+        self.detail = take_cores(settings, self._ranks_here)
         self.steps_in_flight = group.mapping.layout.pp
-        self.weight_bytes = decoder.num_parameters * 4
-        if self.weight_bytes > (available := psutil.virtual_memory().available):
-            raise InputError(
-                f"In float32 this rank's weights take {self.weight_bytes / 1e9:.1f} GB, and the host has "
-                f"{available / 1e9:.1f} GB free. Use a GPU or a smaller model."
-            )
+        self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
         progress("loading weights")
-        # One allocation, which NumPy puts in huge pages; most weights alone are too small for that.
-        rest = np.empty(decoder.num_parameters, np.float32)
-        self._weights: dict[Weight, Floats] = {}
-        for weight in decoder.weights():
-            values = (reader.read(weight, dtype) if reader else self._random(weight)).T
-            self._weights[weight], rest = rest[: values.size].reshape(values.shape), rest[values.size :]
-            self._weights[weight][:] = values
+        self._weights = load_weights(decoder, reader)
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
         self._adapters = np.zeros(settings.num_slots, np.int32)
         self._sampling: dict[int, tuple[Sampling, Notes | None]] = {}
 
     def kv_tokens_that_fit(self) -> int:
         share = psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here
-        return int(share / (self._shard.kv_elements_per_token * 4))
+        return int(share / (self._shard.kv_elements_per_token * ELEMENT_BYTES))
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         block_size = self._settings.block_size
@@ -138,10 +122,3 @@ class CpuRunner:
             notes = token_notes(admission, self._shard.config.vocab_size) if admission.sampling.adjusts_logits else None
             self._sampling[admission.slot] = admission.sampling, notes
             self._adapters[admission.slot] = admission.adapter
-
-    def _random(self, weight: Weight) -> Floats:
-        mean, deviation = random_spread(weight)
-        generator = np.random.default_rng(zlib.crc32(weight.sources[0].name.encode()))
-        return generator.standard_normal(weight.shape(self._shard), np.float32) * np.float32(deviation) + np.float32(
-            mean
-        )

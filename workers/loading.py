@@ -1,0 +1,46 @@
+"""Opens the files of one rank's share of a model, fetching those that its node lacks."""
+
+from collections.abc import Callable
+from functools import partial
+
+from shardline.models.adapted_weights import AdaptedReader, adapter_digests
+from shardline.models.adapter import Adapter
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.decoder import Decoder
+from shardline.models.hub import fetch_weights, hub_commit, missing_files, open_adapter, open_checkpoint
+from shardline.models.lora import Lora
+from shardline.models.network import Network
+from shardline.models.sharding import RankMapping, Shard
+from shardline.models.weights import WeightReader, tensor_names
+from shardline.workers.settings import ReplicaSettings
+
+Digests = dict[str, str]
+"""For the precheck. They are taken at start, as the files may be replaced later."""
+
+
+def open_decoder(
+    settings: ReplicaSettings, checkpoint: Checkpoint, mapping: RankMapping, progress: Callable[[str], None]
+) -> tuple[Decoder, WeightReader | None, Digests]:
+    config = checkpoint.config
+    adapters = {each.name: Adapter(open_adapter(each.checkpoint, each.revision), config) for each in settings.adapters}
+    decoder = Decoder(Shard.of(config, mapping), Lora([adapter.ranks for adapter in adapters.values()]))
+    reader, digests = open_weights(settings, decoder, progress, partial(AdaptedReader, adapters=adapters))
+    return decoder, reader, digests | adapter_digests(adapters) if settings.transfers_kv else {}
+
+
+def open_weights(
+    settings: ReplicaSettings,
+    network: Network,
+    progress: Callable[[str], None],
+    make_reader: Callable[[Checkpoint, Network], WeightReader] = WeightReader,
+) -> tuple[WeightReader | None, Digests]:
+    """There is no reader for random weights, nor for a precheck on a node that lacks the files."""
+    if settings.random_weights:
+        return None, {}
+    source, revision, names = settings.checkpoint, settings.revision, tensor_names(network)
+    commit = hub_commit(source, revision) if settings.transfers_kv else None
+    digests = {"the Hub commit": commit} if commit else {}
+    if commit and not settings.loads_weights and missing_files(open_checkpoint(source, revision), names):
+        return None, digests  # The commit says what a download would bring.
+    reader = make_reader(fetch_weights(source, revision, names, progress), network)
+    return reader, digests | reader.digests() if settings.transfers_kv else {}
