@@ -16,6 +16,7 @@ from shardline.cluster.control.pairing import Pairing
 from shardline.cluster.control.plan import ReplicaPlan
 from shardline.cluster.control.replica import Replica
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
+from shardline.cluster.launch.serve_port import listen_on_node_address
 from shardline.cluster.topology.spec import Transfer
 from shardline.models.errors import ShardlineError
 
@@ -29,6 +30,7 @@ logger = logging.getLogger("ray.serve")
 
 class Controller:
     def __init__(self, model: str, plans: tuple[ReplicaPlan, ...], transfer: Transfer) -> None:
+        listen_on_node_address()
         placement.release(model, keep={plan.stamp for plan in plans})
         self._entries = {plan.name: ReplicaEntry(plan) for plan in plans}
         self._life = self._version = uuid.uuid4().hex

@@ -18,6 +18,7 @@ from shardline.cluster.gateway.following import follow_controller
 from shardline.cluster.gateway.model import RoutedModel
 from shardline.cluster.generation import ServedModel
 from shardline.cluster.launch.endpoint import Endpoint
+from shardline.cluster.launch.serve_port import listen_on_node_address
 from shardline.cluster.metrics.ledger import Ledger
 from shardline.cluster.topology.spec import Topology
 from shardline.models.hub import open_checkpoint
@@ -35,6 +36,7 @@ class Gateway:
 
     def __init__(self, topology: Topology, api_key: str | None, endpoint: Endpoint | None) -> None:
         """With an endpoint the gateway listens there itself. Without, requests come through Serve's proxies."""
+        listen_on_node_address()
         self._models = {
             spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), topology.waiting_per_gateway)
             for spec in topology.models
