@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from functools import cache, reduce
 from operator import or_
-from typing import Annotated, ClassVar, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
@@ -17,10 +17,20 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 
 
+def _publish_keys(schema: dict[str, Any], parameters: "type[Parameters]") -> None:
+    """Puts the rule in the OpenAPI description."""
+    others: dict[str, object] = {
+        key: {"description": "Has no bearing on the answer."} for key in sorted(parameters.HARMLESS)
+    }
+    others |= {key: {"description": "Not supported.", "enum": list(off)} for key, off in parameters.NEUTRAL.items()}
+    schema["properties"] |= {key: value for key, value in others.items() if key not in schema["properties"]}
+    schema["additionalProperties"] = False
+
+
 class Parameters(BaseModel):
     """Null stands for an absent key."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, json_schema_extra=_publish_keys)
 
     HARMLESS: ClassVar[frozenset[str]] = frozenset()
     """Keys that have no bearing on the answer, whatever their value."""

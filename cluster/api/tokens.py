@@ -52,5 +52,5 @@ def _json(document: object) -> Response:
     return Response(orjson.dumps(document), media_type="application/json")
 
 
-TOKENIZE = Route("/tokenize", TokenizeRequest, tokenize)
-DETOKENIZE = Route("/detokenize", DetokenizeRequest, detokenize)
+TOKENIZE = Route("/tokenize", TokenizeRequest, tokenize, task=None)
+DETOKENIZE = Route("/detokenize", DetokenizeRequest, detokenize, task=None)
