@@ -47,7 +47,8 @@ class Scoring:
 class StepPlan:
     """Entry i computes `lengths[i]` tokens of the request in `slots[i]`, from position `starts[i]`.
 
-    Ranks keep each slot's sampling and block table, so a plan carries only the changes to them.
+    Ranks keep each slot's sampling and block table, so a plan carries only the changes to them. Under
+    speculation a slot has several entries in a row, each of one token, and each going on where the last ends.
     """
 
     slots: Ints

@@ -3,28 +3,31 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
-from shardline.models.decoder import Decoder
-from shardline.models.errors import InputError, ShardlineError
+from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import RankMapping
-from shardline.models.weights import WeightReader
+from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.backends import make_runner
 from shardline.workers.blocks import BlockPool
+from shardline.workers.buckets import Buckets
 from shardline.workers.constraints import Grammar
 from shardline.workers.engine import Engine
 from shardline.workers.group import Group
 from shardline.workers.loading import open_decoder
 from shardline.workers.pipeline import Pipeline, follow
 from shardline.workers.requests import Load, Output, Request
-from shardline.workers.runner import Runner
 from shardline.workers.scheduler import Scheduler
 from shardline.workers.settings import RankReport, ReplicaSettings
 from shardline.workers.site import Site
 from shardline.workers.slots import Slots
+from shardline.workers.speculation.drafter import Drafter
+from shardline.workers.speculation.setup import open_drafter
+from shardline.workers.speculation.speculator import Speculator
 from shardline.workers.transfer.pulling import PullingTransceiver
 from shardline.workers.transfer.transceiver import Transceiver
-from shardline.workers.weightless import WeightlessRunner
 
 logger = logging.getLogger(__name__)
 CLOSE_SECONDS = 10.0
@@ -40,15 +43,18 @@ class Rank:
         checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
         config = checkpoint.config
         decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress)
-        self.runner = _make_runner(settings, decoder, reader, self._group, site, progress)
-        try:
+        with ExitStack() as runners:
+            self.runner = make_runner(settings, decoder, reader, self._group, site, progress)
+            runners.callback(self.runner.close)
+            drafter, drafter_bytes = (
+                open_drafter(settings, checkpoint, site, progress, runners) if mapping.rank == 0 else (None, 0)
+            )
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
-            kv_tokens = min(self._group.gather(self.runner.kv_tokens_that_fit()))
+            token_bytes = decoder.shard.kv_elements_per_token * NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
+            kv_tokens = min(self._group.gather(self.runner.kv_tokens_that_fit() - drafter_bytes // token_bytes))
             num_blocks, max_seq_len = size_cache(settings, config.max_positions, kv_tokens)
             buckets = self.runner.open_cache(num_blocks, max_seq_len)
-        except ShardlineError:
-            self.runner.close()
-            raise
+            self._runners = runners.pop_all()
         self.report = RankReport(
             backend="tensorrt" if settings.device == "cuda" else "numpy",
             detail=self.runner.detail,
@@ -62,9 +68,7 @@ class Rank:
         self._engine: Engine | None = None
         self.transceiver = Transceiver(self.runner.pool, digests)
         if mapping.rank == 0:
-            pool, adapters = BlockPool(num_blocks), [adapter.name for adapter in settings.adapters]
-            slots = Slots(settings.num_slots, max_seq_len, pool, settings.block_size, settings.prefix_cache, adapters)
-            scheduler = Scheduler(slots, buckets, config.vocab_size, mapping.layout.pp)
+            scheduler = _make_scheduler(settings, self.report, buckets, config.vocab_size, drafter)
             self._engine = Engine(scheduler, Pipeline(self.runner, self._group), partial(Grammar, checkpoint))
             self.transceiver = PullingTransceiver(self.runner.pool, digests, self._engine)
 
@@ -96,7 +100,7 @@ class Rank:
             self._engine.stop()
         self.transceiver.disconnect()
         if self.wait(CLOSE_SECONDS):  # A loop that waits for a dead peer keeps its memory until the process ends.
-            self.runner.close()
+            self._runners.close()
 
     @property
     def _leader(self) -> Engine:
@@ -117,6 +121,18 @@ class Rank:
                 self._engine.refuse_all(self.failure)
 
 
+def _make_scheduler(
+    settings: ReplicaSettings, report: RankReport, buckets: Buckets, vocab_size: int, drafter: Drafter | None
+) -> Scheduler:
+    pool, adapters = BlockPool(report.num_blocks), [adapter.name for adapter in settings.adapters]
+    count = settings.max_running or settings.num_slots
+    slots = Slots(count, report.max_seq_len, pool, settings.block_size, settings.prefix_cache, adapters)
+    speculator = None
+    if drafter and (asked := settings.speculation):
+        speculator = Speculator(drafter, slots, buckets, vocab_size, asked.max_tokens, settings.speculation_rows)
+    return Scheduler(slots, buckets, vocab_size, settings.layout.pp, speculator)
+
+
 def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: int) -> tuple[int, int]:
     """The number of KV blocks and the context length, given what the tightest rank has room for."""
     block_size, context = settings.block_size, settings.max_seq_len or max_positions
@@ -135,22 +151,3 @@ def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: i
         larger = "Raise kv_cache.max_tokens, or lower" if settings.max_kv_tokens else remedy
         raise InputError(f"max_seq_len is {context}, but the KV cache holds {capacity} tokens. {larger} max_seq_len.")
     return num_blocks, min(context, capacity)
-
-
-def _make_runner(
-    settings: ReplicaSettings,
-    decoder: Decoder,
-    reader: WeightReader | None,
-    group: Group,
-    site: Site,
-    progress: Callable[[str], None],
-) -> Runner:
-    if not settings.loads_weights:
-        return WeightlessRunner(settings, decoder.shard, group, site)
-    if settings.device == "cpu":
-        from shardline.workers.cpu.runner import CpuRunner
-
-        return CpuRunner(settings, decoder, reader, group, site, progress)
-    from shardline.workers.cuda.runner import CudaRunner
-
-    return CudaRunner(settings, decoder, reader, group, site, progress)

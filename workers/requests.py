@@ -173,3 +173,6 @@ class Load:
     preemptions: int = 0
     transfers_completed: int = 0
     transfers_failed: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+    """Guesses that held."""

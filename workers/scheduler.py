@@ -15,14 +15,17 @@ from shardline.workers.plan import IN_FLIGHT, NON_FINITE, PROMPT_SCORING_ROWS, S
 from shardline.workers.requests import CacheHit, Detail, Ending, FinishReason, Ints, Load, Output, Request
 from shardline.workers.scoring import plan_scoring, report_scores
 from shardline.workers.slots import Sequence, Slots
+from shardline.workers.speculation.speculator import Speculator
 
 # After failed transfers, so that a dead prefill replica does not flood a decode replica's steps.
 MAX_FALLBACK_PREFILLS = 4
 
 
 class Scheduler:
-    def __init__(self, slots: Slots, buckets: Buckets, vocab_size: int, num_stages: int) -> None:
-        self.slots = slots
+    def __init__(
+        self, slots: Slots, buckets: Buckets, vocab_size: int, num_stages: int, speculator: Speculator | None = None
+    ) -> None:
+        self.slots, self._speculator = slots, speculator
         self._buckets, self._vocab_size, self._num_stages = buckets, vocab_size, num_stages
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         # Ids that stop any request so far: a sieve, so that few tokens need a look at their request's own set.
@@ -32,7 +35,8 @@ class Scheduler:
         self._totals: Counter[str] = Counter()
 
     def load(self) -> Load:
-        return Load(len(self.slots.sequences), len(self._waiting), self.slots.pool.num_in_use, **self._totals)
+        totals = self._totals + self._speculator.totals if self._speculator else self._totals
+        return Load(len(self.slots.sequences), len(self._waiting), self.slots.pool.num_in_use, **totals)
 
     def request_ids(self) -> list[int]:
         return [*self.slots.slot_of, *self._waiting]
@@ -54,13 +58,16 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a step retires or something else is reported."""
+        if self._speculator and self._num_stages == 1 and self._speculator.wants_to_wait():
+            return None
         decodes, is_starved = self._make_room(self._ready_decodes())
         if not is_starved or not len(decodes):
             self._admit(self._buckets.largest - len(decodes))
         prefills, lengths = self._share_prefill_budget(len(decodes))
         if not len(decodes) + len(prefills):
             return None
-        return self._commit(np.concatenate([decodes, prefills]), np.concatenate([np.ones_like(decodes), lengths]))
+        plan = self._commit(np.concatenate([decodes, prefills]), np.concatenate([np.ones_like(decodes), lengths]))
+        return self._speculator.extend(plan) if self._speculator else plan
 
     def masks(self, plan: StepPlan) -> Masks:
         """One for each of `plan.masked`. The earlier steps of those requests must have retired."""
@@ -78,6 +85,8 @@ class Scheduler:
 
     def retire(self, plan: StepPlan, result: StepResult) -> Output:
         """Apply the oldest step's result. Requests that left while it was in flight get nothing."""
+        if self._speculator:
+            plan, result = self._speculator.settle(plan, result)
         slots = self.slots
         rows, positions = plan.slots[plan.sampled], plan.ends[plan.sampled]
         broken = rows[slots.is_running[rows] & (result.token_ids == NON_FINITE)].tolist()

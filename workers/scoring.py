@@ -1,5 +1,7 @@
 """Log-probabilities: which rows of a step report them, and whose they are."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shardline.workers.plan import IN_FLIGHT, Scores, Scoring, runs
@@ -26,6 +28,17 @@ def plan_scoring(slots: Slots, rows: Ints, starts: Ints, lengths: Ints, sampled:
         slots=np.concatenate([owners, rows[sampled[asking]]]),
         positions=np.concatenate([positions, (starts + lengths)[sampled[asking]]]),
     )
+
+
+def scores_of_rows(
+    scoring: Scoring | None, scores: Scores | None, logit_rows: list[int]
+) -> tuple[Scoring | None, Scores | None]:
+    """Without the reports of other rows."""
+    if scoring is None or scores is None:
+        return None, None
+    kept = np.isin(scoring.logit_rows, logit_rows)
+    columns = {name: getattr(scoring, name)[kept] for name in ("logit_rows", "token_ids", "slots", "positions")}
+    return replace(scoring, **columns), Scores(scores.logprobs[kept], scores.top_ids[kept], scores.top_logprobs[kept])
 
 
 def report_scores(slots: Slots, scoring: Scoring, scores: Scores) -> list[Logprobs]:

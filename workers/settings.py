@@ -22,7 +22,7 @@ class AdapterSettings:
 
 @dataclass(frozen=True)
 class SpeculationSettings:
-    max_tokens: int = 5
+    max_tokens: int = 10
     """The most that are guessed for one request in one step."""
     draft: str | None = None
     """The checkpoint of a model that guesses. Without one, guesses are looked up in the request's own tokens."""
@@ -67,7 +67,14 @@ class ReplicaSettings:
 
     @property
     def num_slots(self) -> int:
-        return self.max_running or (1024 if self.device == "cuda" else 64)
+        """What a runner makes room for. Each guess samples in a row of its own, as a request does."""
+        usual = self.max_running or (1024 if self.device == "cuda" else 64)
+        return max(usual, self.speculation_rows) if self.speculation else usual
+
+    @property
+    def speculation_rows(self) -> int:
+        """A step of this many tokens is still bound by reading the weights."""
+        return 128 if self.device == "cuda" else 16
 
     @property
     def max_head_rows(self) -> int:

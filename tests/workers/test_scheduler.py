@@ -14,6 +14,7 @@ from shardline.workers.plan import IN_FLIGHT, NON_FINITE, StepResult
 from shardline.workers.requests import KvSource
 from shardline.workers.scheduler import MAX_FALLBACK_PREFILLS, Scheduler
 from shardline.workers.slots import Slots
+from shardline.workers.speculation.speculator import Speculator
 from tests.replica import request
 
 VOCAB, BLOCK, CONTEXT, STOP = 12, 4, 48, 0
@@ -70,16 +71,39 @@ class Device:
             self.cells[block, position % BLOCK] = tokens[position], digest(tokens[:position])
 
 
-def scheduler_of(num_blocks=64, slots=8, budget=16, stages=1, prefix_cache=True, context=CONTEXT):
+class Guesser:
+    """Knows the model, and errs by chance, even beyond the vocabulary."""
+
+    def __init__(self, chance, accuracy):
+        self.chance, self.accuracy = chance, accuracy
+
+    def may_guess(self, token_ids):
+        return self.chance.random() < self.accuracy
+
+    def guess(self, questions):
+        return [self._continue(question.token_ids.tolist(), question.count) for question in questions]
+
+    def _continue(self, tokens, count):
+        for _ in range(count):
+            is_right = self.chance.random() < self.accuracy
+            tokens.append(digest(tokens) % VOCAB if is_right else self.chance.randrange(VOCAB + 1))
+        return np.array(tokens[-count:], np.int32)
+
+
+def scheduler_of(num_blocks=64, count=8, budget=16, stages=1, prefix_cache=True, context=CONTEXT, drafter=None):
     buckets = Buckets({1: 1.0, 4: 1.0, budget // 2: 1.5, budget: 3.0})
-    return Scheduler(Slots(slots, context, BlockPool(num_blocks), BLOCK, prefix_cache), buckets, VOCAB, stages)
+    slots = Slots(count, context, BlockPool(num_blocks), BLOCK, prefix_cache)
+    speculator = drafter and Speculator(drafter, slots, buckets, VOCAB, max_guesses=5, max_rows=12)
+    return Scheduler(slots, buckets, VOCAB, stages, speculator)
 
 
+@pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_any_mix_of_arrivals_cancels_preemptions_and_transfers_gives_the_right_tokens(seed):
+def test_any_mix_of_arrivals_cancels_preemptions_transfers_and_guesses_gives_the_right_tokens(seed, speculates):
     chance = random.Random(seed)
     depth, stages = chance.choice([(1, 1), (2, 1), (3, 1), (2, 2), (3, 3)])
-    scheduler = scheduler_of(chance.choice([12, 20, 200]), chance.choice([2, 8]), 16, stages, chance.random() < 0.7)
+    sizes, drafter = (chance.choice([12, 20, 200]), chance.choice([2, 8])), Guesser(chance, 0.8) if speculates else None
+    scheduler = scheduler_of(*sizes, 16, stages, chance.random() < 0.7, drafter=drafter)
     device, in_flight, pulls = Device(), deque(), []
     asked, tokens, endings, sources = {}, defaultdict(list), {}, {}
     openings = [[chance.randrange(1, VOCAB) for _ in range(24)] for _ in range(2)]
@@ -130,7 +154,34 @@ def test_any_mix_of_arrivals_cancels_preemptions_and_transfers_gives_the_right_t
         assert tokens[request_id] == (
             expected[: len(tokens[request_id])] if endings[request_id] == "cancelled" else expected
         )
-    assert scheduler.load().blocks_in_use == scheduler.load().running == 0
+    load = scheduler.load()
+    assert load.blocks_in_use == load.running == 0
+    assert (load.guessed_tokens > load.accepted_tokens > 0) == speculates
+
+
+def guesses_in_next_step(scheduler, device):
+    plan = scheduler.schedule()
+    scheduler.retire(plan, device.run(plan))
+    return len(plan.slots) - len(set(plan.slots.tolist()))
+
+
+def test_guessing_stops_under_load_and_starts_again_after_it():
+    scheduler, device = scheduler_of(drafter=Guesser(random.Random(0), 1.0)), Device()
+    scheduler.add(request([1, 2], 46))
+    assert [guesses_in_next_step(scheduler, device) for _ in range(3)] == [0, 3, 5]
+    crowd = [request([3, token], 40) for token in range(6)]
+    for each in crowd:
+        scheduler.add(each)
+    assert [guesses_in_next_step(scheduler, device) for _ in range(3)] == [0, 0, 0]
+    for each in crowd:
+        scheduler.cancel(each.id)
+    assert guesses_in_next_step(scheduler, device) == 5
+
+
+def test_a_request_whose_guesses_fail_gets_few():
+    scheduler, device = scheduler_of(drafter=Guesser(random.Random(1), 0.0)), Device()
+    scheduler.add(request([1, 2], 46))
+    assert 0 < sum(guesses_in_next_step(scheduler, device) for _ in range(36)) < 18
 
 
 def test_a_long_prompt_shares_each_step_with_short_ones():

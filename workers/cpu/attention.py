@@ -1,5 +1,7 @@
 """Rotary embeddings and causal attention over a paged KV cache, in NumPy."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from shardline.models.config import Rope
@@ -26,9 +28,12 @@ class PagedAttention:
             return found
 
         self._written = cells(np.repeat(plan.slots, plan.lengths), self.positions)
+        # The entries of one slot attend together, so that its context is read once.
+        last = np.diff(plan.slots, append=-1) != 0
+        rows = pairwise([0, *(plan.first_rows + plan.lengths)[last].tolist()])
         self._entries = [
-            (slice(row, row + length), cells(slot, np.arange(end, dtype=np.int32)))
-            for slot, row, length, end in zip(plan.slots, plan.first_rows, plan.lengths, plan.ends, strict=True)
+            (slice(*span), cells(slot, np.arange(end, dtype=np.int32)))
+            for span, slot, end in zip(rows, plan.slots[last], plan.ends[last], strict=True)
         ]
         self._turns: dict[Rope, tuple[Floats, Floats]] = {}
 

@@ -98,16 +98,19 @@ class CpuRunner:
             return FinishedStep(StepResult())
         slots = plan.slots[plan.sampled]
         mask_of = {} if masks is None else dict(zip(plan.masked.tolist(), masks, strict=True))
+        drawn = np.empty_like(slots)
         for row, (slot, position) in enumerate(zip(slots.tolist(), plan.ends[plan.sampled].tolist(), strict=True)):
             sampling, notes = self._sampling[slot]
-            token = self._last_sampled[slot] = sample(self._logits[row], sampling, notes, position, mask_of.get(row))
+            token = drawn[row] = sample(self._logits[row], sampling, notes, position, mask_of.get(row))
             if notes is not None and token >= 0 and notes[token] & MAX_COUNT < MAX_COUNT:
                 notes[token] += 1
+        self._last_sampled[slots] = drawn
         if (scoring := plan.scoring) is None:
-            return FinishedStep(StepResult(self._last_sampled[slots]))
-        scored_ids = np.where(scoring.token_ids == IN_FLIGHT, self._last_sampled[scoring.slots], scoring.token_ids)
+            return FinishedStep(StepResult(drawn))
+        scored_ids, is_drawn = scoring.token_ids.copy(), scoring.token_ids == IN_FLIGHT
+        scored_ids[is_drawn] = drawn[scoring.logit_rows[is_drawn]]
         scores = score(self._logits[scoring.logit_rows], scored_ids, scoring.num_top)
-        return FinishedStep(StepResult(self._last_sampled[slots], scores))
+        return FinishedStep(StepResult(drawn, scores))
 
     def logits(self, num_rows: int) -> Floats:
         return self._logits[:num_rows]

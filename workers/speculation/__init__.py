@@ -1,0 +1,1 @@
+"""Speculative decoding: guess the next tokens of a request cheaply, and verify them all in one step."""
