@@ -8,8 +8,8 @@ from queue import Queue
 
 import numpy as np
 
-from shardline.workers.rank import Rank
-from shardline.workers.requests import CacheHit, Ending, Request, Sampling
+from shardline.workers.ranks import make_rank
+from shardline.workers.requests import CacheHit, Ending, Pooled, Request, Sampling
 from shardline.workers.site import Site
 
 DEADLINE = 240
@@ -27,13 +27,14 @@ class Answer:
     ending: Ending | None = None
     num_cached_tokens: int = 0
     logprobs: dict = field(default_factory=dict)
+    pooled: np.ndarray | None = None
 
 
 class Driver:
     """A started rank, and on rank 0 a blocking way to ask it."""
 
     def __init__(self, settings, rank=0, site=None):
-        self.rank = Rank(settings, settings.layout.ranks()[rank], site or Site(), lambda line: None)
+        self.rank = make_rank(settings, settings.layout.ranks()[rank], site or Site(), lambda line: None)
         self.outputs, self._answers = Queue(), defaultdict(Answer)
         self.rank.start(self.outputs.put)
 
@@ -68,6 +69,8 @@ class Driver:
         for detail in output.details:
             if isinstance(detail, CacheHit):
                 self._answers[detail.request_id].num_cached_tokens = detail.num_tokens
+            elif isinstance(detail, Pooled):
+                self._answers[detail.request_id].pooled = detail.values
             else:
                 self._answers[detail.request_id].logprobs[detail.position] = detail
         for ending in output.endings:

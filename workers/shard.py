@@ -18,6 +18,7 @@ from shardline.models.errors import InputError, ShardlineError
 from shardline.models.sharding import RankMapping
 from shardline.workers.mailbox import Mail, Mailbox, PrefixKeys
 from shardline.workers.rank import Rank
+from shardline.workers.ranks import AnyRank, make_rank
 from shardline.workers.rendezvous import Rendezvous
 from shardline.workers.requests import Load, Output, Request
 from shardline.workers.settings import RankReport, ReplicaSettings
@@ -73,7 +74,7 @@ class Shard:
         self._mailbox = Mailbox()
         self._rendezvous: Rendezvous | None = None
         self._life: asyncio.Task[None] | None = None
-        self._rank: Rank | None = None
+        self._rank: AnyRank | None = None
         self._transceiver_threads = ThreadPoolExecutor(TRANSCEIVER_THREADS, "transceiver")
         self._progress = "starting"
         self._fault: Fault | None = None
@@ -138,10 +139,12 @@ class Shard:
     # For other replicas and the precheck, through ShardPeer.
 
     async def transceive(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = partial(getattr(self._working_rank().transceiver, method), *args, **kwargs)
+        rank = self._working_rank()
+        assert isinstance(rank, Rank), "Only prefill and decode replicas are joined, and an encoder has neither."
+        call = partial(getattr(rank.transceiver, method), *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(self._transceiver_threads, call)
 
-    def _working_rank(self) -> Rank:
+    def _working_rank(self) -> AnyRank:
         if self._rank is None or self._rank.failure:
             raise RankFailed("The rank is not running.")
         return self._rank
@@ -156,7 +159,7 @@ class Shard:
             loop.call_soon_threadsafe(self._mailbox.deliver, output)
 
         try:
-            rank = await asyncio.to_thread(Rank, settings, self._mapping, site, note_progress)
+            rank = await asyncio.to_thread(make_rank, settings, self._mapping, site, note_progress)
             rank.start(deliver)
             self._rank = rank
         except Exception as error:
