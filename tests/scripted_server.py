@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import anthropic
+import numpy as np
 import openai
 import uvicorn
 
@@ -19,7 +20,7 @@ from shardline.cluster.generation import Update
 from shardline.cluster.metrics.exposition import Exposition
 from shardline.models.grammar import compile_grammar, grammar_tokenizer
 from shardline.models.replies.dialect import NO_OVERRIDES
-from shardline.workers.requests import Ending, Logprobs
+from shardline.workers.requests import Ending, Logprobs, Pooled
 
 KEY = "test-key"
 
@@ -77,6 +78,22 @@ class ScriptedGeneration:
         self.closed = self.closed or reason
 
 
+class ScriptedEncoding(ScriptedGeneration):
+    """Answers with a row that counts up from the prompt's length, unless the script has an error or no tokens."""
+
+    def __init__(self, prompt, script, config):
+        super().__init__(prompt, script)
+        self._values = len(prompt.token_ids) + np.arange(config.num_labels or config.hidden_size, dtype=np.float32)
+
+    async def __aiter__(self):
+        if self.script.error:
+            yield Update([], Ending(0, "error", error=self.script.error))
+        elif self.script.token_ids:
+            yield Update([], Ending(0, "stop"), pooled=Pooled(0, self._values))
+        else:
+            await asyncio.Event().wait()
+
+
 class ScriptedModel:
     def __init__(self, name, checkpoint, max_seq_len=256, chat_overrides=NO_OVERRIDES):
         self.name, self.checkpoint, self.max_seq_len = name, checkpoint, max_seq_len
@@ -115,7 +132,10 @@ class ScriptedModel:
     def generate(self, prompt):
         if self.script.refusal and len(self.generations) >= self.script.refuse_after:
             raise self.script.refusal
-        self.generations.append(ScriptedGeneration(prompt, self.script))
+        if (config := self.checkpoint.config).task == "generate":
+            self.generations.append(ScriptedGeneration(prompt, self.script))
+        else:
+            self.generations.append(ScriptedEncoding(prompt, self.script, config))
         return self.generations[-1]
 
 

@@ -14,12 +14,14 @@ from starlette.responses import PlainTextResponse, Response
 from shardline.cluster.api.call import Route, find_model
 from shardline.cluster.api.chat import CHAT
 from shardline.cluster.api.completions import COMPLETIONS
+from shardline.cluster.api.embeddings import EMBEDDINGS
 from shardline.cluster.api.errors import ApiError, respond_to_error
 from shardline.cluster.api.limits import Limits
 from shardline.cluster.api.messages import COUNT_TOKENS, MESSAGES
 from shardline.cluster.api.middleware import ApiKey, RequestId
 from shardline.cluster.api.openapi import describe_api
 from shardline.cluster.api.parameters import ModelRequest
+from shardline.cluster.api.rerank import RERANK
 from shardline.cluster.api.responses import RESPONSES
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
@@ -34,6 +36,8 @@ ROUTES: tuple[Route[ModelRequest, Response], ...] = (
     RESPONSES,
     MESSAGES,
     COUNT_TOKENS,
+    EMBEDDINGS,
+    RERANK,
     TOKENIZE,
     DETOKENIZE,
 )
@@ -62,8 +66,7 @@ def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMIT
     app.include_router(_status_routes(fleet))
     app.include_router(page.page_routes())
     app.add_api_route("/openapi.json", lambda: describe_api(app, ROUTES), include_in_schema=False)
-    # Starlette answers the last kind in its outermost layer, and logs the traceback.
-    for kind in (ShardlineError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ShardlineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, respond_to_error)
     if api_key is not None:
         app.add_middleware(ApiKey, key=api_key, open_paths=OPEN_PATHS)

@@ -10,6 +10,7 @@ from shardline.cluster.api.sampling import read_default_sampling
 from shardline.models.chat_template import ChatTemplate, load_chat_template
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError
+from shardline.models.pooling import Pooling, read_pooling
 from shardline.models.replies.dialect import (
     NO_OVERRIDES,
     ChatOverrides,
@@ -31,13 +32,17 @@ class TextModel:
     vocab_size: int
     eos_token_ids: frozenset[int]
     default_sampling: Sampling
+    pooling: Pooling | None
+    """For an encoder."""
+
+    def require_pooling(self) -> Pooling:
+        assert self.pooling is not None, "A route for encoders is given no other model."
+        return self.pooling
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
-            message = (
-                f"'{param}' needs a tokenizer, and this model's checkpoint has no tokenizer.json. "
-                "It serves only /v1/completions with token ids as the prompt."
-            )
+            fix = "Add one" if self.pooling else "It serves only /v1/completions with token ids as the prompt"
+            message = f"'{param}' needs a tokenizer, and this model's checkpoint has no tokenizer.json. {fix}."
             raise ApiError(400, message, param=param)
         return self.tokenizer
 
@@ -85,4 +90,5 @@ def _read(checkpoint: Checkpoint, overrides: ChatOverrides) -> TextModel:
         vocab_size,
         eos_token_ids,
         read_default_sampling(checkpoint),
+        None if checkpoint.config.task == "generate" else read_pooling(checkpoint),
     )

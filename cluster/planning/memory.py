@@ -5,7 +5,7 @@ from functools import cached_property
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.models.config import ModelConfig
-from shardline.models.decoder import Decoder
+from shardline.models.network import network_of
 from shardline.models.sharding import Shard
 from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.settings import ReplicaSettings
@@ -21,11 +21,11 @@ class RankMemory:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return Decoder(self.shard).num_parameters * self.element_bytes
+        return network_of(self.shard).num_parameters * self.element_bytes
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.shard.kv_elements_per_token * self.element_bytes
+        return self.shard.kv_elements_per_token * self.element_bytes if self.shard.config.task == "generate" else 0
 
 
 class ReplicaMemory:
@@ -33,13 +33,15 @@ class ReplicaMemory:
 
     def __init__(self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None) -> None:
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
-        self.settings = settings
+        self.settings, self.has_cache = settings, config.task == "generate"
         self.ranks = [RankMemory(Shard.of(config, mapping), element_bytes) for mapping in settings.layout.ranks()]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property
     def kv_tokens(self) -> int | None:
         """What the fullest rank has room for, up to twice what the running requests could use."""
+        if not self.has_cache:
+            return 0
         settings, room = self.settings, self._room()
         if room is None and settings.max_kv_tokens is None:
             return None
@@ -49,13 +51,15 @@ class ReplicaMemory:
 
     def shortfall(self) -> str | None:
         """Why the replica does not fit, if it does not."""
-        settings, room = self.settings, self._room()
+        settings = self.settings
         needed = settings.max_kv_tokens or settings.max_seq_len or settings.block_size
-        if room is None or self.usable_bytes is None or room >= needed:
+        in_blocks = -(-needed // settings.block_size) * settings.block_size
+        most = max(rank.weight_bytes + in_blocks * rank.kv_bytes_per_token for rank in self.ranks) + RESERVED_BYTES
+        if self.usable_bytes is None or most <= self.usable_bytes:
             return None
-        most = max(rank.weight_bytes + needed * rank.kv_bytes_per_token for rank in self.ranks) + RESERVED_BYTES
+        rest = f", working memory and {needed:,} tokens of KV" if self.has_cache else " and working memory"
         return (
-            f"A rank needs about {most / 1e9:.1f} GB for its weights, working memory and {needed:,} tokens of KV, "
+            f"A rank needs about {most / 1e9:.1f} GB for its weights{rest}, "
             f"and may fill {self.usable_bytes / 1e9:.1f} GB."
         )
 

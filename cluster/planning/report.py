@@ -7,9 +7,10 @@ from fractions import Fraction
 from shardline.cluster.planning.gpus import GpuType
 from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
 from shardline.cluster.topology.spec import ModelSpec, Pool, Role, Topology
-from shardline.models.config import DType, ModelConfig
+from shardline.models.config import DType
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
+from shardline.models.pooling import usual_length
 from shardline.models.sharding import RankMapping
 from shardline.workers.settings import Device, ReplicaSettings
 
@@ -46,7 +47,7 @@ class PoolPlan:
     """For all replicas. What is left of a card when no further stage fits on it counts as used."""
     ranks: list[RankPlan]
     estimated_kv_tokens: int | None
-    """None on CPUs without kv_cache.max_tokens."""
+    """None on CPUs without kv_cache.max_tokens, and 0 for an encoder."""
     estimated_max_seq_len: int
     shortfall: str | None
     """Why the pool does not fit, if it does not."""
@@ -87,19 +88,19 @@ def make_plan(topology: Topology, gpu: GpuType) -> Plan:
 
 
 def _plan_model(model: ModelSpec, gpu: GpuType) -> ModelPlan:
-    config = open_checkpoint(model.checkpoint, model.revision).config
+    checkpoint = open_checkpoint(model.checkpoint, model.revision)
+    config, longest = checkpoint.config, model.max_seq_len or usual_length(checkpoint)
     device: Device = "cpu" if model.device == "cpu" else "cuda"
     pools = []
     for role, pool in model.pools().items():
         settings = model.replica_settings(role, device)
         memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None)
-        pools.append(_plan_pool(role, pool, config, memory))
+        pools.append(_plan_pool(role, pool, longest, memory))
     return ModelPlan(model.name, model.checkpoint, device, settings.compute_dtype(config), pools)
 
 
-def _plan_pool(role: Role, pool: Pool, config: ModelConfig, memory: ReplicaMemory) -> PoolPlan:
+def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory) -> PoolPlan:
     settings, kv_tokens = memory.settings, memory.kv_tokens
-    longest = settings.max_seq_len or config.max_positions
     return PoolPlan(
         role=role,
         replicas=pool.replicas,
@@ -108,7 +109,7 @@ def _plan_pool(role: Role, pool: Pool, config: ModelConfig, memory: ReplicaMemor
         gpus=_gpus_of_pool(pool.replicas * pool.pp, settings) if settings.device == "cuda" else 0,
         ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
         estimated_kv_tokens=kv_tokens,
-        estimated_max_seq_len=longest if kv_tokens is None else min(longest, kv_tokens),
+        estimated_max_seq_len=min(longest, kv_tokens) if memory.has_cache and kv_tokens is not None else longest,
         shortfall=memory.shortfall(),
     )
 

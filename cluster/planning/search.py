@@ -44,6 +44,8 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
     """The layouts that fit, and `topology` with the best of them."""
     model = _only_model(topology)
     config = open_checkpoint(model.checkpoint, model.revision).config
+    if config.task != "generate":
+        raise InputError(f"--gpus estimates generation, and {config.architecture} is an encoder. Use --replicas.")
     longest = min(model.max_seq_len or config.max_positions, model.kv_cache.max_tokens or config.max_positions)
     if isl + osl > longest:
         raise InputError(

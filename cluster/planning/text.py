@@ -59,9 +59,13 @@ def _pool_lines(pool: PoolPlan) -> Iterator[str]:
         }
         for rank in pool.ranks
     ]
+    has_cache = pool.ranks[0].kv_bytes_per_token > 0
+    rows = [{title: cell for title, cell in row.items() if has_cache or "KV" not in title} for row in rows]
     yield from (f"  {line}" for line in _table(rows))
     if pool.shortfall:
         yield "  Does not fit."
+    elif not has_cache:
+        yield f"  An encoder has no KV cache. It takes texts of up to {pool.estimated_max_seq_len:,} tokens."
     elif pool.estimated_kv_tokens is None:
         yield "  The KV cache is sized from the host's memory at start. Set kv_cache.max_tokens to fix its size."
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardline.cluster.topology.encoders import check_encoder
 from shardline.cluster.topology.problems import Problem
 from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
 from shardline.models.adapter import Adapter
@@ -15,9 +16,12 @@ from shardline.models.sharding import Layout, check_layout
 def check_model(model: ModelSpec) -> list[Problem]:
     """Places are relative to the model. Fetches the config of a Hub model and its adapters, but not its weights."""
     try:
-        config = open_checkpoint(model.checkpoint, model.revision).config
+        checkpoint = open_checkpoint(model.checkpoint, model.revision)
+        config = checkpoint.config
     except InputError as error:
         return [Problem(("checkpoint",), str(error))]
+    if config.task != "generate" and (refusals := list(check_encoder(model, checkpoint))):
+        return refusals  # The checks below would find fault with the details of what is refused whole.
     return [
         *_check_layouts(model, config),
         *_check_length(model, config),

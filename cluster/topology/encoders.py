@@ -1,0 +1,39 @@
+"""Refuses the settings that an encoder cannot honour, and sentence-transformers files that it cannot follow."""
+
+from collections.abc import Iterator
+
+from shardline.cluster.topology.problems import Problem
+from shardline.cluster.topology.spec import ModelSpec
+from shardline.models.checkpoint import Checkpoint
+from shardline.models.errors import InputError
+from shardline.models.pooling import read_pooling
+from shardline.workers.encoding.capacity import Capacity
+
+REFUSED_KEYS = {
+    "prefill": "has no KV cache to hand over. Use workers in place of prefill and decode.",
+    "kv_cache": "has no KV cache. Remove kv_cache.",
+    "adapters": "takes no LoRA adapters. Merge the adapter into the checkpoint.",
+    "speculation": "generates no tokens. Remove speculation.",
+    "chat_template": "does not chat. Remove chat_template.",
+    "tool_parser": "does not chat. Remove tool_parser.",
+    "reasoning_parser": "does not chat. Remove reasoning_parser.",
+}
+
+
+def check_encoder(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]:
+    subject = f"{checkpoint.config.architecture} is an encoder, which"
+    for key, cause_and_fix in REFUSED_KEYS.items():
+        if getattr(model, key) != ModelSpec.model_fields[key].default:
+            yield Problem((key,), f"{subject} {cause_and_fix}")
+    if model.workers and model.workers.pp > 1:
+        yield Problem(("workers", "pp"), f"{subject} has no pipeline stages. Use tp or replicas in place of pp.")
+    try:
+        read_pooling(checkpoint)
+    except InputError as error:
+        yield Problem(("checkpoint",), str(error))
+        return
+    if model.workers and model.workers.max_step_tokens:
+        try:
+            Capacity.of(model.replica_settings("worker", "cpu"), checkpoint)
+        except InputError as error:
+            yield Problem(("workers", "max_step_tokens"), str(error))
