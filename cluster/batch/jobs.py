@@ -8,21 +8,32 @@ from typing import Any, Literal, TypeVar
 
 import orjson
 
-from shardline.cluster.api.call import Call, Route, find_model
+from shardline.cluster.api.call import Call, Route
 from shardline.cluster.api.chat import CHAT
 from shardline.cluster.api.completions import COMPLETIONS
+from shardline.cluster.api.embeddings import EMBEDDINGS
+from shardline.cluster.api.encoding import PooledReply
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.limits import Limits
+from shardline.cluster.api.parameters import ModelRequest
 from shardline.cluster.api.prompting import GenerationRequest
 from shardline.cluster.api.reply import Reply
+from shardline.cluster.api.rerank import RERANK
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.generation import ServedModel
 from shardline.models.errors import InputError, ShardlineError
 
 Result = TypeVar("Result")
-JobKind = Literal["prompt", "messages"]
+JobKind = Literal["prompt", "messages", "input", "query"]
+"""The key of a request that an item of the batch stands for."""
+AnyReply = Reply | PooledReply
 
-ROUTES: dict[JobKind, Route[GenerationRequest, Reply]] = {"prompt": COMPLETIONS, "messages": CHAT}
+ROUTES: dict[JobKind, Route[ModelRequest, AnyReply]] = {
+    "prompt": COMPLETIONS,
+    "messages": CHAT,
+    "input": EMBEDDINGS,
+    "query": RERANK,
+}
 CHOICES_UNDER_WAY = 2048
 """Enough to fill the engines, and too few for a model to refuse any as overload."""
 
@@ -67,19 +78,19 @@ class JobLoop:
         self.loop.close()
 
 
-def _prepare(models: Mapping[str, ServedModel], job: Job, index: int) -> Reply:
+def _prepare(models: Mapping[str, ServedModel], job: Job, index: int) -> AnyReply:
     route = ROUTES[job.kind]
     try:
         body = route.schema.read(orjson.loads(job.bodies[index]))
-        if body.stream:
+        if isinstance(body, GenerationRequest) and body.stream:
             raise InputError("'stream' is not supported in a batch. Leave it out.")
-        model = find_model(models, body.model)
+        model = route.find_model(models, body.model)
         return route.handle(Call(body, model, load_text_model(model.checkpoint, model.chat_overrides), Limits()))
     except (ApiError, InputError) as error:
         raise InputError(f"Item {index}: {error}") from None
 
 
-async def _generate(replies: Sequence[Reply], advance: Callable[[], None]) -> list[bytes]:
+async def _generate(replies: Sequence[AnyReply], advance: Callable[[], None]) -> list[bytes]:
     bodies, turns = [b""] * len(replies), iter(enumerate(replies))
 
     async def take_turns() -> None:

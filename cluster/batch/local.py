@@ -3,19 +3,22 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from shardline.cluster.adapted import with_adapters
 from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.batch.jobs import Job, JobLoop
 from shardline.cluster.generation import Prompt, Update
+from shardline.cluster.topology.pinning import pin_model
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import RankMapping
 from shardline.workers.devices import choose_device
-from shardline.workers.rank import Rank
-from shardline.workers.requests import CacheHit, Ending, FinishReason, Logprobs, Output, Request
+from shardline.workers.ranks import make_rank
+from shardline.workers.requests import CacheHit, Ending, FinishReason, Logprobs, Output, Pooled, Request
 from shardline.workers.site import Site
 
 
@@ -28,6 +31,7 @@ class LocalGeneration:
         self.logprobs: dict[int, Logprobs] = {}
         """By position, since a prompt's come again if it is preempted."""
         self.num_cached_tokens = 0
+        self.pooled: Pooled | None = None
         self.ending: Ending | None = None
         self.news = asyncio.Event()
 
@@ -36,7 +40,7 @@ class LocalGeneration:
             await self.news.wait()
             self.news.clear()
             logprobs = [self.logprobs[position] for position in sorted(self.logprobs)]
-            update = Update(self.token_ids, self.ending, logprobs, self.num_cached_tokens)
+            update = Update(self.token_ids, self.ending, logprobs, self.num_cached_tokens, self.pooled)
             self.token_ids, self.logprobs = [], {}
             yield update
             if update.ending is not None:
@@ -54,7 +58,7 @@ class LocalModel:
         self.checkpoint = open_checkpoint(spec.checkpoint, spec.revision)
         load_text_model(self.checkpoint, self.chat_overrides)  # Its faults are found before the weights are loaded.
         settings = spec.replica_settings("worker", choose_device(spec.device))
-        self._rank = Rank(settings, RankMapping(settings.layout, 0), Site(), say)
+        self._rank = make_rank(settings, RankMapping(settings.layout, 0), Site(), say)
         self.max_seq_len = self._rank.report.max_seq_len
         self._request_ids = itertools.count()
         self._generations: dict[int, LocalGeneration] = {}
@@ -65,7 +69,8 @@ class LocalModel:
         self._loop = asyncio.get_running_loop()
         request_id, token_ids = next(self._request_ids), np.array(prompt.token_ids, np.int32)
         generation = self._generations[request_id] = LocalGeneration(partial(self._cancel, request_id))
-        self._rank.submit([Request(request_id, token_ids, prompt.max_tokens, prompt.sampling, prompt.stop_token_ids)])
+        request = Request(request_id, token_ids, prompt.max_tokens, prompt.sampling, prompt.stop_token_ids)
+        self._rank.submit([replace(request, adapter=prompt.adapter, second_segment=prompt.second_segment)])
         return generation
 
     def close(self) -> None:
@@ -89,6 +94,8 @@ class LocalModel:
                     generation.num_cached_tokens = detail.num_tokens
                 elif isinstance(detail, Logprobs):
                     generation.logprobs[detail.position] = detail
+                else:
+                    generation.pooled = detail
         for request_id, token_id in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
             if generation := self._generations.get(request_id):
                 generation.token_ids.append(token_id)
@@ -101,11 +108,12 @@ class LocalModel:
 
 class LocalHost:
     def __init__(self, spec: ModelSpec, say: Callable[[str], None]) -> None:
-        self._model = LocalModel(spec, say)
+        self._model = LocalModel(pin_model(spec), say)
+        self._served = with_adapters(self._model, spec.adapter_names)
         self._jobs = JobLoop()
 
     def run(self, job: Job, advance: Callable[[], None]) -> list[bytes]:
-        return self._jobs.run({self._model.name: self._model}, job, advance)
+        return self._jobs.run(self._served, job, advance)
 
     def close(self) -> None:
         self._model.close()

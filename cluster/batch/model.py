@@ -54,6 +54,16 @@ class Model:
         """The same for lists of messages, and /v1/chat/completions."""
         return self._run("messages", conversations, parameters)
 
+    def embed(
+        self, inputs: Iterable[str | Sequence[int] | Mapping[str, Any]], **parameters: Any
+    ) -> list[dict[str, Any]]:
+        """The same for an embedding model's inputs, and /v1/embeddings."""
+        return self._run("input", inputs, parameters)
+
+    def rerank(self, queries: Iterable[str | Mapping[str, Any]], **parameters: Any) -> list[dict[str, Any]]:
+        """The same for queries, and /v1/rerank. They share `documents`, unless a mapping brings its own."""
+        return self._run("query", queries, parameters)
+
     def close(self) -> None:
         host, self._host = self._host, None
         if host is not None:
@@ -75,7 +85,7 @@ class Model:
         requests = [{**parameters, **(item if isinstance(item, Mapping) else {kind: item})} for item in items]
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), disable=not self._shows_progress) as bar:
-            task = bar.add_task("Generating", total=len(requests))
+            task = bar.add_task("Generating" if kind in ("prompt", "messages") else "Encoding", total=len(requests))
             bodies = self._host.run(Job.of(kind, requests), lambda: bar.advance(task))
         answers: list[dict[str, Any]] = list(map(orjson.loads, bodies))
         if errors := [answer["error"]["message"] for answer in answers if "error" in answer]:

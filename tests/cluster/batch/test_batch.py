@@ -8,7 +8,11 @@ import pytest
 
 from shardline.cluster.batch import InputError, Model, ShardlineError
 from shardline.cluster.batch.jobs import Job, JobLoop
+from shardline.models.hub import hub_commit
+from tests.encoders import EMBEDDER, Reference, write_encoder
+from tests.families import write_adapter
 from tests.scripted_server import ScriptedModel
+from tests.serving import write_topology
 
 PROMPTS = [[5, 6, 7], [8] * 40, [9]]
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -42,6 +46,41 @@ def test_a_failed_item_spares_the_others(tiny):
     failed, spared = jobs.run({"tiny": model}, job, lambda: None)
     jobs.close()
     assert b"not finite" in failed and b'"length"' in spared
+
+
+def test_an_encoder_embeds_or_reranks_and_does_not_generate(tmp_path):
+    embedder = write_encoder(tmp_path / "embedder")
+    with Model(embedder.folder, device="cpu", progress=False) as model:
+        answers = model.embed(["ab", {"input": ["c", "ab"], "dimensions": 4}])
+        with pytest.raises(InputError, match=r"Item 0: .* is an embedding model"):
+            model.complete(["ab"])
+    expected = Reference(embedder).of_ids([0, 4, 5, 2]).mean(axis=0)
+    assert answers[0]["data"][0]["embedding"] == pytest.approx(expected, abs=1e-4)
+    assert answers[1]["data"][1]["embedding"] == pytest.approx(expected[:4], abs=1e-4)
+
+    reranker = write_encoder(tmp_path / "reranker", "BertForSequenceClassification")
+    with Model(reranker.folder, device="cpu", progress=False) as model:
+        answers = model.rerank(["a", {"query": "b", "documents": ["d"]}], documents=["c"], use_activation=False)
+    expected = [Reference(reranker).of_ids(pair, 3)[0] for pair in ([0, 4, 2, 6, 2], [0, 5, 2, 7, 2])]
+    assert [answer["results"][0]["relevance_score"] for answer in answers] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_adapter_is_chosen_by_its_name(tiny, tmp_path):
+    write_adapter(tmp_path / "tuned", tiny.folder)
+    entry = {"name": "base", "checkpoint": tiny.folder, "adapters": [{"name": "tuned", "checkpoint": "./tuned"}]}
+    with Model(write_topology(tmp_path, entry), device="cpu", progress=False) as model:
+        answers = model.complete([PROMPTS[0], {"prompt": PROMPTS[0], "model": "tuned"}], logprobs=0, **GREEDY)
+    base, tuned = (answer["choices"][0]["logprobs"]["token_logprobs"] for answer in answers)
+    assert [answer["model"] for answer in answers] == ["base", "tuned"] and base != pytest.approx(tuned, abs=0.01)
+
+
+def test_a_hub_model_is_loaded_at_the_commit_that_was_looked_up(monkeypatch):
+    def refuse(settings, *_):
+        raise ShardlineError(f"at {settings.revision}")
+
+    monkeypatch.setattr("shardline.cluster.batch.local.make_rank", refuse)
+    with pytest.raises(ShardlineError, match=f"at {hub_commit(EMBEDDER, None)}"):
+        Model(EMBEDDER, device="cpu")
 
 
 def test_one_rank_needs_no_ray(tiny):
