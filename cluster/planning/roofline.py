@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.cluster.planning.memory import RankMemory, ReplicaMemory
 from shardline.models.config import ModelConfig
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
+from shardline.models.layers import Mixture
+from shardline.models.ops import Weight
 from shardline.models.sharding import Layout
 from shardline.workers.settings import FEW_TOKENS, ReplicaSettings
 
@@ -42,29 +45,45 @@ class Stage:
     def __init__(self, rank: RankMemory, gpu: GpuType) -> None:
         decoder, shard = Decoder(rank.shard), rank.shard
         self._rank, self._gpu = rank, gpu
-        self._layer_parameters = sum(math.prod(weight.shape(shard)) for weight in decoder.blocks[0].weights())
-        self._head_parameters = math.prod(decoder.head.shape(shard))
+
+        def count(*weights: Weight) -> int:
+            return sum(math.prod(weight.shape(shard)) for weight in weights)
+
+        mixtures = [block.mlp for block in decoder.blocks if isinstance(block.mlp, Mixture)]
+        self._expert_parameters = sum(count(each.gate_up, each.down) for each in mixtures)
+        self._dense_parameters = sum(count(*block.weights()) for block in decoder.blocks) - self._expert_parameters
+        self._head_parameters = count(decoder.head)
+        self._windows = [block.attention.how.window or math.inf for block in decoder.blocks]
 
     def seconds(self, step: Step) -> float:
         shard = self._rank.shard
         hidden_bytes = step.tokens * shard.config.hidden_size * self._rank.element_bytes
-        layer = self._matmul(self._layer_parameters, step.tokens) + 2 * self._all_reduce(hidden_bytes) + LAYER_SECONDS
+        layer = 2 * self._all_reduce(hidden_bytes) + LAYER_SECONDS
+        matmuls = self._matmul(self._dense_parameters, step.tokens) + self._experts(step.tokens)
         if shard.mapping.is_last_stage:
             logits_bytes = step.sampled_rows * shard.config.vocab_size * self._rank.element_bytes
             gather = self._all_reduce(logits_bytes) / 2  # An all-gather is the second half of an all-reduce.
             ending = self._matmul(self._head_parameters, step.sampled_rows) + gather
         else:
             ending = SEND_SECONDS + hidden_bytes / SEND_BYTES_PER_SECOND
-        return len(shard.layers) * layer + self._attention(step) + ending + STEP_SECONDS
+        return len(shard.layers) * layer + matmuls + self._attention(step) + ending + STEP_SECONDS
 
-    def _matmul(self, parameters: int, rows: float) -> float:
+    def _experts(self, tokens: float) -> float:
+        """If routing is even. Only the experts that some token chooses are read."""
+        if (experts := self._rank.shard.config.experts) is None:
+            return 0.0
+        chosen = experts.per_token / experts.count
+        used = 1 - (1 - chosen) ** tokens
+        return self._matmul(used * self._expert_parameters, tokens * chosen / used)
+
+    def _matmul(self, parameters: float, rows: float) -> float:
         share = FEW_TOKENS_BANDWIDTH if rows <= FEW_TOKENS else MATMUL_BANDWIDTH
         reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * share)
         return max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
 
     def _attention(self, step: Step) -> float:
         """The rows of a prompt share the keys that they read; a decoding row reads its whole context alone."""
-        shard, pairs = self._rank.shard, step.tokens * step.context
+        shard, pairs = self._rank.shard, step.tokens * fmean(min(step.context, size) for size in self._windows)
         if not step.is_prefill:
             return pairs * self._rank.kv_bytes_per_token / (self._gpu.bandwidth * ATTENTION_BANDWIDTH)
         operations = 4 * pairs * len(shard.layers) * len(shard.heads) * shard.config.head_size
