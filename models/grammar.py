@@ -15,11 +15,19 @@ from shardline.models.tokenizer import load_tokenizer
 LEAST_STACK_BYTES = 8 * 2**20
 STACK_BYTES_PER_CHARACTER = 4096
 _sizing_stack = threading.Lock()
+_building_tokenizer = threading.Lock()
+
+
+def grammar_tokenizer(checkpoint: Checkpoint, stop_token_ids: frozenset[int]) -> LLTokenizer:
+    """Its masks have a bit for each logit, and end a complete grammar with any stop token. Slow the first time."""
+    # llguidance keeps the interpreter to itself meanwhile. Several threads that each built one would silence the
+    # process for so long that it was taken for frozen.
+    with _building_tokenizer:
+        return _build_tokenizer(checkpoint, stop_token_ids)
 
 
 @lru_cache(maxsize=16)
-def grammar_tokenizer(checkpoint: Checkpoint, stop_token_ids: frozenset[int]) -> LLTokenizer:
-    """Its masks have a bit for each logit, and end a complete grammar with any stop token. Slow the first time."""
+def _build_tokenizer(checkpoint: Checkpoint, stop_token_ids: frozenset[int]) -> LLTokenizer:
     tokenizer = load_tokenizer(checkpoint)
     if tokenizer is None:
         raise InputError(f"A grammar needs a tokenizer, and {checkpoint.folder} has no tokenizer.json.")
