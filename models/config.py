@@ -6,6 +6,7 @@ from typing import Literal
 from shardline.models.errors import InputError
 
 DType = Literal["bfloat16", "float16", "float32"]
+Task = Literal["generate", "embed", "classify"]
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
@@ -82,7 +83,7 @@ class ModelConfig:
     """Multiplies the scores. By default, 1 over the root of the head size."""
     window: Window | None = None
     experts: Experts | None = None
-    task: Literal["generate", "embed", "classify"] = "generate"
+    task: Task = "generate"
     """The last two are for encoders, as are the fields below."""
     first_position: int = 0
     """The row of the learned positions that the first token takes. `max_positions` counts from there."""

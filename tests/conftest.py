@@ -5,6 +5,7 @@ import pytest
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.hub import fetch_weights
 from tests import reference
+from tests.families import write_adapter
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +17,11 @@ def smol():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return Checkpoint(reference.write_llama(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tiny, tmp_path_factory):
+    return write_adapter(tmp_path_factory.mktemp("adapter"), tiny.folder)
 
 
 @pytest.fixture(scope="session")

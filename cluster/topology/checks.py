@@ -7,10 +7,12 @@ from shardline.cluster.topology.problems import Problem
 from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
 from shardline.models.adapter import Adapter
 from shardline.models.chat_template import ChatTemplate, read_template
+from shardline.models.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_adapter, open_checkpoint
 from shardline.models.sharding import Layout, check_layout
+from shardline.workers.speculation.setup import check_draft
 
 
 def check_model(model: ModelSpec) -> list[Problem]:
@@ -28,6 +30,7 @@ def check_model(model: ModelSpec) -> list[Problem]:
         *_check_device(model, config),
         *_check_template(model),
         *_check_adapters(model, config),
+        *_check_draft(model, checkpoint),
     ]
 
 
@@ -71,11 +74,21 @@ def _check_device(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
 def _check_adapters(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
     if model.adapters and model.weights == "random":
         yield Problem(("adapters",), "Adapters change the checkpoint's weights. Remove them, or `weights: random`.")
-    for index, adapter in enumerate(model.adapters if config.task == "generate" else ()):
+    for index, adapter in enumerate(model.adapters):
         try:
             Adapter(open_adapter(adapter.checkpoint, adapter.revision), config)
         except InputError as error:
             yield Problem(("adapters", index, "checkpoint"), str(error))
+
+
+def _check_draft(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]:
+    if (asked := model.speculation) and asked.draft:
+        try:
+            check_draft(checkpoint, open_checkpoint(asked.draft, asked.draft_revision))
+        except InputError as error:
+            yield Problem(("speculation", "draft"), str(error))
+    elif asked and asked.draft_revision:
+        yield Problem(("speculation", "draft_revision"), "There is no draft. Add one, or remove draft_revision.")
 
 
 def _check_template(model: ModelSpec) -> Iterator[Problem]:
