@@ -67,7 +67,6 @@ MISTAKES = [
     ("    device: gpu", 5, "Use 'auto', 'cuda' or 'cpu'"),
     ("    device: cpu\n    dtype: float16", 6, "computes in float32"),
     ("    workers: {expert_parallel: true}", 5, "needs a mixture of experts"),
-    ("    adapters:\n      - {name: café🙂, checkpoint: ./absent}", 6, "The model on line 3 is also named"),
     ("    adapters:\n      - {name: a, checkpoint: checkpoints/small}", 6, "has no adapter_config.json"),
     ("    speculation: {draft: ./absent}", 5, "There is no folder"),
     ("    speculation: {draft_revision: main}", 5, "There is no draft"),
@@ -93,6 +92,18 @@ def refusal(path):
     with pytest.raises(InputError) as caught:
         load_topology(path)
     return str(caught.value)
+
+
+def test_adapters_and_drafts_are_found_beside_the_file_and_names_are_shared_with_models(write, tiny, tiny_adapter):
+    model = f"version: 1\nmodels:\n  - name: tiny\n    checkpoint: {tiny.folder}\n"
+    path = write(model + "    speculation: {draft: checkpoints/small}\n    adapters: [{name: sql, checkpoint: sql}]")
+    shutil.copytree(tiny_adapter, path.parent / "sql")
+    settings = load_topology(path).models[0].replica_settings("worker", "cpu")
+    assert settings.adapters[0].checkpoint == str(path.parent / "sql")
+    assert settings.speculation.draft == str(path.parent / "checkpoints/small")
+    assert "The model on line 3 is also named" in refusal(
+        write(model + "    adapters: [{name: tiny, checkpoint: sql}]")
+    )
 
 
 def test_a_version_1_file_keeps_its_meaning(folder):
