@@ -1,5 +1,6 @@
 import pytest
 
+from tests.encoders import EMBEDDER, RERANKER
 from tests.serving import serving, wait_for, write_topology
 
 
@@ -19,6 +20,8 @@ def _shared_server(smol, tiny, tmp_path_factory):
             "kv_cache": small_cache,
             "transfer": {"local_prefill_below": 20, "timeout_s": 20},
         },
+        {"name": "embedder", "checkpoint": EMBEDDER},
+        {"name": "reranker", "checkpoint": RERANKER},
         gateways=2,
         limits={"n": 16},
     )
@@ -28,7 +31,7 @@ def _shared_server(smol, tiny, tmp_path_factory):
 
 @pytest.fixture
 def server(_shared_server):
-    """Two gateways and four models, shared by all tests. Each test finds every replica ready and idle."""
+    """Two gateways and six models, shared by all tests. Each test finds every replica ready and idle."""
 
     def is_settled():
         replicas = [r for model in _shared_server.fetch("/cluster")[1]["models"] for r in model["replicas"]]

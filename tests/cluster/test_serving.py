@@ -53,7 +53,7 @@ def test_tp2_pp2_gives_the_reference_tokens(server, greedy):
 
 def test_the_model_field_picks_the_model(server):
     limits = {model.id: model.max_model_len for model in server.client().models.list()}
-    assert limits == {"chat": 8192, "sharded": 8192, "org/tiny": 64, "split": 8192}
+    assert limits == {"chat": 8192, "sharded": 8192, "org/tiny": 64, "split": 8192, "embedder": 256, "reranker": 512}
     answer = server.client().completions.create(
         model="org/tiny", prompt=[5, 6, 7], max_tokens=8, temperature=0, extra_body={"ignore_eos": True}
     )
@@ -70,7 +70,7 @@ def test_cluster_shows_every_rank(server):
     assert replica["kv_blocks"] == {"total": 512, "in_use": 0}
     assert [(rank["pp_rank"], rank["tp_rank"]) for rank in replica["ranks"]] == [(0, 0), (0, 1), (1, 0), (1, 1)]
     pids = {rank["pid"] for model in body["models"] for replica in model["replicas"] for rank in replica["ranks"]}
-    assert len(pids) == 11
+    assert len(pids) == 13
     assert pids < {process.pid for process in server.processes()}
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from shardline.cluster.api.limits import Limits
 from tests.chat_checkpoints import DIALECTS, write_dialect
+from tests.encoders import write_encoder
 from tests.scripted_server import ScriptedModel, serving, wait_until
 from tests.text_checkpoints import CONFIG, copy_text_files, reference_tokenizer, write_files, write_sentencepiece
 
@@ -30,6 +31,8 @@ def shared_api(smol, tmp_path_factory):
         "roles": write_sentencepiece(root / "roles", chat_template=ROLES),
         "strict": write_sentencepiece(root / "strict", chat_template=STRICT_TURNS),
         "base": write_sentencepiece(root / "base", chat_template=None),
+        "embedder": write_encoder(root / "embedder"),
+        "reranker": write_encoder(root / "reranker", "BertForSequenceClassification"),
         "bare": write_files(root / "bare", config=CONFIG, generation_config={"do_sample": False}),
     }
     checkpoints |= {name: write_dialect(root / name, name, smol) for name in DIALECTS}

@@ -19,7 +19,15 @@ from tests.scripted_server import KEY
 EXAMPLES = int(os.environ.get("SHARDLINE_TEST_EXAMPLES", 20))
 SEED = int(os.environ.get("SHARDLINE_TEST_SEED", 0))
 # For a parameter that cannot be left out.
-PLAIN = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi", "tokens": [5], "max_tokens": 5}
+PLAIN = {
+    "messages": [{"role": "user", "content": "Hi"}],
+    "prompt": "Hi",
+    "input": "Hi",
+    "tokens": [5],
+    "query": "Hi",
+    "documents": ["Hi"],
+    "max_tokens": 5,
+}
 REPLY = '<think>Hm.</think>So.<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 
