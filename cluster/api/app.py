@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 
-from shardline.cluster.api.call import Route, find_model
+from shardline.cluster.api.call import Route, Task, find_model
 from shardline.cluster.api.chat import CHAT
 from shardline.cluster.api.completions import COMPLETIONS
 from shardline.cluster.api.embeddings import EMBEDDINGS
@@ -79,6 +79,14 @@ def warm(model: ServedModel) -> None:
     load_text_model(model.checkpoint, model.chat_overrides)
 
 
+def _task_of(model: ServedModel) -> Task | None:
+    """None while its checkpoint is not open."""
+    try:
+        return model.checkpoint.config.task
+    except Unavailable:
+        return None
+
+
 def _status_routes(fleet: Fleet) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
@@ -90,7 +98,7 @@ def _status_routes(fleet: Fleet) -> APIRouter:
             "created": started,
             "owned_by": "shardline",
             "max_model_len": model.max_seq_len,
-            "task": model.checkpoint.config.task,
+            "task": _task_of(model),
         }
 
     @router.get("/v1/models")
