@@ -82,12 +82,12 @@ def ragged_requests(config):
 
 
 class Reference:
-    def __init__(self, checkpoint):
+    def __init__(self, checkpoint, dtype="float32"):
         import transformers
 
         self.classifies = checkpoint.config.task == "classify"
         kind = transformers.AutoModelForSequenceClassification if self.classifies else transformers.AutoModel
-        self._folder, self._model = checkpoint.folder, kind.from_pretrained(checkpoint.folder).float().eval()
+        self._folder, self._model = checkpoint.folder, kind.from_pretrained(checkpoint.folder, dtype=dtype).eval()
 
     def of_ids(self, token_ids, second_segment=None):
         """A classifier's logits, or the last hidden states."""
@@ -96,10 +96,10 @@ class Reference:
         segments = np.arange(len(token_ids)) >= (second_segment or len(token_ids))
         with torch.no_grad():
             output = self._model(torch.tensor([list(token_ids)]), token_type_ids=torch.tensor(segments[None]).long())
-        return (output.logits if self.classifies else output.last_hidden_state)[0].numpy()
+        return (output.logits if self.classifies else output.last_hidden_state)[0].float().numpy()
 
     def of_request(self, request):
-        """What a rank answers for a checkpoint without sentence-transformers files."""
+        """What a rank answers for a classifier, or with mean pooling."""
         output = self.of_ids(request.token_ids.tolist(), request.second_segment)
         return output if self.classifies else output.mean(axis=0)
 

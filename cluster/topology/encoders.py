@@ -7,7 +7,7 @@ from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.models.pooling import read_pooling
-from shardline.workers.encoding.capacity import Capacity
+from shardline.workers.encoding.capacity import settle_capacity
 
 REFUSED_KEYS = {
     "prefill": "has no KV cache to hand over. Use workers in place of prefill and decode.",
@@ -34,6 +34,6 @@ def check_encoder(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]
         return
     if model.workers and model.workers.max_step_tokens:
         try:
-            Capacity.of(model.replica_settings("worker", "cpu"), checkpoint)
+            settle_capacity(model.replica_settings("worker", "cpu"), checkpoint)
         except InputError as error:
             yield Problem(("workers", "max_step_tokens"), str(error))

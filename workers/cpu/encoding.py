@@ -13,7 +13,6 @@ from shardline.workers.all_reduce_check import check_all_reduce
 from shardline.workers.cpu.ops import NumpyOps
 from shardline.workers.cpu.weights import ELEMENT_BYTES, load_weights, take_cores
 from shardline.workers.encoding.batch import Batch
-from shardline.workers.encoding.capacity import Capacity
 from shardline.workers.group import Floats, Group
 from shardline.workers.requests import Ints
 from shardline.workers.settings import ReplicaSettings
@@ -37,7 +36,6 @@ class CpuEncoderRunner:
         settings: ReplicaSettings,
         encoder: Encoder,
         modes: Sequence[Mode],
-        capacity: Capacity,
         reader: WeightReader | None,
         group: Group,
         site: Site,

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from itertools import product
 
 from shardline.models.decoder import Decoder
+from shardline.models.encoder import Encoder
+from shardline.models.hub import open_checkpoint
 from shardline.models.network import Network
 from shardline.workers.cuda.few_tokens import fuse
-from shardline.workers.cuda.trace import Piece, Program, trace_forward, trace_head
+from shardline.workers.cuda.trace import Piece, Program, trace, trace_forward, trace_head
+from shardline.workers.encoding.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
 TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
+ENCODER_BUCKETS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096)
 ROW_BUCKETS = (1, 8, 64, 256, 512, 1024)
 
 
@@ -27,7 +31,11 @@ def buckets_up_to(largest: int, usual: tuple[int, ...]) -> list[int]:
 
 
 def programs_of(settings: ReplicaSettings, network: Network) -> list[Bucketed]:
-    """The forward pass, then the head."""
+    """The forward pass, then a decoder's head."""
+    if isinstance(network, Encoder):
+        step_tokens = settle_capacity(settings, open_checkpoint(settings.checkpoint, settings.revision)).step_tokens
+        forward = trace(network.shard, lambda ops, _: network.forward(ops), has_input=False)
+        return [Bucketed(forward, buckets_up_to(step_tokens, ENCODER_BUCKETS))]
     assert isinstance(network, Decoder)
     row_buckets = buckets_up_to(settings.max_head_rows, ROW_BUCKETS) if network.shard.mapping.is_last_stage else []
     return [

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from shardline.models.encoder import Encoder
-from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.pooling import read_pooling
 from shardline.models.sharding import RankMapping, Shard
+from shardline.workers.cpu.encoding import CpuEncoderRunner
 from shardline.workers.cpu.ops import NumpyArithmetic
 from shardline.workers.cpu.weights import load_weights
 from shardline.workers.encoding.batch import Batch, EncoderRunner
-from shardline.workers.encoding.capacity import Capacity
+from shardline.workers.encoding.capacity import settle_capacity
 from shardline.workers.encoding.engine import EncoderEngine
 from shardline.workers.encoding.queue import TextQueue
 from shardline.workers.group import Channel, Floats, Group
@@ -34,27 +34,29 @@ class EncoderRank:
     ) -> None:
         self._group = Group(mapping, site)
         checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
-        self._config, pooling, capacity = checkpoint.config, read_pooling(checkpoint), Capacity.of(settings, checkpoint)
+        self._config, pooling = checkpoint.config, read_pooling(checkpoint)
+        settings = settle_capacity(settings, checkpoint)
+        assert settings.max_seq_len is not None
         encoder = Encoder(Shard.of(self._config, mapping))
         reader, _ = open_weights(settings, encoder, progress)
         make_runner = _runner_for(settings.device)
-        self.runner = make_runner(settings, encoder, pooling.modes, capacity, reader, self._group, site, progress)
+        self.runner = make_runner(settings, encoder, pooling.modes, reader, self._group, site, progress)
         # On every backend the classifier runs on the host. It is small, and 16 bits would tie close scores.
         self._classify: Callable[[Floats], Floats] = lambda rows: rows
         if classifier := encoder.classifier:
             self._classify = partial(classifier, NumpyArithmetic(load_weights(classifier, reader)))
-        self._group.gather(None)
+        self._group.gather(None)  # Waits for the slowest rank.
         self.report = RankReport(
             backend="tensorrt" if settings.device == "cuda" else "numpy",
             detail=f"{self.runner.detail}; {pooling.summary}",
             weight_bytes=self.runner.weight_bytes,
             num_blocks=0,
-            max_seq_len=capacity.max_seq_len,
+            max_seq_len=settings.max_seq_len,
             all_reduce_seconds=self.runner.time_all_reduce() if mapping.layout.size > 1 else None,
         )
         self.failure: str | None = None
         self._thread: threading.Thread | None = None
-        self._engine = EncoderEngine(TextQueue(self._config, capacity), self._compute)
+        self._engine = EncoderEngine(TextQueue(self._config, settings, settings.max_seq_len), self._compute)
 
     def start(self, deliver: Callable[[Output], None]) -> None:
         """On rank 0, `deliver` is called from the rank's thread, and holds up the next step while it runs."""
@@ -108,8 +110,8 @@ class EncoderRank:
 
 
 def _runner_for(device: Device) -> Callable[..., EncoderRunner]:
-    from shardline.workers.cpu.encoding import CpuEncoderRunner
+    if device == "cpu":
+        return CpuEncoderRunner
+    from shardline.workers.cuda.encoding import CudaEncoderRunner
 
-    if device == "cuda":
-        raise InputError("Encoders run on the CPU only. Use --device cpu.")
-    return CpuEncoderRunner
+    return CudaEncoderRunner

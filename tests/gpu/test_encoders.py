@@ -1,0 +1,99 @@
+"""Encoders on TensorRT: their kernels against NumPy, and whole models against transformers."""
+
+import numpy as np
+import pytest
+
+from shardline.models.hub import fetch_weights
+from shardline.models.ops import Attention
+from shardline.models.pooling import MODES
+from shardline.models.sharding import Layout, Shard
+from shardline.models.tokenizer import Tokenizer
+from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.cpu.encoding import attend, pool
+from shardline.workers.encoding.batch import Batch
+from shardline.workers.settings import ReplicaSettings
+from tests.encoders import DOCUMENTS, EMBEDDER, QUERY, RERANKER, Reference, ragged_requests, write_bare, write_encoder
+from tests.processes import Replica
+from tests.replica import Driver, request
+
+# Around the edges of a warp's queries and of a tile, and more texts than the grid has blocks.
+LENGTHS = [1, 15, 16, 17, 63, 64, 65, 128, 200, *[2] * 50]
+PRECISION = {"bfloat16": 2**-8, "float16": 2**-11}
+
+
+def kernels_for(stream, config, dtype):
+    from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+    from shardline.workers.cuda.encoder_kernels import HEAD_SIZES, KERNEL_FILES, EncoderKernels
+
+    shard = Shard.whole(config)
+    cubins = compile_kernels(KERNEL_FILES, shape_defines(shard, dtype, 16, HEAD_SIZES), stream.gpu.capability)
+    settings = ReplicaSettings("", "cuda", max_step_tokens=sum(LENGTHS), max_running=len(LENGTHS))
+    kernels = EncoderKernels(stream, cubins, shard, settings, MODES)
+    batch = Batch.of([request([5] * length, 0) for length in LENGTHS], config)
+    kernels.send(batch)
+    return kernels, batch
+
+
+def random_rows(width, dtype):
+    """The second text has a NaN in every column, which must stay its own."""
+    rows = 2 * np.random.default_rng(0).standard_normal((sum(LENGTHS), width))
+    rows[1] = np.nan
+    return rows.astype(NUMPY_DTYPES[dtype])
+
+
+@pytest.mark.parametrize("dtype", PRECISION)
+@pytest.mark.parametrize("head_size", [32, 64])
+def test_attention_stays_within_each_text(stream, tmp_path, head_size, dtype):
+    kernels, batch = kernels_for(stream, write_bare(tmp_path, hidden_size=3 * head_size).config, dtype)
+    qkv, how = random_rows(9 * head_size, dtype), Attention(0, None, None, head_size**-0.5)
+    output = stream.gpu.allocate(qkv.nbytes // 3)
+    kernels.attention(len(qkv), output, stream.gpu.upload(qkv), how)
+    expected = attend(batch, head_size, qkv.astype(np.float32), how)
+    found = stream.gpu.read(output, expected.shape, qkv.dtype).astype(np.float32)
+    np.testing.assert_allclose(found, expected, atol=8 * PRECISION[dtype])
+
+
+@pytest.mark.parametrize("dtype", PRECISION)
+def test_every_pooling_mode_agrees_with_numpy(stream, tmp_path, dtype):
+    kernels, batch = kernels_for(stream, write_bare(tmp_path).config, dtype)
+    hidden = random_rows(96, dtype)
+    found = kernels.fetch_pooled(len(LENGTHS), stream.gpu.upload(hidden))
+    np.testing.assert_allclose(found, pool(batch, MODES, hidden.astype(np.float32)), atol=1e-5)
+
+
+def errors_against_float32(checkpoint, dtype, requests, answers):
+    """Ours, and that of transformers in the same 16-bit type."""
+    exact, rounded = Reference(checkpoint), Reference(checkpoint, dtype)
+    expected = np.stack([exact.of_request(each) for each in requests])
+    theirs = np.stack([rounded.of_request(each) for each in requests])
+    return np.linalg.norm(np.stack([answer.pooled for answer in answers]) - expected), np.linalg.norm(theirs - expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "num_heads", "dtype", "tp"),
+    [
+        ("BertModel", 6, "bfloat16", 1),
+        ("XLMRobertaModel", 3, "float16", 1),
+        ("BertForSequenceClassification", 6, "float16", 1),
+        ("XLMRobertaModel", 3, "bfloat16", 2),
+    ],
+)
+def test_small_models_are_within_twice_transformers_own_error(tmp_path, num_gpus, architecture, num_heads, dtype, tp):
+    checkpoint = write_encoder(tmp_path, architecture, hidden_size=192, num_attention_heads=num_heads)
+    settings = ReplicaSettings(str(tmp_path), "cuda", dtype=dtype, layout=Layout(tp), max_step_tokens=256)
+    together, alone = ragged_requests(checkpoint.config), ragged_requests(checkpoint.config)
+    with Driver(settings) if tp == 1 else Replica(settings, num_gpus=num_gpus) as replica:
+        answers = replica.ask(together) + [replica.ask([each])[0] for each in alone]
+    ours, theirs = errors_against_float32(checkpoint, dtype, together + alone, answers)
+    assert ours < 2 * theirs
+
+
+@pytest.mark.parametrize("source", [EMBEDDER, RERANKER])
+def test_real_models_are_within_twice_transformers_own_error(source):
+    checkpoint = fetch_weights(source, None, set(), print)
+    encode = Tokenizer(checkpoint).encode
+    requests = [request(encode(text, add_special_tokens=True), 0) for text in (QUERY, *DOCUMENTS, " ".join(DOCUMENTS))]
+    with Driver(ReplicaSettings(source, "cuda", max_seq_len=128, max_step_tokens=128)) as driver:
+        answers = driver.ask(requests)
+    ours, theirs = errors_against_float32(checkpoint, "bfloat16", requests, answers)
+    assert ours < 2 * theirs
