@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
+import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shardline.models.checkpoint import Checkpoint
@@ -33,8 +34,11 @@ def _build_tokenizer(checkpoint: Checkpoint, stop_token_ids: frozenset[int]) -> 
         raise InputError(f"A grammar needs a tokenizer, and {checkpoint.folder} has no tokenizer.json.")
     if not stop_token_ids:
         raise InputError("A grammar needs a token that ends the answer. Set 'eos_token_id' in config.json.")
+    document, vocab_size = orjson.loads(tokenizer.to_json()), checkpoint.config.vocab_size
+    # A token for images may lie past the vocabulary of a model that has only text.
+    document["added_tokens"] = [token for token in document["added_tokens"] if token["id"] < vocab_size]
     try:
-        return LLTokenizer(tokenizer.to_json(), n_vocab=checkpoint.config.vocab_size, eos_token=sorted(stop_token_ids))
+        return LLTokenizer(orjson.dumps(document).decode(), n_vocab=vocab_size, eos_token=sorted(stop_token_ids))
     except ValueError as error:
         raise InputError(f"Grammars cannot be used with the tokenizer in {checkpoint.folder}: {error}") from None
 
