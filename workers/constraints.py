@@ -30,15 +30,12 @@ class Grammar:
     """A request's place in its grammar. Making one compiles it, which is too slow for the engine's thread."""
 
     def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
-        from llguidance import LLMatcher
-
-        from shardline.models.grammar import grammar_tokenizer
+        from shardline.models.grammar import compile_grammar, grammar_tokenizer
 
         tokenizer = grammar_tokenizer(checkpoint, request.stop_token_ids)
-        self._matcher = LLMatcher(tokenizer, request.sampling.grammar or "", log_level=0)
+        self._matcher = compile_grammar(tokenizer, request.sampling.grammar or "")
         # A resumed request carries on where it was.
         self._matcher.consume_tokens(request.token_ids[request.prompt_length :].tolist())
-        self._matcher.compute_bitmask()  # The first mask is the slowest, since it builds the lexer.
         if self.error:
             raise InputError(self.error)
 

@@ -38,9 +38,12 @@ def open_weights(
     if settings.random_weights:
         return None, {}
     source, revision, names = settings.checkpoint, settings.revision, tensor_names(network)
+    checkpoint = open_checkpoint(source, revision)
     commit = hub_commit(source, revision) if settings.transfers_kv else None
     digests = {"the Hub commit": commit} if commit else {}
-    if commit and not settings.loads_weights and missing_files(open_checkpoint(source, revision), names):
+    if commit and not settings.loads_weights and missing_files(checkpoint, names):
         return None, digests  # The commit says what a download would bring.
-    reader = make_reader(fetch_weights(source, revision, names, progress), network)
+    if settings.loads_weights:  # A bundle's files are then read through for their checksums, which a precheck skips.
+        checkpoint = fetch_weights(source, revision, names, progress)
+    reader = make_reader(checkpoint, network)
     return reader, digests | reader.digests() if settings.transfers_kv else {}
