@@ -1,4 +1,4 @@
-"""Times the attention and sampling kernels on Llama-3.1-8B's shapes. Needs a GPU.
+"""Times attention and sampling on Llama-3.1-8B's shapes, and experts on Qwen3-30B-A3B's. Needs a GPU.
 
 python benchmarks/gpu_kernels.py
 """
@@ -10,20 +10,28 @@ from pathlib import Path
 import numpy as np
 
 from shardline.models.checkpoint import Checkpoint
-from shardline.models.ops import Attention
+from shardline.models.decoder import Decoder
+from shardline.models.ops import Attention, Routing
 from shardline.models.sharding import Layout, Shard
+from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.cpu.ops import route
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
 from shardline.workers.cuda.driver import Gpu, Kernel, Stream
+from shardline.workers.cuda.experts import EXPERT_FILES, ExpertKernels
 from shardline.workers.cuda.step import GpuStep
-from shardline.workers.cuda.step_kernels import KERNEL_FILES, StepKernels
+from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
+from shardline.workers.cuda.trace import trace_forward
 from shardline.workers.plan import Admission, StepPlan, runs
-from shardline.workers.requests import Sampling
+from shardline.workers.requests import Ints, Sampling
 from shardline.workers.settings import ReplicaSettings
 
 CONFIG = Checkpoint(Path(__file__).with_name("llama-3.1-8b")).config
+MIXTURE = Shard.whole(Checkpoint(Path(__file__).with_name("qwen3-30b-a3b")).config)
+EXPERT_ELEMENTS = MIXTURE.config.hidden_size * len(MIXTURE.expert_intermediate)
+"""In each of an expert's three matrices."""
 BLOCK_SIZE, MAX_TOKENS, SLOTS, NUM_BLOCKS = 16, 8192, 1024, 1 << 15
 KV_BYTES_PER_TOKEN = 2 * CONFIG.num_kv_heads * CONFIG.head_size * 2
-# Launches in a row use different layers' caches, as a model's do, so that none finds its data in L2.
+# Launches in a row use different layers' caches and weights, as a model's do, so that none finds its data in L2.
 LAYERS = 8
 
 
@@ -32,7 +40,8 @@ class Bench:
         self.gpu = Gpu(0)
         self.stream = Stream(self.gpu)
         shard = Shard.of(CONFIG, Layout().ranks()[0])
-        cubins = compile_kernels(KERNEL_FILES, shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
+        files = kernel_files(trace_forward(Decoder(shard)))
+        cubins = compile_kernels(files, shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
         settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS)
         self.kernels = StepKernels(self.stream, cubins, shard, settings)
         self._fill = Kernel(self.gpu, cubins["rows"], "fill_random", 256)
@@ -41,6 +50,10 @@ class Bench:
         self._qkv = self._random(MAX_TOKENS * (CONFIG.num_heads + 2 * CONFIG.num_kv_heads) * CONFIG.head_size, 1.0)
         self._output = self._random(MAX_TOKENS * CONFIG.num_heads * CONFIG.head_size, 1.0)
         self._logits = self._random(SLOTS * CONFIG.vocab_size, 2.0)
+        cubins = compile_kernels(EXPERT_FILES, shape_defines(MIXTURE, "bfloat16", BLOCK_SIZE), self.gpu.capability)
+        self._experts = ExpertKernels(self.stream, cubins, MIXTURE, MAX_TOKENS, self.kernels.num_tokens)
+        matrices = len(MIXTURE.experts) * EXPERT_ELEMENTS
+        self._expert_weights = [(self._random(2 * matrices, 0.02), self._random(matrices, 0.02)) for _ in range(LAYERS)]
 
     def attention(self, requests: int, start: int, length: int) -> float:
         """Seconds for one layer, with RoPE and the cache write."""
@@ -53,6 +66,19 @@ class Bench:
     def sampling(self, rows: int, sampling: Sampling) -> float:
         self._begin(rows, 0, 1, sampling)
         return self._time(lambda _: self.kernels.sample(rows, self._logits))
+
+    def experts(self, tokens: int) -> tuple[float, Ints]:
+        """Seconds for one layer, with routing and the final sum, and the experts that random scores chose."""
+        config, own = MIXTURE.config, MIXTURE.experts
+        assert config.experts is not None
+        routing = Routing(config.experts.per_token, config.experts.renormalises, own, config.activation)
+        scores = np.random.default_rng(0).standard_normal((tokens, len(own))).astype(NUMPY_DTYPES["bfloat16"])
+        x, on_device = self._random(tokens * config.hidden_size, 1.0), self.gpu.upload(scores)
+        self._begin(1, 0, tokens, Sampling())
+        seconds = self._time(
+            lambda layer: self._experts(tokens, self._output, x, on_device, *self._expert_weights[layer], routing)
+        )
+        return seconds, route(scores.astype(np.float32), routing)[0]
 
     def _random(self, count: int, deviation: float) -> int:
         address = self.gpu.allocate(2 * count)
@@ -99,6 +125,11 @@ def main() -> None:
     for name, sampling in [("greedy", Sampling()), ("temperature with top_p", Sampling(temperature=0.8, top_p=0.95))]:
         for rows in (1, 256, 1024):
             print(f"sampling, {name}, {rows} rows: {bench.sampling(rows, sampling) * 1e6:.1f} us")
+    for tokens in (1, 32, 256, 4096):
+        seconds, chosen = bench.experts(tokens)
+        read, operations = len(np.unique(chosen)) * 6 * EXPERT_ELEMENTS, chosen.size * 6 * EXPERT_ELEMENTS
+        rates = f"{read / seconds / 1e12:.2f} TB/s of weights, {operations / seconds / 1e12:.0f} TFLOP/s"
+        print(f"experts, {tokens} tokens: {seconds * 1e6:.1f} us, {rates}")
 
 
 if __name__ == "__main__":

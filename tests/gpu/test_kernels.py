@@ -6,99 +6,22 @@ import numpy as np
 import pytest
 
 from shardline.models.decoder import Decoder
-from shardline.models.ops import Attention
-from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.adjustments import token_notes
-from shardline.workers.cpu.attention import PagedAttention
 from shardline.workers.cpu.sampling import sample, score
-from shardline.workers.cuda.compiler import compile_kernels, shape_defines
 from shardline.workers.cuda.driver import Kernel
 from shardline.workers.cuda.engines import check_against_numpy
 from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
-from shardline.workers.cuda.step import GpuStep
-from shardline.workers.cuda.step_kernels import KERNEL_FILES, StepKernels
 from shardline.workers.cuda.trace import trace_forward, trace_head
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, Admission, Scoring
 from shardline.workers.requests import Sampling
-from shardline.workers.settings import ReplicaSettings
 from tests.distributions import SAMPLINGS, assert_drawn_from, exact_probabilities
+from tests.gpu.bench import NO_HISTORY, Bench
 from tests.shapes import plan_of, shard_of
-
-NO_HISTORY = np.empty(0, np.int32)
 
 
 @pytest.fixture(autouse=True)
 def few_patches_at_a_time(monkeypatch):
     monkeypatch.setattr("shardline.workers.cuda.step.MAX_PATCHES", 1000)
-
-
-class Bench:
-    def __init__(self, stream, shard, dtype="bfloat16", block_size=16, num_slots=256):
-        self.stream, self.gpu, self.shard, self.block_size = stream, stream.gpu, shard, block_size
-        self.element = NUMPY_DTYPES[dtype]
-        self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
-        self.cubins = compile_kernels(
-            [*KERNEL_FILES, "few_tokens"], shape_defines(shard, dtype, block_size), self.gpu.capability
-        )
-        settings = ReplicaSettings("", "cuda", block_size=block_size, max_running=num_slots, max_step_tokens=2048)
-        self.kernels = StepKernels(stream, self.cubins, shard, settings)
-        self.step = GpuStep(stream, self.kernels)
-        self.random = np.random.default_rng(0)
-
-    def normal(self, *shape):
-        return self.random.standard_normal(shape, np.float32).astype(self.element)
-
-    def begin(self, plan):
-        self.stream.wait()
-        self.step.send_inputs(plan)
-
-    def check_attention(self, entries, bucket, first_block=0):
-        """Blocks are scattered, and every cell that holds no token holds NaN."""
-        shard, size, head_size = self.shard, self.block_size, self.shard.config.head_size
-        counts = [-(-(start + length) // size) for start, length in entries]
-        tables = np.split(self.random.permutation(sum(counts)), np.cumsum(counts)[:-1])
-        cache = np.full((sum(counts), 2, len(shard.kv_heads), size, head_size), np.nan, self.element)
-        dense_table = np.zeros((len(entries), max(counts)), np.int32)
-        for slot, ((start, _), table) in enumerate(zip(entries, tables, strict=True)):
-            at = np.arange(start)
-            cache[table[at // size], :, :, at % size] = self.normal(start, 2, len(shard.kv_heads), head_size)
-            dense_table[slot, : len(table)] = table
-        plan = plan_of(entries, bucket, [table + first_block for table in tables])
-        qkv = self.normal(bucket, (len(shard.heads) + 2 * len(shard.kv_heads)) * head_size)
-        qkv[len(plan.token_ids) :] = np.nan
-        host_cache = np.ascontiguousarray(cache.astype(np.float32).transpose(1, 0, 3, 2, 4)[None])
-        how = Attention(0, shard.config.rope, None, head_size**-0.5)
-        expected = PagedAttention(shard, host_cache, dense_table, plan)(
-            qkv[: len(plan.token_ids)].astype(np.float32), how
-        )
-
-        pool = self.gpu.allocate(first_block * cache[0].nbytes + cache.nbytes)
-        self.gpu.write(used := pool + first_block * cache[0].nbytes, cache)
-        self.begin(plan)
-        for _ in range(2):  # The second run finds what the first left in the split counters.
-            output = self.gpu.upload(np.full((bucket, expected.shape[1]), np.nan, self.element))
-            self.kernels.attention(bucket, output, self.gpu.upload(qkv), pool, how)
-            got = self.gpu.read(output, expected.shape, self.element).astype(np.float32)
-            errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            assert errors.max() < self.tolerance
-        written = self.gpu.read(used, cache.shape, self.element).astype(np.float32).transpose(1, 0, 3, 2, 4)
-        np.testing.assert_allclose(written, host_cache[0], atol=self.tolerance, rtol=self.tolerance)
-
-    def sample(self, logits, admissions=(), positions=None, masks=None, **changes):
-        """`logits` is [rows, vocabulary]. Padding columns hold infinity, which no kernel may read."""
-        tp, stride, rows = self.shard.mapping.layout.tp, self.shard.vocabulary_stride, len(logits)
-        padded = np.full((rows, tp * stride), np.inf, self.element)
-        padded[:, : logits.shape[1]] = logits
-        plan = plan_of([(position - 1, 1) for position in positions or [5] * rows], admissions=admissions)
-        self.begin(plan := replace(plan, **changes))
-        if masks is not None:
-            self.step.send_masks(masks)
-        on_device = self.gpu.upload(padded.reshape(rows, tp, stride).transpose(1, 0, 2))
-        self.kernels.sample(rows, on_device)
-        self.step.fetch_result(plan, rows, on_device)
-        self.step.end()
-        self.scores = self.step.result().scores
-        return self.step.result().token_ids
 
 
 def admit(samplings):
@@ -116,18 +39,13 @@ def admit(samplings):
 )
 def test_attention_at_ragged_lengths(stream, heads, kv_heads, head_size, dtype, block_size):
     bench = Bench(stream, shard_of(num_heads=heads, num_kv_heads=kv_heads, head_size=head_size), dtype, block_size)
-    bench.check_attention([(0, 1)], 1)
-    bench.check_attention([(1500, 1)], 1)
-    bench.check_attention([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1)], 16)
-    bench.check_attention([(0, 1), (17, 1), (3000, 1), (0, 2), (0, 257), (63, 65), (700, 130), (128, 1), (31, 33)], 512)
-    bench.check_attention([(int(start), 1) for start in bench.random.integers(0, 200, 250)], 256)
-    bench.check_attention([(int(start), 2) for start in bench.random.integers(0, 100, 60)], 128)
+    bench.check_ragged_attention()
 
 
 def test_attention_over_128k_tokens_in_blocks_past_32_bit_offsets(stream):
     bench = Bench(stream, shard_of(num_heads=2, num_kv_heads=1, head_size=128))
     elements_per_block = 2 * 16 * 128
-    bench.check_attention([((1 << 17) - 1, 1), ((1 << 17) - 40, 40)], 64, (1 << 32) // elements_per_block - 100)
+    bench.check_attention([((1 << 17) - 1, 1), ((1 << 17) - 40, 40)], 64, None, (1 << 32) // elements_per_block - 100)
 
 
 def test_embedding_takes_own_ids_and_fed_back_ones(stream):
@@ -219,8 +137,8 @@ def test_masks_and_logprobs_match_numpy(stream):
 
 @pytest.mark.parametrize(("tp", "hidden_size", "intermediate_size"), [(1, 2088, 1304), (2, 72, 208)])
 def test_few_tokens_kernels_match_numpy_on_every_piece(stream, tp, hidden_size, intermediate_size):
-    bench = Bench(stream, shard_of(tp=tp, hidden_size=hidden_size, intermediate_size=intermediate_size))
-    decoder = Decoder(bench.shard)
+    decoder = Decoder(shard_of(tp=tp, hidden_size=hidden_size, intermediate_size=intermediate_size))
+    bench = Bench(stream, decoder.shard, files=["few_tokens"])
     for piece in trace_forward(decoder).pieces + trace_head(decoder).pieces:
         weights = [bench.gpu.upload(bench.normal(*parameter.shape)) for parameter in piece.parameters]
         for num_tokens in (1, 3, 8, 13, 16, 21, 32):

@@ -4,39 +4,10 @@ import numpy as np
 import pytest
 
 from shardline.models.sharding import Layout
-from shardline.workers.settings import ReplicaSettings
 from tests import features, reference
+from tests.gpu.judge import TOKENS, Judge, requests_for, settings_for
 from tests.processes import Replica
 from tests.replica import Driver, logits_behind, request
-
-TOKENS = 12
-
-
-def settings_for(folder, **options):
-    return ReplicaSettings(
-        str(folder), "cuda", **{"max_kv_tokens": 4096, "max_running": 16, "max_step_tokens": 64} | options
-    )
-
-
-def requests_for(prompts):
-    return [request(prompt, TOKENS, seed=seed) for seed, prompt in enumerate(prompts)]
-
-
-class Judge:
-    """Measures logits against transformers' in float32, in units of transformers' own error in the 16-bit type."""
-
-    def __init__(self, folder, dtype):
-        self.exact, self.rounded = reference.load_model(folder), reference.load_model(folder, dtype).cuda()
-
-    def error_ratio(self, recorded, requests, answers):
-        ours = theirs = 0
-        for asked, answer in zip(requests, answers, strict=True):
-            tokens, count = [*asked.token_ids.tolist(), *answer.token_ids[:-1]], len(answer.token_ids)
-            exact = reference.logits_of(self.exact, tokens)[-count:]
-            ours += np.square(logits_behind(recorded, asked, answer) - exact).sum()
-            theirs += np.square(reference.logits_of(self.rounded, tokens)[-count:] - exact).sum()
-        print(f"error against float32: {np.sqrt(ours / theirs):.2f} times transformers' own")
-        return np.sqrt(ours / theirs)
 
 
 @pytest.mark.parametrize(("dtype", "tensorrt_only"), [("bfloat16", False), ("bfloat16", True), ("float16", False)])

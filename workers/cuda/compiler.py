@@ -3,18 +3,19 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
-from shardline.models.config import DType
+from shardline.models.config import Activation, DType
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.sharding import ALIGNMENT, Shard
 from shardline.workers.cuda.disk_cache import CacheEntry
 
 KERNELS = Path(__file__).with_name("kernels")
-HEAD_SIZES = (64, 128)
+HEAD_SIZES = (64, 96, 128, 256)
+MAX_EXPERTS_PER_TOKEN = 32
 PAGE = 16
 
 
@@ -40,6 +41,29 @@ def shape_defines(
         "BLOCK_SIZE": block_size,
         "VOCAB": config.vocab_size,
         "VOCAB_STRIDE": shard.vocabulary_stride,
+        **_expert_defines(shard),
+    }
+
+
+def _expert_defines(shard: Shard) -> dict[str, int]:
+    """Those that experts.cuh expects."""
+    if (experts := shard.config.experts) is None:
+        return {}
+    if (width := len(shard.expert_intermediate)) % ALIGNMENT or not width:
+        raise InputError(
+            f"On a GPU each rank's part of an expert must be a multiple of {ALIGNMENT} wide, not {width}. "
+            "Lower tp, set expert_parallel, or use --device cpu."
+        )
+    if experts.per_token > MAX_EXPERTS_PER_TOKEN:
+        raise InputError(
+            f"On a GPU a token goes to at most {MAX_EXPERTS_PER_TOKEN} experts, not {experts.per_token}. "
+            "Use --device cpu."
+        )
+    return {
+        "NUM_EXPERTS": experts.count,
+        "OWN_EXPERTS": len(shard.experts),
+        "PER_TOKEN": experts.per_token,
+        "ACTIVATION": get_args(Activation).index(shard.config.activation),
     }
 
 

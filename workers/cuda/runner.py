@@ -8,7 +8,6 @@ from itertools import cycle
 import numpy as np
 
 from shardline.models.decoder import Decoder
-from shardline.models.errors import InputError
 from shardline.models.ops import Attention
 from shardline.models.weights import NUMPY_DTYPES, WeightReader
 from shardline.workers.buckets import Buckets
@@ -17,11 +16,13 @@ from shardline.workers.cuda.collectives import Collectives, configure_nccl
 from shardline.workers.cuda.compiler import shape_defines
 from shardline.workers.cuda.driver import Address, Gpu, Stream
 from shardline.workers.cuda.executor import External
+from shardline.workers.cuda.experts import ExpertKernels
+from shardline.workers.cuda.kernel_checks import check_kernels
 from shardline.workers.cuda.loading import LoadedNetwork
 from shardline.workers.cuda.pool import GpuPool
 from shardline.workers.cuda.programs import programs_of
 from shardline.workers.cuda.step import GpuStep
-from shardline.workers.cuda.step_kernels import KERNEL_FILES, StepKernels
+from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
 from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.group import Floats, Group
 from shardline.workers.plan import StepPlan
@@ -57,13 +58,13 @@ class CudaRunner:
             self._collectives = Collectives(stream, group, self._dtype)
 
         forward, head = programs = programs_of(settings, decoder)
-        names = {each.name for each in forward.program.externals}
-        if config.window or names - {"embed", "attention", "all_reduce"}:
-            raise InputError("The GPU backend has no kernels for this model. Use --device cpu.")
         self._token_buckets, self._row_buckets = forward.buckets, head.buckets
-        loaded = LoadedNetwork(stream, settings, decoder, reader, programs, KERNEL_FILES, defines, progress)
+        files = kernel_files(forward.program)
+        loaded = LoadedNetwork(stream, settings, decoder, reader, programs, files, defines, progress)
         self.detail = loaded.detail
+        check_kernels(gpu, loaded.cubins, self._shard, settings, forward.program)
         self._kernels = StepKernels(stream, loaded.cubins, self._shard, settings)
+        self._externals = self._find_externals(loaded.cubins)
         self._steps = cycle([GpuStep(stream, self._kernels) for _ in range(self.steps_in_flight)])
         self._body = loaded.executor(forward)
         if self._mapping.is_last_stage:
@@ -80,13 +81,9 @@ class CudaRunner:
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")
         self.pool = GpuPool(self._gpu, self._shard, self._settings, num_blocks)
-        externals: dict[str, External] = {
-            "embed": self._kernels.embed,
-            "attention": self._attention,
-            "all_reduce": self._all_reduce,
-        }
         self._forward_graphs = {
-            bucket: self._capture(partial(self._body.enqueue, bucket, externals)) for bucket in self._token_buckets
+            bucket: self._capture(partial(self._body.enqueue, bucket, self._externals))
+            for bucket in self._token_buckets
         }
         self._head_graphs = {rows: self._capture(partial(self._enqueue_head, rows)) for rows in self._row_buckets}
         self._run_stage(self._token_buckets[0])  # NCCL connects two ranks at their first send.
@@ -119,6 +116,20 @@ class CudaRunner:
 
     def close(self) -> None:
         self._gpu.close()
+
+    def _find_externals(self, cubins: dict[str, bytes]) -> dict[str, External]:
+        kernels = self._kernels
+        externals: dict[str, External] = {
+            "embed": kernels.embed,
+            "look_up": kernels.look_up,
+            "norm_heads": kernels.norm_heads,
+            "attention": self._attention,
+            "all_reduce": self._all_reduce,
+        }
+        if "experts_routing" in cubins:
+            max_tokens = self._settings.step_tokens
+            externals["experts"] = ExpertKernels(self._stream, cubins, self._shard, max_tokens, kernels.num_tokens)
+        return externals
 
     def _capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         enqueue()  # Once for real, so that whatever loads or connects on first use has done so.

@@ -1,4 +1,4 @@
-"""What the device remembers of each slot: its block table, its sampling and the token it sampled last."""
+"""What the device remembers of each slot: its block table, adapter and sampling, and the token it sampled last."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from shardline.models.sharding import ALIGNMENT, Shard
 from shardline.workers.adjustments import token_notes
 from shardline.workers.cuda.driver import Kernel, Stream
 from shardline.workers.plan import Admission, StepPlan
+from shardline.workers.settings import ReplicaSettings
 
 # Mirrors `struct Sampling` in sampling.cu.
 SAMPLING = np.dtype(
@@ -25,21 +26,25 @@ THREADS = 256
 class SlotState:
     """Changes travel as patches, (address, 32-bit value), which one kernel applies ahead of the step."""
 
-    def __init__(self, stream: Stream, rows_cubin: bytes, shard: Shard, num_slots: int, table_width: int) -> None:
-        gpu = stream.gpu
+    def __init__(self, stream: Stream, rows_cubin: bytes, shard: Shard, settings: ReplicaSettings) -> None:
+        gpu, num_slots = stream.gpu, settings.num_slots
         self._stream, self._samples = stream, shard.mapping.is_last_stage
         self._apply_patches = Kernel(gpu, rows_cubin, "apply_patches", THREADS)
         self._notes_width = -(-shard.config.vocab_size // ALIGNMENT) * ALIGNMENT
-        self.table_width = table_width
-        self.block_table = gpu.allocate(num_slots * table_width * 4)
+        self.table_width = -(-(settings.max_seq_len or shard.config.max_positions) // settings.block_size)
+        self.block_table = gpu.allocate(num_slots * self.table_width * 4)
         self.last_sampled = gpu.allocate(num_slots * 4)
         self.samplings = gpu.allocate(num_slots * SAMPLING.itemsize)
         self.token_notes = gpu.allocate(num_slots * self._notes_width * 4 if self._samples else 0)
+        self.adapters = gpu.allocate(num_slots * 4) if settings.adapters else None
 
     def update(self, plan: StepPlan, staging: NDArray[np.uint64]) -> None:
         """`staging` is pinned, and this step's own until it has finished."""
         slots, indices, blocks = plan.new_blocks.T.astype(np.int64)
         changes = [(self.block_table + 4 * (slots * self.table_width + indices), blocks)]
+        if self.adapters and plan.admissions:
+            admitted, adapters = np.array([(each.slot, each.adapter) for each in plan.admissions], np.int64).T
+            changes.append((self.adapters + 4 * admitted, adapters))
         if self._samples and plan.admissions:
             changes.append(self._sampling_changes(plan.admissions))
             changes += [self._note_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]

@@ -2,57 +2,101 @@
 
 import math
 
-from shardline.models.ops import Attention
+from shardline.models.ops import Attention, Key
 from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
 from shardline.workers.cuda.driver import Address, Kernel, Stream
+from shardline.workers.cuda.experts import EXPERT_FILES
 from shardline.workers.cuda.slot_state import SlotState
 from shardline.workers.cuda.step_inputs import LARGEST_DECODE_ONLY_BUCKET, PREFILL_ROWS, StepLayout
+from shardline.workers.cuda.trace import Program
 from shardline.workers.settings import ReplicaSettings
 
-DECODE_BLOCKS_PER_MULTIPROCESSOR = 4
 DECODE_HEADS_PER_BLOCK = 8
-PREFILL_TILE = 64
 # Beyond a bucket's full tiles, for the part-filled last tile of each run.
 SPARE_PREFILL_BLOCKS = 8
-KERNEL_FILES = ("rows", "rope", "decode_attention", "prefill_attention", "sampling", "logprobs")
+NORMED_HEADS_PER_BLOCK = 32
+ATTENTION_FILES = {
+    False: ("decode_attention", "prefill_attention"),
+    True: ("windowed_decode_attention", "windowed_prefill_attention"),
+}
+"""By whether a layer has a window."""
+
+
+def kernel_files(program: Program) -> set[str]:
+    """What the steps of this forward pass need, and no more."""
+    names = {"rows", "rope", "sampling", "logprobs"}
+    for each in program.externals:
+        match each.name:
+            case "attention":
+                names.update(ATTENTION_FILES[bool(each.arguments[-1].window)])
+            case "experts":
+                names.update(EXPERT_FILES)
+            case "look_up" | "norm_heads":
+                names.add(each.name)
+    return names
 
 
 class StepKernels:
     def __init__(self, stream: Stream, cubins: dict[str, bytes], shard: Shard, settings: ReplicaSettings) -> None:
-        num_slots = settings.num_slots
-        table_width = -(-(settings.max_seq_len or shard.config.max_positions) // settings.block_size)
-        gpu, head_size = stream.gpu, shard.config.head_size
+        """Of the kernels that only some models use, it loads those that are among the `cubins`."""
+        gpu, head_size, num_slots = stream.gpu, shard.config.head_size, settings.num_slots
+        # As the attention kernels have them: wide heads take more registers, and more shared memory.
+        resident_decodes, prefill_threads, prefill_tile = (2, 256, 32) if head_size > 128 else (4, 128, 64)
         self._stream, self._shard = stream, shard
         group = len(shard.heads) // len(shard.kv_heads)
         self._decode_columns = len(shard.kv_heads) * -(-group // DECODE_HEADS_PER_BLOCK)
-        target_splits = max(1, gpu.num_multiprocessors * DECODE_BLOCKS_PER_MULTIPROCESSOR // self._decode_columns)
+        target_splits = max(1, gpu.num_multiprocessors * resident_decodes // self._decode_columns)
         self.layout = StepLayout(settings.step_tokens, num_slots, settings.max_head_rows, group, target_splits)
-        self.state = SlotState(stream, cubins["rows"], shard, num_slots, table_width)
+        self.state = SlotState(stream, cubins["rows"], shard, settings)
         self.inputs = gpu.allocate(self.layout.dtype.itemsize)
         self.sampled_ids = gpu.allocate(num_slots * 4)
         self.mask_words = -(-shard.config.vocab_size // 32)
         self.masks = gpu.allocate(num_slots * self.mask_words * 4)
         self._at = {field: self.inputs + self.layout.offset(field) for field in self.layout.dtype.names or ()}
+        self.num_tokens = self._at["counts"]  # The first of them.
         window = shard.config.window
         ropes = dict.fromkeys([shard.config.rope, *([window.rope] if window and window.rope else [])])
         self._frequencies = {rope: gpu.upload(frequencies(rope, head_size)) for rope in ropes}
         # Only a context longer than one span is split, so there are fewer than twice the target of split items.
         self._partials = gpu.allocate(2 * target_splits * len(shard.heads) * (head_size + 4) * 4)
         self._arrivals = gpu.allocate(2 * target_splits * self._decode_columns * 4)
-        tile_bytes = (PREFILL_ROWS + 2 * PREFILL_TILE) * head_size * 2
+        tile_bytes = (PREFILL_ROWS + 2 * prefill_tile) * -(-head_size // 64) * 128
         self._embed = Kernel(gpu, cubins["rows"], "embed", 256)
         self._gather = Kernel(gpu, cubins["rows"], "gather_head_rows", 256)
         self._rope = Kernel(gpu, cubins["rope"], "rotate_and_cache", 384, overlaps=True)
-        self._decode = Kernel(gpu, cubins["decode_attention"], "decode_attention", 128, overlaps=True)
-        self._prefill = Kernel(gpu, cubins["prefill_attention"], "prefill_attention", 128, tile_bytes)
+        self._attention = {
+            has_window: (
+                Kernel(gpu, cubins[decode], "decode_attention", 128, overlaps=True),
+                Kernel(gpu, cubins[prefill], "prefill_attention", prefill_threads, tile_bytes),
+            )
+            for has_window, (decode, prefill) in ATTENTION_FILES.items()
+            if decode in cubins
+        }
         self._sample = Kernel(gpu, cubins["sampling"], "sample", 1024)
         self._logprobs = Kernel(gpu, cubins["logprobs"], "report_logprobs", 1024)
+        if "look_up" in cubins:
+            self._look_up = Kernel(gpu, cubins["look_up"], "look_up", 128)
+        if "norm_heads" in cubins:
+            self._norm_heads = Kernel(gpu, cubins["norm_heads"], "norm_heads", 128, overlaps=True)
 
     def embed(self, bucket: int, hidden: Address, table: Address) -> None:
         own, at = self._shard.vocabulary, self._at
         arguments = (hidden, table, own.start, len(own), at["counts"], at["tokens"], self.state.last_sampled)
         self._embed(self._stream, (bucket, 1), *arguments)
+
+    def look_up(self, bucket: int, output: Address, table: Address, key: Key, width: int) -> None:
+        row_of_slot = {"position": 0, "adapter": self.state.adapters}[key]
+        assert row_of_slot is not None, "The settings name no adapter."
+        tokens = (self._at["counts"], self._at["tokens"])
+        self._look_up(self._stream, (bucket, 1), output, table, width, *tokens, row_of_slot)
+
+    def norm_heads(
+        self, bucket: int, output: Address, qkv: Address, query_scale: Address, key_scale: Address, eps: float
+    ) -> None:
+        num_heads = len(self._shard.heads) + 2 * len(self._shard.kv_heads)
+        grid = (bucket, -(-num_heads // NORMED_HEADS_PER_BLOCK))
+        self._norm_heads(self._stream, grid, output, qkv, query_scale, key_scale, eps)
 
     def attention(self, bucket: int, output: Address, qkv: Address, cache: Address, how: Attention) -> None:
         """`cache` is one layer's. The queries in `qkv` are rotated in place."""
@@ -60,12 +104,13 @@ class StepKernels:
         self._rope(
             self._stream, (bucket, 1), qkv, cache, self._frequencies[how.rope], at["counts"], at["tokens"], *table
         )
+        (decode, prefill), window = self._attention[bool(how.window)], [how.window] if how.window else []
         shared = (output, qkv, cache, how.scale * math.log2(math.e), at["counts"])
         grid = (self._decode_columns, self.layout.max_decode_items(bucket))
-        self._decode(self._stream, grid, *shared, at["decode_items"], *table, self._partials, self._arrivals)
+        decode(self._stream, grid, *shared, at["decode_items"], *table, self._partials, self._arrivals, *window)
         if bucket > LARGEST_DECODE_ONLY_BUCKET:
             grid = (len(self._shard.kv_heads), self.layout.prefill_tiles(bucket) + SPARE_PREFILL_BLOCKS)
-            self._prefill(self._stream, grid, *shared, at["prefill_items"], *table)
+            prefill(self._stream, grid, *shared, at["prefill_items"], *table, *window)
 
     def gather_head_rows(self, num_rows: int, gathered: Address, hidden: Address) -> None:
         self._gather(self._stream, (num_rows, 1), gathered, hidden, self._at["counts"], self._at["head_rows"])

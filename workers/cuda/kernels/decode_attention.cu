@@ -7,9 +7,12 @@
 //
 // A long context is split over several blocks. Each leaves a partial result, and the last to finish merges them.
 #include "common.cuh"
+#include "window.cuh"
 
 constexpr int WARPS = 4, PAGE = 16, HEADS_PER_BLOCK = 8, SLICES = HEAD_SIZE / 4;
 constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
+constexpr int VALUE_TURNS = (HEAD_SIZE + 63) / 64;  // Of 64 dimensions. With heads of 96, half of the last is idle.
+constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : 4;   // Blocks on a multiprocessor, which bounds the registers.
 
 struct DecodeItem {
   int row, slot, begin, end;   // `begin` is a multiple of PAGE.
@@ -45,14 +48,34 @@ __device__ Slice merge(int count, Read read) {
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
+// The items of a row divide its whole context. Here they divide the pages that the window reaches instead, and those
+// that are left over come out empty. So every page that is read holds a visible token, and no softmax is empty.
+__device__ inline DecodeItem within_window(DecodeItem item, int first_visible, int context) {
+  constexpr int STRIDE = WARPS * PAGE;
+  const int first = first_visible / PAGE * PAGE, length = context - first;
+  const int span = ((length - 1) / (item.num_splits * STRIDE) + 1) * STRIDE;
+  item.begin = first + (blockIdx.y - item.first_split) * span, item.end = min(item.begin + span, context);
+  item.num_splits = (length - 1) / span + 1;
+  return item;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 decode_attention(Element* output, const Element* qkv, const Element* cache, float scale_log2, const Counts* counts,
-                 const DecodeItem* items, const int* block_table, int table_width, Partial* partials, int* arrivals) {
-  const DecodeItem item = items[blockIdx.y];
+                 const DecodeItem* items, const int* block_table, int table_width, Partial* partials,
+                 int* arrivals WINDOW_PARAMETER) {
+  DecodeItem item = items[blockIdx.y];
   if (leaves_early(blockIdx.y < counts->decode_items)) return;
+  int first_visible = 0;
+  if constexpr (HAS_WINDOW) {
+    const int context = items[item.first_split + item.num_splits - 1].end;
+    first_visible = max(0, context - window);
+    item = within_window(item, first_visible, context);
+    if (item.begin >= item.end) return;  // Never a row's first item, so never the first block.
+  }
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int kv_head = blockIdx.x / PASSES, skipped = blockIdx.x % PASSES * HEADS_PER_BLOCK;
   const int first_head = kv_head * GROUP + skipped, num_heads = min(HEADS_PER_BLOCK, GROUP - skipped);
+  auto is_dimension = [&](int j) { return HEAD_SIZE % 64 == 0 || 64 * j + 8 * g < HEAD_SIZE; };
   const int* table = block_table + u64(item.slot) * table_width;
 
   int at = item.begin + warp * PAGE;
@@ -64,11 +87,11 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
   for (int j = 0; j < HEAD_SIZE / 32; j++) q[j] = g < num_heads ? load(query + 32 * j + 8 * t) : uint4{};
 
   float top = MINUS_INFINITY, total = 0;    // Of head g.
-  float mixed[HEAD_SIZE / 64][4][4] = {};   // [j][w]: dimensions 64j + 8g + 2w and the next, of heads 2t and 2t + 1.
+  float mixed[VALUE_TURNS][4][4] = {};      // [j][w]: dimensions 64j + 8g + 2w and the next, of heads 2t and 2t + 1.
   for (; at < item.end; at += WARPS * PAGE) {
     const Element* keys = cache + key_offset(block, kv_head, at);
     const int valid = item.end - at;  // Past this, the page holds leftovers, maybe NaN, that must not be read.
-    uint4 k[2][HEAD_SIZE / 32], v[4][HEAD_SIZE / 64];
+    uint4 k[2][HEAD_SIZE / 32], v[4][VALUE_TURNS];
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
@@ -79,9 +102,9 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
 #pragma unroll
     for (int i = 0; i < 4; i++)
 #pragma unroll
-      for (int j = 0; j < HEAD_SIZE / 64; j++) {
+      for (int j = 0; j < VALUE_TURNS; j++) {
         const int token = 8 * (i / 2) + 2 * t + i % 2;
-        v[i][j] = token < valid ? load_once(keys + KEY_TO_VALUE + token * HEAD_SIZE + 64 * j + 8 * g) : uint4{};
+        v[i][j] = token < valid && is_dimension(j) ? load_once(keys + KEY_TO_VALUE + token * HEAD_SIZE + 64 * j + 8 * g) : uint4{};
       }
     if (at + WARPS * PAGE < item.end) block = table[(at + WARPS * PAGE) / BLOCK_SIZE];
 
@@ -95,8 +118,11 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
         mma(scores, q[j].z, 0, q[j].w, 0, k[half][j].z, k[half][j].w);
       }
 #pragma unroll
-      for (int i = 0; i < 2; i++)
-        p[2 * half + i] = 8 * half + 2 * t + i < valid ? scores[i] * scale_log2 : MINUS_INFINITY;
+      for (int i = 0; i < 2; i++) {
+        const int token = 8 * half + 2 * t + i;
+        const bool is_visible = token < valid && (!HAS_WINDOW || at + token >= first_visible);
+        p[2 * half + i] = is_visible ? scores[i] * scale_log2 : MINUS_INFINITY;
+      }
     }
     const float new_top = fmaxf(top, quad_max(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
     const float shrink = fast_exp2(top - new_top);
@@ -107,7 +133,7 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
     const u32 early = pack(p[0], p[1]), late = pack(p[2], p[3]);
     const float shrink_even = __shfl_sync(ALL_LANES, shrink, 8 * t), shrink_odd = __shfl_sync(ALL_LANES, shrink, 8 * t + 4);
 #pragma unroll
-    for (int j = 0; j < HEAD_SIZE / 64; j++)
+    for (int j = 0; j < VALUE_TURNS; j++)
 #pragma unroll
       for (int w = 0; w < 4; w++) {
         auto word = [&](int i) { return w == 0 ? v[i][j].x : w == 1 ? v[i][j].y : w == 2 ? v[i][j].z : v[i][j].w; };
@@ -122,11 +148,12 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
   total = quad_sum(total);
   if (t == 0) of_warp[warp][g].top = top, of_warp[warp][g].total = total;
 #pragma unroll
-  for (int j = 0; j < HEAD_SIZE / 64; j++)
+  for (int j = 0; j < VALUE_TURNS; j++)
 #pragma unroll
     for (int w = 0; w < 4; w++)
 #pragma unroll
-      for (int i = 0; i < 4; i++) of_warp[warp][2 * t + i % 2].values[64 * j + 8 * g + 2 * w + i / 2] = mixed[j][w][i];
+      for (int i = 0; i < 4; i++)
+        if (is_dimension(j)) of_warp[warp][2 * t + i % 2].values[64 * j + 8 * g + 2 * w + i / 2] = mixed[j][w][i];
   __syncthreads();
 
   uint2* result = reinterpret_cast<uint2*>(output + (u64(item.row) * NUM_HEADS + first_head) * HEAD_SIZE);

@@ -1,0 +1,44 @@
+"""Compares the logits of a replica on the GPU with transformers'."""
+
+import numpy as np
+
+from shardline.workers.settings import ReplicaSettings
+from tests import reference
+from tests.families import load_adapted
+from tests.replica import logits_behind, request
+
+TOKENS = 12
+
+
+def settings_for(folder, **options):
+    return ReplicaSettings(
+        str(folder), "cuda", **{"max_kv_tokens": 4096, "max_running": 16, "max_step_tokens": 64} | options
+    )
+
+
+def requests_for(prompts):
+    return [request(prompt, TOKENS, seed=seed) for seed, prompt in enumerate(prompts)]
+
+
+class Judge:
+    """Measures logits against transformers' in float32, in units of transformers' own error in the 16-bit type."""
+
+    def __init__(self, folder, dtype, adapter=None):
+        import torch
+
+        self.exact, self.rounded = (
+            load_adapted(folder, adapter, each) if adapter else reference.load_model(folder, each)
+            for each in ("float32", dtype)
+        )
+        self.rounded.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def error_ratio(self, recorded, requests, answers, summarise=np.sum):
+        ours, theirs = [], []
+        for asked, answer in zip(requests, answers, strict=True):
+            tokens, count = [*asked.token_ids.tolist(), *answer.token_ids[:-1]], len(answer.token_ids)
+            exact = reference.logits_of(self.exact, tokens)[-count:]
+            ours.extend(np.square(logits_behind(recorded, asked, answer) - exact).sum(axis=1))
+            theirs.extend(np.square(reference.logits_of(self.rounded, tokens)[-count:] - exact).sum(axis=1))
+        ratio = np.sqrt(summarise(ours) / summarise(theirs))
+        print(f"error against float32: {ratio:.2f} times transformers' own")
+        return ratio

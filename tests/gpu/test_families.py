@@ -1,0 +1,76 @@
+"""Every family, adapters and speculation on the GPU, against transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardline.models.sharding import Layout
+from shardline.workers.settings import AdapterSettings, SpeculationSettings
+from tests.families import FAMILIES, WINDOW, write_adapter, write_family
+from tests.gpu.judge import Judge, requests_for, settings_for
+from tests.processes import Replica
+from tests.replica import Driver, request
+
+# The first takes two steps and ends past the window, and the second crosses it while decoding.
+LONG = np.random.default_rng(0).integers(3, 500, 4 * WINDOW + 7).tolist()
+PROMPTS = [LONG, LONG[5:WINDOW], LONG[-3:]]
+
+
+def answer_on(settings, num_gpus, requests):
+    """The logits, and the answers. Ranks take a GPU each where there are enough, and share otherwise."""
+    if settings.layout.size == 1:
+        with Driver(settings) as driver:
+            return driver.record_logits(), driver.ask(requests)
+    share = 1 / -(-settings.layout.size // num_gpus)
+    with Replica(replace(settings, gpus_per_rank=share), num_gpus=num_gpus) as replica:
+        fetch_logits, answers = replica.record_logits(), replica.ask(requests)
+        return fetch_logits(), answers
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "layout"),
+    [
+        *((name, "bfloat16", Layout(tp)) for name in FAMILIES for tp in (1, 2)),
+        *((name, "float16", Layout()) for name in ("gemma3", "gpt2", "qwen3-moe")),
+        ("mixtral", "bfloat16", Layout(2, expert_parallel=True)),
+        ("gemma3", "bfloat16", Layout(pp=2)),
+    ],
+    ids=str,
+)
+def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, dtype, layout):
+    folder = write_family(tmp_path, name, **({"hidden_size": 384, "head_dim": 96} if name == "phi3" else {}))
+    requests = requests_for(PROMPTS)
+    recorded, answers = answer_on(settings_for(folder, dtype=dtype, layout=layout), num_gpus, requests)
+    # Rounding sends the odd token to another expert, here as in transformers, and one such token would decide a sum.
+    summarise = np.median if name in ("mixtral", "qwen3-moe") else np.sum
+    assert Judge(folder, dtype).error_ratio(recorded, requests, answers, summarise) < 2
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(2), Layout(pp=2)], ids=str)
+def test_adapters_share_a_batch_with_the_plain_model(tiny, tmp_path, num_gpus, layout):
+    folders = {
+        "everywhere": write_adapter(tmp_path / "everywhere", tiny.folder, r=3),
+        "sparse": write_adapter(
+            tmp_path / "sparse", tiny.folder, 1, target_modules=["v_proj"], layers_to_transform=[3]
+        ),
+    }
+    adapters = tuple(AdapterSettings(name, str(folder)) for name, folder in folders.items())
+    requests = [replace(each, adapter=name) for each, name in zip(requests_for(PROMPTS), [*folders, None], strict=True)]
+    recorded, answers = answer_on(settings_for(tiny.folder, adapters=adapters, layout=layout), num_gpus, requests)
+    for asked, answer in zip(requests, answers, strict=True):
+        assert Judge(tiny.folder, "bfloat16", folders.get(asked.adapter)).error_ratio(recorded, [asked], [answer]) < 2
+
+
+@pytest.mark.parametrize("has_draft", [False, True], ids=["look-up", "draft model"])
+def test_the_logits_behind_guessed_tokens_are_transformers(tmp_path, has_draft):
+    """With few tokens to choose from, guesses from the request's own tokens often hold."""
+    folder = write_family(tmp_path, "mistral", vocab_size=8, num_hidden_layers=1)
+    speculation = SpeculationSettings(draft=str(folder) if has_draft else None)
+    prompt = [token % 8 for token in LONG]
+    requests = [request(prompt, 40, seed=1), request(prompt[:15], 40, seed=2, temperature=0.3)]
+    with Driver(settings_for(folder, dtype="float16", speculation=speculation, max_running=32)) as driver:
+        recorded, answers = driver.record_logits(), driver.ask(requests)
+        assert driver.rank.load().accepted_tokens > 0
+    assert Judge(folder, "float16").error_ratio(recorded, requests, answers) < 2
+    assert answers[0].token_ids == [recorded[1, len(prompt) + index].argmax() for index in range(40)]
