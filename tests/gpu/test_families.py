@@ -17,6 +17,10 @@ LONG = np.random.default_rng(0).integers(3, 500, 4 * WINDOW + 7).tolist()
 PROMPTS = [LONG, LONG[5:WINDOW], LONG[-3:]]
 
 
+def short(value):
+    return f"tp{value.tp}pp{value.pp}{'ep' * value.expert_parallel}" if isinstance(value, Layout) else None
+
+
 def answer_on(settings, num_gpus, requests):
     """The logits, and the answers. Ranks take a GPU each where there are enough, and share otherwise."""
     if settings.layout.size == 1:
@@ -36,7 +40,7 @@ def answer_on(settings, num_gpus, requests):
         ("mixtral", "bfloat16", Layout(2, expert_parallel=True)),
         ("gemma3", "bfloat16", Layout(pp=2)),
     ],
-    ids=str,
+    ids=short,
 )
 def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, dtype, layout):
     folder = write_family(tmp_path, name, **({"hidden_size": 384, "head_dim": 96} if name == "phi3" else {}))
@@ -47,7 +51,7 @@ def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name
     assert Judge(folder, dtype).error_ratio(recorded, requests, answers, summarise) < 2
 
 
-@pytest.mark.parametrize("layout", [Layout(), Layout(2), Layout(pp=2)], ids=str)
+@pytest.mark.parametrize("layout", [Layout(), Layout(2), Layout(pp=2)], ids=short)
 def test_adapters_share_a_batch_with_the_plain_model(tiny, tmp_path, num_gpus, layout):
     folders = {
         "everywhere": write_adapter(tmp_path / "everywhere", tiny.folder, r=3),

@@ -1,5 +1,6 @@
 """What can be shown of the GPU backend without a GPU: its kernels compile, and its plans build."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,16 +12,20 @@ import numpy as np
 import pytest
 
 from shardline.models.checkpoint import Checkpoint
+from shardline.models.config import Experts
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
+from shardline.models.lora import Lora
 from shardline.models.sharding import Layout, Shard
 from shardline.workers.cuda.compiler import KERNELS, shape_defines
 from shardline.workers.cuda.disk_cache import CacheEntry
 from shardline.workers.cuda.executor import assign_buffers
 from shardline.workers.cuda.few_tokens import fuse
 from shardline.workers.cuda.programs import ROW_BUCKETS, TOKEN_BUCKETS
+from shardline.workers.cuda.step_kernels import kernel_files
 from shardline.workers.cuda.tensorrt_api import build_plan
 from shardline.workers.cuda.trace import Call, trace_forward, trace_head
+from tests.families import FAMILIES
 from tests.shapes import shard_of
 
 ROOT = Path(__file__).parents[2]
@@ -31,17 +36,26 @@ import site, sys
 site.getsitepackages = lambda *_: [sys.argv[1]]
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
-from shardline.workers.cuda.compiler import KERNELS, compile_kernels, shape_defines
+from shardline.models.config import Experts
+from shardline.workers.cuda.compiler import compile_kernels, shape_defines
 from tests.shapes import shard_of
 
 print(nvrtc.nvrtcVersion()[1], find_nvidia_header_directory("cudart"))
-for shard, dtype, capability in [
-    (shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
-    (shard_of(tp=2, num_heads=9, num_kv_heads=3, vocab_size=50257), "float16", 80),
+plain = ["decode_attention", "prefill_attention"]
+windowed = ["windowed_decode_attention", "windowed_prefill_attention"]
+usual = [*plain, "few_tokens", "kv_copy", "logprobs", "rope", "rows", "sampling"]
+experts = ["experts_routing", "experts_streamed", "experts_tiled"]
+for names, shard, dtype, capability in [
+    (usual, shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
+    (usual, shard_of(tp=2, num_heads=9, num_kv_heads=3, vocab_size=50257), "float16", 80),
+    ([*windowed, *experts, "look_up"], shard_of(head_size=128, experts=Experts(128, 8, 768, ())), "bfloat16", 90),
+    ([*windowed, *experts], shard_of(experts=Experts(5, 2, 64, ()), activation="gelu"), "float16", 80),
+    ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=256), "bfloat16", 86),
+    ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=96), "float16", 90),
 ]:
-    names = sorted(path.stem for path in KERNELS.glob("*.cu"))
     cubins = compile_kernels(names, shape_defines(shard, dtype, 16), capability)
-    print(*(name for name, cubin in cubins.items() if cubin.startswith(b"\\x7fELF")))
+    assert all(cubin.startswith(b"\\x7fELF") for cubin in cubins.values())
+    print(*cubins)
 """
 
 
@@ -56,7 +70,7 @@ def test_every_kernel_compiles_with_the_pip_packages_alone(cuda, tmp_path):
     assert done.returncode == 0, done.stderr
     first, *compiled = done.stdout.splitlines()
     assert first.startswith(f"{cuda} {packages}")
-    assert compiled == [" ".join(sorted(path.stem for path in KERNELS.glob("*.cu")))] * 2
+    assert set(" ".join(compiled).split()) == {path.stem for path in KERNELS.glob("*.cu")}
 
 
 def build_all(wanted):
@@ -76,6 +90,48 @@ def test_plans_build_for_every_rank_and_hold_no_weights():
     decoders = [Decoder(shard) for shard in (*shards, shard_of(qkv_bias=True, output_bias=True, mlp_bias=True))]
     pieces = {piece for each in decoders for piece in trace_forward(each).pieces + trace_head(each).pieces}
     assert max(build_all([(piece, 128, "float16") for piece in pieces])) < 1 << 20
+
+
+@pytest.fixture(scope="module")
+def configs(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in FAMILIES}
+    for name, (architecture, settings) in FAMILIES.items():
+        (folders[name] / "config.json").write_text(json.dumps({"architectures": [architecture], **settings}))
+    return {name: Checkpoint(folder).config for name, folder in folders.items()}
+
+
+def adapted(shard):
+    """With two adapters on every query projection, and one on every down projection."""
+    modules = ("self_attn.q_proj", "mlp.down_proj")
+    names = [[f"model.layers.{layer}.{module}.weight" for layer in shard.layers] for module in modules]
+    return Decoder(shard, Lora([dict.fromkeys(names[0] + names[1], 4), dict.fromkeys(names[0], 9)]))
+
+
+@pytest.mark.parametrize(("tp", "dtype", "bucket"), [(1, "bfloat16", 4096), (2, "float16", 1)])
+def test_the_plans_of_every_family_and_of_adapters_build(configs, tp, dtype, bucket):
+    decoders = [adapted(shard_of(tp)), *(Decoder(Shard.of(each, Layout(tp).ranks()[0])) for each in configs.values())]
+    pieces = {piece for each in decoders for piece in trace_forward(each).pieces + trace_head(each).pieces}
+    assert min(build_all([(piece, bucket, dtype) for piece in pieces])) > 0
+
+
+def test_a_model_compiles_only_the_kernels_that_it_uses(configs):
+    usual = {"rows", "rope", "sampling", "logprobs"}
+    plain = {"decode_attention", "prefill_attention"}
+    windowed = {f"windowed_{name}" for name in plain}
+    for name, more in {
+        "llama-yarn": plain,
+        "mistral": windowed,
+        "gpt2": {*plain, "look_up"},
+        "gemma3": {*plain, *windowed, "norm_heads"},
+        "mixtral": {*plain, "experts_routing", "experts_streamed", "experts_tiled"},
+    }.items():
+        assert kernel_files(trace_forward(Decoder(Shard.whole(configs[name])))) == usual | more
+
+
+def test_each_mask_of_the_adapters_is_looked_up_once_and_cuts_no_piece():
+    program, plain = trace_forward(adapted(shard_of())), trace_forward(Decoder(shard_of()))
+    assert [each.name for each in program.instructions[:3]] == ["look_up", "look_up", "embed"]
+    assert (len(program.instructions), len(program.pieces)) == (len(plain.instructions) + 2, len(plain.pieces))
 
 
 @pytest.mark.parametrize(("tp", "num_pieces"), [(1, 3), (2, 5)])
@@ -113,9 +169,17 @@ def test_small_steps_fuse_what_our_kernels_cover_and_leave_the_rest_to_tensorrt(
     assert fuse(trace_forward(Decoder(shard_of(mlp_bias=True))).pieces[1], 1) is None
 
 
-def test_an_unsupported_head_size_is_refused_by_name():
-    with pytest.raises(InputError, match=r"head size .* not 80"):
-        shape_defines(shard_of(head_size=80), "bfloat16", 16)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"head_size": 80}, "head size .* not 80"),
+        ({"tp": 2, "experts": Experts(8, 2, 12, ())}, "part of an expert must be a multiple of 8 wide, not 6"),
+        ({"experts": Experts(64, 33, 64, ())}, "at most 32 experts, not 33"),
+    ],
+)
+def test_a_shape_that_the_kernels_do_not_cover_is_refused_by_name(changes, message):
+    with pytest.raises(InputError, match=message):
+        shape_defines(shard_of(**changes), "bfloat16", 16)
 
 
 def test_a_damaged_cache_file_is_made_again(tmp_path, monkeypatch):
