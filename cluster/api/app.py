@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 
-from shardline.cluster.api.call import Route, Task, find_model
+from shardline.cluster.api.call import Route, find_model
 from shardline.cluster.api.chat import CHAT
 from shardline.cluster.api.completions import COMPLETIONS
 from shardline.cluster.api.embeddings import EMBEDDINGS
@@ -27,6 +27,7 @@ from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
 from shardline.cluster.generation import ServedModel, Unavailable
 from shardline.cluster.page import routes as page
+from shardline.models.config import Task
 from shardline.models.errors import ShardlineError
 
 OPEN_PATHS = frozenset({"/health", "/live", "/metrics", *page.FILES})

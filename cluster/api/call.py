@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 import orjson
 from starlette.requests import Request
@@ -15,11 +15,11 @@ from shardline.cluster.api.limits import Limits
 from shardline.cluster.api.parameters import ModelRequest
 from shardline.cluster.api.text_model import TextModel, fetch_text_model
 from shardline.cluster.generation import ServedModel
+from shardline.models.config import Task
 
 Body = TypeVar("Body", bound=ModelRequest, covariant=True)
 Reply = TypeVar("Reply", bound=Response, covariant=True)
 Result = TypeVar("Result")
-Task = Literal["generate", "embed", "classify"]
 
 USES: dict[Task, str] = {
     "generate": "a model that generates text: use /v1/chat/completions or /v1/completions",
