@@ -1,20 +1,24 @@
 """A model's folder on this machine, and what its JSON files say."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shardline.models import fp8
+from shardline.models.bundle.reading import Bundle
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.raw_config import RawConfig
-from shardline.models.registry import find_family
+from shardline.models.registry import find_family, find_plugin, package_of
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    bundle: Bundle | None = field(default=None, compare=False)
+    """The one that the folder is in, if it was opened as that."""
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a file of the folder; empty if there is no such file."""
@@ -37,12 +41,22 @@ class Checkpoint:
         architectures = document.get("architectures")
         if not isinstance(architectures, list) or not architectures:
             raise InputError(f"{self.folder / 'config.json'} does not list its 'architectures'.")
-        architecture, raw = str(architectures[0]), RawConfig(document)
+        architecture = str(architectures[0])
         family = find_family(architecture)
-        if "quantization_config" in raw:
-            method = raw.section("quantization_config").get("quant_method", "unnamed")
-            raise InputError(f"Quantised checkpoints ({method}) are not supported. Use bfloat16, float16 or float32.")
-        return family.read_config(architecture, raw)
+        _ = self.stores_fp8  # Refuses any other quantisation.
+        return family.read_config(architecture, RawConfig(document))
+
+    @cached_property
+    def stores_fp8(self) -> bool:
+        return fp8.declares_fp8(RawConfig(self.read_json("config.json")), self.read_json(fp8.MODELOPT_FILE))
+
+    @property
+    def notes(self) -> list[str]:
+        """What its user should be told at start."""
+        architecture = self.config.architecture
+        plugin = find_plugin(architecture)
+        served_by = [f"{architecture} comes from the plug-in {package_of(plugin)}."] if plugin else []
+        return served_by + ([fp8.STORAGE_ONLY] if self.stores_fp8 else [])
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""Turns what the user typed, a folder or a Hub id, into a checkpoint on this machine."""
+"""Turns what the user typed, a folder, a bundle or a Hub id, into a checkpoint on this machine."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
+from shardline.models.bundle.reading import open_bundle
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError, ShardlineError
+from shardline.models.fp8 import MODELOPT_FILE
 from shardline.models.weights import INDEX_FILE, weight_files
 
 METADATA_FILES = [
@@ -22,7 +24,7 @@ METADATA_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "*_Pooling/config.json",
-    "hf_quant_config.json",
+    MODELOPT_FILE,
     INDEX_FILE,
 ]
 """Shell patterns."""
@@ -31,7 +33,9 @@ ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     """The checkpoint with its config and tokenizer, but not necessarily its weights."""
-    return Checkpoint(_resolve(source, revision, METADATA_FILES))
+    folder = _resolve(source, revision, METADATA_FILES)
+    bundle = open_bundle(folder)
+    return Checkpoint(bundle.checkpoint_folder if bundle else folder, bundle)
 
 
 def open_adapter(source: str, revision: str | None = None) -> Path:
@@ -54,8 +58,12 @@ def hub_commit(source: str, revision: str | None) -> str | None:
 def fetch_weights(
     source: str, revision: str | None, tensor_names: set[str], progress: Callable[[str], None]
 ) -> Checkpoint:
-    """The checkpoint with the files that hold these tensors. The Hub's cache lets one process per node download."""
+    """The checkpoint with the files that hold these tensors. One process per node downloads or checks each."""
     checkpoint = open_checkpoint(source, revision)
+    for note in checkpoint.notes:
+        progress(note)
+    if checkpoint.bundle:
+        checkpoint.bundle.check_weights(weight_files(checkpoint, tensor_names), progress)
     missing = missing_files(checkpoint, tensor_names)
     if missing and not Path(source).expanduser().is_dir():
         for number, name in enumerate(missing, 1):

@@ -1,10 +1,10 @@
 """Reads a rank's slices from memory-mapped safetensors files."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from hashlib import blake2b
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from shardline.models import fp8
 from shardline.models.checkpoint import Checkpoint
-from shardline.models.config import DType, ModelConfig
+from shardline.models.config import DType
 from shardline.models.errors import InputError
 from shardline.models.network import Network, network_of
 from shardline.models.ops import Source, Weight
@@ -28,7 +29,10 @@ NUMPY_DTYPES: dict[DType, np.dtype[np.generic]] = {
     "float16": np.dtype(np.float16),
     "float32": np.dtype(np.float32),
 }
-STORED_DTYPES = ("BF16", "F16", "F32")
+STORED_DTYPES = {"BF16": NUMPY_DTYPES["bfloat16"], "F16": NUMPY_DTYPES["float16"], "F32": NUMPY_DTYPES["float32"]}
+STORED_FP8 = "F8_E4M3"
+LENGTH_BYTES = 8
+"""A file begins with the length of its header, and offsets count from the header's end."""
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,34 @@ class Stored:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    offset: int
+    size: int
+
+    def map_bytes(self) -> NDArray[np.uint8]:
+        """Mapped afresh each time, so that the pages read do not stay in this process."""
+        return np.asarray(np.memmap(self.path, np.uint8, "r"))[self.offset : self.offset + self.size]
+
+    def map(self) -> NDArray[Any]:
+        """The safetensors library cannot hand FP8 to NumPy."""
+        element = fp8.E4M3 if self.dtype == STORED_FP8 else STORED_DTYPES[self.dtype]
+        return self.map_bytes().view(element).reshape(self.shape)
 
 
 def read_header(path: Path) -> list[Stored]:
     if not path.is_file():
         raise InputError(f"{path} is missing. Weights are read from safetensors files only, never from pickles.")
     try:
-        with safe_open(path, "numpy") as file:
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - the file is not iterable
-            return [Stored(path, name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
+        with safe_open(path, "numpy"), path.open("rb") as file:  # The library checks the header against the file.
+            header = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
+            start = file.tell()
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged ({error}). Download or export it again.") from None
+    header.pop("__metadata__", None)
+    return [
+        Stored(path, name, entry["dtype"], tuple(entry["shape"]), start + first, last - first)
+        for name, entry in sorted(header.items())
+        for first, last in [entry["data_offsets"]]
+    ]
 
 
 def tensor_names(network: Network) -> set[str]:
@@ -57,9 +78,9 @@ def tensor_names(network: Network) -> set[str]:
 
 
 def weight_files(checkpoint: Checkpoint, names: set[str]) -> list[str]:
-    """The files that hold these tensors."""
-    index = _read_index(checkpoint)
-    return sorted({index[name] for name in names if name in index}) if index else [SINGLE_FILE]
+    """The files that hold these tensors, and their scales."""
+    index, wanted = read_index(checkpoint), names | {name + fp8.SCALE_SUFFIX for name in names}
+    return sorted({index[name] for name in wanted if name in index}) if index else [SINGLE_FILE]
 
 
 def own_slices(shard: Shard, source: Source) -> tuple[slice, ...]:
@@ -89,51 +110,62 @@ class WeightReader:
         headers = (read_header(checkpoint.folder / name) for name in weight_files(checkpoint, self._names))
         self._stored = {usual_name(stored.name): stored for header in headers for stored in header}
         sources = (source for weight in network.weights() for source in weight.sources)
-        left_over = _left_over(checkpoint.config, {*self._stored, *_read_index(checkpoint)})
+        self._stores_fp8 = checkpoint.stores_fp8
+        left_over = _left_over(checkpoint, {*self._stored, *read_index(checkpoint)})
         if problems := [*filter(None, map(self._mismatch, sources)), *left_over]:
             raise InputError(f"{checkpoint.folder} does not match its config.json: {summarise(problems)}.")
 
     def read(self, weight: Weight, dtype: DType) -> NDArray[np.generic]:
         result = np.zeros(weight.shape(self._shard), NUMPY_DTYPES[dtype])
         row = 0
-        for path, sources in groupby(weight.sources, lambda source: self._stored[source.name].path):
-            # Mapped afresh each time, so that the pages read do not stay in this process.
-            with safe_open(path, "numpy") as file:
-                for source in sources:
-                    if count := len(self._shard.span(source.axes[0])):
-                        result[row : row + count] = self._own_part(file, source)
-                    row += self._shard.width(source.axes[0])
+        for source in weight.sources:
+            if count := len(self._shard.span(source.axes[0])):
+                result[row : row + count] = self._own_part(source)
+            row += self._shard.width(source.axes[0])
         return result
 
     def digests(self) -> dict[str, str]:
-        """Of each tensor's header and a few of its bytes. They are the same whichever slice the rank holds."""
+        """Of each tensor's header, a few of its bytes and its scale. The same whichever slice the rank holds."""
         digests = {}
-        for path in {self._stored[name].path for name in self._names}:
-            with safe_open(path, "numpy") as file:
-                for name in self._names:
-                    if (stored := self._stored[name]).path == path:
-                        digest = blake2b(repr((stored.dtype, stored.shape)).encode(), digest_size=8)
-                        rows, part = stored.shape[0], file.get_slice(stored.name)
-                        for row in (0, rows // 3, 2 * rows // 3, rows - 1):
-                            digest.update(part[row : row + 1].tobytes())
-                        digests[name] = digest.hexdigest()
-        return dict(sorted(digests.items()))
+        for name in sorted(self._names):
+            stored, scale = self._stored[name], self._scale(name)
+            digest = blake2b(repr((stored.dtype, stored.shape)).encode(), digest_size=8)
+            rows = stored.shape[0]
+            digest.update(stored.map()[[0, rows // 3, 2 * rows // 3, rows - 1]].tobytes())
+            digest.update(scale.map().tobytes() if scale else b"")
+            digests[name] = digest.hexdigest()
+        return digests
 
-    def _own_part(self, file: Any, source: Source) -> NDArray[Any]:
-        whole, slices = file.get_slice(self._stored[source.name].name), own_slices(self._shard, source)
-        part: NDArray[Any] = whole[slices[::-1]].T if source.is_transposed else whole[slices]
+    def _scale(self, name: str) -> Stored | None:
+        return self._stored.get(name + fp8.SCALE_SUFFIX)
+
+    def _own_part(self, source: Source) -> NDArray[Any]:
+        whole, scale = self._stored[source.name].map(), self._scale(source.name)
+        slices = own_slices(self._shard, source)[:: -1 if source.is_transposed else 1]
+        part = fp8.widen(whole, scale.map(), slices) if scale else whole[slices]
+        part = part.T if source.is_transposed else part
         return part.astype(np.float32) + source.offset if source.offset else part
 
     def _mismatch(self, source: Source) -> str | None:
         if (stored := self._stored.get(source.name)) is None:
             return f"{source.name} is missing"
-        if stored.dtype not in STORED_DTYPES:
-            return f"{stored.name} is stored as {stored.dtype}, not one of {', '.join(STORED_DTYPES)}"
         expected = full_shape(self._shard, source)[:: -1 if source.is_transposed else 1]
-        return None if stored.shape == expected else f"{stored.name} has shape {stored.shape}, not {expected}"
+        if stored.shape != expected:
+            return f"{stored.name} has shape {stored.shape}, not {expected}"
+        scale = self._scale(source.name)
+        if stored.dtype != STORED_FP8 or len(expected) != 2:
+            left_over = f"{scale.name} is left over, as {stored.name} is not FP8" if scale else None
+            return _wrong_dtype(stored) or left_over
+        if not self._stores_fp8:
+            return f"{stored.name} is stored in FP8, but no quantization_config says how"
+        if scale is None:
+            return f"{stored.name}{fp8.SCALE_SUFFIX} is missing"
+        if scale.shape not in fp8.scale_shapes(expected[0]):
+            return f"{scale.name} has shape {scale.shape}, not one number or one for each of {expected[0]} rows"
+        return _wrong_dtype(scale)
 
 
-def _read_index(checkpoint: Checkpoint) -> dict[str, str]:
+def read_index(checkpoint: Checkpoint) -> dict[str, str]:
     index = checkpoint.read_json(INDEX_FILE).get("weight_map", {})
     if not isinstance(index, dict) or not all(isinstance(name, str) and "/" not in name for name in index.values()):
         raise InputError(f"{checkpoint.folder / INDEX_FILE}: 'weight_map' should map tensors to files in its folder.")
@@ -141,10 +173,18 @@ def _read_index(checkpoint: Checkpoint) -> dict[str, str]:
     return {usual_name(name): file for name, file in index.items()}
 
 
-def _left_over(config: ModelConfig, names: set[str]) -> list[str]:
-    family = find_family(config.architecture)
-    unused = (*family.unused, f"{family.names.head}.weight")  # Some store a tied head twice.
-    unknown = sorted(names - tensor_names(network_of(Shard.whole(config))))
+def _wrong_dtype(stored: Stored) -> str | None:
+    if stored.dtype in STORED_DTYPES:
+        return None
+    return f"{stored.name} is stored as {stored.dtype}, not one of {', '.join(STORED_DTYPES)}"
+
+
+def _left_over(checkpoint: Checkpoint, names: set[str]) -> list[str]:
+    family = find_family(checkpoint.config.architecture)
+    unused = family.unused + (fp8.UNUSED_SCALES if checkpoint.stores_fp8 else ())
+    # Some store a tied head twice.
+    known = {*tensor_names(network_of(Shard.whole(checkpoint.config))), f"{family.names.head}.weight"}
+    unknown = sorted(names - known - {name + fp8.SCALE_SUFFIX for name in known})
     return [f"{name} is left over" for name in unknown if not any(fnmatchcase(name, each) for each in unused)]
 
 

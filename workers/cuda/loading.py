@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from shardline.models.bundle.reading import open_bundle
 from shardline.models.network import Network
 from shardline.models.weights import WeightReader
+from shardline.workers.cuda.bundled_plans import find_plans
 from shardline.workers.cuda.compiler import compile_kernels
 from shardline.workers.cuda.driver import Stream
 from shardline.workers.cuda.engines import check_engines, load_tensorrt_engines
@@ -12,6 +15,7 @@ from shardline.workers.cuda.executor import Executor
 from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
 from shardline.workers.cuda.programs import Bucketed, share_out
 from shardline.workers.cuda.tensorrt_api import LIBRARY
+from shardline.workers.cuda.trace import Piece
 from shardline.workers.cuda.weights import load_weights
 from shardline.workers.settings import ReplicaSettings
 
@@ -34,9 +38,14 @@ class LoadedNetwork:
         gpu, dtype = stream.gpu, settings.compute_dtype(network.shard.config)
         self._stream, self.detail = stream, f"{LIBRARY} on {gpu.name}, {dtype}"
         for_tensorrt, ours = share_out(settings, programs)
+        bundled: dict[tuple[Piece, int], bytes] = {}
+        if bundle := open_bundle(Path(settings.checkpoint)):
+            bundled, note = find_plans(bundle, for_tensorrt, dtype, gpu.name, gpu.capability)
+            progress(note)
+            self.detail += f"; {note}"
         progress("loading weights")
         with ThreadPoolExecutor(1, initializer=gpu.activate) as background:
-            building = background.submit(load_tensorrt_engines, gpu, for_tensorrt, dtype, progress, {})
+            building = background.submit(load_tensorrt_engines, gpu, for_tensorrt, dtype, progress, bundled)
             names = {"rows", *kernel_files, *(["few_tokens"] if ours else [])}
             self.cubins = compile_kernels(names, defines, gpu.capability)
             self._weights = load_weights(stream, self.cubins["rows"], network, reader, dtype)
