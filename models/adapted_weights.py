@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
 
 from shardline.models.adapter import Adapter
 from shardline.models.checkpoint import Checkpoint
@@ -56,8 +55,7 @@ def adapter_digests(adapters: Mapping[str, Adapter]) -> dict[str, str]:
 @np.errstate(over="ignore", invalid="ignore")
 def _finite(stored: Stored, scale: float, dtype: DType) -> NDArray[Any]:
     """A mask multiplies by zero, so an infinity in one adapter would reach the requests of all."""
-    with safe_open(stored.path, "numpy") as file:
-        values: NDArray[Any] = (file.get_tensor(stored.name).astype(np.float32) * scale).astype(NUMPY_DTYPES[dtype])
+    values: NDArray[Any] = (stored.map().astype(np.float32) * scale).astype(NUMPY_DTYPES[dtype])
     if not np.isfinite(values).all():
         raise InputError(f"{stored.path}: {stored.name} holds values that are not finite in {dtype}.")
     return values

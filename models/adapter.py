@@ -11,12 +11,13 @@ from shardline.models.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
+from shardline.models.hub import ADAPTER_FILES
 from shardline.models.layers import Linear
 from shardline.models.registry import find_family
 from shardline.models.sharding import Shard
 from shardline.models.weights import STORED_DTYPES, Stored, full_shape, read_header, summarise
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Options that compute something other than x W + scale x A B.
 VARIANTS = (

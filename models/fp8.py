@@ -63,7 +63,7 @@ def scale_shapes(rows: int) -> tuple[tuple[int, ...], ...]:
 
 
 def widen(matrix: NDArray[Any], scale: NDArray[Any], part: tuple[slice, ...]) -> NDArray[np.float32]:
-    """`matrix[part]`, of which no more is read. Looking the bytes up is several times faster than a cast."""
+    """`matrix[part]`, of which no more is read. Looking the bytes up is faster than a cast."""
     by_row = np.broadcast_to(scale.astype(np.float32).reshape(-1, 1), (len(matrix), 1))
     values: NDArray[np.float32] = _VALUES[matrix[part].view(np.uint8)]
     values *= by_row[part[0]]
