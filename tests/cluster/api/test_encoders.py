@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 from shardline.cluster.api.encoding import TEXTS_UNDER_WAY
 from shardline.cluster.api.limits import Limits
 from shardline.cluster.batch.local import LocalModel
-from shardline.cluster.generation import Overloaded
+from shardline.cluster.generation import Overloaded, Unavailable
 from shardline.cluster.topology.spec import ModelSpec
 from tests.encoders import DOCUMENTS, EMBEDDER, QUERY, RERANKER, Reference, write_bare, write_encoder
 from tests.scripted_server import ScriptedModel, serving, wait_until
@@ -189,3 +189,17 @@ def test_a_refusal_or_a_failure_of_one_text_is_the_whole_answer(api):
     model.say([], error="the output is not finite")
     status, answer = api.ask("/v1/embeddings", asked)
     assert status == 500 and "not finite" in answer["error"]["message"]
+
+
+def test_models_are_listed_with_their_task_even_if_one_is_not_open(api, monkeypatch):
+    class Starting:
+        name, max_seq_len = "starting", 0
+
+        @property
+        def checkpoint(self):
+            raise Unavailable("It is starting.")
+
+    monkeypatch.setattr(api, "served", api.served | {"starting": Starting()})
+    tasks = {model.id: model.task for model in api.client.models.list()}
+    assert [tasks[name] for name in ("decoder", "embedder", "reranker")] == ["generate", "embed", "classify"]
+    assert tasks["starting"] is None
