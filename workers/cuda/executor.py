@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from shardline.models.ops import Weight
 from shardline.workers.cuda.driver import Address, Stream
@@ -31,9 +32,12 @@ class Executor:
                 case Call(piece, inputs, weights, outputs):
                     addresses = [self._addresses[tensor] for tensor in (*inputs, *weights, *outputs)]
                     self._engines[piece, bucket].enqueue(addresses, self._stream)
-                case Operation(name, arguments, result):
-                    resolved = (self._addresses.get(argument, argument) for argument in arguments)
-                    externals[name](bucket, self._addresses[result], *resolved)
+                case Operation(name):
+                    externals[name](bucket, *self.resolve(each))
+
+    def resolve(self, operation: Operation) -> list[Any]:
+        """The result, then the arguments, with addresses for the tensors."""
+        return [self._addresses.get(each, each) for each in (operation.result, *operation.arguments)]
 
 
 def assign_buffers(program: Program, allocate: Callable[[int], Address]) -> dict[Value, Address]:

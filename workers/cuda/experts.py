@@ -1,5 +1,9 @@
 """Launches a mixture of experts. The grids are sized for the worst routing, and the kernels find the real one."""
 
+from functools import partial
+
+import numpy as np
+
 from shardline.models.ops import Routing
 from shardline.models.sharding import ALIGNMENT, Shard
 from shardline.workers.cuda.driver import Address, Kernel, Stream
@@ -32,6 +36,7 @@ class ExpertKernels:
         assert experts is not None
         self._stream, self._max_tokens, self._num_tokens = stream, max_tokens, num_tokens
         self._hidden, self._intermediate = shard.config.hidden_size, len(shard.expert_intermediate)
+        self._num_experts = experts.count
         self._most_streamed = STREAMED_CHOICES * experts.count // experts.per_token
         max_choices = max_tokens * experts.per_token
         self._choices = gpu.allocate(max_choices * 8)
@@ -61,6 +66,19 @@ class ExpertKernels:
 
         grid = (bucket, -(-hidden // (THREADS * ALIGNMENT)))
         self._combine(stream, grid, output, self._outer_rows, hidden, self._choices, self._lengths, self._num_tokens)
+
+    def time(
+        self, bucket: int, output: Address, x: Address, scores: Address, gate_up: Address, down: Address, how: Routing
+    ) -> float:
+        """Seconds for a full bucket that is routed at random. It overwrites `scores`, and is for before any step."""
+        gpu, finite_in_both_types = self._stream.gpu, (0x3000, 0x4000)
+        shape = (bucket, self._num_experts)
+        gpu.write(scores, np.random.default_rng(0).integers(*finite_in_both_types, shape, np.uint16))
+        gpu.write(self._num_tokens, np.array([bucket], np.int32))
+        graph = self._stream.capture(partial(self, bucket, output, x, scores, gate_up, down, how))
+        seconds = min(self._stream.time(graph) for _ in range(2))
+        gpu.write(self._num_tokens, np.zeros(1, np.int32))
+        return seconds
 
 
 def most_tiles(num_tokens: int, routing: Routing, tile: int) -> int:

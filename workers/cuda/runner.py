@@ -64,7 +64,10 @@ class CudaRunner:
         self.detail = loaded.detail
         check_kernels(gpu, loaded.cubins, self._shard, settings, forward.program)
         self._kernels = StepKernels(stream, loaded.cubins, self._shard, settings)
-        self._externals = self._find_externals(loaded.cubins)
+        self._mixtures = [each for each in forward.program.externals if each.name == "experts"]
+        if self._mixtures:
+            num_tokens = self._kernels.num_tokens
+            self._experts = ExpertKernels(stream, loaded.cubins, self._shard, settings.step_tokens, num_tokens)
         self._steps = cycle([GpuStep(stream, self._kernels) for _ in range(self.steps_in_flight)])
         self._body = loaded.executor(forward)
         if self._mapping.is_last_stage:
@@ -81,14 +84,20 @@ class CudaRunner:
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")
         self.pool = GpuPool(self._gpu, self._shard, self._settings, num_blocks)
+        externals: dict[str, External] = {
+            "embed": self._kernels.embed,
+            "look_up": self._kernels.look_up,
+            "norm_heads": self._kernels.norm_heads,
+            "attention": self._attention,
+            "all_reduce": self._all_reduce,
+            **({"experts": self._experts} if self._mixtures else {}),
+        }
         self._forward_graphs = {
-            bucket: self._capture(partial(self._body.enqueue, bucket, self._externals))
-            for bucket in self._token_buckets
+            bucket: self._capture(partial(self._body.enqueue, bucket, externals)) for bucket in self._token_buckets
         }
         self._head_graphs = {rows: self._capture(partial(self._enqueue_head, rows)) for rows in self._row_buckets}
         self._run_stage(self._token_buckets[0])  # NCCL connects two ranks at their first send.
-        graphs = self._forward_graphs.items()
-        return Buckets({bucket: min(self._stream.time(graph) for _ in range(2)) for bucket, graph in graphs})
+        return Buckets({bucket: self._time(bucket) for bucket in self._token_buckets})
 
     def time_all_reduce(self) -> float:
         return self._collectives.time_all_reduce()
@@ -117,19 +126,12 @@ class CudaRunner:
     def close(self) -> None:
         self._gpu.close()
 
-    def _find_externals(self, cubins: dict[str, bytes]) -> dict[str, External]:
-        kernels = self._kernels
-        externals: dict[str, External] = {
-            "embed": kernels.embed,
-            "look_up": kernels.look_up,
-            "norm_heads": kernels.norm_heads,
-            "attention": self._attention,
-            "all_reduce": self._all_reduce,
-        }
-        if "experts_routing" in cubins:
-            max_tokens = self._settings.step_tokens
-            externals["experts"] = ExpertKernels(self._stream, cubins, self._shard, max_tokens, kernels.num_tokens)
-        return externals
+    def _time(self, bucket: int) -> float:
+        """A graph that runs before any step has only padding, which no expert computes. So they are timed apart."""
+        seconds = min(self._stream.time(self._forward_graphs[bucket]) for _ in range(2))
+        if self._mixtures:
+            seconds += len(self._mixtures) * self._experts.time(bucket, *self._body.resolve(self._mixtures[0]))
+        return seconds
 
     def _capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         enqueue()  # Once for real, so that whatever loads or connects on first use has done so.
