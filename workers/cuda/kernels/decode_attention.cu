@@ -104,7 +104,8 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
 #pragma unroll
       for (int j = 0; j < VALUE_TURNS; j++) {
         const int token = 8 * (i / 2) + 2 * t + i % 2;
-        v[i][j] = token < valid && is_dimension(j) ? load_once(keys + KEY_TO_VALUE + token * HEAD_SIZE + 64 * j + 8 * g) : uint4{};
+        const bool is_wanted = token < valid && is_dimension(j);
+        v[i][j] = is_wanted ? load_once(keys + KEY_TO_VALUE + token * HEAD_SIZE + 64 * j + 8 * g) : uint4{};
       }
     if (at + WARPS * PAGE < item.end) block = table[(at + WARPS * PAGE) / BLOCK_SIZE];
 
