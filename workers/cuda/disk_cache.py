@@ -1,11 +1,12 @@
 """Compiled kernels and engine plans, kept between starts. Deleting the folder is always safe."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
+
+from shardline.models.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 CHECKSUM_BYTES = sha256().digest_size
@@ -15,8 +16,7 @@ class CacheEntry:
     """One file, named by everything that its content depends on. A damaged file counts as absent."""
 
     def __init__(self, kind: str, *key: object) -> None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.path = root / "shardline" / kind / sha256(repr(key).encode()).hexdigest()[:40]
+        self.path = cache_folder(kind) / sha256(repr(key).encode()).hexdigest()[:40]
 
     def read(self) -> bytes | None:
         try:
