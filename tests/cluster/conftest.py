@@ -5,13 +5,19 @@ from tests.serving import serving, wait_for, write_topology
 
 
 @pytest.fixture(scope="session")
-def _shared_server(smol, tiny, tmp_path_factory):
+def _shared_server(smol, tiny, tiny_adapter, tmp_path_factory):
     small_cache = {"max_tokens": 8192}
     topology = write_topology(
         tmp_path_factory.mktemp("server"),
         {"name": "chat", "checkpoint": smol.folder, "workers": {"replicas": 2}, "kv_cache": small_cache},
         {"name": "sharded", "checkpoint": smol.folder, "workers": {"tp": 2, "pp": 2}, "kv_cache": small_cache},
-        {"name": "org/tiny", "checkpoint": tiny.folder, "kv_cache": {"max_tokens": 64}},
+        {
+            "name": "org/tiny",
+            "checkpoint": tiny.folder,
+            "kv_cache": {"max_tokens": 64},
+            "adapters": [{"name": "tuned", "checkpoint": tiny_adapter}],
+            "speculation": {},
+        },
         {
             "name": "split",
             "checkpoint": smol.folder,

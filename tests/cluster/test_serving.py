@@ -53,7 +53,15 @@ def test_tp2_pp2_gives_the_reference_tokens(server, greedy):
 
 def test_the_model_field_picks_the_model(server):
     limits = {model.id: model.max_model_len for model in server.client().models.list()}
-    assert limits == {"chat": 8192, "sharded": 8192, "org/tiny": 64, "split": 8192, "embedder": 256, "reranker": 512}
+    assert limits == {
+        "chat": 8192,
+        "sharded": 8192,
+        "org/tiny": 64,
+        "tuned": 64,
+        "split": 8192,
+        "embedder": 256,
+        "reranker": 512,
+    }
     answer = server.client().completions.create(
         model="org/tiny", prompt=[5, 6, 7], max_tokens=8, temperature=0, extra_body={"ignore_eos": True}
     )
