@@ -1,14 +1,13 @@
 """Rank 0's loop: read the inbox, schedule a step, launch it, retire the oldest."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from queue import SimpleQueue
 from typing import TypeVar
 
 from shardline.workers.constraints import Grammar
 from shardline.workers.handoff import Pull
+from shardline.workers.inbox import Inbox
 from shardline.workers.pipeline import Errand, Pipeline
 from shardline.workers.plan import StepPlan
 from shardline.workers.requests import Ending, Output, Request
@@ -24,29 +23,27 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, pipeline: Pipeline, compile_grammar: Callable[[Request], Grammar]) -> None:
         self._scheduler, self._pipeline, self._compile_grammar = scheduler, pipeline, compile_grammar
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.inbox = Inbox()
         self._compilers = ThreadPoolExecutor(GRAMMAR_COMPILERS, "grammar")
         self._compiling: dict[int, Future[Grammar]] = {}
         self._endings: list[Ending | None] = []
-        self._busy_since: float | None = None
         self._failure: str | None = None
-        self._is_stopping = False
         self.load = scheduler.load()
         self.leases = scheduler.slots.leases
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(lambda: self._endings.extend(map(self._add, requests)))
+        self.inbox.put(lambda: self._endings.extend(map(self._add, requests)))
 
     def cancel(self, request_ids: Iterable[int]) -> None:
         listed = list(request_ids)
-        self._inbox.put(lambda: self._endings.extend(map(self._cancel, listed)))
+        self.inbox.put(lambda: self._endings.extend(map(self._cancel, listed)))
 
     def finish_pull(self, pull: Pull, has_arrived: bool) -> None:
-        self._inbox.put(partial(self._scheduler.finish_pull, pull, has_arrived))
+        self.inbox.put(partial(self._scheduler.finish_pull, pull, has_arrived))
 
     def ask_scheduler(self, question: Callable[[Scheduler], Result]) -> Future[Result]:
         answer: Future[Result] = Future()
-        self._inbox.put(lambda: answer.set_result(question(self._scheduler)))
+        self.inbox.put(lambda: answer.set_result(question(self._scheduler)))
         return answer
 
     def run_on_all_ranks(self, errand: Errand, own: Transceiver) -> None:
@@ -55,19 +52,12 @@ class Engine:
                 self._pipeline.send_errand(errand)
                 errand(own)
 
-        self._inbox.put(run)
-
-    def stop(self) -> None:
-        self._inbox.put(partial(setattr, self, "_is_stopping", True))
-
-    def stalled_seconds(self) -> float:
-        since = self._busy_since
-        return 0.0 if since is None else time.monotonic() - since
+        self.inbox.put(run)
 
     def run(self, deliver: Callable[[Output], None], pull: Callable[[list[Pull]], None]) -> None:
         self._deliver = deliver
         is_idle = False
-        while not self._is_stopping:
+        while not self.inbox.is_closed:
             self._read_inbox(wait=is_idle)
             plan = self._scheduler.schedule()
             if pulls := self._scheduler.slots.take_pulls():
@@ -88,7 +78,7 @@ class Engine:
         self._endings += [Ending(request_id, "error", error=failure) for request_id in self._request_ids()]
         self._compiling.clear()
         self._read_inbox(wait=False)
-        while not self._is_stopping:
+        while not self.inbox.is_closed:
             self._read_inbox(wait=True)
 
     def _launch(self, plan: StepPlan) -> None:
@@ -105,12 +95,7 @@ class Engine:
         self._publish(self._scheduler.retire(*self._pipeline.finish_oldest()))
 
     def _read_inbox(self, wait: bool) -> None:
-        if wait:
-            self._busy_since = None
-            self._inbox.get()()
-        self._busy_since = time.monotonic()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+        self.inbox.read(wait)
         if endings := [ending for ending in self._endings if ending]:
             self._publish(Output.of_endings(*endings))
         self._endings.clear()
@@ -126,7 +111,7 @@ class Engine:
         if request.sampling.grammar is None:
             return self._scheduler.add(request)
         self._compiling[request.id] = compiling = self._compilers.submit(self._compile_grammar, request)
-        compiling.add_done_callback(lambda _: self._inbox.put(partial(self._add_compiled, request)))
+        compiling.add_done_callback(lambda _: self.inbox.put(partial(self._add_compiled, request)))
         return None
 
     def _add_compiled(self, request: Request) -> None:

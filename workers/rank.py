@@ -1,8 +1,6 @@
-"""One rank of a replica, from loading its shard to running its loop. It knows nothing of Ray."""
+"""One rank of a decoder's replica: what it loads, and how large its cache is. It knows nothing of Ray."""
 
-import logging
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -18,7 +16,7 @@ from shardline.workers.engine import Engine
 from shardline.workers.group import Group
 from shardline.workers.loading import open_decoder
 from shardline.workers.pipeline import Pipeline, follow
-from shardline.workers.requests import Load, Output, Request
+from shardline.workers.running import Deliver, RunningRank
 from shardline.workers.scheduler import Scheduler
 from shardline.workers.settings import RankReport, ReplicaSettings
 from shardline.workers.site import Site
@@ -29,13 +27,8 @@ from shardline.workers.speculation.speculator import Speculator
 from shardline.workers.transfer.pulling import PullingTransceiver
 from shardline.workers.transfer.transceiver import Transceiver
 
-logger = logging.getLogger(__name__)
-CLOSE_SECONDS = 10.0
 
-
-class Rank:
-    """Making one blocks until all ranks of the replica are ready. Requests go to rank 0, from any thread."""
-
+class Rank(RunningRank[Engine]):
     def __init__(
         self, settings: ReplicaSettings, mapping: RankMapping, site: Site, progress: Callable[[str], None]
     ) -> None:
@@ -54,8 +47,8 @@ class Rank:
             kv_tokens = min(self._group.gather(self.runner.kv_tokens_that_fit() - drafter_bytes // token_bytes))
             num_blocks, max_seq_len = size_cache(settings, config.max_positions, kv_tokens)
             buckets = self.runner.open_cache(num_blocks, max_seq_len)
-            self._runners = runners.pop_all()
-        self.report = RankReport(
+            opened = runners.pop_all()
+        report = RankReport(
             backend="tensorrt" if settings.device == "cuda" else "numpy",
             detail=self.runner.detail,
             weight_bytes=self.runner.weight_bytes,
@@ -63,62 +56,21 @@ class Rank:
             max_seq_len=max_seq_len,
             all_reduce_seconds=all_reduce_seconds,
         )
-        self.failure: str | None = None
-        self._thread: threading.Thread | None = None
-        self._engine: Engine | None = None
-        self.transceiver = Transceiver(self.runner.pool, digests)
+        engine, self.transceiver = None, Transceiver(self.runner.pool, digests)
         if mapping.rank == 0:
-            scheduler = _make_scheduler(settings, self.report, buckets, config.vocab_size, drafter)
-            self._engine = Engine(scheduler, Pipeline(self.runner, self._group), partial(Grammar, checkpoint))
-            self.transceiver = PullingTransceiver(self.runner.pool, digests, self._engine)
+            scheduler = _make_scheduler(settings, report, buckets, config.vocab_size, drafter)
+            engine = Engine(scheduler, Pipeline(self.runner, self._group), partial(Grammar, checkpoint))
+            self.transceiver = PullingTransceiver(self.runner.pool, digests, engine)
+        super().__init__(mapping, report, engine, opened)
 
-    def start(self, deliver: Callable[[Output], None]) -> None:
-        """On rank 0, `deliver` is called from the rank's thread, and holds up the next step while it runs."""
-        self._thread = threading.Thread(target=self._run, args=(deliver,), name="rank", daemon=True)
-        self._thread.start()
+    def _loop(self, deliver: Deliver) -> None:
+        if isinstance(self.transceiver, PullingTransceiver):
+            self._leader.run(deliver, self.transceiver.pull)
+        else:
+            follow(self.runner, self._group, self.transceiver)
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        self._leader.submit(requests)
-
-    def cancel(self, request_ids: Iterable[int]) -> None:
-        self._leader.cancel(request_ids)
-
-    def load(self) -> Load:
-        return self._leader.load
-
-    def stalled_seconds(self) -> float:
-        return self._leader.stalled_seconds()
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """Wait for the rank's loop to end, as it does on all ranks once rank 0 is closed."""
-        if self._thread is not None:
-            self._thread.join(seconds)
-        return self._thread is None or not self._thread.is_alive()
-
-    def close(self) -> None:
-        if self._engine is not None:
-            self._engine.stop()
+    def _disconnect(self) -> None:
         self.transceiver.disconnect()
-        if self.wait(CLOSE_SECONDS):  # A loop that waits for a dead peer keeps its memory until the process ends.
-            self._runners.close()
-
-    @property
-    def _leader(self) -> Engine:
-        if self._engine is None:
-            raise RuntimeError(f"Requests go to rank 0, not to rank {self._group.mapping.rank}.")
-        return self._engine
-
-    def _run(self, deliver: Callable[[Output], None]) -> None:
-        try:
-            if isinstance(self.transceiver, PullingTransceiver):
-                self._leader.run(deliver, self.transceiver.pull)
-            else:
-                follow(self.runner, self._group, self.transceiver)
-        except Exception as error:
-            logger.exception("Rank %d failed", self._group.mapping.rank)
-            self.failure = f"{type(error).__name__}: {error}"
-            if self._engine is not None:
-                self._engine.refuse_all(self.failure)
 
 
 def _make_scheduler(

@@ -1,15 +1,13 @@
 """Rank 0's loop for an encoder: read the inbox, fill a step, compute it, and answer its texts."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from queue import SimpleQueue
 
 import numpy as np
 
 from shardline.workers.encoding.queue import TextQueue
 from shardline.workers.group import Floats
+from shardline.workers.inbox import Inbox
 from shardline.workers.requests import Ending, Load, Output, Pooled, Request
 
 NOT_FINITE = "The model's output is not finite. Check the checkpoint for NaN, or try another dtype."
@@ -21,27 +19,18 @@ class EncoderEngine:
     def __init__(self, queue: TextQueue, compute: Callable[[Sequence[Request]], Floats]) -> None:
         """`compute` gives a row for each request."""
         self._queue, self._compute = queue, compute
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.inbox = Inbox()
         self._step: list[Request] = []
         self._endings: list[Ending | None] = []
         self._num_tokens = 0
-        self._busy_since: float | None = None
-        self._is_stopping = False
         self.load = Load()
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(lambda: self._endings.extend(map(self._queue.add, requests)))
+        self.inbox.put(lambda: self._endings.extend(map(self._queue.add, requests)))
 
     def cancel(self, request_ids: Iterable[int]) -> None:
         listed = list(request_ids)
-        self._inbox.put(lambda: self._endings.extend(map(self._queue.cancel, listed)))
-
-    def stop(self) -> None:
-        self._inbox.put(partial(setattr, self, "_is_stopping", True))
-
-    def stalled_seconds(self) -> float:
-        since = self._busy_since
-        return 0.0 if since is None else time.monotonic() - since
+        self.inbox.put(lambda: self._endings.extend(map(self._queue.cancel, listed)))
 
     def run(self, deliver: Callable[[Output], None]) -> None:
         self._deliver = deliver
@@ -53,20 +42,15 @@ class EncoderEngine:
     def refuse_all(self, failure: str) -> None:
         """After `run` has failed: end every request with the error, those still to come too."""
         self._end_all(Ending(0, "error", error=failure))
-        while not self._is_stopping:
+        while not self.inbox.is_closed:
             self._read_inbox()
             self._end_all(Ending(0, "error", error=failure))
 
     def _read_inbox(self) -> bool:
         """Waits for a message if there is no work. Says whether to go on."""
-        if not self._queue:
-            self._busy_since = None
-            self._inbox.get()()
-        self._busy_since = time.monotonic()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+        self.inbox.read(wait=not self._queue)
         self._publish()
-        return not self._is_stopping
+        return not self.inbox.is_closed
 
     def _run_step(self) -> None:
         self._step = self._queue.take_step()

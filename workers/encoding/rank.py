@@ -1,8 +1,7 @@
-"""One rank of an encoder's replica, from loading its shard to running its loop. It knows nothing of Ray."""
+"""One rank of an encoder's replica: what it loads, and how it computes a step. It knows nothing of Ray."""
 
-import logging
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from shardline.models.encoder import Encoder
@@ -18,17 +17,13 @@ from shardline.workers.encoding.engine import EncoderEngine
 from shardline.workers.encoding.queue import TextQueue
 from shardline.workers.group import Channel, Floats, Group
 from shardline.workers.loading import open_weights
-from shardline.workers.rank import CLOSE_SECONDS
-from shardline.workers.requests import Load, Output, Request
+from shardline.workers.requests import Request
+from shardline.workers.running import Deliver, RunningRank
 from shardline.workers.settings import Device, RankReport, ReplicaSettings
 from shardline.workers.site import Site
 
-logger = logging.getLogger(__name__)
 
-
-class EncoderRank:
-    """Making one blocks until all ranks of the replica are ready. Requests go to rank 0, from any thread."""
-
+class EncoderRank(RunningRank[EncoderEngine]):
     def __init__(
         self, settings: ReplicaSettings, mapping: RankMapping, site: Site, progress: Callable[[str], None]
     ) -> None:
@@ -46,7 +41,7 @@ class EncoderRank:
         if classifier := encoder.classifier:
             self._classify = partial(classifier, NumpyArithmetic(load_weights(classifier, reader)))
         self._group.gather(None)  # Waits for the slowest rank.
-        self.report = RankReport(
+        report = RankReport(
             backend="tensorrt" if settings.device == "cuda" else "numpy",
             detail=f"{self.runner.detail}; {pooling.summary}",
             weight_bytes=self.runner.weight_bytes,
@@ -54,49 +49,17 @@ class EncoderRank:
             max_seq_len=settings.max_seq_len,
             all_reduce_seconds=self.runner.time_all_reduce() if mapping.layout.size > 1 else None,
         )
-        self.failure: str | None = None
-        self._thread: threading.Thread | None = None
-        self._engine = EncoderEngine(TextQueue(self._config, settings, settings.max_seq_len), self._compute)
+        queue, opened = TextQueue(self._config, settings, settings.max_seq_len), ExitStack()
+        opened.callback(self.runner.close)
+        super().__init__(mapping, report, EncoderEngine(queue, self._compute) if mapping.rank == 0 else None, opened)
 
-    def start(self, deliver: Callable[[Output], None]) -> None:
-        """On rank 0, `deliver` is called from the rank's thread, and holds up the next step while it runs."""
-        self._thread = threading.Thread(target=self._run, args=(deliver,), name="rank", daemon=True)
-        self._thread.start()
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        self._engine.submit(requests)
-
-    def cancel(self, request_ids: Iterable[int]) -> None:
-        self._engine.cancel(request_ids)
-
-    def load(self) -> Load:
-        return self._engine.load
-
-    def stalled_seconds(self) -> float:
-        return self._engine.stalled_seconds()
-
-    def close(self) -> None:
-        """The loops of all ranks end once rank 0 is closed."""
-        self._engine.stop()
-        if self._thread is not None:
-            self._thread.join(CLOSE_SECONDS)
-        if self._thread is None or not self._thread.is_alive():
-            self.runner.close()
-
-    def _run(self, deliver: Callable[[Output], None]) -> None:
-        is_leader = self._group.mapping.rank == 0
-        try:
-            if is_leader:
-                self._engine.run(deliver)
-                self._tell_followers(None)
-            else:
-                while (batch := self._group.take(0, Channel.PLAN)) is not None:
-                    self.runner.run(batch)
-        except Exception as error:
-            logger.exception("Rank %d failed", self._group.mapping.rank)
-            self.failure = f"{type(error).__name__}: {error}"
-            if is_leader:
-                self._engine.refuse_all(self.failure)
+    def _loop(self, deliver: Deliver) -> None:
+        if self._engine:
+            self._engine.run(deliver)
+            self._tell_followers(None)
+        else:
+            while (batch := self._group.take(0, Channel.PLAN)) is not None:
+                self.runner.run(batch)
 
     def _compute(self, requests: Sequence[Request]) -> Floats:
         batch = Batch.of(requests, self._config)
