@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from ray import serve
 
+from shardline.cluster.control.record import Goal
 from shardline.cluster.launch.declared import DeclaredController, DeclaredGateway
-from shardline.cluster.launch.deployments import deployment
+from shardline.cluster.launch.deployments import controller_deployment, gateway_deployment
 from shardline.cluster.launch.joined_ray import cluster_device
 from shardline.cluster.topology.pinning import pin_model
 from shardline.cluster.topology.problems import explain, spell
-from shardline.cluster.topology.spec import ModelSpec, Section, Topology
+from shardline.cluster.topology.spec import Front, ModelSpec, Section, Topology
 from shardline.models.errors import InputError, ShardlineError
 
 Keys = TypeVar("Keys", bound=Section)
@@ -25,23 +26,24 @@ logger = logging.getLogger("ray.serve")
 
 
 def gateway(args: dict[str, Any]) -> serve.Application:
-    """Takes the keys of a topology file, and `api_key_env`: the variable that holds the key on the gateways' nodes."""
-    topology = _read(Topology, {key: value for key, value in args.items() if key != "api_key_env"})
-    names = [name for spec in topology.models for name in (spec.name, *spec.adapter_names)]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"Two models are named '{repeated[0]}'. Rename one.")
-    for spec in topology.models:
-        _check_paths(spec)
-    topology = topology.model_copy(update={"models": tuple(map(_pin, topology.models))})
-    gateways = deployment(serve.ingress()(DeclaredGateway), "Gateway", {}, topology.gateways, topology.limits.drain_s)
-    return gateways.bind(topology, args.get("api_key_env"))
+    """Takes the keys of a topology file, and `api_key_env`: the variable that holds the key on the gateways' nodes.
+
+    Without `models` it serves every model of the cluster, and Serve has no cause to restart it when one changes.
+    """
+    keys = {key: value for key, value in args.items() if key != "api_key_env"}
+    if "models" in keys:
+        topology = _read(Topology, keys)
+        front, only = topology.front, _checked_names(topology)
+    else:
+        front, only = _read(Front, keys), None
+    return gateway_deployment(DeclaredGateway, front, {}).bind(front, args.get("api_key_env"), only)
 
 
 def model(args: dict[str, Any]) -> serve.Application:
     """Takes one entry of a topology's `models`, so that a change to one model restarts no other."""
     spec = _read(ModelSpec, args)
     _check_paths(spec)
-    return deployment(DeclaredController, "Controller", {}).bind(_pin(spec), cluster_device(spec))
+    return controller_deployment(DeclaredController, {}).bind(Goal(_pin(spec), cluster_device(spec)))
 
 
 def _read(section: type[Keys], args: dict[str, Any]) -> Keys:
@@ -50,6 +52,15 @@ def _read(section: type[Keys], args: dict[str, Any]) -> Keys:
     except ValidationError as error:
         lines = (f"{spell(('args', *problem.place))}: {problem.text}" for problem in explain(error, section))
         raise InputError("\n".join(lines)) from None
+
+
+def _checked_names(topology: Topology) -> list[str]:
+    names = [name for spec in topology.models for name in (spec.name, *spec.adapter_names)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"Two models are named '{repeated[0]}'. Rename one.")
+    for spec in topology.models:
+        _check_paths(spec)
+    return [spec.name for spec in topology.models]
 
 
 def _pin(spec: ModelSpec) -> ModelSpec:

@@ -1,5 +1,6 @@
 """A server's /cluster, fetched and set out for a terminal."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import aiohttp
@@ -11,6 +12,7 @@ from shardline.cluster.precheck.report import PairReport
 from shardline.models.errors import InputError, ShardlineError
 
 ANSWER_SECONDS = 15.0
+ROLLOUT_VERBS = {"rolling_out": "rolling out", "rolling_back": "rolling back to", "rolled_back": "rolled back to"}
 
 
 async def fetch_cluster(url: str, api_key: str | None) -> dict[str, Any]:
@@ -46,10 +48,12 @@ def print_cluster(cluster: dict[str, Any]) -> None:
         ready = sum(replica["state"] == "ready" for replica in replicas)
         if index:
             print()
-        if model.get("error"):
+        if model["error"] and not model["max_seq_len"]:
             print(f"{model['name']}: failed. {model['error']}")
             continue
         print(f"{model['name']}: {ready} of {len(replicas)} replicas ready, {model['max_seq_len']:,} tokens of context")
+        for line in _notes(model):
+            print(line)
         console.print(_replica_table(replicas))
         for replica in replicas:
             if replica["last_error"]:
@@ -61,13 +65,28 @@ def print_cluster(cluster: dict[str, Any]) -> None:
                 print(f" {TypeAdapter(PairReport).validate_python(pair)}")
 
 
+def _notes(model: dict[str, Any]) -> Iterator[str]:
+    if (rollout := model["rollout"]) and (verb := ROLLOUT_VERBS.get(rollout["state"])):
+        revision = f" at {rollout['revision']}" if rollout["revision"] else ""
+        yield f"{verb} version {rollout['version']}, from {rollout['checkpoint']}{revision}"
+        if rollout["error"]:
+            yield f"the rollout failed: {rollout['error']}"
+    if model["error"]:
+        yield f"the gateway cannot open it: {model['error']}"
+    for pool in model["pools"]:
+        if pool["min"] < pool["max"]:
+            yield "the {role} pool scales between {min} and {max} replicas".format_map(pool)
+
+
 def _replica_table(replicas: list[dict[str, Any]]) -> Table:
+    is_mixed = len({replica["version"] for replica in replicas}) > 1
     whole = (Column(name, no_wrap=True) for name in ("replica", "state", "run", "wait", "KV blocks", "restarts"))
     table = Table(*whole, Column("ranks", overflow="fold"), box=None, padding=(0, 0, 0, 1))
     for replica in replicas:
         table.add_row(
-            *(str(replica[key]) for key in ("name", "state", "running", "waiting")),
-            "{in_use:,}/{total:,}".format_map(replica["kv_blocks"]),
+            "{name}\n{version}".format_map(replica) if is_mixed else replica["name"],
+            *(str(replica[key]) for key in ("state", "running", "waiting")),
+            "{in_use:,}/{total:,}".format_map(replica["kv_blocks"]) if replica["kv_blocks"]["total"] else "-",
             str(replica["restarts"]),
             "\n".join(map(_rank, replica["ranks"])),
         )

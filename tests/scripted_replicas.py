@@ -5,11 +5,12 @@ import functools
 from types import SimpleNamespace
 
 import numpy as np
-from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RpcError
 
 from shardline.cluster.control.plan import plan_replicas
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.gateway.model import RoutedModel
+from shardline.cluster.gateway.traffic import Traffic
 from shardline.cluster.generation import Prompt
 from shardline.cluster.topology.spec import ModelSpec, Pool
 from shardline.workers.mailbox import Mailbox
@@ -29,6 +30,7 @@ class Leader:
         self.mailbox, self.batches, self.is_dead, self.answers_to_lose = Mailbox(), [], False, 0
         self.load = Load()
         self.open_box, self.send, self.poll = (SimpleNamespace(remote=f) for f in (self._open, self._send, self._poll))
+        self.close_box = SimpleNamespace(remote=self._close)
 
     @property
     def requests(self):
@@ -55,6 +57,9 @@ class Leader:
             raise ActorDiedError
         return self.mailbox.open()
 
+    async def _close(self, box_id):
+        self.mailbox.close(box_id)
+
     async def _send(self, box_id, requests, prefixes, cancelled):
         self.batches.append((requests, cancelled))
 
@@ -67,6 +72,26 @@ class Leader:
             self.answers_to_lose -= 1
             raise ActorUnavailableError("lost", None)
         return mail, self.load
+
+
+class Store(dict):
+    """Has the methods of the key-value store on Ray's head."""
+
+    is_down = False
+
+    async def async_internal_kv_put(self, key, value, _, namespace, __):
+        self[namespace, key] = value
+
+    async def async_internal_kv_get(self, key, namespace, _):
+        return self.get((namespace, key))
+
+    async def async_internal_kv_multi_get(self, keys, namespace, _):
+        return {key: self[namespace, key] for key in keys}
+
+    async def async_internal_kv_keys(self, _, namespace, __):
+        if self.is_down:
+            raise RpcError("down")
+        return [key for space, key in self if space == namespace]
 
 
 async def settle():
@@ -85,7 +110,7 @@ async def publish(model, *leaders):
 
 
 async def model_with(*leaders, max_waiting=100):
-    model = RoutedModel(SPEC, None, max_waiting)
+    model = RoutedModel(SPEC, None, Traffic(max_waiting))
     await publish(model, *leaders)
     return model
 

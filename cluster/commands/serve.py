@@ -1,5 +1,6 @@
 """`shardline serve`."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,7 +9,7 @@ from shardline.models.errors import InputError, ShardlineError
 
 
 def serve(
-    target: Annotated[str, Argument(help="A Hugging Face Hub id, a checkpoint folder or a topology file.")],
+    target: Annotated[str, Argument(help="A Hub id, a checkpoint folder, a bundle or a topology file.")],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     name: Annotated[str | None, Option(help="What clients send as `model`. By default, TARGET as typed.")] = None,
@@ -21,7 +22,10 @@ def serve(
     address: Annotated[str | None, Option(help="A Ray cluster to join, instead of starting a private one.")] = None,
     detach: Annotated[bool, Option("--detach", help="With --address: return once serving, and go on serving.")] = False,
 ) -> None:
-    """Serve models behind the OpenAI API, until Ctrl-C."""
+    """Serve models behind the OpenAI API, until Ctrl-C.
+
+    To apply a changed topology file, send SIGHUP. After --detach, run the same command again.
+    """
     from shardline.cluster.launch.signals import until_interrupted
 
     if detach and address is None:
@@ -29,13 +33,13 @@ def serve(
     with until_interrupted():
         from shardline.cluster.launch.endpoint import Endpoint
         from shardline.cluster.launch.server import run_server
-        from shardline.cluster.topology.target import resolve_target
+        from shardline.cluster.topology.target import is_topology_file, resolve_target
 
         endpoint = Endpoint.resolve(host, port)
-        topology = resolve_target(
-            target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
+        read = partial(
+            resolve_target, target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
         )
-        run_server(topology, endpoint, api_key, address, detach)
+        run_server(read, is_topology_file(target), endpoint, api_key, address, detach)
         return
     if detach:
         raise ShardlineError("The start was interrupted, and nothing is left running.")

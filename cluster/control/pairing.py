@@ -1,4 +1,4 @@
-"""Keeps every pair of a prefill and a decode replica prechecked, as replicas come and go and links break."""
+"""Keeps each pair of a prefill and a decode replica of one version prechecked, as they come and go and links break."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ from shardline.workers.transfer.pulling import PullingTransceiver
 
 LOOK_SECONDS = 1.0
 ANSWER_SECONDS = 10.0
+FIRST_BACKOFF_SECONDS = 2.0
 MAX_BACKOFF_SECONDS = 60.0
 
 logger = logging.getLogger("ray.serve")
@@ -29,8 +30,8 @@ class Pairing:
     Pairs are checked one at a time, so that they do not share the bandwidth that is being measured.
     """
 
-    def __init__(self, transfer: Transfer, on_change: Callable[[], None]) -> None:
-        self._transfer, self._on_change = transfer, on_change
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self._ready: dict[ReplicaPlan, Side] = {}
         self._reports: dict[tuple[str, str], PairReport] = {}
         self._failures: dict[tuple[str, str], tuple[float, float]] = {}
@@ -42,6 +43,11 @@ class Pairing:
         """A pair that is waiting for a check has none."""
         return tuple(report for _, report in sorted(self._reports.items()))
 
+    @property
+    def repeated_failures(self) -> list[PairReport]:
+        """A single failure may come of a replica that died in the check."""
+        return [self._reports[pair] for pair, (pause, _) in self._failures.items() if pause > FIRST_BACKOFF_SECONDS]
+
     def join(self, plan: ReplicaPlan, side: Side) -> None:
         self._ready[plan] = side
         self._has_joined.set()
@@ -52,20 +58,21 @@ class Pairing:
         for pair in [pair for pair in self._reports if plan.name in pair]:
             self._note(pair, None)
             self._failures.pop(pair, None)
-        others = [side for other, side in self._ready.items() if other.role != plan.role]
+        others = [side for other, side in self._ready.items() if other.pairs_with(plan)]
         parting = [asyncio.to_thread(part, side, plan.name, ANSWER_SECONDS) for side in others]
         await asyncio.gather(*parting, return_exceptions=True)  # One that does not answer is about to be replaced too.
 
     async def run(self) -> NoReturn:
         while True:
             self._has_joined.clear()
-            prefills, decodes = ([plan for plan in self._ready if plan.role == role] for role in ("prefill", "decode"))
-            for prefill, decode in product(prefills, decodes):
-                await self._look_after(prefill, decode)
+            for prefill, decode in product(self._ready, repeat=2):
+                if prefill.transfer and prefill.pairs_with(decode):
+                    await self._look_after(prefill, decode, prefill.transfer)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_joined.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._has_joined.wait()
 
-    async def _look_after(self, prefill: ReplicaPlan, decode: ReplicaPlan) -> None:
+    async def _look_after(self, prefill: ReplicaPlan, decode: ReplicaPlan, transfer: Transfer) -> None:
         pair, source, target = (prefill.name, decode.name), self._ready.get(prefill), self._ready.get(decode)
         pause, due = self._failures.get(pair, (0.0, 0.0))
         if source is None or target is None or time.monotonic() < due:
@@ -80,14 +87,14 @@ class Pairing:
         if report is None:
             if not pause:
                 self._note(pair, None)
-            report = await asyncio.to_thread(PairCheck(source, target, decode.settings, self._transfer).run)
+            report = await asyncio.to_thread(PairCheck(source, target, decode.settings, transfer).run)
             logger.info(f"Precheck of {decode.model}: {report}")
         if (self._ready.get(prefill), self._ready.get(decode)) != (source, target):
             return
         self._note(pair, report)
         self._failures.pop(pair, None)
         if report.verdict != "PASS":
-            pause = min(max(2.0, 2 * pause), MAX_BACKOFF_SECONDS)
+            pause = min(max(FIRST_BACKOFF_SECONDS, 2 * pause), MAX_BACKOFF_SECONDS)
             self._failures[pair] = pause, time.monotonic() + pause
 
     def _note(self, pair: tuple[str, str], report: PairReport | None) -> None:

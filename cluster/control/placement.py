@@ -4,7 +4,7 @@ A bundle cannot be split, which is what keeps the ranks of a TP group on one nod
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -39,8 +39,8 @@ def rank_gpus(settings: ReplicaSettings) -> float:
     return math.floor(settings.gpus_per_rank * 10_000 + 1e-6) / 10_000 if settings.device == "cuda" else 0.0
 
 
-def reserve(plan: ReplicaPlan) -> PlacementGroup:
-    """The replica's placement group, made if there is none yet. Blocks until Ray has found room for it."""
+def request(plan: ReplicaPlan) -> PlacementGroup:
+    """The replica's placement group, made if there is none yet. Ray may have yet to find room for it."""
     settings = plan.settings
     group = next((_handle(found) for found in _groups() if found["name"] == plan.stamp), None)
     if group is None:
@@ -49,22 +49,47 @@ def reserve(plan: ReplicaPlan) -> PlacementGroup:
         bundles = [stage_bundle(settings)] * settings.layout.pp
         labels = [dict(plan.node_labels)] * len(bundles) if plan.node_labels else None
         group = placement_group(bundles, strategy, name=plan.stamp, lifetime="detached", bundle_label_selector=labels)
-    if not group.wait(WAIT_SECONDS):
-        remove_placement_group(group)
-        where = f", on nodes with the labels {dict(plan.node_labels)}" if plan.node_labels else ""
-        raise InputError(
-            f"No room was found for {plan.name} of {plan.model} within {WAIT_SECONDS} s. "
-            f"It needs {_need(settings)}{where}.\n{_have(settings)}"
-        )
     return group
+
+
+def reserve(plan: ReplicaPlan) -> PlacementGroup:
+    """Blocks until Ray has found room."""
+    if not (group := request(plan)).wait(WAIT_SECONDS):
+        remove_placement_group(group)
+        raise no_room(plan)
+    return group
+
+
+def no_room(plan: ReplicaPlan) -> InputError:
+    where = f", on nodes with the labels {dict(plan.node_labels)}" if plan.node_labels else ""
+    return InputError(
+        f"No room was found for {plan.name} of {plan.model} within {WAIT_SECONDS} s. "
+        f"It needs {_need(plan.settings)}{where}.\n{_have(plan.settings)}"
+    )
+
+
+def check_fit(plans: Sequence[ReplicaPlan]) -> None:
+    """Refuse at once what would not fit even if the cluster were idle."""
+    for resource in ("GPU", "CPU"):
+        _check_fit([plan for plan in plans if resource in stage_bundle(plan.settings)], resource)
 
 
 def reserve_all(plans: Sequence[ReplicaPlan]) -> None:
     """Widest stages first, or narrow ones could take a part of every node that a wide one fits in."""
-    for resource in ("GPU", "CPU"):
-        _check_fit([plan for plan in plans if resource in stage_bundle(plan.settings)], resource)
+    check_fit(plans)
     for plan in sorted(plans, key=lambda plan: -sum(stage_bundle(plan.settings).values())):
         reserve(plan)
+
+
+def stamps() -> set[str]:
+    """Of the replicas, of all models, that have room or are waiting for it."""
+    return {group["name"] for group in _groups()}
+
+
+def vacate(plan: ReplicaPlan) -> None:
+    for group in _groups():
+        if group["name"] == plan.stamp:
+            remove_placement_group(_handle(group))
 
 
 def release(model: str, keep: Collection[str] = ()) -> None:
@@ -79,17 +104,24 @@ def release_application(application: str, keep: Collection[str] = ()) -> None:
 
 
 def cpu_threads(node_ids: Collection[str]) -> int:
-    """BLAS threads for a rank on any of these nodes: the node's cores, divided between the CPU ranks of all models."""
-    ranks: Counter[str] = Counter()
+    """BLAS threads for a rank on any of these nodes: the node's cores, divided between the CPU ranks of all models.
+
+    A rank keeps its threads for life, so in a rollout the old and the new replicas of a pool do not both count.
+    """
+    pools: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for group in _groups():
+        replica, _, kind = group["name"].rpartition("/")
         for index, bundle in group["bundles"].items():
-            ranks[group["bundles_to_node_id"][index]] += round(bundle.get("CPU", 0) / CPUS_PER_RANK)
+            pool = group["bundles_to_node_id"][index], replica.rpartition("-")[0]
+            pools[pool][kind] += round(bundle.get("CPU", 0) / CPUS_PER_RANK)
+    ranks: Counter[str] = Counter()
+    for (node_id, _), by_kind in pools.items():
+        ranks[node_id] += max(by_kind.values())
     cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in _nodes()}
     return max(1, min(int(cores.get(node_id, 0)) // max(1, ranks[node_id]) for node_id in node_ids))
 
 
 def _check_fit(plans: list[ReplicaPlan], resource: str) -> None:
-    """Refuse at once what would not fit even if the cluster were idle."""
     stages = [stage_bundle(plan.settings)[resource] for plan in plans for _ in range(plan.settings.layout.pp)]
     capacities = [node["Resources"].get(resource, 0) for node in _nodes()]
     if all(sum(size for size in stages if size >= width) <= _room(capacities, width) + 1e-6 for width in set(stages)):

@@ -2,14 +2,23 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from shardline.cluster.topology.spec import ModelSpec, Role
+from shardline.cluster.topology.spec import ModelSpec, Role, Transfer
 from shardline.workers.settings import Device, ReplicaSettings
 
 NAMESPACE = "shardline"
 GATEWAY_APPLICATION = "shardline-gateway"
 MODEL_APPLICATION_PREFIX = "shardline-model-"
+
+SAME_VERSION: dict[str, Any] = {
+    **dict.fromkeys(("workers", "prefill", "decode", "transfer", "speculation"), True),
+    **dict.fromkeys(("device", "gpu_memory_fraction", "tensorrt_only"), True),
+    **dict.fromkeys(("chat_template", "tool_parser", "reasoning_parser"), True),
+    "kv_cache": {"max_tokens", "prefix_cache"},
+}
+"""Keys of a model that may differ between two replicas, and a request still move from one to the other."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +27,15 @@ class ReplicaPlan:
     role: Role
     index: int
     settings: ReplicaSettings
+    version: str
     node_labels: tuple[tuple[str, str], ...] = ()
+    transfer: Transfer | None = None
+    """Of a prefill replica's links, which are made once. So a change in it replaces the prefill replicas."""
+
+    @property
+    def kind(self) -> "ReplicaPlan":
+        """Equal for the replicas of one pool."""
+        return replace(self, index=0)
 
     @property
     def name(self) -> str:
@@ -28,14 +45,40 @@ class ReplicaPlan:
     @property
     def stamp(self) -> str:
         """Names the placement group and its shards, so that only shards with these very settings are adopted."""
-        return f"{application_name(self.model)}/{self.name}/{_digest(repr((self.settings, self.node_labels)))}"
+        return f"{application_name(self.model)}/{self.name}/{_digest(repr(self.kind))}"
+
+    def pairs_with(self, other: "ReplicaPlan") -> bool:
+        return {self.role, other.role} == {"prefill", "decode"} and self.version == other.version
+
+
+def model_version(model: ModelSpec, device: Device) -> str:
+    """Requests and KV blocks stay within one version."""
+    return _digest(device + model.model_dump_json(exclude=SAME_VERSION))
+
+
+def plan_pools(model: ModelSpec, device: Device) -> dict[Role, ReplicaPlan]:
+    """The first replica of each pool."""
+    transfer = model.transfer.model_copy(update={"local_prefill_below": 0})  # Only gateways read that.
+    return {
+        role: ReplicaPlan(
+            model.name,
+            role,
+            0,
+            model.replica_settings(role, device),
+            model_version(model, device),
+            tuple(sorted(pool.node_labels.items())),
+            transfer if role == "prefill" else None,
+        )
+        for role, pool in model.pools().items()
+    }
 
 
 def plan_replicas(model: ModelSpec, device: Device) -> tuple[ReplicaPlan, ...]:
+    """Those that the model starts with."""
     return tuple(
-        ReplicaPlan(model.name, role, index, model.replica_settings(role, device), (*sorted(pool.node_labels.items()),))
-        for role, pool in model.pools().items()
-        for index in range(pool.replicas)
+        replace(kind, index=index)
+        for role, kind in plan_pools(model, device).items()
+        for index in range(model.pools()[role].min_replicas)
     )
 
 

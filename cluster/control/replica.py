@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
@@ -13,7 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardline.cluster.control import placement
-from shardline.cluster.control.plan import NAMESPACE, ReplicaPlan, application_name
+from shardline.cluster.control.plan import NAMESPACE, ReplicaPlan, application_name, plan_replicas
+from shardline.cluster.control.record import Goal
 from shardline.models.errors import InputError, ShardlineError
 from shardline.workers.settings import RankReport
 from shardline.workers.shard import Shard, ShardPeer, ShardStatus, Whereabouts
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 STARTING_SILENCE_SECONDS = 300.0
 """A starting rank may hold the interpreter for long, in an import or an engine build."""
 SERVING_SILENCE_SECONDS = 10.0
+WATCH_SECONDS = 0.5
 STALL_SECONDS = {"cuda": 60.0, "cpu": 300.0}
 """Longer than any one step takes on the device."""
 
@@ -42,6 +44,7 @@ class Replica:
         self.plan = plan
         self.shards: list[ActorHandle[Any]] = []
         self.ranks: tuple[Whereabouts, ...] = ()
+        self._start_patience = STARTING_SILENCE_SECONDS
 
     @property
     def side(self) -> Side:
@@ -49,8 +52,19 @@ class Replica:
         life = f"{self.ranks[0].node_id}/{self.ranks[0].pid}"
         return Side(self.plan.name, life, self.plan.settings.layout, tuple(map(ShardPeer, self.shards)))
 
+    async def find_room(self) -> bool:
+        """Waits for a moment. The request stands until the replica is vacated."""
+        return await _see_through(lambda: placement.request(self.plan).wait(1))
+
     async def place(self) -> None:
-        await asyncio.to_thread(self._claim_shards)
+        await _see_through(self._claim_shards)
+        self.ranks = tuple(await self._ask_all(lambda shard: shard.locate.remote()))
+
+    async def adopt(self) -> None:
+        """In place of `place` and `start`, for ranks that were serving. They get no more patience than they had."""
+        self._start_patience = SERVING_SILENCE_SECONDS
+        if lost := await _see_through(self._find_shards):
+            raise ShardlineError(self._blame(lost[0], "Its process ended."))
         self.ranks = tuple(await self._ask_all(lambda shard: shard.locate.remote()))
 
     async def start(self) -> None:
@@ -70,19 +84,24 @@ class Replica:
 
     async def wait_until_ready(self, progress: Callable[[str], None]) -> RankReport:
         while True:
-            statuses = await self._statuses(STARTING_SILENCE_SECONDS)
+            statuses = await self._statuses(self._start_patience)
             unready = [status.progress for status in statuses if status.report is None]
             if not unready and (report := statuses[0].report):
                 return report
             progress(unready[0])
             await asyncio.sleep(0.1)
 
+    async def check(self) -> ShardStatus:
+        """Rank 0's, if all is well."""
+        status = (await self._statuses(SERVING_SILENCE_SECONDS))[0]
+        if status.stalled_seconds > STALL_SECONDS[self.plan.settings.device]:
+            raise ShardlineError(self._blame(0, f"No step has finished for {status.stalled_seconds:.0f} s."))
+        return status
+
     async def watch(self) -> NoReturn:
         while True:
-            stalled_seconds = (await self._statuses(SERVING_SILENCE_SECONDS))[0].stalled_seconds
-            if stalled_seconds > STALL_SECONDS[self.plan.settings.device]:
-                raise ShardlineError(self._blame(0, f"No step has finished for {stalled_seconds:.0f} s."))
-            await asyncio.sleep(0.5)
+            await self.check()
+            await asyncio.sleep(WATCH_SECONDS)
 
     async def end(self) -> None:
         """Returns once the shards' names are free. The placement group stays, to keep the replica's place."""
@@ -93,12 +112,28 @@ class Replica:
                 while True:
                     await shard.locate.remote()
 
+    async def vacate(self) -> None:
+        await _see_through(lambda: placement.vacate(self.plan))
+
+    def _shard_name(self, rank: int) -> str:
+        return f"{self.plan.stamp}/rank-{rank}"
+
+    def _find_shards(self) -> list[int]:
+        """Returns the ranks that are gone."""
+        lost = []
+        for rank in range(self.plan.settings.layout.size):
+            try:
+                self.shards.append(ray.get_actor(self._shard_name(rank), NAMESPACE))
+            except ValueError:
+                lost.append(rank)
+        return lost
+
     def _claim_shards(self) -> None:
         settings, group = self.plan.settings, placement.reserve(self.plan)
         on_gpu = settings.device == "cuda"
         for mapping in settings.layout.ranks():
             shard = ShardActor.options(
-                name=f"{self.plan.stamp}/rank-{mapping.rank}",
+                name=self._shard_name(mapping.rank),
                 namespace=NAMESPACE,
                 lifetime="detached",
                 get_if_exists=True,
@@ -126,12 +161,13 @@ class Replica:
         return list(statuses.values())
 
     async def _ask_all(self, call: Callable[["ActorHandle[Any]"], Awaitable[Result]]) -> list[Result]:
-        asked = [self._ask(rank, call(shard), STARTING_SILENCE_SECONDS) for rank, shard in enumerate(self.shards)]
+        asked = [self._ask(rank, call(shard), self._start_patience) for rank, shard in enumerate(self.shards)]
         return await asyncio.gather(*asked)
 
     async def _ask(self, rank: int, answer: Awaitable[Result], patience: float) -> Result:
         try:
-            return await asyncio.wait_for(answer, patience)
+            async with asyncio.timeout(patience):
+                return await answer
         except RayTaskError as error:
             raise ShardlineError(self._blame(rank, str(error.cause))) from None
         except RayError as error:
@@ -146,8 +182,19 @@ class Replica:
         return f"{text}\nIts log is {self.ranks[rank].log_path} on {self.ranks[rank].address}." if self.ranks else text
 
 
-def start_ahead(plans: Sequence[ReplicaPlan]) -> None:
-    """Have the ranks load while Serve is still starting the controllers that will adopt them. Returns at once."""
+async def _see_through(work: Callable[[], Result]) -> Result:
+    """On a thread. A cancellation waits for it, or what it makes could appear after the replica has been removed."""
+    thread = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(thread)
+    finally:
+        await asyncio.wait([thread])
+
+
+def start_ahead(goals: Iterable[Goal]) -> None:
+    """Reserve room, and leave the ranks loading while Serve starts the controllers that will adopt them."""
+    plans = [plan for goal in goals for plan in plan_replicas(goal.spec, goal.device)]
+    placement.reserve_all(plans)
 
     async def start(replica: Replica) -> None:
         with suppress(ShardlineError):  # The controller meets the same failure, and reports it.

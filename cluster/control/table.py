@@ -1,12 +1,15 @@
 """The routing table: what a model's controller tells the gateways and the command."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ray.actor import ActorHandle
 
 from shardline.cluster.control.plan import ReplicaPlan
+from shardline.cluster.control.record import Rollout
 from shardline.cluster.precheck.report import PairReport
+from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.errors import ShardlineError
 from shardline.workers.settings import RankReport
 from shardline.workers.shard import Whereabouts
@@ -28,22 +31,40 @@ class ReplicaEntry:
     restarts: int = 0
     error: ShardlineError | None = None
     """Why the replica last went down. Kept after it has recovered."""
+    is_draining: bool = False
+    """It takes no new requests, and goes when the last gateway has hung up."""
 
 
 @dataclass(frozen=True)
 class RoutingTable:
-    version: str
+    etag: str
     """Differs between any two tables, also of different controllers."""
     replicas: tuple[ReplicaEntry, ...]
     pairs: tuple[PairReport, ...] = ()
     """The last precheck of each pair of ready replicas. KV moves only between those that passed."""
     controller: str = ""
     """Names one life of the controller, which counts restarts from 0."""
+    specs: Mapping[str, ModelSpec] = field(default_factory=dict)
+    """By version."""
+    rollout: Rollout | None = None
+    restarts: int = 0
+    """Of all replicas, those that have gone included."""
+
+    def of_version(self, version: str) -> "RoutingTable":
+        replicas = tuple(entry for entry in self.replicas if entry.plan.version == version)
+        names = {entry.plan.name for entry in replicas}
+        return replace(self, replicas=replicas, pairs=tuple(pair for pair in self.pairs if pair.decode in names))
 
     @property
-    def has_all_pairs(self) -> bool:
-        roles = [entry.plan.role for entry in self.replicas]
-        return len(self.pairs) == roles.count("prefill") * roles.count("decode")
+    def expects_decoder(self) -> bool:
+        """Whether it is worth waiting for a replica that finishes requests. A rollout that fails is rolled back."""
+        states = [entry.state for entry in self.replicas if entry.plan.role != "prefill" and not entry.is_draining]
+        match self.rollout.state if self.rollout else None:
+            case "rolling_out":
+                return True
+            case "rolling_back" if not states:
+                return True
+        return any(state != "failed" for state in states)
 
     @property
     def max_seq_len(self) -> int | None:

@@ -6,29 +6,51 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from shardline.cluster.control.record import Rollout
 from shardline.cluster.control.table import ReplicaEntry
-from shardline.cluster.gateway.model import RoutedModel
+from shardline.cluster.gateway.opening import Unopened
+from shardline.cluster.gateway.versions import VersionedModel
 from shardline.cluster.precheck.report import overall
 from shardline.workers.requests import Load
 
 ANSWER_SECONDS = 2.0
 
 
-async def describe_model(model: RoutedModel) -> dict[str, Any]:
-    loads = await asyncio.gather(*map(_ask_load, model.replicas))
+async def describe_model(model: VersionedModel) -> dict[str, Any]:
+    table, served = model.table, model.served()[model.name]
+    loads = await asyncio.gather(*map(_ask_load, table.replicas))
     precheck = None
-    if any(entry.plan.role == "decode" for entry in model.replicas):
-        verdict = overall(model.pairs) if model.pairs else "PENDING"
-        precheck = {"verdict": verdict, "pairs": [asdict(report) for report in model.pairs]}
+    if any(entry.plan.role == "decode" for entry in table.replicas):
+        verdict = overall(table.pairs) if table.pairs else "PENDING"
+        precheck = {"verdict": verdict, "pairs": [asdict(report) for report in table.pairs]}
     return {
         "name": model.name,
-        "max_seq_len": model.max_seq_len,
+        "error": model.error,
+        "task": None if isinstance(served, Unopened) else served.checkpoint.config.task,
+        "max_seq_len": served.max_seq_len,
+        "rollout": _describe_rollout(table.rollout) if table.rollout else None,
+        "pools": [
+            {"role": role, "min": pool.min_replicas, "max": pool.max_replicas}
+            for role, pool in (table.rollout.aim.spec.pools() if table.rollout else {}).items()
+        ],
         "precheck": precheck,
         "transfers": {
             "completed": sum(load.transfers_completed for load in loads if load),
             "failed": sum(load.transfers_failed for load in loads if load),
         },
-        "replicas": [_describe_replica(entry, load) for entry, load in zip(model.replicas, loads, strict=False)],
+        "replicas": [_describe_replica(entry, load) for entry, load in zip(table.replicas, loads, strict=True)],
+    }
+
+
+def _describe_rollout(rollout: Rollout) -> dict[str, Any]:
+    """After a rollback, the version and checkpoint are those that it went back to."""
+    aim = rollout.aim
+    return {
+        "state": rollout.state,
+        "version": aim.version,
+        "checkpoint": aim.spec.checkpoint,
+        "revision": aim.spec.revision,
+        "error": rollout.error,
     }
 
 
@@ -45,7 +67,8 @@ def _describe_replica(entry: ReplicaEntry, answer: Load | None) -> dict[str, Any
     return {
         "name": entry.plan.name,
         "role": entry.plan.role,
-        "state": entry.state if answer else "unreachable",
+        "version": entry.plan.version,
+        "state": "draining" if entry.is_draining else entry.state if answer else "unreachable",
         "backend": entry.report.backend if entry.report else None,
         "running": load.running,
         "waiting": load.waiting,

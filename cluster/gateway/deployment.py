@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import uvicorn
@@ -10,18 +10,16 @@ from fastapi import FastAPI
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardline.cluster.adapted import with_adapters
-from shardline.cluster.api.app import create_app, warm
+from shardline.cluster.api.app import create_app
 from shardline.cluster.api.limits import Limits
+from shardline.cluster.control.record import Records
+from shardline.cluster.gateway.catalog import Catalog
 from shardline.cluster.gateway.census import describe_model
-from shardline.cluster.gateway.following import follow_controller
-from shardline.cluster.gateway.model import RoutedModel
 from shardline.cluster.generation import ServedModel
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.serve_port import listen_on_node_address
 from shardline.cluster.metrics.ledger import Ledger
-from shardline.cluster.topology.spec import Topology
-from shardline.models.hub import open_checkpoint
+from shardline.cluster.topology.spec import Front
 
 FIRST_TABLE_SECONDS = 10.0
 BACKLOG = 4096
@@ -34,32 +32,30 @@ class Gateway:
 
     _listening: "tuple[uvicorn.Server, asyncio.Task[None]] | None" = None
 
-    def __init__(self, topology: Topology, api_key: str | None, endpoint: Endpoint | None) -> None:
+    def __init__(
+        self, front: Front, api_key: str | None, endpoint: Endpoint | None, only: Collection[str] | None = None
+    ) -> None:
         """With an endpoint the gateway listens there itself. Without, requests come through Serve's proxies."""
         listen_on_node_address()
-        self._models = {
-            spec.name: RoutedModel(spec, open_checkpoint(spec.checkpoint, spec.revision), topology.waiting_per_gateway)
-            for spec in topology.models
-        }
-        self._served: dict[str, ServedModel] = {}
-        for model in self._models.values():
-            warm(model)
-            self._served |= with_adapters(model, model.adapters)
-        self._app = create_app(self, api_key, Limits(**dict(topology.limits)))
+        store = internal_kv_get_gcs_client()
+        self._front, self._api_key, self._endpoint = front, api_key, endpoint
+        self._catalog = Catalog(Records(store), front.waiting_per_gateway, only)
+        self._app = self._create_app()
         if endpoint is None:
             self._app.add_middleware(_without_request_id)
-        self._tasks: list[asyncio.Future[None]] = [
-            asyncio.ensure_future(follow_controller(model)) for model in self._models.values()
-        ]
-        self._ledger = Ledger(internal_kv_get_gcs_client(), self._models)
-        self._tasks.append(asyncio.ensure_future(self._ledger.keep_writing()))
-        self._endpoint = endpoint
+        self._ledger = Ledger(store, lambda: {model.name: model.traffic for model in self._catalog.models})
+        self._tasks: list[asyncio.Future[None]] = [asyncio.ensure_future(self._ledger.keep_writing())]
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         """Serve's last step in starting a gateway. One that joins a running server must not take clients before it
         knows the replicas, nor wait for ever on a model whose controller is away."""
+        await self._catalog.look()
+        self._tasks.append(asyncio.ensure_future(self._catalog.keep_looking()))
         deadline = time.monotonic() + FIRST_TABLE_SECONDS
-        while not all(model.replicas for model in self._models.values()) and time.monotonic() < deadline:
+        while any(
+            model.is_opening or (not model.table.replicas and time.monotonic() < deadline)
+            for model in self._catalog.models
+        ):
             await asyncio.sleep(0.02)
         if self._endpoint:
             server = _http_server(self._app)
@@ -67,6 +63,13 @@ class Gateway:
             self._tasks.append(task)
             self._listening = server, task
         return self._app
+
+    async def reconfigure(self, keys: dict[str, Any]) -> None:
+        """Serve calls this with a changed `Front`. Requests under way keep the limits that they began with."""
+        if (front := Front.model_validate(keys)) != self._front:
+            self._front = front
+            self._catalog.limit_waiting(front.waiting_per_gateway)
+            self._app.router.routes[:] = self._create_app().router.routes
 
     async def __del__(self) -> None:
         """Serve awaits this before it ends a gateway: no new connections, and the requests under way are finished.
@@ -78,21 +81,25 @@ class Gateway:
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a gateway that has lost one of its tasks."""
+        self._catalog.check()
         for task in self._tasks:
             if task.done():
                 task.result()
 
     def models(self) -> Mapping[str, ServedModel]:
-        return self._served
+        return self._catalog.served()
 
     def is_healthy(self, name: str) -> bool:
-        return any(model.is_healthy for model in self._models.values() if name in (model.name, *model.adapters))
+        return any(model.is_healthy(name) for model in self._catalog.models)
 
     async def describe(self) -> dict[str, Any]:
-        return {"models": await asyncio.gather(*map(describe_model, self._models.values()))}
+        return {"models": await asyncio.gather(*map(describe_model, self._catalog.models))}
 
     async def metrics(self) -> bytes:
         return await self._ledger.scrape()
+
+    def _create_app(self) -> FastAPI:
+        return create_app(self, self._api_key, Limits(**dict(self._front.limits)))
 
 
 def _without_request_id(app: ASGIApp) -> ASGIApp:

@@ -39,6 +39,11 @@ class Flight:
         self._waiting = waiting
         waiting.add(self)
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether any weights have had a part in its answer."""
+        return bool(self._generated or self._last_scored or self._pooled)
+
     def token_ids(self) -> Ints:
         return np.array([*self.prompt.token_ids, *self._generated], np.int32)
 
@@ -82,6 +87,8 @@ class Flight:
         if isinstance(detail, CacheHit):
             self._num_cached_tokens = detail.num_tokens
         elif isinstance(detail, Pooled):
+            if self._pooled is None:
+                self._tally.count_pooled(len(self.prompt.token_ids))
             self._pooled = detail
         elif detail.position > self._last_scored:  # A prompt that is computed again is scored again.
             self._last_scored = detail.position

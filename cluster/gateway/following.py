@@ -1,25 +1,26 @@
-"""Keeps a routed model up to date with its controller's routing table."""
+"""A model's routing tables, as its controller publishes them."""
 
 import asyncio
+from collections.abc import Callable
 from typing import NoReturn
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from shardline.cluster.control.plan import application_name
-from shardline.cluster.gateway.model import RoutedModel
+from shardline.cluster.control.table import RoutingTable
 
 
-async def follow_controller(model: RoutedModel) -> NoReturn:
+async def follow_controller(application: str, update: Callable[[RoutingTable], None]) -> NoReturn:
     """While the controller is away, the model goes on with the last table."""
-    controller = serve.get_deployment_handle("Controller", application_name(model.name), _check_exists=False)
-    version = None
+    controller = serve.get_deployment_handle("Controller", application, _check_exists=False)
+    etag = None
     while True:
         try:
-            table = await controller.table.remote(version)
+            table = await controller.table.remote(etag)
         except (RayError, RayServeException):
             await asyncio.sleep(0.5)
         else:
-            version = table.version
-            model.update(table)
+            if table.etag != etag:
+                etag = table.etag
+                update(table)

@@ -38,6 +38,7 @@ class Link:
         self._request_ids = itertools.count(first_request_id(box_id))
         self._others_requests = 0
         self._on_prefilled: dict[int, Callable[[], None]] = {}
+        self._leases: set[int] = set()
         self._unsent: list[tuple[Request, PrefixKeys]] = []
         self._cancelled: list[int] = []
         self._has_mail = asyncio.Event()
@@ -46,6 +47,11 @@ class Link:
     def num_requests(self) -> int:
         """Unfinished on the replica: ours as of now, and other gateways' as of the last poll."""
         return len(self.flights) + self._others_requests
+
+    @property
+    def is_busy(self) -> bool:
+        """Also while a decode replica has yet to fetch KV from here."""
+        return bool(self.flights or self._leases)
 
     def submit(self, flight: Flight, token_ids: Ints, prefixes: PrefixKeys, source: KvSource | None = None) -> None:
         self._post(flight, flight.request(next(self._request_ids), token_ids, None, source), prefixes)
@@ -57,11 +63,12 @@ class Link:
         self._on_prefilled[request.id] = partial(carry_on, lease)
         self._post(flight, request, prefixes)
 
-    async def run(self) -> None:
-        """Raises when the line is lost. `flights` then holds the requests that were under way."""
-        tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
+    async def run(self, hangs_up: Callable[[], bool]) -> None:
+        """Asks after each poll. Raises when the line is lost: `flights` then holds the requests that were under way."""
+        tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._receive(hangs_up))]
         try:
-            await asyncio.gather(*tasks)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)
         finally:
             for task in tasks:
                 task.cancel()
@@ -78,6 +85,7 @@ class Link:
         self._send_cancel(request_id)
 
     def _send_cancel(self, request_id: int) -> None:
+        self._leases.discard(request_id)
         self._cancelled.append(request_id)
         self._has_mail.set()
 
@@ -91,9 +99,9 @@ class Link:
             prefixes = np.concatenate([np.empty(0, np.uint32), *(keys for _, keys in unsent)])
             await self._leader.send.remote(self._box_id, [request for request, _ in unsent], prefixes, cancelled)
 
-    async def _receive(self) -> NoReturn:
+    async def _receive(self, hangs_up: Callable[[], bool]) -> None:
         cursor = 0
-        while True:
+        while not hangs_up():
             mail = await self._poll(cursor)
             cursor = mail.cursor
             self._hand_out(mail.output)
@@ -130,5 +138,6 @@ class Link:
         if self._on_prefilled:
             for request_id in output.request_ids.tolist():
                 if carry_on := self._on_prefilled.pop(request_id, None):
+                    self._leases.add(request_id)
                     self.flights.pop(request_id).end_lease = partial(self._send_cancel, request_id)
                     carry_on()

@@ -1,27 +1,25 @@
-"""One model as a gateway serves it: routes requests to its replicas, and moves them when a replica is lost."""
+"""One version of a model as a gateway serves it: routes requests to its replicas, and moves them when one is lost."""
 
 import asyncio
 import logging
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from ray.actor import ActorHandle
-from ray.exceptions import ActorDiedError, RayError
 
-from shardline.cluster.control.table import ReplicaEntry, RoutingTable
+from shardline.cluster.control.table import RoutingTable
 from shardline.cluster.gateway.flight import Flight
-from shardline.cluster.gateway.link import RETRY_SECONDS, Link
+from shardline.cluster.gateway.link import Link
+from shardline.cluster.gateway.links import Links
 from shardline.cluster.gateway.router import Router, prefix_keys
-from shardline.cluster.generation import Overloaded, Prompt, Unavailable
-from shardline.cluster.metrics import series
-from shardline.cluster.metrics.tally import Counts, Tally
-from shardline.cluster.precheck.report import PairReport
+from shardline.cluster.gateway.traffic import Traffic
+from shardline.cluster.generation import Prompt, Unavailable
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint import Checkpoint
+from shardline.models.pooling import usual_length
+from shardline.models.replies.dialect import ChatOverrides
 from shardline.workers.mailbox import LeaseExpired, PrefixKeys
 from shardline.workers.requests import Ints, KvSource
-from shardline.workers.shard import RankFailed
 
 MAX_REPLICAS_LOST = 2
 """A request that was on this many replicas as they died may be what kills them."""
@@ -31,64 +29,67 @@ HOLD_SECONDS = 600.0
 logger = logging.getLogger("ray.serve")
 
 
-class RoutedModel:
-    """Implements ServedModel. A table only ever adds links: it may be stale, or come from a new controller that has yet
-    to adopt the replicas. A link is dropped when it breaks."""
+@dataclass(frozen=True)
+class Succession:
+    """What has become of a version that is no longer the one aimed at."""
 
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, max_waiting: int) -> None:
+    heir: "RoutedModel | None"
+    """Takes the requests that have not begun. None if the model is removed, or its text is now read differently."""
+
+
+class RoutedModel:
+    """Implements ServedModel. A request that has begun on these replicas never goes to those of another version."""
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, traffic: Traffic) -> None:
         self.name = spec.name
+        self.spec = spec
+        """May be replaced by another of the same version."""
         self.checkpoint = checkpoint
-        self.adapters = spec.adapter_names
-        self.chat_overrides = spec.chat_overrides
-        self.max_seq_len = spec.max_seq_len or checkpoint.config.max_positions
-        self.replicas: tuple[ReplicaEntry, ...] = ()
-        self.pairs: tuple[PairReport, ...] = ()
-        self.tally = Tally(spec.kv_cache.prefix_cache)
-        self._kv_cache = spec.kv_cache
-        self._local_prefill_below = spec.transfer.local_prefill_below
-        self._max_waiting = max_waiting
+        self.traffic = traffic
+        self.max_seq_len = spec.max_seq_len or usual_length(checkpoint)
+        self.table = RoutingTable("", ())
+        self._succession: Succession | None = None
+        self._is_outgoing = False
+        """Whether it has been succeeded, and has no replica left that finishes requests and is not draining."""
+        self._staying: set[str] = set()
         self._router = Router(spec.kv_cache.block_size)
-        self._links: dict[str, Link] = {}
-        self._num_blocks: dict[str, int] = {}
-        self._followers: dict[ActorHandle[Any], asyncio.Task[None]] = {}
-        self._waiting: set[Flight] = set()
+        self._links = Links(self._router, traffic, self._dispatch_held, self._resume_all, self._needs)
         self._held: dict[Flight, asyncio.TimerHandle] = {}
 
     @property
-    def is_healthy(self) -> bool:
-        return bool(self._decoders())
+    def chat_overrides(self) -> ChatOverrides:
+        return self.spec.chat_overrides
 
     @property
-    def num_held(self) -> int:
-        return len(self._held)
+    def is_healthy(self) -> bool:
+        return not self._is_outgoing and bool(self._decoders())
 
-    def gauges(self) -> Counts:
-        """From what the replicas said with their last tokens, so that a scrape costs them nothing."""
-        loads = [link.load for link in self._links.values()]
-        blocks = sum(self._num_blocks[name] for name in self._links)
-        return {
-            series.RUNNING.name: sum(load.running for load in loads),
-            series.WAITING.name: sum(load.waiting for load in loads),
-            series.KV_USE.name: sum(load.blocks_in_use for load in loads) / (blocks or 1),
-        }
+    @property
+    def least_load(self) -> int:
+        return min(self._decoders().values(), default=0)
 
-    def update(self, table: RoutingTable) -> None:
-        self.replicas, self.pairs = table.replicas, table.pairs
+    def update(self, table: RoutingTable, succession: Succession | None = None) -> None:
+        """`table` has the replicas of this version alone."""
+        staying = [entry for entry in table.replicas if not entry.is_draining]
+        self.table, self._succession, self._staying = table, succession, {entry.plan.name for entry in staying}
+        self._is_outgoing = succession is not None and all(entry.plan.role == "prefill" for entry in staying)
         self.max_seq_len = table.max_seq_len or self.max_seq_len
-        self.tally.note_restarts(table.controller, sum(entry.restarts for entry in table.replicas))
-        self._followers = {leader: task for leader, task in self._followers.items() if not task.done()}
-        for entry in table.replicas:
-            if entry.leader and entry.report and entry.leader not in self._followers:
-                self._num_blocks[entry.plan.name] = entry.report.num_blocks
-                self._router.add(entry.plan.name, entry.report.num_blocks)
-                self._followers[entry.leader] = asyncio.create_task(self._follow(entry.plan.name, entry.leader))
+        self._links.follow(staying)
+        if self._is_outgoing:
+            self._dispatch_held()
+
+    async def close(self) -> None:
+        """Returns once the requests under way have ended, and it has hung up on every replica."""
+        draining = tuple(replace(entry, is_draining=True) for entry in self.table.replicas)
+        self.update(replace(self.table, replicas=draining), self._succession or Succession(None))
+        await self._links.wait_until_closed()
 
     def generate(self, prompt: Prompt) -> Flight:
-        if not self.is_healthy and all(e.state == "failed" for e in self.replicas if e.plan.role != "prefill"):
+        if self._is_outgoing and not self._decoders() and not self._heir_for(prompt):
+            raise Unavailable(f"{self.name} was replaced or removed while this request was being read. Send it again.")
+        if not self._is_outgoing and not self.is_healthy and not self.table.expects_decoder:
             raise Unavailable(f"No replica of {self.name} is running. See /cluster for the reason.")
-        if len(self._waiting) >= self._max_waiting:
-            raise Overloaded(f"{len(self._waiting)} requests are waiting for {self.name}. Try again shortly.")
-        flight = Flight(prompt, self._waiting, self.tally)
+        flight = self.traffic.admit(self.name, prompt)
         self._dispatch(flight)
         return flight
 
@@ -96,87 +97,93 @@ class RoutedModel:
         """To a prefill replica if there is one to use. Otherwise whoever decodes computes the prompt too."""
         flight.give_up_lease()
         if not (decoders := self._decoders()):
-            self._held[flight] = asyncio.get_running_loop().call_later(HOLD_SECONDS, self._give_up, flight)
-            flight.withdraw = partial(self._release, flight)
-            return
+            return self._pass_on(flight) if self._is_outgoing else self._hold(flight)
         token_ids, keys = self._tokens_and_keys(flight)
-        prefills = {prefill: self._links[prefill].num_requests for prefill, _ in self._paths()}
+        links = self._links.open
+        prefills = {prefill: links[prefill].num_requests for prefill, _ in self._paths() if prefill in self._staying}
         # A request that has lost a replica cannot afford a second, so it keeps to one.
         if (
             prefills
             and not flight.replicas_lost
-            and len(token_ids) - self._router.best(keys, decoders)[1] >= self._local_prefill_below
+            and len(token_ids) - self._router.best(keys, decoders)[1] >= self.spec.transfer.local_prefill_below
         ):
             chosen = self._router.choose(keys, prefills)
-            self._links[chosen].prefill(flight, token_ids, keys, partial(self._hand_off, flight, chosen))
-        else:
-            self._links[self._router.choose(keys, decoders)].submit(flight, token_ids, keys)
+            return links[chosen].prefill(flight, token_ids, keys, partial(self._hand_off, flight, chosen))
+        return links[self._router.choose(keys, decoders)].submit(flight, token_ids, keys)
 
     def _hand_off(self, flight: Flight, prefill: str, lease: int) -> None:
         """The decode replica is chosen only now, by its load at this moment."""
-        loads = {decode: self._links[decode].num_requests for source, decode in self._paths() if source == prefill}
+        links = self._links.open
+        loads = {decode: links[decode].num_requests for source, decode in self._paths() if source == prefill}
         if not loads:
             return self._dispatch(flight)
         token_ids, keys = self._tokens_and_keys(flight)
-        return self._links[self._router.choose(keys, loads)].submit(flight, token_ids, keys, KvSource(prefill, lease))
+        return links[self._router.choose(keys, loads)].submit(flight, token_ids, keys, KvSource(prefill, lease))
 
     def _decoders(self) -> dict[str, int]:
-        """The load of each replica that can finish a request."""
-        names = (entry.plan.name for entry in self.replicas if entry.plan.role != "prefill")
-        return {name: self._links[name].num_requests for name in names if name in self._links}
+        """The load of each replica that can be given a request to finish. An outgoing version has only draining ones,
+        for the requests that it has already."""
+        links, entries = self._links.open, [entry for entry in self.table.replicas if entry.plan.role != "prefill"]
+        names = [entry.plan.name for entry in entries if not entry.is_draining or self._is_outgoing]
+        return {name: links[name].num_requests for name in names if name in links}
 
     def _paths(self) -> list[tuple[str, str]]:
-        passed = ((pair.prefill, pair.decode) for pair in self.pairs if pair.verdict == "PASS")
-        return [(prefill, decode) for prefill, decode in passed if prefill in self._links and decode in self._links]
+        passed, decoders = (pair for pair in self.table.pairs if pair.verdict == "PASS"), self._decoders()
+        return [
+            (each.prefill, each.decode)
+            for each in passed
+            if each.prefill in self._links.open and each.decode in decoders
+        ]
+
+    def _needs(self, replica: str) -> bool:
+        """An outgoing version keeps all its links while any is busy, since requests move between them."""
+        is_busy = self._is_outgoing and any(link.is_busy for link in self._links.open.values())
+        return is_busy or replica in self._staying
 
     def _tokens_and_keys(self, flight: Flight) -> tuple[Ints, PrefixKeys]:
-        token_ids = flight.token_ids()
-        has_use = self._kv_cache.prefix_cache and len(self.replicas) > 1
+        token_ids, kv_cache = flight.token_ids(), self.spec.kv_cache
+        has_use = kv_cache.prefix_cache and len(self.table.replicas) > 1
         if not has_use:
             return token_ids, np.empty(0, np.uint32)
-        return token_ids, prefix_keys(token_ids, self._kv_cache.block_size, flight.prompt.adapter)
+        return token_ids, prefix_keys(token_ids, kv_cache.block_size, flight.prompt.adapter)
+
+    def _heir_for(self, prompt: Prompt) -> "RoutedModel | None":
+        heir = self._succession.heir if self._succession else None
+        return heir if heir and prompt.adapter in (None, *heir.spec.adapter_names) else None
+
+    def _pass_on(self, flight: Flight) -> None:
+        if not flight.has_begun and (heir := self._heir_for(flight.prompt)):
+            return heir._dispatch(flight)
+        cause = f"The version of {self.name} that this request was for has no replica left."
+        return flight.end("error", error=f"{cause} Send it again.")
+
+    def _hold(self, flight: Flight) -> None:
+        self._held[flight] = asyncio.get_running_loop().call_later(HOLD_SECONDS, self._give_up, flight)
+        self.traffic.num_held += 1
+        flight.withdraw = partial(self._release, flight)
 
     def _release(self, flight: Flight) -> None:
         self._held.pop(flight).cancel()
+        self.traffic.num_held -= 1
+
+    def _dispatch_held(self) -> None:
+        for flight in list(self._held):
+            self._release(flight)
+            self._dispatch(flight)
 
     def _give_up(self, flight: Flight) -> None:
         self._release(flight)
         flight.end("error", error=f"No replica of {self.name} came back within {HOLD_SECONDS:.0f} s.")
 
-    async def _follow(self, name: str, leader: "ActorHandle[Any]") -> None:
-        """Keep a link to one life of a replica, for as long as that lasts."""
-        note_load = partial(self.tally.note_load, repr(leader))  # It holds the actor's id, the same in all gateways.
-        while True:
-            try:
-                box_id = await leader.open_box.remote()
-            except (ActorDiedError, RankFailed):
-                return
-            except RayError:
-                await asyncio.sleep(RETRY_SECONDS)
+    def _resume_all(self, lost: str, link: Link, error: Exception) -> None:
+        logger.warning(f"Lost {lost} of {self.name} with {len(link.flights)} requests: {type(error).__name__}")
+        for flight in link.flights.values():
+            flight.replicas_lost += not isinstance(error, LeaseExpired)
+            if reason := flight.completion(self.max_seq_len):
+                flight.end(reason)
+            elif flight.replicas_lost >= MAX_REPLICAS_LOST:
+                flight.end("error", error=f"{MAX_REPLICAS_LOST} replicas died while running this request.")
             else:
-                await self._use(name, Link(leader, box_id, partial(self._router.remember, name), note_load))
-
-    async def _use(self, name: str, link: Link) -> None:
-        self._links[name] = link
-        for flight in list(self._held):
-            self._release(flight)
-            self._dispatch(flight)
-        try:
-            await link.run()
-        except (RayError, TimeoutError) as error:
-            logger.warning(f"Lost {name} of {self.name} with {len(link.flights)} requests: {type(error).__name__}")
-            if self._links.get(name) is link:
-                del self._links[name]
-            for flight in link.flights.values():
-                flight.replicas_lost += not isinstance(error, LeaseExpired)
-                self._resume(flight, name)
-
-    def _resume(self, flight: Flight, lost: str) -> None:
-        if reason := flight.completion(self.max_seq_len):
-            flight.end(reason)
-        elif flight.replicas_lost >= MAX_REPLICAS_LOST:
-            flight.end("error", error=f"{MAX_REPLICAS_LOST} replicas died while running this request.")
-        else:
-            logger.warning(f"Request {flight.request_id} moves from {lost} of {self.name}")
-            self.tally.count_migration()
-            self._dispatch(flight)
+                logger.warning(f"Request {flight.request_id} moves from {lost} of {self.name}")
+                self.traffic.tally.count_migration()
+                self._dispatch(flight)

@@ -3,17 +3,18 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from shardline.cluster.api.text_model import load_text_model
+from shardline.cluster.control.plan import ReplicaPlan
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.hub import open_checkpoint
+from shardline.models.pooling import usual_length
 
 if TYPE_CHECKING:
     from shardline.cluster.control.table import ReplicaEntry, RoutingTable
-    from shardline.cluster.precheck.report import PairReport
 
 
 def say(line: str) -> None:
@@ -25,31 +26,37 @@ def warn(line: str) -> None:
 
 
 class News:
-    """Tells of each change in a replica once."""
+    """Tells of each change in one model's replicas and pairs once."""
 
     def __init__(self) -> None:
-        self._told: dict[str, str] = {}
+        self._replicas: dict[ReplicaPlan, str] = {}
+        self._pairs: dict[tuple[str, str], str] = {}
 
-    def of_start(self, entry: "ReplicaEntry") -> None:
-        self._tell(entry, "ready" if entry.state == "ready" else entry.progress)
+    def tell(self, model: str, table: "RoutingTable") -> None:
+        for plan in self._replicas.keys() - {entry.plan for entry in table.replicas}:
+            del self._replicas[plan]
+            say(f"{model} ({plan.name}): removed")
+        is_settled = table.rollout is not None and table.rollout.is_over
+        for entry in table.replicas:
+            # A new controller lists the replicas that it has yet to adopt as just starting.
+            if (line := _state_of(entry, is_settled)) not in ("starting", self._replicas.get(entry.plan)):
+                self._replicas[entry.plan] = line
+                say(f"{model} ({entry.plan.name}): {line}")
+        is_first_start = table.rollout is None or table.rollout.state == "starting" or not self._pairs
+        for report in table.pairs:
+            if self._pairs.get(pair := (report.prefill, report.decode)) != str(report):
+                self._pairs[pair] = str(report)
+                if not is_first_start:  # Those verdicts are announced together.
+                    say(f"{model}: precheck {report}")
 
-    def of_recovery(self, entry: "ReplicaEntry") -> None:
-        if entry.error:
-            self._tell(entry, "ready" if entry.state == "ready" else f"rebuild {entry.restarts}. {entry.error}")
 
-    def of_pairs(self, model: str, reports: Iterable["PairReport"]) -> None:
-        """The start has told of the first verdicts."""
-        for report in reports:
-            pair = f"{model}/{report.prefill}/{report.decode}"
-            if self._told.setdefault(pair, str(report)) != str(report):
-                self._told[pair] = str(report)
-                say(f"{model}: precheck {report}")
-
-    def _tell(self, entry: "ReplicaEntry", line: str) -> None:
-        replica = f"{entry.plan.model} ({entry.plan.name})"
-        if self._told.get(replica) != line:
-            self._told[replica] = line
-            say(f"{replica}: {line}")
+def _state_of(entry: "ReplicaEntry", is_settled: bool) -> str:
+    """An error that ends a start or a rollout is told of when that ends."""
+    if entry.is_draining:
+        return "draining"
+    if entry.state == "restarting" or (entry.state == "failed" and is_settled):
+        return f"rebuild {entry.restarts}. {entry.error}"
+    return entry.progress if entry.state == "starting" else entry.state
 
 
 def announce(topology: Topology, tables: Mapping[str, "RoutingTable"], endpoint: Endpoint, has_key: bool) -> None:
@@ -60,29 +67,45 @@ def announce(topology: Topology, tables: Mapping[str, "RoutingTable"], endpoint:
 
 
 def _describe(model: ModelSpec, table: "RoutingTable") -> list[str]:
-    lines = []
+    lines, checkpoint = [], open_checkpoint(model.checkpoint, model.revision)
     reports = {entry.plan.role: entry.report for entry in table.replicas if entry.report}
     for role, report in reports.items():
         pool = model.pools()[role]
+        size = (
+            pool.min_replicas
+            if pool.min_replicas == pool.max_replicas
+            else f"{pool.min_replicas} to {pool.max_replicas}"
+        )
+        room = f"{report.num_blocks * model.kv_cache.block_size:,} tokens of KV each"
+        if checkpoint.config.task != "generate":
+            room = f"texts of up to {report.max_seq_len:,} tokens"
         lines.append(
             f"  {model.name}: {report.backend} backend ({report.detail}), "
-            f"{pool.replicas} x {role} with tp={pool.tp} pp={pool.pp}, "
-            f"{report.num_blocks * model.kv_cache.block_size:,} tokens of KV each"
+            f"{size} x {role} with tp={pool.tp} pp={pool.pp}, {room}"
         )
+    lines += [f"    {note}" for note in checkpoint.notes]
     lines += [f"    precheck {report}" for report in table.pairs]
-    positions = open_checkpoint(model.checkpoint, model.revision).config.max_positions
+    positions = usual_length(checkpoint)
     if model.max_seq_len is None and table.max_seq_len != positions:
         lines.append(f"    max_seq_len is cut from the model's {positions} to {table.max_seq_len}, which is what fits.")
     return lines
 
 
+def _first_question(model: ModelSpec) -> tuple[str, dict[str, object]]:
+    checkpoint = open_checkpoint(model.checkpoint, model.revision)
+    if checkpoint.config.task == "embed":
+        return "embeddings", {"input": "Hello!"}
+    if checkpoint.config.task == "classify":
+        return "rerank", {"query": "The capital of France", "documents": ["Paris", "Rome"]}
+    if load_text_model(checkpoint, model.chat_overrides).template:
+        return "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}
+    return "completions", {"prompt": "The capital of France is", "max_tokens": 32}
+
+
 def _curl(model: ModelSpec, endpoint: Endpoint, has_key: bool) -> str:
     """The key itself stays out of terminals and logs."""
-    question: dict[str, object]
-    route, question = "completions", {"prompt": "The capital of France is"}
-    if load_text_model(open_checkpoint(model.checkpoint, model.revision), model.chat_overrides).template:
-        route, question = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    body = json.dumps({"model": model.name, **question, "max_tokens": 32})
+    route, question = _first_question(model)
+    body = json.dumps({"model": model.name, **question})
     key = ' -H "Authorization: Bearer $API_KEY"' if has_key else ""
     url = f"{endpoint.url}/v1/{route}"
     return f"curl {shlex.quote(url)}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"

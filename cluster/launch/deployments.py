@@ -1,21 +1,66 @@
 """How controllers and gateways are declared to Serve, whoever deploys them."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter
 from ray import serve
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+from shardline.cluster.control import placement
 from shardline.cluster.control.controller import Controller
-from shardline.cluster.control.plan import GATEWAY_APPLICATION, ReplicaPlan, application_name
-from shardline.cluster.topology.spec import Topology
+from shardline.cluster.control.keeper import DRAIN_SECONDS
+from shardline.cluster.control.plan import GATEWAY_APPLICATION, application_name
+from shardline.cluster.control.record import Goal, Records
+from shardline.cluster.topology.spec import Front
 
 UNLIMITED = 1_000_000
 """For Serve's cap on a deployment's requests. The gateway sets its own limits, and answers 429."""
+HEAD = "node:__internal_head__"
+"""A resource that only the head node has."""
 
 
-def deployment(
-    actor: type, name: str, actor_options: Mapping[str, Any], num_replicas: int = 1, drain_seconds: float = 1.0
+def controller_deployment(actor: type, actor_options: Mapping[str, Any]) -> serve.Deployment:
+    """Only the controller of a model that is being removed takes the time to drain."""
+    return _deployment(actor, "Controller", actor_options, 1, DRAIN_SECONDS)
+
+
+def gateway_deployment(actor: type, front: Front, actor_options: Mapping[str, Any]) -> serve.Deployment:
+    return _deployment(serve.ingress()(actor), "Gateway", actor_options, front.gateways, front.limits.drain_s)
+
+
+def controller_target(goal: Goal, actor_options: Mapping[str, Any]) -> serve.RunTarget:
+    keys = TypeAdapter(Goal).dump_python(goal, mode="json")
+    controller = changed_in_place(controller_deployment(Controller, actor_options), "controller", keys)
+    return serve.RunTarget(controller.bind(goal), application_name(goal.spec.name), route_prefix=None)
+
+
+def changed_in_place(deployment: serve.Deployment, version: str, keys: dict[str, Any]) -> serve.Deployment:
+    """Deployed again with the same version, Serve restarts nothing, and calls `reconfigure` with the keys."""
+    return deployment.options(user_config=keys).options(version=version, _internal=True)
+
+
+def drain_gateways() -> None:
+    """Returns once they are gone: when their requests have finished, or their time for that is up."""
+    serve.delete(GATEWAY_APPLICATION, _blocking=False)  # It would wait for a minute at most.
+    while GATEWAY_APPLICATION in serve.status().applications:
+        time.sleep(0.1)
+
+
+def cluster_records() -> Records:
+    return Records(internal_kv_get_gcs_client())
+
+
+def clear_away(application: str) -> None:
+    """What a deleted application may have left."""
+    placement.release_application(application)
+    asyncio.run(cluster_records().erase(application))
+
+
+def _deployment(
+    actor: type, name: str, actor_options: Mapping[str, Any], num_replicas: int, drain_seconds: float
 ) -> serve.Deployment:
     declared: serve.Deployment = serve.deployment(
         actor,
@@ -29,25 +74,3 @@ def deployment(
         logging_config={"enable_access_log": False},
     )
     return declared
-
-
-def drain_gateways() -> None:
-    """Returns once they are gone: when their requests have finished, or their time for that is up."""
-    serve.delete(GATEWAY_APPLICATION, _blocking=False)  # It would wait for a minute at most.
-    while GATEWAY_APPLICATION in serve.status().applications:
-        time.sleep(0.1)
-
-
-def controller_targets(
-    topology: Topology, plans: Mapping[str, tuple[ReplicaPlan, ...]], actor_options: Mapping[str, Any]
-) -> list[serve.RunTarget]:
-    """One application for each model, in the topology's order."""
-    controller = deployment(Controller, "Controller", actor_options)
-    return [
-        serve.RunTarget(
-            controller.bind(model.name, plans[model.name], model.transfer),
-            application_name(model.name),
-            route_prefix=None,
-        )
-        for model in topology.models
-    ]

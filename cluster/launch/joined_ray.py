@@ -10,13 +10,12 @@ from urllib.parse import urlsplit
 import ray
 from ray import serve
 from ray._private.services import canonicalize_bootstrap_address
-from ray.exceptions import ActorDiedError, AuthenticationError
+from ray.exceptions import ActorDiedError, AuthenticationError, RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from shardline.cluster.control import placement
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, MODEL_APPLICATION_PREFIX, NAMESPACE, application_name
-from shardline.cluster.launch.deployments import drain_gateways
+from shardline.cluster.launch.deployments import HEAD, clear_away, drain_gateways
 from shardline.cluster.launch.endpoint import Endpoint
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
 from shardline.cluster.topology.spec import ModelSpec, Topology
@@ -24,36 +23,33 @@ from shardline.models.errors import InputError
 from shardline.workers.settings import Device
 
 CONNECT_SECONDS = 10.0
-HEAD = "node:__internal_head__"
-"""A resource that only the head node has."""
 
 
 @contextmanager
-def joined_ray(address: str, topology: Topology, endpoint: Endpoint, detach: bool) -> Iterator[None]:
-    """What was deployed stays only if the block ends by itself, as that of a detached start does."""
+def joined_ray(address: str, topology: Topology, endpoint: Endpoint, detach: bool) -> Iterator[bool]:
+    """Yields whether Shardline is serving there already, and is then left running whatever happens. Otherwise what was
+    deployed stays only if the block ends by itself, as that of a detached start does."""
     with connect(address):
         if detach:
             _check_on_head()
-        serve_was_running = _check_serve(endpoint)
+        serve_was_running, earlier = _check_serve(endpoint, detach), _applications()
         try:
-            yield
+            yield GATEWAY_APPLICATION in earlier
         except BaseException:
-            names = [GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)]
-            _remove(names, keep_serve=serve_was_running)
+            if GATEWAY_APPLICATION not in earlier:
+                names = {GATEWAY_APPLICATION, *(application_name(model.name) for model in topology.models)}
+                with suppress(RayError, RayServeException):
+                    names |= _applications() - earlier
+                _remove(sorted(names), keep_serve=serve_was_running)
             raise
 
 
 def take_down(address: str) -> list[str]:
     """Returns the names of the Serve applications that it removed."""
     with connect(address):
-        names = [
-            name
-            for name in serve.status().applications
-            if name == GATEWAY_APPLICATION or name.startswith(MODEL_APPLICATION_PREFIX)
-        ]
-        if names:
+        if names := sorted(_applications()):
             _remove(names, keep_serve=False)
-        return sorted(names)
+        return names
 
 
 @contextmanager
@@ -65,6 +61,11 @@ def connect(address: str) -> Iterator[None]:
     finally:
         with _silence():
             ray.shutdown()
+
+
+def _applications() -> set[str]:
+    names = serve.status().applications
+    return {name for name in names if name == GATEWAY_APPLICATION or name.startswith(MODEL_APPLICATION_PREFIX)}
 
 
 def cluster_devices(topology: Topology) -> dict[str, Device]:
@@ -96,7 +97,7 @@ def _remove(applications: Sequence[str], keep_serve: bool) -> None:
                 if not keep_serve and not serve.status().applications:
                     serve.shutdown()
         for application in applications:
-            placement.release_application(application)
+            clear_away(application)
 
 
 def _check_on_head() -> None:
@@ -123,17 +124,27 @@ def _connect(address: str) -> None:
         ) from None
 
 
-def _check_serve(endpoint: Endpoint) -> bool:
+def _check_changeable(source: str, detach: bool) -> None:
+    other_way = "or remove it with `shardline down`."
+    if source == "declarative":
+        raise InputError(f"A Serve config runs Shardline on this cluster. Change it with `serve deploy`, {other_way}")
+    if not detach:
+        raise InputError(f"Shardline is already serving on this cluster. Add --detach to change it, {other_way}")
+
+
+def _check_serve(endpoint: Endpoint, detach: bool) -> bool:
     """Whether Serve is running already. Its proxies then keep their host and port, and its routes their owners."""
     client = _get_global_client(raise_if_no_controller_running=False)
     if client is None:
         endpoint.check_free()
         return False
     for name, application in client.get_serve_details()["applications"].items():
-        if application["route_prefix"] == "/":
+        if name == GATEWAY_APPLICATION and application["route_prefix"] == "/":
+            _check_changeable(application["source"], detach)
+        elif application["route_prefix"] == "/":
             raise InputError(
                 f"The Serve application '{name}' already answers at / on this cluster. "
-                "Remove Shardline's applications with `shardline down`, or every one with `serve shutdown`."
+                "Give it another route, or remove every application with `serve shutdown`."
             )
     host, port = client.http_config.host, client.http_config.port
     if not serve.status().proxies:

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from shardline.cluster.control.plan import NAMESPACE
-from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals
+from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals, shielding_children
 from shardline.workers.devices import count_gpus
 from shardline.workers.settings import Device
 
@@ -30,6 +30,8 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ranks and gateways are the work, not a background to it.
     "RAY_worker_niceness": "0",
+    # They have SIGTERM blocked, so there is no use in Ray's waiting for that to end one.
+    "RAY_kill_worker_timeout_milliseconds": "100",
     # The gateways listen for themselves.
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
@@ -55,16 +57,17 @@ def private_ray(devices: Iterable[Device]) -> Iterator[None]:
 
         try:
             half_of_shm = shutil.disk_usage("/dev/shm").free // 2
-            ray.init(
-                "local",
-                namespace=NAMESPACE,
-                num_gpus=num_gpus,
-                object_store_memory=min(max(half_of_shm, OBJECT_STORE_BYTES.start), OBJECT_STORE_BYTES.stop),
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-            )
-            raise_on_stop_signals()
+            with shielding_children():
+                ray.init(
+                    "local",
+                    namespace=NAMESPACE,
+                    num_gpus=num_gpus,
+                    object_store_memory=min(max(half_of_shm, OBJECT_STORE_BYTES.start), OBJECT_STORE_BYTES.stop),
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+                raise_on_stop_signals()
             yield
         finally:
             ignore_stop_signals()
@@ -72,6 +75,16 @@ def private_ray(devices: Iterable[Device]) -> Iterator[None]:
                 ray.shutdown()
             finally:
                 _kill_descendants()
+
+
+@contextmanager
+def at_home(home: str) -> Iterator[None]:
+    """While a private cluster runs, ~ in a path would be the cluster's HOME."""
+    own, os.environ["HOME"] = os.environ.get("HOME", home), home
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = own
 
 
 def private_environment(home: Path, user: Mapping[str, str]) -> dict[str, str]:

@@ -11,4 +11,4 @@ def has_started(model: str, table: RoutingTable) -> bool:
             raise entry.error
     if failed := [str(report) for report in table.pairs if report.verdict != "PASS"]:
         raise ShardlineError("\n".join([f"The precheck of {model} failed, so it is not served.", *failed]))
-    return table.has_all_pairs and all(entry.state == "ready" for entry in table.replicas)
+    return table.rollout is not None and table.rollout.is_over

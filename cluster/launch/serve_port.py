@@ -1,7 +1,7 @@
 """Serve opens a gRPC port in each of its replicas, on every interface, and has no setting for that."""
 
 import ray
-from ray._common.network_utils import build_address
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 

@@ -47,7 +47,9 @@ class Entry(TypedDict):
 
 
 class Ledger:
-    def __init__(self, store: Any, models: Mapping[str, Metered], clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, store: Any, models: Callable[[], Mapping[str, Metered]], clock: Callable[[], float] = time.time
+    ) -> None:
         """`store` is Ray's GcsClient."""
         self._store, self._models, self._clock = store, models, clock
         self._life = uuid.uuid4().hex
@@ -61,7 +63,7 @@ class Ledger:
             await asyncio.sleep(WRITE_SECONDS)
 
     async def write(self) -> None:
-        page = orjson.dumps({name: self._entry(model) for name, model in self._models.items()})
+        page = orjson.dumps({name: self._entry(model) for name, model in self._models().items()})
         if page != self._written:
             await self._store.async_internal_kv_put(self._life.encode(), page, True, NAMESPACE, ANSWER_SECONDS)
             self._written = page
@@ -75,7 +77,7 @@ class Ledger:
             raise Unavailable("Ray's head, which holds the counts, does not answer.") from None
         pages: list[dict[str, Entry]] = [orjson.loads(page) for page in found.values()]
         exposition = Exposition(
-            {name: self._sum(model, [p[name] for p in pages if name in p]) for name, model in self._models.items()}
+            {name: self._sum(model, [p[name] for p in pages if name in p]) for name, model in self._models().items()}
         )
         if exposition != self._exposition:
             self._exposition, self._text = exposition, exposition.text()

@@ -33,6 +33,8 @@ PREFIX_HITS = Series("vllm:prefix_cache_hits_total", "counter", "Prompt tokens f
 PROMPT_TOKENS = Series("vllm:prompt_tokens_total", "counter", "Prompt tokens, cached or not.")
 GENERATED_TOKENS = Series("vllm:generation_tokens_total", "counter", "Generated tokens.")
 PREEMPTIONS = Series("vllm:num_preemptions_total", "counter", "Times that a request lost its KV blocks to another.")
+GUESSED_TOKENS = Series("vllm:spec_decode_num_draft_tokens_total", "counter", "Tokens that speculation guessed.")
+ACCEPTED_TOKENS = Series("vllm:spec_decode_num_accepted_tokens_total", "counter", "Guessed tokens that were right.")
 FINISHED = Series(
     "vllm:request_success_total", "counter", "Ended requests.", "finished_reason", ("stop", "length", "abort", "error")
 )
@@ -58,6 +60,8 @@ SERIES = (
     PROMPT_TOKENS,
     GENERATED_TOKENS,
     PREEMPTIONS,
+    GUESSED_TOKENS,
+    ACCEPTED_TOKENS,
     FINISHED,
     FIRST_TOKEN,
     NEXT_TOKEN,

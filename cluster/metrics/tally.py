@@ -31,11 +31,11 @@ class Histogram:
 
 
 class Tally:
-    def __init__(self, has_prefix_cache: bool) -> None:
+    def __init__(self) -> None:
+        self.has_prefix_cache = True
         self.next_token = Histogram(series.NEXT_TOKEN)
         self._first_token = Histogram(series.FIRST_TOKEN)
         self._whole_request = Histogram(series.WHOLE_REQUEST)
-        self._has_prefix_cache = has_prefix_cache
         self._counts: Counter[str] = Counter()
         self._loads: dict[str, Load] = {}
         self._restarts: dict[str, int] = {}
@@ -43,8 +43,11 @@ class Tally:
     def count_first_token(self, seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
         self._first_token.observe(seconds)
         self._counts[series.PROMPT_TOKENS.name] += prompt_tokens
-        self._counts[series.PREFIX_QUERIES.name] += prompt_tokens if self._has_prefix_cache else 0
+        self._counts[series.PREFIX_QUERIES.name] += prompt_tokens if self.has_prefix_cache else 0
         self._counts[series.PREFIX_HITS.name] += cached_tokens
+
+    def count_pooled(self, prompt_tokens: int) -> None:
+        self._counts[series.PROMPT_TOKENS.name] += prompt_tokens
 
     def count_ending(self, seconds: float, reason: FinishReason) -> None:
         self._counts[series.FINISHED.key("abort" if reason == "cancelled" else reason)] += 1
@@ -71,6 +74,8 @@ class Tally:
         for life, load in self._loads.items():
             sources[life] = {
                 series.PREEMPTIONS.name: load.preemptions,
+                series.GUESSED_TOKENS.name: load.guessed_tokens,
+                series.ACCEPTED_TOKENS.name: load.accepted_tokens,
                 series.TRANSFERS.key("completed"): load.transfers_completed,
                 series.TRANSFERS.key("failed"): load.transfers_failed,
             }

@@ -31,7 +31,8 @@ async function refresh() {
     const { models } = await (await ask("cluster", options)).json();
     addScrape(await (await ask("metrics", options)).text());
     reconcile(byId("models"), models.map(modelCard));
-    reconcile(byId("model"), models.map(({ name }) => Object.assign(element("option", "", name), { value: name })));
+    const talkers = models.filter(({ task }) => (task ?? "generate") === "generate");
+    reconcile(byId("model"), talkers.map(({ name }) => Object.assign(element("option", "", name), { value: name })));
     showConnection("live", "good", "");
   } catch (error) {
     if (error.status !== 401) showConnection("offline", "bad", `No news from the server: ${error.message}`);

@@ -3,7 +3,7 @@
 import { element } from "./dom.js";
 import { meanSeconds, throughput } from "./rates.js";
 
-const TONES = { ready: "good", PASS: "good", starting: "wary", restarting: "wary", PENDING: "wary" };
+const TONES = { ready: "good", PASS: "good", starting: "wary", restarting: "wary", draining: "wary", PENDING: "wary" };
 const LATENCIES = {
   "to first token": "vllm:time_to_first_token_seconds",
   "between tokens": "vllm:inter_token_latency_seconds",
@@ -17,7 +17,7 @@ const remark = (text) => element("p", "remark", text);
 const figure = (value, caption) => element("div", "figure", element("b", "", value), small(caption));
 
 export function modelCard(model) {
-  if (model.error) {
+  if (model.error && !model.max_seq_len) {
     const heading = element("div", "heading", element("h2", "", model.name), badge("failed"));
     return element("section", "card model", heading, remark(model.error));
   }
@@ -28,10 +28,17 @@ export function modelCard(model) {
     "section",
     "card model",
     element("div", "heading", element("h2", "", model.name), small(facts)),
+    ...[model.error, rollout(model.rollout)].filter(Boolean).map(remark),
     ...traffic(model.name),
-    ...[...pools].flatMap(([role, replicas]) => pool(role, replicas)),
+    ...[...pools].flatMap(([role, replicas]) => pool(role, replicas, model.pools?.find((each) => each.role === role))),
     ...(model.precheck ? precheck(model.precheck, model.transfers) : []),
   );
+}
+
+function rollout(progress) {
+  const { state, version, checkpoint, error } = progress ?? {};
+  const verb = { rolling_out: "Rolling out", rolling_back: "Rolling back to", rolled_back: "Rolled back to" }[state];
+  return verb && `${verb} version ${version}, from ${checkpoint}. ${error ?? ""}`.trim();
 }
 
 function traffic(model) {
@@ -52,9 +59,11 @@ function duration(seconds) {
   return seconds < 1 ? `${number(seconds * 1000, seconds < 0.1 ? 1 : 0)} ms` : `${number(seconds, 1)} s`;
 }
 
-function pool(role, replicas) {
+function pool(role, replicas, bounds) {
+  const isMixed = replicas.some(({ version }) => version !== replicas[0].version);
+  const range = bounds && bounds.min < bounds.max ? `, ${bounds.min} to ${bounds.max} replicas` : "";
   const rows = replicas.map((replica) => [
-    [replica.name],
+    [replica.name, ...(isMixed ? [small(` ${replica.version}`)] : [])],
     [badge(replica.state)],
     [number(replica.running)],
     [number(replica.waiting)],
@@ -63,14 +72,15 @@ function pool(role, replicas) {
     replica.ranks.map(rank),
   ]);
   return [
-    element("h3", "", `${role[0].toUpperCase()}${role.slice(1)} pool`),
+    element("h3", "", `${role[0].toUpperCase()}${role.slice(1)} pool${range}`),
     table("replicas", ["Replica", "State", "Running", "Waiting", "KV blocks", "Restarts", "Ranks"], rows),
     ...replicas.filter((each) => each.last_error).map((each) => remark(`${each.name} last went down: ${each.last_error}`)),
   ];
 }
 
 function kvUse({ in_use, total }) {
-  const bar = Object.assign(element("progress", ""), { max: total || 1, value: in_use });
+  if (!total) return ["–"];
+  const bar = Object.assign(element("progress", ""), { max: total, value: in_use });
   return [bar, `${number(in_use)} / ${number(total)}`];
 }
 

@@ -41,6 +41,8 @@ class PoolPlan:
 
     role: Role
     replicas: int
+    """The most, for a pool that scales."""
+    min_replicas: int
     tp: int
     pp: int
     gpus: float
@@ -103,10 +105,11 @@ def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory) -> P
     settings, kv_tokens = memory.settings, memory.kv_tokens
     return PoolPlan(
         role=role,
-        replicas=pool.replicas,
+        replicas=pool.max_replicas,
+        min_replicas=pool.min_replicas,
         tp=pool.tp,
         pp=pool.pp,
-        gpus=_gpus_of_pool(pool.replicas * pool.pp, settings) if settings.device == "cuda" else 0,
+        gpus=_gpus_of_pool(pool.max_replicas * pool.pp, settings) if settings.device == "cuda" else 0,
         ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
         estimated_kv_tokens=kv_tokens,
         estimated_max_seq_len=min(longest, kv_tokens) if memory.has_cache and kv_tokens is not None else longest,

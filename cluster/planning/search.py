@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from shardline.cluster.planning.gpus import GPUS_PER_NODE, GpuType
 from shardline.cluster.planning.memory import ReplicaMemory
 from shardline.cluster.planning.roofline import Roofline
-from shardline.cluster.topology.spec import ModelSpec, Pool, Topology
+from shardline.cluster.topology.spec import ModelSpec, Pool, Scaling, Topology
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
@@ -79,6 +79,8 @@ def _only_model(topology: Topology) -> ModelSpec:
         raise InputError(f"--gpus lays out GPUs, and the device of {model.name} is cpu. Use --device cuda.")
     if "worker" not in model.pools() or model.pools()["worker"].gpus_per_rank < 1:
         raise InputError("--gpus lays out one pool of workers on whole GPUs. Remove prefill, decode and gpus_per_rank.")
+    if isinstance(model.pools()["worker"].replicas, Scaling):
+        raise InputError("--gpus chooses a fixed number of replicas. Remove replicas, with its min and max.")
     return model
 
 

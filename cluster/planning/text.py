@@ -15,7 +15,9 @@ def plan_lines(plan: Plan) -> Iterator[str]:
             yield from (f"  {line}" for line in _pool_lines(pool))
         yield ""
     if plan.gpu_type:
-        yield f"Needs {plan.gpus} x {plan.gpu_type}. For other hardware, give --gpu-type or --device cpu."
+        scales = any(pool.min_replicas < pool.replicas for model in plan.models for pool in model.pools)
+        when = " with every pool at its max" if scales else ""
+        yield f"Needs {plan.gpus} x {plan.gpu_type}{when}. For other hardware, give --gpu-type or --device cpu."
     yield "Figures marked ~ are estimates."
 
 
@@ -43,7 +45,8 @@ def search_lines(search: Search, gpu_type: str) -> Iterator[str]:
 
 def _pool_lines(pool: PoolPlan) -> Iterator[str]:
     placement = "" if pool.tp * pool.pp == 1 else ", the ranks of a stage on one node"
-    yield f"{pool.role}: {pool.replicas} x (tp={pool.tp}, pp={pool.pp}){placement}. Each replica:"
+    size = pool.replicas if pool.min_replicas == pool.replicas else f"{pool.min_replicas} to {pool.replicas}"
+    yield f"{pool.role}: {size} x (tp={pool.tp}, pp={pool.pp}){placement}. Each replica:"
     rows = [
         {
             "rank": rank.rank,

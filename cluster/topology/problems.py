@@ -1,5 +1,6 @@
 """What is wrong with a topology, in words that give the cause and the fix."""
 
+import re
 import reprlib
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,7 +9,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from shardline.cluster.topology.spec import Section, Topology
+from shardline.cluster.topology.spec import FORMS, Section, Topology
 
 Place = tuple[str | int, ...]
 """The keys and list positions that lead to a value."""
@@ -31,6 +32,11 @@ WRONG_VALUE = {
     "dict_type": "a mapping, as in {{key: value}}",
     "tuple_type": "a list, with '- ' before each entry",
 }
+UNSUPPORTED = {
+    r"cp(_size)?|(\w+_)?context_parallel\w*": "Context parallelism is not supported. Use tp or pp.",
+    r"quanti[sz]ation\w*": "Quantisation is not supported. Remove the key, and use a 16-bit or 32-bit checkpoint.",
+}
+"""Keys that other servers have, and for which the nearest valid key would be no help."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ def spell(place: Place) -> str:
 def explain(failure: ValidationError, root: type[Section] = Topology) -> list[Problem]:
     """Pydantic's errors for a `root`, less those that only follow from another."""
     errors = failure.errors()
+    for error in errors:
+        error["loc"] = tuple(step for step in error["loc"][:-1] if step not in FORMS) + _last_key(error)
     misspelt = {
         (*error["loc"][:-1], _nearest(error["loc"][-1], _keys(root, error["loc"][:-1])))
         for error in errors
@@ -60,6 +68,11 @@ def explain(failure: ValidationError, root: type[Section] = Topology) -> list[Pr
         if not (error["loc"] in misspelt and error["type"] in ("missing", "value_error"))
         and not (error["type"] == "too_short" and error["input"])  # The list is short of valid entries only.
     ]
+
+
+def _last_key(error: ErrorDetails) -> Place:
+    """An unknown key is the user's own, whatever it reads like."""
+    return tuple(step for step in error["loc"][-1:] if step not in FORMS or error["type"] == "extra_forbidden")
 
 
 def _describe(error: ErrorDetails, root: type[Section]) -> str:
@@ -85,7 +98,10 @@ def _describe(error: ErrorDetails, root: type[Section]) -> str:
 
 def _unknown_key(root: type[Section], place: Place) -> str:
     key, valid = place[-1], _keys(root, place[:-1])
-    if homes := _homes(root, key):
+    for pattern, refusal in UNSUPPORTED.items():
+        if re.fullmatch(pattern, str(key), re.IGNORECASE):
+            return refusal
+    if homes := dict.fromkeys(_homes(root, key)):
         return f"This key does not belong here. Move it {' or '.join(homes)}."
     if nearest := _nearest(key, valid):
         return f"Unknown key. Did you mean '{nearest}'?"
@@ -116,6 +132,10 @@ def _subsections(section: type[Section]) -> dict[str, Any]:
     return {
         name: kind
         for name, field in section.model_fields.items()
-        for kind in (field.annotation, *get_args(field.annotation))
+        for kind in _kinds(field.annotation)
         if kind in Section.__subclasses__()
     }
+
+
+def _kinds(annotation: object) -> list[object]:
+    return [annotation, *(kind for inner in get_args(annotation) for kind in _kinds(inner))]

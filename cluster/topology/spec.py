@@ -9,7 +9,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    field_validator,
+)
 
 from shardline.models.config import DType
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
@@ -54,11 +64,39 @@ class Section(BaseModel):
     )
 
 
+class Scaling(Section):
+    """Bounds between which a pool grows and shrinks, by its queue and its use of the KV cache."""
+
+    min: Count = 1
+    """The replicas that it starts with, and keeps when idle."""
+    max: Count
+    """The most replicas that it grows to."""
+    up_after_s: Annotated[float, Field(ge=1)] = 10.0
+    """Seconds of pressure after which it grows."""
+    down_after_s: Annotated[float, Field(ge=1)] = 300.0
+    """Seconds of slack after which it shrinks by one."""
+
+    @field_validator("max")
+    @classmethod
+    def _is_not_below_min(cls, most: int, info: ValidationInfo) -> int:
+        if most < (least := info.data.get("min", 1)):
+            raise ValueError(f"{most} is less than min. Use {least} or more.")
+        return most
+
+
+FORMS = ("as a number", "as a mapping")
+"""Pydantic puts the form of a value that has several into the place of its errors."""
+Replicas = Annotated[
+    Annotated[Count, Tag(FORMS[0])] | Annotated[Scaling, Tag(FORMS[1])],
+    Discriminator(lambda value: FORMS[isinstance(value, dict | Scaling)]),
+]
+
+
 class Pool(Section):
     """Identical replicas of a model."""
 
-    replicas: Count = 1
-    """Copies of the model. Each has tp x pp ranks."""
+    replicas: Replicas = 1
+    """Copies of the model, or {min, max} to scale between. Each has tp x pp ranks."""
     tp: Count = 1
     """Tensor parallelism: the ranks that each layer is split over. They are placed on one node."""
     pp: Count = 1
@@ -76,11 +114,11 @@ class Pool(Section):
 
     @property
     def min_replicas(self) -> int:
-        return self.replicas
+        return self.replicas.min if isinstance(self.replicas, Scaling) else self.replicas
 
     @property
     def max_replicas(self) -> int:
-        return self.replicas
+        return self.replicas.max if isinstance(self.replicas, Scaling) else self.replicas
 
     @property
     def layout(self) -> Layout:
@@ -147,7 +185,7 @@ class ModelSpec(Section):
     name: Text
     """What clients send as `model`."""
     checkpoint: Text
-    """A Hugging Face Hub id, or a folder, relative to this file."""
+    """A Hugging Face Hub id, or a folder or a bundle, relative to this file."""
     revision: Text | None = None
     """A branch, tag or commit of a Hub model."""
     weights: Literal["checkpoint", "random"] = "checkpoint"
@@ -258,16 +296,25 @@ class Limits(Section):
     """How long a gateway that is told to stop may go on with the requests that it has."""
 
 
-class Topology(Section):
-    """The models that Shardline serves behind one endpoint."""
+class Front(Section):
+    """The keys of a topology that concern the gateways."""
 
     version: Annotated[Literal[1], BeforeValidator(_number)]
     """The version of this file format."""
     gateways: Count = 1
     """Processes that answer HTTP requests."""
     limits: Limits = Limits()
-    models: Annotated[tuple[ModelSpec, ...], Field(min_length=1)]
 
     @property
     def waiting_per_gateway(self) -> int:
         return math.ceil(self.limits.waiting_requests / self.gateways)
+
+
+class Topology(Front):
+    """The models that Shardline serves behind one endpoint."""
+
+    models: Annotated[tuple[ModelSpec, ...], Field(min_length=1)]
+
+    @property
+    def front(self) -> Front:
+        return Front(version=self.version, gateways=self.gateways, limits=self.limits)

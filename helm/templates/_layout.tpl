@@ -1,5 +1,5 @@
 {{/*
-The topology as it is deployed, and the worker groups that hold it, as JSON: {"topology", "groups"}.
+The topology as it is deployed, and the worker groups that hold it, as JSON: {"topology", "groups", "scales"}.
 Each pool gets the label of its group, so that a narrow stage never takes the pod that was sized for a wide one.
 */}}
 {{- define "shardline.layout" -}}
@@ -9,8 +9,14 @@ Each pool gets the label of its group, so that a narrow stage never takes the po
 {{- if not (hasKey $topology "gateways") }}{{ $_ := set $topology "gateways" 2 }}{{ end -}}
 {{- $groups := list -}}
 {{- $split := list -}}
+{{- $served := list -}}
+{{- $scales := false -}}
 {{- range $model := $topology.models -}}
   {{- $_ := set $model "name" (required "Every model in topology needs a name." $model.name | toString) -}}
+  {{- range prepend ($model.adapters | default list) $model -}}
+    {{- if has (toString .name) $served }}{{ fail (printf "Two models are named '%v'. Rename one." .name) }}{{ end -}}
+    {{- $served = append $served (toString .name) -}}
+  {{- end -}}
   {{- if eq ($model.device | default "auto") "auto" }}{{ $_ := set $model "device" $.Values.device }}{{ end -}}
   {{- $roles := list "workers" -}}
   {{- if or (hasKey $model "prefill") (hasKey $model "decode") -}}
@@ -24,11 +30,14 @@ Each pool gets the label of its group, so that a narrow stage never takes the po
   {{- /* Group names go into pod names and labels, which are short and lower case. */ -}}
   {{- $stem := regexReplaceAll "[^a-z0-9]" (lower $model.name) "" | trunc -8 -}}
   {{- $stem = printf "m%s-%s" (sha256sum $model.name | trunc 4) ($stem | default "x") -}}
-  {{- $shared := dict "name" $stem "pods" 1 "ranks" 0 "gpus" 0 "labels" dict -}}
+  {{- $shared := dict "name" $stem "pods" 1 "maxPods" 1 "ranks" 0 "gpus" 0 "labels" dict -}}
   {{- range $role := $roles -}}
     {{- $pool := get $model $role | default dict -}}
     {{- $tp := $pool.tp | default 1 | int -}}
-    {{- $stages := mul ($pool.replicas | default 1) ($pool.pp | default 1) -}}
+    {{- $size := $pool.replicas | default 1 -}}
+    {{- if not (kindIs "map" $size) }}{{ $size = dict "min" $size "max" $size }}{{ end -}}
+    {{- $stages := mul (required (printf "%s: replicas needs a max." $model.name) $size.max) ($pool.pp | default 1) -}}
+    {{- $fewest := mul ($size.min | default 1) ($pool.pp | default 1) -}}
     {{- $ranksPerGpu := divf 1 ($pool.gpus_per_rank | default 1) | addf 0.000001 | floor -}}
     {{- $gpus := eq $model.device "cuda" | ternary (divf $tp $ranksPerGpu | ceil | int) 0 -}}
     {{- $name := $onePod | ternary $stem (printf "%s-%s" $stem $role) -}}
@@ -39,7 +48,9 @@ Each pool gets the label of its group, so that a narrow stage never takes the po
       {{- $_ := set $shared "gpus" (add $shared.gpus (mul $stages $gpus)) -}}
       {{- $_ := merge $shared.labels $labels -}}
     {{- else -}}
-      {{- $groups = append $groups (dict "name" $name "pods" $stages "ranks" $tp "gpus" $gpus "labels" $labels) -}}
+      {{- $group := dict "name" $name "pods" $fewest "maxPods" $stages "ranks" $tp "gpus" $gpus "labels" $labels -}}
+      {{- $groups = append $groups $group -}}
+      {{- $scales = or $scales (gt $stages $fewest) -}}
     {{- end -}}
   {{- end -}}
   {{- if $onePod }}{{ $groups = append $groups $shared }}{{ end -}}
@@ -47,5 +58,5 @@ Each pool gets the label of its group, so that a narrow stage never takes the po
 {{- range .Values.ranks.onePod -}}
   {{- if not (has . $split) }}{{ fail (printf "ranks.onePod: no model with prefill and decode is named %s." .) }}{{ end -}}
 {{- end -}}
-{{- toJson (dict "topology" $topology "groups" $groups) -}}
+{{- toJson (dict "topology" $topology "groups" $groups "scales" $scales) -}}
 {{- end -}}

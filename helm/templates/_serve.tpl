@@ -2,7 +2,8 @@
 {{- define "shardline.serveConfig" -}}
 {{- $values := .root.Values -}}
 {{- $actor := dict "num_cpus" 0 "label_selector" (dict "shardline/gateways" "yes") -}}
-{{- $args := deepCopy .topology -}}
+{{- /* Gateways find the models themselves. Named here, each change to one would restart them. */ -}}
+{{- $args := omit (deepCopy .topology) "models" -}}
 {{- $_ := set $args "limits" (merge ($args.limits | default dict) (dict "drain_s" $values.drainSeconds)) -}}
 {{- if $values.apiKey.secretName }}{{ $_ := set $args "api_key_env" "SHARDLINE_API_KEY" }}{{ end -}}
 proxy_location: EveryNode

@@ -21,6 +21,11 @@ spec:
   rayClusterConfig:
     rayVersion: {{ quote .Values.rayVersion }}
     authOptions: {mode: token}
+    {{- if $layout.scales }}
+    # A replica that waits for room makes Ray's autoscaler add pods to the group that has its labels.
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2}
+    {{- end }}
     {{- with .Values.head.faultTolerance }}
     {{- if .redisAddress }}
     gcsFaultToleranceOptions:
@@ -64,7 +69,7 @@ spec:
       - groupName: {{ .name }}
         replicas: {{ .pods }}
         minReplicas: {{ .pods }}
-        maxReplicas: {{ .pods }}
+        maxReplicas: {{ .maxPods }}
         labels: {{ toJson .labels }}
         rayStartParams:
           num-cpus: {{ quote $cpus }}

@@ -31,16 +31,16 @@ def test_a_mistake_in_a_model_is_named(keys, cause):
 
 def test_a_hub_model_is_pinned_and_one_that_cannot_be_opened_still_builds(smol):
     models = [CHAT | {"checkpoint": SMOL}, CHAT | {"name": "broken", "checkpoint": "/absent"}]
-    topology, _ = applications.gateway({"version": 1, "models": models})._bound_deployment.init_args
-    specs = [applications.model(keys)._bound_deployment.init_args[0] for keys in models]
+    *_, served = applications.gateway({"version": 1, "models": models})._bound_deployment.init_args
+    specs = [applications.model(keys)._bound_deployment.init_args[0].spec for keys in models]
     assert [spec.revision for spec in specs] == [smol.folder.name, None]
-    assert list(topology.models) == specs
+    assert served == ["chat", "broken"]
 
 
 def test_adapters_and_drafts_on_the_hub_are_pinned(smol, tmp_path):
     adapters = [{"name": "hub", "checkpoint": SMOL}, {"name": "folder", "checkpoint": str(tmp_path)}]
     keys = CHAT | {"checkpoint": str(tmp_path), "adapters": adapters, "speculation": {"draft": SMOL}}
-    spec = applications.model(keys)._bound_deployment.init_args[0]
+    spec = applications.model(keys)._bound_deployment.init_args[0].spec
     assert [adapter.revision for adapter in spec.adapters] == [smol.folder.name, None]
     assert (spec.revision, spec.speculation.draft_revision) == (None, smol.folder.name)
 

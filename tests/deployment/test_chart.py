@@ -15,7 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 from shardline.cluster.control.placement import stage_bundle
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, application_name, plan_replicas
 from shardline.cluster.metrics.series import METRIC_NAMES
-from shardline.cluster.topology.spec import ModelSpec, Topology
+from shardline.cluster.topology.spec import Front, ModelSpec
 from tests.chart import CHART, ROOT, helm, render, serve_config, topology_text, worker_groups
 
 DEFINITION = Path(os.environ.get("SHARDLINE_TEST_CRD", ROOT.parent / "shared/data/ray.io_rayservices.yaml.gz"))
@@ -25,6 +25,9 @@ MIXED = topology_text(
     {"name": "org/Long_Name " + "é" * 9 + "x" * 50, "checkpoint": "a/b", "workers": {"tp": 8, "pp": 2, "replicas": 2}},
     {"name": "org/thirds", "checkpoint": "a/b", "workers": {"tp": 4, "gpus_per_rank": 0.33, "node_labels": {"a": "b"}}},
     {"name": "v1.5", "checkpoint": "a/b", "device": "cpu", "kv_cache": {"max_tokens": 4_000_000}},
+)
+SCALING = topology_text(
+    SPLIT | {"prefill": {"replicas": {"max": 2}}, "decode": {"replicas": {"min": 2, "max": 5}, "pp": 2}}
 )
 EVERY_OPTION = {
     "topology": MIXED,
@@ -44,7 +47,13 @@ EVERY_OPTION = {
     "dashboard": {"enabled": True},
 }
 EXAMPLES = {path.name: {"topology": path.read_text()} for path in sorted((ROOT / "topologies").glob("*.yaml"))}
-CASES = {"defaults": {}, "mixed": {"topology": MIXED}, "every option": EVERY_OPTION, **EXAMPLES}
+CASES = {
+    "defaults": {},
+    "mixed": {"topology": MIXED},
+    "scaling": {"topology": SCALING},
+    "every option": EVERY_OPTION,
+    **EXAMPLES,
+}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -93,8 +102,7 @@ def test_the_service_is_valid_for_kuberay(manifests, definition):
 def test_the_serve_config_has_each_model_where_the_gateways_look(manifests):
     gateway, *models = ServeDeploySchema.model_validate(serve_config(manifests)).applications
     assert (gateway.name, gateway.args["gateways"]) == (GATEWAY_APPLICATION, worker_groups(manifests)[0]["replicas"])
-    assert Topology.model_validate({key: gateway.args[key] for key in Topology.model_fields}).limits.drain_s == 120
-    assert [model.args for model in models] == gateway.args["models"]
+    assert Front.model_validate({key: gateway.args[key] for key in Front.model_fields}).limits.drain_s == 120
     assert [model.name for model in models] == [application_name(model.args["name"]) for model in models]
 
 
@@ -111,6 +119,31 @@ def test_every_stage_has_its_place_and_no_gpu_is_spare(manifests):
         stages, gpus = needs[group["groupName"]], container(group)["resources"]["limits"].get("nvidia.com/gpu", 0)
         assert [gpus] * group["replicas"] in (stages, [sum(stages)])
         assert group["rayStartParams"]["num-gpus"] == str(gpus)
+
+
+def test_only_pools_that_scale_have_pods_that_do():
+    def cluster(manifests):
+        return manifests["RayService"]["spec"]["rayClusterConfig"]
+
+    fixed, scaling = render(topology=MIXED), render(topology=SCALING)
+    assert [(group["minReplicas"], group["maxReplicas"]) for group in worker_groups(scaling)] == [
+        (2, 2),
+        (1, 2),
+        (4, 10),
+    ]
+    assert (cluster(scaling)["enableInTreeAutoscaling"], "enableInTreeAutoscaling" in cluster(fixed)) == (True, False)
+    [_, one_pod] = worker_groups(render(topology=SCALING, ranks={"onePod": ["split"]}))
+    assert (one_pod["maxReplicas"], one_pod["rayStartParams"]["num-gpus"]) == (1, "12")
+
+
+def test_a_changed_model_changes_no_other_application():
+    tuned = SPLIT | {"revision": "next", "adapters": [{"name": "tuned", "checkpoint": "a/c", "revision": "v2"}]}
+    before, after = (
+        serve_config(render(topology=topology_text(model, {"name": "other", "checkpoint": "a/b"})))["applications"]
+        for model in (SPLIT, tuned)
+    )
+    assert [one == other for one, other in zip(before, after, strict=True)] == [True, False, True]
+    assert after[1]["args"]["adapters"] == tuned["adapters"]
 
 
 def test_options_reach_the_pods_that_they_are_for():
@@ -132,6 +165,8 @@ def test_options_reach_the_pods_that_they_are_for():
     [
         ({"topology": topology_text(SPLIT | {"transfer": {"transport": "ipc"}})}, "Add it to ranks.onePod"),
         ({"ranks": {"onePod": ["chat"]}}, "no model with prefill and decode is named chat"),
+        ({"topology": topology_text(SPLIT | {"adapters": [{"name": "split"}]})}, "Two models are named 'split'"),
+        ({"topology": topology_text(SPLIT | {"decode": {"replicas": {"min": 2}}})}, "replicas needs a max"),
         ({"topology": "version: 1"}, "topology has no models"),
         ({"topology": "topologies/llama-8b.yaml"}, "not a YAML mapping"),
         ({"ranks": {"cpu": 2}}, "'cpu'"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -88,10 +89,14 @@ def chat(smol, **keys):
     return {"name": "chat", "checkpoint": smol.folder, "kv_cache": {"max_tokens": 8192}, **keys}
 
 
+def render(*models):
+    topology = chart.topology_text(*models)
+    return chart.render(topology=topology, device="cpu", apiKey={"secretName": "key"}, drainSeconds=1)
+
+
 @pytest.fixture(scope="module")
 def manifests(smol):
-    topology = chart.topology_text(chat(smol), {"name": "org/broken", "checkpoint": "/absent"})
-    return chart.render(topology=topology, device="cpu", apiKey={"secretName": "key"}, drainSeconds=1)
+    return render(chat(smol), {"name": "org/broken", "checkpoint": "/absent"})
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +135,14 @@ def sockets_of(host, pid):
     }
 
 
+def endless(server):
+    """A stream that is running."""
+    options = {"max_tokens": 7000, "stream": True, "extra_body": {"ignore_eos": True}}
+    stream = server.client().completions.create(model="chat", prompt="One", **options)
+    wait_for(lambda: server.replicas("chat")[0]["running"])
+    return stream
+
+
 def test_it_ends_with_one_replica_serving_across_both_hosts(cluster, smol, greedy):
     server = Detached((cluster.head.files / "home/shardline/api-key").read_text().strip())
     assert server.api_key in cluster.launcher("exec", "cat ~/shardline/api-key")
@@ -148,11 +161,27 @@ def test_it_ends_with_one_replica_serving_across_both_hosts(cluster, smol, greed
     activations = (len(expected.prompt_ids) + len(expected.token_ids) - 1) * smol.config.hidden_size * 4
     assert bytes_between_stages() - before >= activations
 
-    abandoned = greedy_chat(server.client(), "chat", expected, stream=True, max_tokens=7000)
+    abandoned = endless(server)
     assert len(abandoned.response.headers.get_list("x-request-id")) == 1
-    wait_for(lambda: server.replicas("chat")[0]["kv_blocks"]["in_use"])
+    assert server.replicas("chat")[0]["kv_blocks"]["in_use"]
     abandoned.close()
     wait_for(lambda: not server.replicas("chat")[0]["kv_blocks"]["in_use"], 20, "the blocks to come back")
+
+
+def test_serving_again_changes_the_running_server_and_fails_if_that_is_rolled_back(cluster, tiny, tmp_path):
+    server = Detached((cluster.head.files / "home/shardline/api-key").read_text().strip())
+    stream = endless(server)
+    [before] = server.replicas("chat")
+    weightless = shutil.copytree(tiny.folder, tmp_path / "weightless")
+    (weightless / "model.safetensors").write_bytes(b"")
+    topology = write_topology(tmp_path, {"name": "chat", "checkpoint": weightless}, limits={"n": 2})
+    flags = f"--address auto --detach --host 0.0.0.0 --api-key {server.api_key}"
+    said = cluster.shell(f"bash ~/shardline/node.sh run shardline serve {topology} {flags} 2>&1; echo status $?")
+    assert re.search(r"Error: chat was rolled back .*\nstatus 1\n", said, re.DOTALL), said
+    [after] = server.replicas("chat")
+    assert (after["ranks"], after["running"]) == (before["ranks"], 1)
+    assert server.fetch("/v1/completions", b'{"model": "chat", "prompt": [1], "n": 3}')[0] == 400
+    stream.close()
 
 
 def test_down_leaves_only_ray(cluster):
@@ -175,6 +204,7 @@ def test_the_charts_serve_config_serves_one_model_though_another_fails(cluster, 
         return [each["status"] for each in applications] == ["RUNNING"] * 3
 
     wait_for(all_run, 180, "the applications to run")
+    wait_for(lambda: server.fetch("/health?model=chat")[0] == 200, 10, "the gateway to hear of that")
     assert greedy_chat(server.client(), "chat", greedy[0]).choices[0].message.content == greedy[0].text
     assert Detached("another").fetch("/v1/models")[0] == 401
     health = [server.fetch(path)[0] for path in ("/health", "/health?model=org/broken", "/health?model=chat")]
@@ -193,6 +223,24 @@ def test_the_charts_serve_config_serves_one_model_though_another_fails(cluster, 
     )
     assert re.fullmatch(r"chat: .*'completion_tokens': 1.*\norg/broken: ", helm_test.stdout)
     assert "503" in helm_test.stderr
+
+
+def test_deploying_a_changed_config_cuts_no_stream(cluster, smol, tiny):
+    server = Detached(SECRET)
+    stream = endless(server)
+    manifests = render(chat(smol) | {"checkpoint": tiny.folder})
+    (cluster.head.files / "serve.yaml").write_text(manifests["RayService"]["spec"]["serveConfigV2"])
+    cluster.shell("serve deploy /mnt/serve.yaml")
+
+    def replicas():
+        return [(each["state"], each["running"]) for each in server.replicas("chat")]
+
+    wait_for(lambda: replicas() == [("draining", 1), ("ready", 0)], 120, "the new replica to take over")
+    assert [(model.id, model.max_model_len) for model in server.client().models.list()] == [("chat", 512)]
+    assert server.client().completions.create(model="chat", prompt=[5], max_tokens=1).usage.completion_tokens == 1
+    assert replicas()[0] == ("draining", 1)
+    stream.close()
+    wait_for(lambda: server.model("chat")["rollout"]["state"] == "complete", what="the old replica to go")
     cluster.shell("shardline down --address auto")
 
 

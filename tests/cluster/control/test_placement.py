@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from shardline.cluster.control import placement
 from shardline.cluster.control.placement import stage_bundle
 from shardline.cluster.control.plan import ReplicaPlan, application_name
 from shardline.cluster.launch.private_ray import private_environment
@@ -65,6 +66,17 @@ def test_a_stage_takes_part_of_one_gpu_or_whole_ones(tp, share, gpus):
 
 
 def test_other_settings_or_another_model_give_another_name():
-    plan = ReplicaPlan("a/b", "worker", 0, ReplicaSettings("unused", "cpu"))
+    plan = ReplicaPlan("a/b", "worker", 0, ReplicaSettings("unused", "cpu"), "version")
     assert plan.stamp != replace(plan, settings=replace(plan.settings, max_seq_len=64)).stamp
     assert application_name("a/b") != application_name("a-b")
+
+
+def test_a_rank_that_replaces_another_gets_as_many_threads(monkeypatch):
+    def threads(*stamps):
+        bundles = {"bundles": {0: {"CPU": placement.CPUS_PER_RANK}}, "bundles_to_node_id": {0: "node"}}
+        monkeypatch.setattr(placement, "_groups", lambda: [{"name": stamp, **bundles} for stamp in stamps])
+        return placement.cpu_threads(["node"])
+
+    monkeypatch.setattr(placement, "_nodes", lambda: [{"NodeID": "node", "Resources": {"CPU": 12}}])
+    running = "a/worker-0/old", "a/worker-1/old", "b/worker-0/other"
+    assert (threads(*running), threads(*running, "a/worker-2/new"), threads(*running, "a/worker-2/old")) == (4, 4, 3)

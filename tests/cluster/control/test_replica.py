@@ -2,6 +2,7 @@
 
 import asyncio
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -21,3 +22,12 @@ def test_slow_steps_are_borne_and_a_frozen_engine_is_not():
     replica.shards = [SimpleNamespace(status=SimpleNamespace(remote=status))]
     with pytest.raises(ShardlineError, match="No step has finished for 301 s"):
         asyncio.run(replica.watch())
+
+
+def test_a_rank_that_is_frozen_or_gone_as_it_is_adopted_gets_no_time_to_start(monkeypatch):
+    monkeypatch.setattr("shardline.cluster.control.replica.SERVING_SILENCE_SECONDS", 0.01)
+    frozen = SimpleNamespace(locate=SimpleNamespace(remote=asyncio.Future))
+    monkeypatch.setattr("ray.get_actor", Mock(side_effect=[frozen, ValueError]))
+    for cause in ("It did not answer", "Its process ended"):
+        with pytest.raises(ShardlineError, match=cause):
+            asyncio.run(asyncio.wait_for(Replica(PLANS[0]).adopt(), 30))

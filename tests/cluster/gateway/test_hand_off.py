@@ -7,6 +7,7 @@ import pytest
 from shardline.cluster.control.plan import plan_replicas
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.gateway.model import RoutedModel
+from shardline.cluster.gateway.traffic import Traffic
 from shardline.cluster.generation import Prompt
 from shardline.cluster.precheck.report import PairReport
 from shardline.cluster.topology.spec import ModelSpec, Pool, Transfer
@@ -25,7 +26,7 @@ SPEC = ModelSpec(
 
 async def split_model(verdicts=("PASS", "PASS")):
     """The model, then its prefill replica and its two decode replicas."""
-    model, leaders = RoutedModel(SPEC, None, 100), [Leader() for _ in range(3)]
+    model, leaders = RoutedModel(SPEC, None, Traffic(100)), [Leader() for _ in range(3)]
     plans = plan_replicas(SPEC, "cpu")
     entries = [ReplicaEntry(plan, "ready", report=REPORT, leader=one) for plan, one in zip(plans, leaders, strict=True)]
     pairs = [PairReport("prefill-0", f"decode-{index}", verdict) for index, verdict in enumerate(verdicts)]

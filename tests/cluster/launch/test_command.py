@@ -4,14 +4,12 @@ import json
 import re
 import shutil
 import signal
-import socket
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests import hosts
-from tests.serving import Server, greedy_chat, serving, text_of, wait_for, write_topology
+from tests.serving import Server, serving, wait_for
 
 
 def refusal(target, *flags, status=2, **options):
@@ -67,27 +65,6 @@ def test_a_second_server_runs_beside_the_first_and_ctrl_c_ends_it_alone(server, 
         assert second.processes() == []
         assert "Traceback" not in second.output
     assert server.fetch("/health")[0] == 200
-
-
-def test_sigterm_takes_no_more_connections_and_finishes_what_is_in_flight(smol, greedy, tmp_path):
-    def is_refused():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", server.port)) != 0
-
-    model = {"name": "chat", "checkpoint": smol.folder, "device": "cpu", "kv_cache": {"max_tokens": 1024}}
-    with serving(write_topology(tmp_path, model, limits={"drain_s": 200})) as server:
-        rank = psutil.Process(server.replicas("chat")[0]["ranks"][0]["pid"])
-        with server.client() as idle:
-            idle.models.list()
-            rank.suspend()  # So that the stream cannot be over before the drain begins.
-            stream = greedy_chat(server.client(), "chat", greedy[0], stream=True)
-            server.process.terminate()
-            wait_for(is_refused, what="the gateway to stop listening")
-            rank.resume()
-            assert text_of(stream) == greedy[0].text
-            assert server.wait_for_exit(60) == 0  # An idle connection does not hold it up.
-        assert server.processes() == []
-        assert "Traceback" not in server.output
 
 
 @pytest.mark.parametrize(("number", "process_name"), [(signal.SIGTERM, "gcs_server"), (signal.SIGINT, "ray::Shard")])

@@ -1,40 +1,23 @@
 """What a scrape says, of gateways whose replicas follow a script."""
 
-from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
-from ray.exceptions import RpcError
 
-from shardline.cluster.control.table import RoutingTable
 from shardline.cluster.generation import Unavailable
 from shardline.cluster.metrics.exposition import Exposition
 from shardline.cluster.metrics.ledger import Ledger
 from shardline.cluster.metrics.series import METRIC_NAMES, NEXT_TOKEN
 from shardline.cluster.metrics.tally import Histogram
-from shardline.workers.requests import CacheHit, Load
-from tests.scripted_replicas import PROMPT, Leader, model_with, on_a_loop, publish, settle
+from shardline.workers.requests import CacheHit, Load, Pooled
+from tests.scripted_replicas import PROMPT, Leader, Store, model_with, on_a_loop, publish, settle
 from tests.serving import samples_of
-
-
-class Store(dict):
-    is_down = False
-
-    async def async_internal_kv_put(self, key, value, *_):
-        self[key] = value
-
-    async def async_internal_kv_keys(self, *_):
-        if self.is_down:
-            raise RpcError("down")
-        return list(self)
-
-    async def async_internal_kv_multi_get(self, keys, *_):
-        return {key: self[key] for key in keys}
 
 
 async def gateway(store, *leaders, **options):
     model = await model_with(*leaders)
-    ledger = Ledger(store, {"m": model}, **options)
+    ledger = Ledger(store, lambda: {"m": model.traffic}, **options)
 
     async def scrape():
         await ledger.write()
@@ -82,9 +65,21 @@ async def test_a_request_that_moves_is_counted_once():
 
 
 @on_a_loop
+async def test_an_encoders_request_counts_its_prompt_and_no_token():
+    model, scrape = await gateway(Store(), leader := Leader())
+    model.generate(PROMPT)
+    await settle()
+    await leader.emit(reason="stop", details=[lambda request_id: Pooled(request_id, np.zeros(4))])
+    counts = {name: value for name, value in (await scrape()).items() if value and "_total" in name}
+    assert counts == {"vllm:prompt_tokens_total": 3, "vllm:request_success_total stop": 1}
+
+
+@on_a_loop
 async def test_gateways_add_their_own_counts_and_count_a_replica_once():
     store, leader = Store(), Leader()
-    leader.load = Load(running=2, waiting=1, blocks_in_use=16, preemptions=5, transfers_failed=1)
+    leader.load = Load(
+        running=2, waiting=1, blocks_in_use=16, preemptions=5, transfers_failed=1, guessed_tokens=9, accepted_tokens=7
+    )
     gateways = [await gateway(store, leader) for _ in range(2)]
     for model, scrape in gateways:
         model.generate(PROMPT)
@@ -98,6 +93,8 @@ async def test_gateways_add_their_own_counts_and_count_a_replica_once():
         "vllm:num_requests_waiting": 1,
         "vllm:kv_cache_usage_perc": 0.25,
         "vllm:num_preemptions_total": 5,
+        "vllm:spec_decode_num_draft_tokens_total": 9,
+        "vllm:spec_decode_num_accepted_tokens_total": 7,
         "shardline:transfers_total failed": 1,
     }
     assert one == other == one | expected
@@ -111,7 +108,7 @@ async def test_counts_outlive_replicas_controllers_and_gateways():
     await first.die()
     await publish(model, rebuilt)
     for controller, restarts in (("old", 2), ("new", 1)):
-        model.update(RoutingTable("", (replace(model.replicas[0], restarts=restarts),), (), controller))
+        model.traffic.tally.note_restarts(controller, restarts)
     await scrape()
     _, scrape_successor = await gateway(store, rebuilt)
     samples = await scrape_successor()

@@ -47,7 +47,8 @@ def model(browser, smol):
     model = scripted_server.ScriptedModel("<i>smol</i>", smol)
 
     async def describe():
-        return {"models": [{"name": model.name, "max_seq_len": 256, "replicas": [REPLICA]}]}
+        rollout = {"state": "rolled_back", "version": "1a", "checkpoint": "old", "error": MARKUP}
+        return {"models": [{"name": model.name, "max_seq_len": 256, "rollout": rollout, "replicas": [REPLICA]}]}
 
     with scripted_server.serving([model], Limits(silent_seconds=0.2)) as server:
         server.describe = describe
@@ -58,8 +59,11 @@ def model(browser, smol):
 
 def test_the_page_shows_a_real_server_at_work(browser, server):
     open_page(browser, server.url, server.api_key)
-    assert texts(browser, ".model h2") == texts(browser, "#model option") == ["chat", "sharded", "org/tiny", "split"]
-    _, sharded, _, split = texts(browser, ".model")
+    assert texts(browser, "#model option") == ["chat", "sharded", "org/tiny", "split"]
+    assert texts(browser, ".model h2") == [*texts(browser, "#model option"), "embedder", "reranker"]
+    _, sharded, _, split, embedder, _ = texts(browser, ".model")
+    assert "ready" in embedder
+    assert "NaN" not in embedder
     assert all(words in sharded for words in ("Worker pool", "ready", "0 / 512", "pp1 tp1"))
     assert all(words in split for words in ("Prefill pool", "Decode pool"))
     assert texts(browser, ".pairs .badge") == ["PASS", "PASS"]
@@ -81,7 +85,8 @@ def test_what_users_models_and_errors_say_stays_text(browser, model):
     say(browser, MARKUP)
     wait_for(lambda: texts(browser, ".assistant") == [MARKUP], what="the answer")
     assert (texts(browser, ".user"), texts(browser, ".model h2")) == ([MARKUP], [model.name])
-    assert texts(browser, ".remark") == [f"worker-0 last went down: {MARKUP}"]
+    remarks = [f"Rolled back to version 1a, from old. {MARKUP}", f"worker-0 last went down: {MARKUP}"]
+    assert texts(browser, ".remark") == remarks
     assert texts(browser, "img, #transcript b, h2 i") == []
 
 

@@ -1,0 +1,96 @@
+"""Decides which replicas of a model to start and which to retire next. Pure: it is asked again after every change.
+
+Outdated replicas are replaced one in each pool at a time, and a new one serves before an old one goes. Only when the
+cluster has no room for both does the old one go first.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Literal
+
+from shardline.cluster.control.plan import ReplicaPlan
+
+Phase = Literal["roomless", "starting", "down", "serving", "draining"]
+"""One that is `starting` has never served, and one that is `down` has."""
+Phases = Mapping[ReplicaPlan, Phase]
+EXPENDABLE_FIRST: tuple[Phase, ...] = ("roomless", "starting", "down", "serving")
+
+
+@dataclass(frozen=True)
+class Moves:
+    start: Sequence[ReplicaPlan] = ()
+    retire: Sequence[ReplicaPlan] = ()
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """Prefill replicas, or those that finish requests: workers can replace decode replicas, and the reverse."""
+
+    kind: ReplicaPlan | None
+    size: int
+    current: list[ReplicaPlan]
+    outdated: list[ReplicaPlan]
+
+
+def next_moves(wanted: Mapping[ReplicaPlan, int], phases: Phases) -> Moves:
+    """`wanted` has the size of each pool, by the `kind` of its replicas."""
+    prefill, decode = pools = [_pool(wanted, phases, is_prefill) for is_prefill in (True, False)]
+    is_draining = "draining" in phases.values()
+    is_settled = all(phases[plan] == "serving" for pool in pools if pool.outdated for plan in pool.current)
+
+    retire = [*_unwanted(pools, phases), *(_replaced(prefill, decode) if is_settled else ())]
+    if not retire and not is_draining:
+        retire = _in_the_way(pools, phases)
+    if retire:
+        return Moves(retire=list(dict.fromkeys(retire)))
+
+    start: list[ReplicaPlan] = []
+    for pool in pools:
+        missing = pool.size - len(pool.current)
+        if pool.kind and missing and (not pool.outdated or (is_settled and not is_draining)):
+            start += islice(_free_names(pool.kind, phases), max(1, missing - len(pool.outdated)))
+    return Moves(start=start)
+
+
+def _pool(wanted: Mapping[ReplicaPlan, int], phases: Phases, is_prefill: bool) -> _Pool:
+    """Its lists begin with the replicas that would be missed least."""
+    kind, size = next((item for item in wanted.items() if (item[0].role == "prefill") == is_prefill), (None, 0))
+    plans = [plan for plan, phase in phases.items() if phase != "draining" and (plan.role == "prefill") == is_prefill]
+    plans.sort(key=lambda plan: (EXPENDABLE_FIRST.index(phases[plan]), -plan.index))
+    return _Pool(kind, size, [p for p in plans if p.kind == kind], [p for p in plans if p.kind != kind])
+
+
+def _unwanted(pools: Sequence[_Pool], phases: Phases) -> Iterator[ReplicaPlan]:
+    """Those that need no replacement to be ready before they go."""
+    prefill, decode = pools
+    for pool in pools:
+        yield from pool.current[: max(0, len(pool.current) - pool.size)]
+        yield from (plan for plan in pool.outdated if phases[plan] in ("roomless", "starting"))
+    decoded = {plan.version for plan in (*decode.current, *decode.outdated)}
+    yield from (plan for plan in prefill.outdated if plan.version not in decoded)
+
+
+def _replaced(prefill: _Pool, decode: _Pool) -> Iterator[ReplicaPlan]:
+    """The last prefill replica of a version stays for as long as decode replicas of that version do."""
+    old_prefills, old_decodes = (
+        pool.outdated[: max(0, len(pool.current) + len(pool.outdated) - pool.size)] for pool in (prefill, decode)
+    )
+    yield from old_decodes
+    unserved = {plan.version for plan in decode.outdated if plan.role == "decode" and plan not in old_decodes}
+    unserved -= {plan.version for plan in (*prefill.current, *prefill.outdated[len(old_prefills) :])}
+    kept = {plan.version: plan for plan in old_prefills if plan.version in unserved}
+    yield from (plan for plan in old_prefills if plan not in kept.values())
+
+
+def _in_the_way(pools: Sequence[_Pool], phases: Phases) -> list[ReplicaPlan]:
+    """One old replica, to make room. Not while a new one is loading, or a full cluster would lose them all at once."""
+    if any(phases[plan] == "starting" for pool in pools for plan in pool.current):
+        return []
+    cramped = [pool for pool in pools if any(phases[plan] == "roomless" for plan in pool.current)]
+    return [plan for pool in (*cramped, *pools) for plan in pool.outdated][:1] if cramped else []
+
+
+def _free_names(kind: ReplicaPlan, phases: Phases) -> Iterator[ReplicaPlan]:
+    taken = {plan.index for plan in phases if plan.role == kind.role}
+    return (replace(kind, index=index) for index in count() if index not in taken)

@@ -1,0 +1,119 @@
+"""What a controller must hand on to its successor, kept in the key-value store of Ray's head."""
+
+import pickle
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from shardline.cluster.control.plan import ReplicaPlan, model_version
+from shardline.cluster.topology.spec import ModelSpec, Role
+from shardline.workers.settings import Device
+
+RECORDS, OWNERS = b"shardline-records", b"shardline-owners"
+ANSWER_SECONDS = 5.0
+
+RolloutState = Literal["starting", "rolling_out", "complete", "rolling_back", "rolled_back"]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A model as somebody has asked for it."""
+
+    spec: ModelSpec
+    device: Device
+    id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
+    """Tells a second try of what was rolled back from a controller's restart."""
+
+    @property
+    def version(self) -> str:
+        return model_version(self.spec, self.device)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """How far the last goal has come."""
+
+    asked: Goal
+    state: RolloutState = "starting"
+    proven: Goal | None = None
+    """The last goal that was reached, to roll back to."""
+    error: str | None = None
+    """Why `asked` was given up."""
+
+    @property
+    def aim(self) -> Goal:
+        return self.proven if self.proven and self.error else self.asked
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in ("complete", "rolled_back")
+
+    def towards(self, goal: Goal) -> "Rollout":
+        return Rollout(goal, "rolling_out" if self.proven else "starting", self.proven)
+
+    def failed(self, error: str) -> "Rollout":
+        """A first start has nothing to go back to, and a rollback nothing further. Their replicas are retried."""
+        return replace(self, state="rolling_back", error=error) if self.state == "rolling_out" else self
+
+    def finished(self) -> "Rollout":
+        return replace(self, state="rolled_back") if self.error else Rollout(self.asked, "complete", self.asked)
+
+
+@dataclass(frozen=True)
+class Member:
+    plan: ReplicaPlan
+    has_served: bool = False
+    is_up: bool = False
+    is_draining: bool = False
+    waits_for_room: bool = False
+
+
+@dataclass(frozen=True)
+class Record:
+    rollout: Rollout
+    members: tuple[Member, ...] = ()
+    specs: Mapping[str, ModelSpec] = field(default_factory=dict)
+    """By version, for each that has replicas, is aimed at, or would be rolled back to."""
+    sizes: Mapping[Role, int] = field(default_factory=dict)
+
+    @property
+    def needs_room(self) -> bool:
+        """For a start or a rollout, which come before the growth of any pool."""
+        return not self.rollout.is_over and any(member.waits_for_room for member in self.members)
+
+    @classmethod
+    def first(cls, goal: Goal) -> "Record":
+        return cls(Rollout(goal), specs={goal.version: goal.spec})
+
+
+class Records:
+    """By the name of a model's application. Every method raises RayError while the head does not answer."""
+
+    def __init__(self, store: Any) -> None:
+        """`store` is Ray's GcsClient."""
+        self._store = store
+
+    async def read(self, application: str) -> Record | None:
+        found = await self._store.async_internal_kv_get(application.encode(), RECORDS, ANSWER_SECONDS)
+        return pickle.loads(found) if found else None
+
+    async def read_all(self) -> list[Record]:
+        keys = await self._store.async_internal_kv_keys(b"", RECORDS, ANSWER_SECONDS)
+        return [record for key in keys if (record := await self.read(key.decode()))]
+
+    async def write(self, application: str, record: Record) -> None:
+        await self._store.async_internal_kv_put(
+            application.encode(), pickle.dumps(record), True, RECORDS, ANSWER_SECONDS
+        )
+
+    async def erase(self, application: str) -> None:
+        await self._store.async_internal_kv_del(application.encode(), False, RECORDS, ANSWER_SECONDS)
+
+    async def claim(self, application: str, life: str) -> None:
+        """Serve may start a controller before the last one has ended. The one that claimed last is in charge."""
+        await self._store.async_internal_kv_put(application.encode(), life.encode(), True, OWNERS, ANSWER_SECONDS)
+
+    async def is_owner(self, application: str, life: str) -> bool:
+        owner: bytes | None = await self._store.async_internal_kv_get(application.encode(), OWNERS, ANSWER_SECONDS)
+        return owner == life.encode()

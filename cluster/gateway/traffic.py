@@ -1,0 +1,33 @@
+"""What the versions of one model share in a gateway: the limit on waiting requests, and the counts."""
+
+from shardline.cluster.gateway.flight import Flight
+from shardline.cluster.gateway.link import Link
+from shardline.cluster.generation import Overloaded, Prompt
+from shardline.cluster.metrics import series
+from shardline.cluster.metrics.tally import Counts, Tally
+
+
+class Traffic:
+    """Implements Metered."""
+
+    def __init__(self, max_waiting: int) -> None:
+        self.max_waiting = max_waiting
+        self.tally = Tally()
+        self.num_held = 0
+        self.num_blocks: dict[Link, int] = {}
+        """Of each replica that is in reach."""
+        self._waiting: set[Flight] = set()
+
+    def admit(self, model: str, prompt: Prompt) -> Flight:
+        if len(self._waiting) >= self.max_waiting:
+            raise Overloaded(f"{len(self._waiting)} requests are waiting for {model}. Try again shortly.")
+        return Flight(prompt, self._waiting, self.tally)
+
+    def gauges(self) -> Counts:
+        """From what the replicas said with their last tokens, so that a scrape costs them nothing."""
+        loads = [link.load for link in self.num_blocks]
+        return {
+            series.RUNNING.name: sum(load.running for load in loads),
+            series.WAITING.name: sum(load.waiting for load in loads),
+            series.KV_USE.name: sum(load.blocks_in_use for load in loads) / (sum(self.num_blocks.values()) or 1),
+        }

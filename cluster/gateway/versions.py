@@ -1,0 +1,116 @@
+"""One model in a gateway, with each of the versions that it has during a rollout.
+
+A request's version is chosen before its text is read, so one version's template, tokenizer and weights see it through.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardline.cluster.adapted import with_adapters
+from shardline.cluster.control.table import RoutingTable
+from shardline.cluster.gateway.model import RoutedModel, Succession
+from shardline.cluster.gateway.opening import Opened, Unopened
+from shardline.cluster.gateway.traffic import Traffic
+from shardline.cluster.generation import ServedModel
+from shardline.cluster.topology.spec import ModelSpec
+from shardline.models.errors import ShardlineError
+
+RETRY_SECONDS = 30.0
+
+
+class VersionedModel:
+    def __init__(self, name: str, traffic: Traffic, open_version: Callable[[ModelSpec], Opened]) -> None:
+        """`name` serves until the first table has come."""
+        self.name = name
+        self.traffic = traffic
+        self.table = RoutingTable("", ())
+        self._open_version = open_version
+        self._aim = ""
+        self._versions: dict[str, RoutedModel] = {}
+        self._text_digests: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
+        self._openings: dict[str, tuple[ModelSpec, asyncio.Future[None]]] = {}
+        self._closings: set[asyncio.Future[None]] = set()
+
+    @property
+    def error(self) -> str | None:
+        """Why this gateway cannot open the version that is aimed at."""
+        return self._errors.get(self._aim)
+
+    @property
+    def is_opening(self) -> bool:
+        return any(not task.done() and version not in self._errors for version, (_, task) in self._openings.items())
+
+    def is_healthy(self, name: str) -> bool:
+        """`name` is the model's, or one of its adapters'."""
+        return any(
+            each.is_healthy and name in (each.name, *each.spec.adapter_names) for each in self._versions.values()
+        )
+
+    def served(self) -> dict[str, ServedModel]:
+        """For a request that arrives now: of the versions that can serve, the one with the least busy replica, and of
+        equals the one aimed at. If none can, requests wait for that one."""
+        aim = self._versions.get(self._aim)
+        offered = [each for each in self._versions.values() if each.is_healthy] or ([aim] if aim else [])
+        served: dict[str, ServedModel] = {self.name: Unopened(self.name)}
+        for version in sorted(offered, key=lambda each: (-each.least_load, each is aim)):
+            served |= with_adapters(version, version.spec.adapter_names)
+        return served
+
+    def update(self, table: RoutingTable) -> None:
+        assert table.rollout is not None
+        aim = table.rollout.aim
+        self.table, self.name, self._aim = table, aim.spec.name, aim.version
+        self.traffic.tally.note_restarts(table.controller, table.restarts)
+        self.traffic.tally.has_prefix_cache = aim.spec.kv_cache.prefix_cache
+        for version, (spec, task) in list(self._openings.items()):
+            if table.specs.get(version) != spec:
+                task.cancel()
+                del self._openings[version]
+                self._errors.pop(version, None)
+        for version, spec in table.specs.items():
+            if version not in self._openings:
+                self._openings[version] = spec, asyncio.ensure_future(self._open(version, spec))
+        self._share_table()
+
+    def check(self) -> None:
+        """Raises what has gone wrong in the background."""
+        for _, task in self._openings.values():
+            if task.done():
+                task.result()
+
+    async def close(self) -> None:
+        for _, task in self._openings.values():
+            task.cancel()
+        await asyncio.gather(*self._closings, *(version.close() for version in self._versions.values()))
+
+    async def _open(self, version: str, spec: ModelSpec) -> None:
+        while True:
+            try:
+                opened = await asyncio.to_thread(self._open_version, spec)
+                break
+            except ShardlineError as error:
+                self._errors[version] = str(error)
+            await asyncio.sleep(RETRY_SECONDS)
+        self._errors.pop(version, None)
+        self._text_digests[version] = opened.text_digest
+        self._versions.setdefault(version, RoutedModel(spec, opened.checkpoint, self.traffic)).spec = spec
+        self._share_table()
+
+    def _share_table(self) -> None:
+        """The one aimed at hears first, since the others may pass it requests."""
+        aim = self._versions.get(self._aim)
+        for version, model in sorted(self._versions.items(), key=lambda item: item[1] is not aim):
+            table = self.table.of_version(version)
+            if model is aim:
+                model.update(table)
+            elif aim is None:  # An old version is all that this gateway can serve, so it does not let it go yet.
+                model.update(replace(table, replicas=tuple(replace(e, is_draining=False) for e in table.replicas)))
+            else:
+                reads_alike = self._text_digests[version] == self._text_digests[self._aim]
+                model.update(table, Succession(aim if reads_alike else None))
+                if version not in self.table.specs:
+                    del self._versions[version], self._text_digests[version]
+                    self._closings.add(closing := asyncio.ensure_future(model.close()))
+                    closing.add_done_callback(self._closings.discard)

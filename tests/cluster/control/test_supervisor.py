@@ -1,0 +1,281 @@
+"""A model's supervisor, on a cluster of a few places whose replicas only pretend."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from shardline.cluster.control import keeper, pairing, supervisor
+from shardline.cluster.control.record import Goal, Member, Record, Records, Rollout
+from shardline.cluster.precheck.report import PairReport
+from shardline.cluster.topology.spec import ModelSpec
+from shardline.models.errors import InputError, ShardlineError
+from shardline.workers.requests import Load
+from shardline.workers.shard import ShardStatus
+from tests.scripted_replicas import PLANS, REPORT, Store, on_a_loop
+
+
+class Cluster:
+    """Stands in for placement. The checkpoint "broken" cannot start, and "unpaired" fails its precheck."""
+
+    WAIT_SECONDS = 30
+
+    def __init__(self):
+        self.room, self.records, self.running = 9, Records(Store()), None
+        self.asked, self.placed, self.alive, self.busy = set(), set(), set(), set()
+        self.now = 1.0
+        """The supervisor's time, which passes only as replicas wait for room or are checked."""
+        self.load, self.started, self.fewest_alive = Load(), [], 99
+
+    def monotonic(self):
+        return self.now
+
+    def stamps(self):
+        return {plan.stamp for plan in self.asked}
+
+    def release(self, _, keep):
+        assert self.stamps() <= keep
+
+    def check_fit(self, plans):
+        if any(plan.settings.layout.tp > 8 for plan in plans):
+            raise InputError("The layout does not fit.")
+
+    def no_room(self, plan):
+        return InputError(f"No room for {plan.name}.")
+
+    async def deploy(self, goal, refusal=None):
+        """Ends the last supervisor, as Serve does."""
+        if self.running:
+            self.running.cancel()
+            await asyncio.wait([self.running])
+        self.supervisor = supervisor.Supervisor(goal, self.records)
+        await self.supervisor.take_over(refusal)
+        self.running = asyncio.ensure_future(self.supervisor.run())
+        await asyncio.sleep(0)
+
+    async def until(self, condition):
+        table = await self.supervisor.table()
+        while not condition(table):
+            assert not self.running.done(), self.running.result()
+            await asyncio.sleep(0.002)
+            table = await self.supervisor.table()
+        return table
+
+    async def reach(self, goal, refusal=None):
+        await self.deploy(goal, refusal)
+        table = await self.until(lambda table: table.rollout.is_over)
+        assert self.asked == self.alive == {entry.plan for entry in table.replicas}
+        return table.rollout
+
+    @property
+    def checkpoints(self):
+        return sorted(plan.settings.checkpoint for plan in self.alive)
+
+
+class Pretender:
+    """Stands in for Replica."""
+
+    def __init__(self, cluster, plan):
+        self.cluster, self.plan, self.shards, self.ranks = cluster, plan, [object()], ()
+        leader = SimpleNamespace(ask=lambda *_: None)
+        self.side = SimpleNamespace(name=plan.name, life="", leader=leader)
+
+    async def find_room(self):
+        self.cluster.asked.add(self.plan)
+        if len(self.cluster.placed) < self.cluster.room:
+            self.cluster.placed.add(self.plan)
+        if self.plan in self.cluster.placed:
+            return True
+        self.cluster.now += 0.1
+        await asyncio.sleep(0.002)
+        return False
+
+    async def place(self):
+        pass
+
+    async def start(self):
+        self.cluster.started.append(self.plan)
+
+    async def adopt(self):
+        await self.check()
+
+    async def wait_until_ready(self, _):
+        await asyncio.sleep(0.01)
+        if self.plan.settings.checkpoint == "broken":
+            raise ShardlineError("The weights are damaged.")
+        self.cluster.alive.add(self.plan)
+        return REPORT
+
+    async def check(self):
+        self.cluster.now += 0.1
+        if self.plan not in self.cluster.alive:
+            raise ShardlineError("Its process ended.")
+        return ShardStatus("", REPORT, None, 0.0, self.cluster.load, self.plan in self.cluster.busy)
+
+    async def end(self):
+        self.cluster.alive.discard(self.plan)
+        self.cluster.fewest_alive = min(self.cluster.fewest_alive, len(self.cluster.alive))
+
+    async def vacate(self):
+        self.cluster.asked.discard(self.plan)
+        self.cluster.placed.discard(self.plan)
+
+
+def pair_check(source, target, settings, _):
+    verdict = "MISMATCH" if settings.checkpoint == "unpaired" else "PASS"
+    return SimpleNamespace(run=lambda: PairReport(source.name, target.name, verdict))
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    cluster = Cluster()
+    stand_ins = {
+        keeper: {"placement": cluster, "WATCH_SECONDS": 0.002, "time": cluster},
+        supervisor: {"placement": cluster, "LOOK_SECONDS": 0.005, "time": cluster},
+        pairing: {
+            "PairCheck": pair_check,
+            "part": lambda *_: None,
+            "LOOK_SECONDS": 0.01,
+            "FIRST_BACKOFF_SECONDS": 0.01,
+        },
+    }
+    stand_ins[keeper]["Replica"] = lambda plan: Pretender(cluster, plan)
+    stand_ins[pairing]["Deadline"] = lambda _: SimpleNamespace(result=lambda *_: None)
+    for module, names in stand_ins.items():
+        for name, value in names.items():
+            monkeypatch.setattr(module, name, value)
+    return cluster
+
+
+def goal(checkpoint, replicas=2, **pool):
+    return Goal(ModelSpec(name="m", checkpoint=checkpoint, workers={"replicas": replicas, **pool}), "cpu")
+
+
+@pytest.mark.parametrize(("room", "fewest"), [(3, 2), (2, 1)])
+@on_a_loop
+async def test_a_rollout_keeps_as_many_replicas_as_there_is_room_for(cluster, room, fewest):
+    cluster.room = room
+    await cluster.reach(goal("old"))
+    assert (await cluster.reach(goal("new"))).state == "complete"
+    assert (cluster.checkpoints, cluster.fewest_alive) == (["new", "new"], fewest)
+
+
+@pytest.mark.parametrize(("room", "replicas", "old_starts"), [(3, 2, 2), (2, 2, 3), (1, 1, 2)])
+@on_a_loop
+async def test_a_rollback_rebuilds_what_had_made_room(cluster, room, replicas, old_starts):
+    cluster.room = room
+    await cluster.reach(goal("old", replicas))
+    rollout = await cluster.reach(goal("broken", replicas))
+    assert (rollout.state, rollout.error, cluster.checkpoints) == (
+        "rolled_back",
+        "The weights are damaged.",
+        ["old"] * replicas,
+    )
+    assert sum(plan.settings.checkpoint == "old" for plan in cluster.started) == old_starts
+
+
+@on_a_loop
+async def test_what_was_rolled_back_is_tried_again_only_when_it_is_asked_for_again(cluster):
+    await cluster.reach(goal("old"))
+    await cluster.reach(broken := goal("broken"))
+    tries = len(cluster.started)
+    assert ((await cluster.reach(broken)).state, len(cluster.started)) == ("rolled_back", tries)
+    assert ((await cluster.reach(goal("broken"))).state, len(cluster.started)) == ("rolled_back", tries + 1)
+    assert (await cluster.reach(goal("old"))).state == "complete"
+
+
+@pytest.mark.parametrize(
+    ("asked", "refusal", "cause"),
+    [
+        (goal("new"), "A bad template.", "A bad template."),
+        (goal("new", tp=9), None, "does not fit"),
+        (goal("old", 3), None, "No room"),
+    ],
+)
+@on_a_loop
+async def test_what_cannot_work_costs_no_replica(cluster, asked, refusal, cause):
+    cluster.room = 2
+    await cluster.reach(goal("old"))
+    assert cause in (await cluster.reach(asked, refusal)).error
+    assert (cluster.checkpoints, len(cluster.started)) == (["old", "old"], 2)
+
+
+@on_a_loop
+async def test_a_failed_precheck_rolls_back_before_any_old_replica_goes(cluster):
+    old, new = (
+        Goal(ModelSpec(name="m", checkpoint=each, prefill={}, decode={}), "cpu") for each in ("old", "unpaired")
+    )
+    await cluster.reach(old)
+    assert "prefill-1 -> decode-1: MISMATCH" in (await cluster.reach(new)).error
+    assert (cluster.checkpoints, len(cluster.started)) == (["old", "old"], 4)
+
+
+@pytest.mark.parametrize(("checkpoint", "ends_with"), [("new", "new"), ("broken", "old")])
+@on_a_loop
+async def test_a_rollout_ends_the_same_if_its_controller_dies_at_every_step(cluster, checkpoint, ends_with):
+    cluster.room, asked, seen = 2, goal(checkpoint), []
+    await cluster.reach(goal("old"))
+    while not (seen and seen[-1].rollout.is_over):
+        await cluster.deploy(asked)
+        while (record := await cluster.records.read("shardline-model-m")) in seen:
+            await asyncio.sleep(0.001)
+        seen.append(record)
+    assert (cluster.checkpoints, cluster.asked, cluster.fewest_alive) == ([ends_with] * 2, cluster.alive, 1)
+    assert len(seen) > 3
+
+
+@on_a_loop
+async def test_a_replica_stays_while_a_gateway_uses_it_but_not_for_ever(cluster, monkeypatch):
+    await cluster.reach(goal("old"))
+    cluster.busy = set(cluster.alive)
+    await cluster.deploy(smaller := goal("old", 1))
+    await cluster.until(lambda table: table.replicas[1].is_draining)
+    await cluster.deploy(smaller)
+    table = await cluster.until(lambda table: table.replicas[1].state == "ready")
+    assert (table.replicas[1].is_draining, table.rollout.state, len(cluster.alive)) == (True, "rolling_out", 2)
+    monkeypatch.setattr(keeper, "DRAIN_SECONDS", 0.05)
+    await cluster.reach(smaller)
+    assert len(cluster.alive) == 1
+
+
+@on_a_loop
+async def test_a_pool_keeps_the_size_that_it_grew_to_through_a_rollout(cluster):
+    bounds = {"max": 2, "up_after_s": 1}
+    await cluster.reach(goal("old", bounds))
+    cluster.load = Load(running=1, waiting=5)
+    while [each.has_served for each in (await cluster.records.read("shardline-model-m")).members] != [True, True]:
+        await asyncio.sleep(0.01)
+    await cluster.reach(goal("new", bounds))
+    assert cluster.checkpoints == ["new", "new"]
+
+
+@on_a_loop
+async def test_growth_waits_for_room_but_not_for_the_room_of_another_models_rollout(cluster):
+    cluster.room, cluster.load = 1, Load(running=1, waiting=5)
+    await cluster.reach(goal("old", {"max": 2, "up_after_s": 1}))
+    await cluster.until(lambda table: table.replicas[-1].progress == "waiting for room")
+    waiting = Member(PLANS[0], waits_for_room=True)
+    await cluster.records.write("shardline-model-other", Record(Rollout(goal("other"), "rolling_out"), (waiting,)))
+    table = await cluster.until(lambda table: len(table.replicas) == 1)
+    assert (cluster.asked, table.restarts) == (cluster.alive, 0)
+
+
+@on_a_loop
+async def test_a_goal_that_comes_in_mid_rollout_rolls_back_to_the_last_that_was_reached(cluster):
+    await cluster.reach(goal("old"))
+    cluster.busy = set(cluster.alive)
+    await cluster.supervisor.head_for(goal("new"))
+    await cluster.until(lambda table: any(entry.is_draining for entry in table.replicas))
+    await cluster.supervisor.head_for(goal("broken"))
+    cluster.busy.clear()
+    table = await cluster.until(lambda table: table.rollout.is_over)
+    assert (table.rollout.state, cluster.checkpoints, cluster.fewest_alive) == ("rolled_back", ["old", "old"], 2)
+
+
+@on_a_loop
+async def test_a_supervisor_stops_once_another_has_taken_over(cluster):
+    await cluster.reach(goal("old"))
+    await supervisor.Supervisor(goal("old"), cluster.records).take_over()
+    with pytest.raises(ShardlineError, match="Another controller"):
+        await cluster.running
+    assert len(cluster.alive) == 2
