@@ -167,3 +167,11 @@ def test_planning_loads_neither_ray_nor_cuda():
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
     assert "pydantic" in packages
     assert not packages & {"ray", "cuda", "tensorrt", "tensorrt_rtx", "mpi4py"}
+
+
+def test_a_pool_that_scales_is_planned_at_its_max(tmp_path):
+    path = topology(tmp_path, {"workers": {"replicas": {"max": 3}, "tp": 2}})
+    assert (pool(path)["min_replicas"], pool(path)["replicas"], plan(path)["gpus"]) == (1, 3, 6)
+    assert "worker: 1 to 3 x (tp=2" in run(path)
+    with pytest.raises(InputError, match="chooses a fixed number"):
+        run(path, "--gpus", 8)
