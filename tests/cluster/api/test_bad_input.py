@@ -3,10 +3,9 @@ import pickle
 import openai
 import pytest
 
-from shardline.cluster.api.app import warm
+from shardline.cluster.api.text_model import load_text_model
 from shardline.models.detokenizer import Detokenizer
 from shardline.models.errors import InputError
-from tests.scripted_server import ScriptedModel
 from tests.text_checkpoints import CONFIG, write_files, write_sentencepiece
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -223,14 +222,14 @@ def test_unknown_routes_and_methods_get_error_bodies_too(api):
 def test_unusable_sampling_defaults_fail_the_start(tmp_path):
     checkpoint = write_files(tmp_path, config=CONFIG, generation_config={"top_p": 7})
     with pytest.raises(InputError, match=r"generation_config\.json: 'top_p' is 7"):
-        warm(ScriptedModel("broken", checkpoint))
+        load_text_model(checkpoint)
 
 
 def test_code_that_comes_with_a_checkpoint_is_never_run(tmp_path):
     own = {"auto_map": {"AutoConfig": "own.Config", "AutoTokenizer": ["own.Tokenizer", None]}}
     (tmp_path / "own.py").write_text("raise SystemExit('The code was run.')")
     write_sentencepiece(tmp_path, **own, tokenizer_class="Tokenizer")
-    warm(ScriptedModel("known", write_files(tmp_path, config=CONFIG | own)))
+    assert load_text_model(write_files(tmp_path, config=CONFIG | own)).template
     foreign = CONFIG | own | {"architectures": ["OwnForCausalLM"], "model_type": "own"}
     with pytest.raises(InputError, match="OwnForCausalLM"):
         write_files(tmp_path, config=foreign).config  # noqa: B018

@@ -8,12 +8,11 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from shardline.cluster.api.app import warm
+from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.topology.file import load_topology
 from shardline.models.errors import InputError
 from shardline.models.replies.dialect import ChatOverrides
 from tests.chat_checkpoints import TOOLS, TURNS, WEATHER
-from tests.scripted_server import ScriptedModel
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = '聪明 "}</a>\\\n1'
@@ -219,7 +218,7 @@ def test_a_topology_names_the_parser_and_template_that_a_checkpoint_lacks(api, t
 
 def test_a_parser_that_the_template_cannot_serve_fails_the_start(smol):
     with pytest.raises(InputError, match="takes no tools"):
-        warm(ScriptedModel("smol", smol, chat_overrides=ChatOverrides(tool_parser="mistral")))
+        load_text_model(smol, ChatOverrides(tool_parser="mistral"))
 
 
 @pytest.mark.parametrize("name", ["hermes", "coder"])
