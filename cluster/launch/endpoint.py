@@ -36,14 +36,19 @@ class Endpoint:
     def check_free(self) -> None:
         self._bind(socket.SO_REUSEADDR).close()
 
-    def shared_socket(self) -> socket.socket:
-        """Each gateway listens on one of these, and the kernel deals connections between them. One that is merely held
-        takes no connections, and makes `check_free` fail for everyone else."""
+    def hold(self) -> socket.socket:
+        """Takes no connections, and makes `check_free` fail for everyone else."""
         return self._bind(socket.SO_REUSEPORT)
 
-    def _bind(self, option: int) -> socket.socket:
+    def shared_socket(self) -> socket.socket:
+        """Each gateway listens on one of these, and the kernel deals connections between them. Without SO_REUSEADDR,
+        the connections that it closed would keep the next server off the port for a minute."""
+        return self._bind(socket.SO_REUSEPORT, socket.SO_REUSEADDR)
+
+    def _bind(self, *options: int) -> socket.socket:
         bound = socket.socket(socket.AF_INET6 if ":" in self.address else socket.AF_INET)
-        bound.setsockopt(socket.SOL_SOCKET, option, 1)
+        for option in options:
+            bound.setsockopt(socket.SOL_SOCKET, option, 1)
         try:
             bound.bind((self.address, self.port))
         except OSError as error:

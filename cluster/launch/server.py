@@ -116,7 +116,7 @@ def _private(topology: Topology, endpoint: Endpoint) -> Iterator[_Cluster]:
     devices = preflight.check_this_machine(topology)
     endpoint.check_free()
     console.say("Starting Ray")
-    with endpoint.shared_socket(), private_ray(devices.values()):
+    with endpoint.hold(), private_ray(devices.values()):
         yield _Cluster(_goals(topology, devices), preflight.check_this_machine)
 
 
