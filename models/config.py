@@ -81,6 +81,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     attention_scale: float | None = None
     """Multiplies the scores. By default, 1 over the root of the head size."""
+    overflows_float16: bool = False
+    """Its activations grow past 65,504."""
     window: Window | None = None
     experts: Experts | None = None
     task: Task = "generate"

@@ -7,7 +7,6 @@ from functools import partial
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import RankMapping
-from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.backends import make_runner
 from shardline.workers.blocks import BlockPool
 from shardline.workers.buckets import Buckets
@@ -39,12 +38,9 @@ class Rank(RunningRank[Engine]):
         with ExitStack() as runners:
             self.runner = make_runner(settings, decoder, reader, self._group, site, progress)
             runners.callback(self.runner.close)
-            drafter, drafter_bytes = (
-                open_drafter(settings, checkpoint, site, progress, runners) if mapping.rank == 0 else (None, 0)
-            )
+            drafter = open_drafter(settings, checkpoint, site, progress, runners) if mapping.rank == 0 else None
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
-            token_bytes = decoder.shard.kv_elements_per_token * NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
-            kv_tokens = min(self._group.gather(self.runner.kv_tokens_that_fit() - drafter_bytes // token_bytes))
+            kv_tokens = min(self._group.gather(self.runner.kv_tokens_that_fit()))
             num_blocks, max_seq_len = size_cache(settings, config.max_positions, kv_tokens)
             buckets = self.runner.open_cache(num_blocks, max_seq_len)
             opened = runners.pop_all()

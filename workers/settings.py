@@ -87,6 +87,10 @@ class ReplicaSettings:
             return "float32"
         if self.dtype == "float32":
             raise InputError("The GPU backend computes in bfloat16 or float16, not float32. Leave dtype out.")
+        if config.overflows_float16:
+            if self.dtype == "float16":
+                raise InputError(f"The activations of {config.architecture} overflow float16. Leave dtype out.")
+            return "bfloat16"
         return self.dtype or ("float16" if config.stored_dtype == "float16" else "bfloat16")
 
 

@@ -43,6 +43,7 @@ def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
         window=replace(window, rope=window_rope) if window else None,
         activation=raw.activation("hidden_activation", "gelu_pytorch_tanh"),
         norm_offset=1.0,
+        overflows_float16=True,
         embedding_scale=config.hidden_size**0.5,
         attention_scale=raw.positive("query_pre_attn_scalar", float, 256.0) ** -0.5,
     )

@@ -29,6 +29,9 @@ def read_config(architecture: str, raw: RawConfig, default_theta: float = 10_000
     rope = read_rope(raw, default_theta)
     # Turning YaRN on is documented as adding its section, and leaving max_position_embeddings as it was.
     stretched = int(rope.factor * rope.original_max_positions) if rope.kind == "yarn" else 0
+    positions = max(raw.positive("max_position_embeddings", int, 2048), stretched)
+    # Dual chunk attention differs from the plain kind only past the original context, so the context ends there.
+    dual_chunks = RawConfig(raw.section("dual_chunk_attention_config"))
     return ModelConfig(
         architecture=architecture,
         vocab_size=raw.positive("vocab_size", int),
@@ -38,7 +41,7 @@ def read_config(architecture: str, raw: RawConfig, default_theta: float = 10_000
         num_heads=num_heads,
         num_kv_heads=raw.positive("num_key_value_heads", int, num_heads),
         head_size=raw.positive("head_dim", int, hidden_size // num_heads),
-        max_positions=max(raw.positive("max_position_embeddings", int, 2048), stretched),
+        max_positions=min(positions, dual_chunks.positive("original_max_position_embeddings", int, positions)),
         norm_eps=raw.positive("rms_norm_eps", float, 1e-6),
         rope=rope,
         tied_embeddings=raw.get("tie_word_embeddings", bool, False),

@@ -104,6 +104,18 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(folders, tmp_path,
         config_with(folders[name], tmp_path, changes)
 
 
+def test_the_context_ends_where_dual_chunk_attention_would_begin(folders, tmp_path):
+    changes = {"dual_chunk_attention_config": {"original_max_position_embeddings": 256}}
+    assert config_with(folders["qwen2"], tmp_path, changes).max_positions == 256
+
+
+def test_gemma_never_computes_in_float16(folders, tmp_path):
+    config = config_with(folders["gemma3"], tmp_path, {"dtype": "float16"})
+    assert ReplicaSettings("", "cuda").compute_dtype(config) == "bfloat16"
+    with pytest.raises(InputError, match="overflow float16"):
+        ReplicaSettings("", "cuda", dtype="float16").compute_dtype(config)
+
+
 def test_expert_parallelism_needs_experts(folders):
     with pytest.raises(InputError, match="which MistralForCausalLM is not"):
         check_layout(Checkpoint(folders["mistral"]).config, Layout(2, expert_parallel=True))

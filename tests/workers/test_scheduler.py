@@ -10,10 +10,12 @@ import pytest
 
 from shardline.workers.blocks import BlockPool
 from shardline.workers.buckets import Buckets
+from shardline.workers.cpu.runner import FinishedStep
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, StepResult
 from shardline.workers.requests import KvSource
 from shardline.workers.scheduler import MAX_FALLBACK_PREFILLS, Scheduler
 from shardline.workers.slots import Slots
+from shardline.workers.speculation.draft_model import DraftModel
 from shardline.workers.speculation.speculator import Speculator
 from tests.replica import request
 
@@ -80,7 +82,7 @@ class Guesser:
     def may_guess(self, token_ids):
         return self.chance.random() < self.accuracy
 
-    def guess(self, questions):
+    def guess(self, questions, running):
         return [self._continue(question.token_ids.tolist(), question.count) for question in questions]
 
     def _continue(self, tokens, count):
@@ -90,6 +92,36 @@ class Guesser:
         return np.array(tokens[-count:], np.int32)
 
 
+class DraftRunner:
+    """The model itself as its draft, on a device of its own, which errs by chance."""
+
+    steps_in_flight = 2
+
+    def __init__(self, chance, accuracy):
+        self.chance, self.accuracy, self.device, self.step_sizes = chance, accuracy, Device(), []
+
+    def forward(self, plan):
+        self.step_sizes.append(len(plan.token_ids))
+
+    def sample(self, plan, masks):
+        result = self.device.run(plan)
+        for row, slot in enumerate(plan.slots[plan.sampled]):
+            if self.chance.random() > self.accuracy:
+                result.token_ids[row] = self.device.last[slot] = self.chance.randrange(VOCAB)
+        return FinishedStep(result)
+
+
+def draft_of(runner, num_blocks, context=CONTEXT):
+    return DraftModel(runner, Buckets.every_size(8), 3, BlockPool(num_blocks), BLOCK, context)
+
+
+DRAFTERS = {
+    "no guesses": lambda chance: None,
+    "scripted guesses": lambda chance: Guesser(chance, 0.8),
+    "a draft model": lambda chance: draft_of(DraftRunner(chance, 0.8), chance.choice([12, 100])),
+}
+
+
 def scheduler_of(num_blocks=64, count=8, budget=16, stages=1, prefix_cache=True, context=CONTEXT, drafter=None):
     buckets = Buckets({1: 1.0, 4: 1.0, budget // 2: 1.5, budget: 3.0})
     slots = Slots(count, context, BlockPool(num_blocks), BLOCK, prefix_cache)
@@ -97,12 +129,12 @@ def scheduler_of(num_blocks=64, count=8, budget=16, stages=1, prefix_cache=True,
     return Scheduler(slots, buckets, VOCAB, stages, speculator)
 
 
-@pytest.mark.parametrize("speculates", [False, True])
+@pytest.mark.parametrize("guessing", DRAFTERS)
 @pytest.mark.parametrize("seed", range(40))
-def test_any_mix_of_arrivals_cancels_preemptions_transfers_and_guesses_gives_the_right_tokens(seed, speculates):
+def test_any_mix_of_arrivals_cancels_preemptions_transfers_and_guesses_gives_the_right_tokens(seed, guessing):
     chance = random.Random(seed)
     depth, stages = chance.choice([(1, 1), (2, 1), (3, 1), (2, 2), (3, 3)])
-    sizes, drafter = (chance.choice([12, 20, 200]), chance.choice([2, 8])), Guesser(chance, 0.8) if speculates else None
+    sizes, drafter = (chance.choice([12, 20, 200]), chance.choice([2, 8])), DRAFTERS[guessing](chance)
     scheduler = scheduler_of(*sizes, 16, stages, chance.random() < 0.7, drafter=drafter)
     device, in_flight, pulls = Device(), deque(), []
     asked, tokens, endings, sources = {}, defaultdict(list), {}, {}
@@ -156,7 +188,22 @@ def test_any_mix_of_arrivals_cancels_preemptions_transfers_and_guesses_gives_the
         )
     load = scheduler.load()
     assert load.blocks_in_use == load.running == 0
-    assert (load.guessed_tokens > load.accepted_tokens > 0) == speculates
+    assert (load.guessed_tokens > load.accepted_tokens > 0) == (drafter is not None)
+
+
+@pytest.mark.parametrize("num_blocks", [10, 15, 100], ids=["room for one at first", "room for one", "room for all"])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_draft_reads_each_token_about_once_however_small_its_cache(num_blocks, stages):
+    runner, device = DraftRunner(random.Random(0), 1.0), Device()
+    scheduler = scheduler_of(stages=stages, drafter=draft_of(runner, num_blocks, context=44))
+    for token in range(1, 5):
+        scheduler.add(request([token] * 26, 22))
+    while plan := scheduler.schedule():
+        scheduler.retire(plan, device.run(plan))
+    load = scheduler.load()
+    assert load.guessed_tokens == load.accepted_tokens > 0
+    assert max(runner.step_sizes) <= 8
+    assert sum(runner.step_sizes) <= 4 * 44
 
 
 def guesses_in_next_step(scheduler, device):

@@ -99,7 +99,7 @@ def test_lookup_gives_transformers_tokens_on_the_real_model(smol, greedy):
     ids=["a match", "the longest", "the latest", "a loop", "one token is no match", "nothing before"],
 )
 def test_lookup_continues_an_earlier_run(token_ids, expected):
-    [guessed] = Lookup().guess([Question(request(token_ids, 9), np.array(token_ids, np.int32), 3)])
+    [guessed] = Lookup().guess([Question(request(token_ids, 9), np.array(token_ids, np.int32), 3)], ())
     assert guessed.tolist() == expected
 
 

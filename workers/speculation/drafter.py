@@ -1,6 +1,6 @@
 """The seam between the speculator and whatever makes its guesses."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,5 +22,8 @@ class Drafter(Protocol):
     def may_guess(self, token_ids: Ints) -> bool:
         """Whether it is worth waiting for the token that follows these, in order to guess on from there."""
 
-    def guess(self, questions: Sequence[Question]) -> list[Ints]:
-        """For each question, the tokens that may come next. There may be none."""
+    def guess(self, questions: Sequence[Question], running: Container[int]) -> list[Ints]:
+        """For each question, the tokens that may come next. There may be none.
+
+        `running` holds the ids of the requests that may be asked about again.
+        """

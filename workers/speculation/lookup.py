@@ -1,6 +1,6 @@
 """Guesses that a request will go on as it did when its last few tokens came up before, as in editing and quoting."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Lookup:
     def may_guess(self, token_ids: Ints) -> bool:
         return _after_best_match(token_ids) is not None
 
-    def guess(self, questions: Sequence[Question]) -> list[Ints]:
+    def guess(self, questions: Sequence[Question], running: Container[int]) -> list[Ints]:
         return [_continue(question.token_ids, question.count) for question in questions]
 
 

@@ -8,14 +8,12 @@ from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import Layout, RankMapping
-from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.backends import make_runner
 from shardline.workers.blocks import BlockPool
 from shardline.workers.group import Group
 from shardline.workers.loading import open_decoder
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.site import Site
-from shardline.workers.slots import Slots
 from shardline.workers.speculation.draft_model import DraftModel
 from shardline.workers.speculation.drafter import Drafter
 from shardline.workers.speculation.lookup import Lookup
@@ -27,12 +25,12 @@ DRAFT_KV_SHARE = 0.1
 
 def open_drafter(
     settings: ReplicaSettings, checkpoint: Checkpoint, site: Site, progress: Callable[[str], None], owner: ExitStack
-) -> tuple[Drafter | None, int]:
-    """For rank 0, once its own weights are loaded. Also returns the bytes that the drafter takes."""
+) -> Drafter | None:
+    """For rank 0, once its own weights are loaded. `owner` closes what the drafter opens."""
     if (asked := settings.speculation) is None or not settings.loads_weights:
-        return None, 0
+        return None
     if asked.draft is None:
-        return Lookup(), 0
+        return Lookup()
     draft = open_checkpoint(asked.draft, asked.draft_revision)
     check_draft(checkpoint, draft)
     context = min(settings.max_seq_len or checkpoint.config.max_positions, draft.config.max_positions)
@@ -56,14 +54,12 @@ def open_drafter(
     decoder, reader, _ = open_decoder(own, draft, mapping, tell)
     runner = make_runner(own, decoder, reader, Group(mapping, alone), alone, tell)
     owner.callback(runner.close)
-    tokens = min(int(runner.kv_tokens_that_fit() * DRAFT_KV_SHARE), own.num_slots * (context + 3 * own.block_size))
+    tokens = min(int(runner.kv_tokens_that_fit() * DRAFT_KV_SHARE), own.num_slots * (context + own.block_size))
     if (num_blocks := tokens // own.block_size) < 1:
         raise InputError("The weights leave no memory for the draft model's KV cache. Use a smaller draft, or none.")
     context = min(context, num_blocks * own.block_size)
     buckets = runner.open_cache(num_blocks, context)
-    slots = Slots(own.num_slots, context, BlockPool(num_blocks), own.block_size, prefix_cache=True)
-    kv_bytes = tokens * decoder.shard.kv_elements_per_token * NUMPY_DTYPES[runner.pool.dtype].itemsize
-    return DraftModel(runner, slots, buckets, draft.config.vocab_size), runner.weight_bytes + kv_bytes
+    return DraftModel(runner, buckets, own.num_slots, BlockPool(num_blocks), own.block_size, context)
 
 
 def check_draft(checkpoint: Checkpoint, draft: Checkpoint) -> None:

@@ -73,7 +73,7 @@ class Speculator:
             and (count := self._allowance(slot, share)) > 0
         }
         token_ids = [[token] for token in plan.token_ids.tolist()]
-        for entry, guessed in zip(questions, self._drafter.guess(list(questions.values())), strict=True):
+        for entry, guessed in zip(questions, self._drafter.guess(list(questions.values()), slots.slot_of), strict=True):
             token_ids[entry] += self._take(int(plan.slots[entry]), guessed)
         lengths = np.array([len(tokens) for tokens in token_ids], np.int32)
         if lengths.max() == 1:
@@ -131,7 +131,7 @@ class Speculator:
         """The guesses up to one that would end the request, as far as there are blocks to spare for them."""
         slots = self._slots
         stops, length = slots.sequences[slot].request.stop_token_ids, int(slots.num_received[slot])
-        taken = list(takewhile(lambda token: token < self._vocab_size and token not in stops, guessed.tolist()))
+        taken = list(takewhile(lambda token: 0 <= token < self._vocab_size and token not in stops, guessed.tolist()))
         while slots.capacity[slot] < length + len(taken) and slots.pool.num_free > len(slots.sequences):
             slots.grow(slot)
         if taken := taken[: slots.capacity[slot] - length]:
