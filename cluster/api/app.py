@@ -23,7 +23,6 @@ from shardline.cluster.api.openapi import describe_api
 from shardline.cluster.api.parameters import ModelRequest
 from shardline.cluster.api.rerank import RERANK
 from shardline.cluster.api.responses import RESPONSES
-from shardline.cluster.api.text_model import load_text_model
 from shardline.cluster.api.tokens import DETOKENIZE, TOKENIZE
 from shardline.cluster.generation import ServedModel, Unavailable
 from shardline.cluster.page import routes as page
@@ -73,11 +72,6 @@ def create_app(fleet: Fleet, api_key: str | None, limits: Limits = DEFAULT_LIMIT
         app.add_middleware(ApiKey, key=api_key, open_paths=OPEN_PATHS)
     app.add_middleware(RequestId)
     return app
-
-
-def warm(model: ServedModel) -> None:
-    """Load the tokenizer and template ahead of the first request. Blocks; raises InputError if they are unusable."""
-    load_text_model(model.checkpoint, model.chat_overrides)
 
 
 def _task_of(model: ServedModel) -> Task | None:
