@@ -36,7 +36,7 @@ def answer_on(settings, num_gpus, requests):
     ("name", "dtype", "layout"),
     [
         *((name, "bfloat16", Layout(tp)) for name in FAMILIES for tp in (1, 2)),
-        *((name, "float16", Layout()) for name in ("gemma3", "gpt2", "qwen3-moe")),
+        *((name, "float16", Layout()) for name in ("phi3", "gpt2", "qwen3-moe")),
         ("mixtral", "bfloat16", Layout(2, expert_parallel=True)),
         ("gemma3", "bfloat16", Layout(pp=2)),
     ],

@@ -8,7 +8,7 @@ import pytest
 from shardline.models.decoder import Decoder
 from shardline.workers.adjustments import token_notes
 from shardline.workers.cpu.sampling import sample, score
-from shardline.workers.cuda.driver import Kernel
+from shardline.workers.cuda.driver import Gpu, Kernel
 from shardline.workers.cuda.engines import check_against_numpy
 from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
 from shardline.workers.cuda.trace import trace_forward, trace_head
@@ -144,3 +144,11 @@ def test_few_tokens_kernels_match_numpy_on_every_piece(stream, tp, hidden_size, 
         for num_tokens in (1, 3, 8, 13, 16, 21, 32):
             engine = FewTokensEngine(stream, bench.cubins["few_tokens"], piece, fuse(piece, num_tokens))
             check_against_numpy(stream, engine, piece, num_tokens, "bfloat16", weights)
+
+
+def test_memory_is_counted_for_the_whole_process_until_it_is_freed(stream):
+    before, other = stream.gpu.allocated_bytes, Gpu(0)
+    other.allocate(1000)
+    assert stream.gpu.allocated_bytes == other.allocated_bytes == before + 1000
+    other.close()
+    assert stream.gpu.allocated_bytes == before

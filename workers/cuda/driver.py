@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import struct
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -14,6 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 from shardline.models.errors import ShardlineError
 
 Address = int
+# By device, then by address. A process may hold several models on one device, each through a Gpu of its own.
+_ALLOCATION_SIZES: defaultdict[int, dict[Address, int]] = defaultdict(dict)
 
 
 class CudaError(ShardlineError):
@@ -46,8 +49,13 @@ class Gpu:
         self.capability = attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + attribute("COMPUTE_CAPABILITY_MINOR")
         self.num_multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.total_bytes: int = check(cu.cuDeviceTotalMem(device))
-        self.allocated_bytes = 0
+        self._sizes = _ALLOCATION_SIZES[ordinal]
         self._owned = ExitStack()
+
+    @property
+    def allocated_bytes(self) -> int:
+        """What this whole process holds on the device."""
+        return sum(self._sizes.copy().values())
 
     def activate(self) -> None:
         """Every thread that uses the device calls this first."""
@@ -89,7 +97,7 @@ class Gpu:
                 "Raise tp or pp, or stop what else is using the GPU."
             )
         self.own(check((status, address)), cu.cuMemFree)
-        self.allocated_bytes += size
+        self._sizes[self.own(int(address), self._sizes.pop)] = size
         check(cu.cuMemsetD8(address, 0, size))
         check(cu.cuStreamSynchronize(0))
         return int(address)
