@@ -73,8 +73,9 @@ def _make_scheduler(
     settings: ReplicaSettings, report: RankReport, buckets: Buckets, vocab_size: int, drafter: Drafter | None
 ) -> Scheduler:
     pool, adapters = BlockPool(report.num_blocks), [adapter.name for adapter in settings.adapters]
-    count = settings.max_running or settings.num_slots
-    slots = Slots(count, report.max_seq_len, pool, settings.block_size, settings.prefix_cache, adapters)
+    slots = Slots(
+        settings.running_limit, report.max_seq_len, pool, settings.block_size, settings.prefix_cache, adapters
+    )
     speculator = None
     if drafter and (asked := settings.speculation):
         speculator = Speculator(drafter, slots, buckets, vocab_size, asked.max_tokens, settings.speculation_rows)

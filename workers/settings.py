@@ -66,10 +66,13 @@ class ReplicaSettings:
         return self.max_step_tokens or (4096 if self.device == "cuda" else 256)
 
     @property
+    def running_limit(self) -> int:
+        return self.max_running or (1024 if self.device == "cuda" else 64)
+
+    @property
     def num_slots(self) -> int:
         """What a runner makes room for. Each guess samples in a row of its own, as a request does."""
-        usual = self.max_running or (1024 if self.device == "cuda" else 64)
-        return max(usual, self.speculation_rows) if self.speculation else usual
+        return max(self.running_limit, self.speculation_rows) if self.speculation else self.running_limit
 
     @property
     def speculation_rows(self) -> int:
