@@ -31,6 +31,7 @@ class News:
     def __init__(self) -> None:
         self._replicas: dict[ReplicaPlan, str] = {}
         self._pairs: dict[tuple[str, str], str] = {}
+        self._has_started = False
 
     def tell(self, model: str, table: "RoutingTable") -> None:
         for plan in self._replicas.keys() - {entry.plan for entry in table.replicas}:
@@ -42,12 +43,12 @@ class News:
             if (line := _state_of(entry, is_settled)) not in ("starting", self._replicas.get(entry.plan)):
                 self._replicas[entry.plan] = line
                 say(f"{model} ({entry.plan.name}): {line}")
-        is_first_start = table.rollout is None or table.rollout.state == "starting" or not self._pairs
         for report in table.pairs:
             if self._pairs.get(pair := (report.prefill, report.decode)) != str(report):
                 self._pairs[pair] = str(report)
-                if not is_first_start:  # Those verdicts are announced together.
+                if self._has_started:  # The first verdicts are announced together.
                     say(f"{model}: precheck {report}")
+        self._has_started = table.rollout is not None and table.rollout.state != "starting"
 
 
 def _state_of(entry: "ReplicaEntry", is_settled: bool) -> str:
