@@ -1,12 +1,13 @@
 """The replicas that one model has at this moment, of whatever versions, each with its keeper."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from shardline.cluster.control.keeper import Keeper
 from shardline.cluster.control.moves import Phases
 from shardline.cluster.control.pairing import Pairing
 from shardline.cluster.control.plan import ReplicaPlan
 from shardline.cluster.control.record import Member
+from shardline.models.errors import ShardlineError
 
 
 class Crew:
@@ -41,7 +42,8 @@ class Crew:
         """Forgets the replicas that have gone, and notes those that have come to serve."""
         for keeper in list(self):
             if keeper.task.done():
-                keeper.task.result()
+                if error := keeper.task.exception():
+                    raise ShardlineError(f"{keeper.plan.name} is no longer looked after.") from error
                 self._restarts_of_gone += self._keepers.pop(keeper.plan).entry.restarts
                 for other in self:
                     other.note_freed_room()
@@ -52,11 +54,11 @@ class Crew:
             partners = (name for name, other in ready.items() if keeper.plan.pairs_with(other.plan))
             keeper.has_served = keeper.has_served or all({keeper.plan.name, name} in passed for name in partners)
 
-    def failures(self, is_proven: Callable[[ReplicaPlan], bool]) -> Iterator[str]:
-        """Of new replicas. One that has served, and is of a kind that has been proven, fails for other reasons."""
+    def failures(self, wanted: Collection[ReplicaPlan], proven: Collection[ReplicaPlan]) -> Iterator[str]:
+        """Of new replicas of the wanted kinds. One that has served, and is of a proven kind, fails for other reasons."""
         for keeper in self:
-            is_new = not (keeper.has_served and is_proven(keeper.plan))
-            if is_new and keeper.entry.state == "failed" and keeper.phase != "draining":
+            is_new = keeper.plan.kind in wanted and not (keeper.has_served and keeper.plan.kind in proven)
+            if is_new and keeper.has_failed and keeper.entry.state == "failed" and keeper.phase != "draining":
                 yield str(keeper.entry.error)
         ready = self._ready()
         for pair in self.pairing.repeated_failures:

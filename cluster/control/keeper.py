@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +35,8 @@ class Keeper:
         self.has_served = member.has_served
         self.is_adopting = member.is_up
         """Until it is known how the ranks that an earlier controller left have fared."""
+        self.has_failed = False
+        """To start, since the model was last given a goal."""
         self.expects_room = False
         """While this is set, it waits for room without a time limit."""
         self._roomless_since: float | None = None
@@ -63,7 +64,7 @@ class Keeper:
     @property
     def pressure(self) -> Pressure:
         load, blocks = self._load, self.entry.report.num_blocks if self.entry.report else 0
-        slot_share = load.running / self.plan.settings.num_slots
+        slot_share = load.running / self.plan.settings.running_limit
         return Pressure(load.running, load.waiting, load.blocks_in_use / (blocks or 1), slot_share)
 
     def retire(self) -> None:
@@ -81,9 +82,13 @@ class Keeper:
         return self.is_adopting or self.entry.leader is not None
 
     async def _run(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_SECONDS if self.entry.is_draining else None) as self._deadline:
+        deadline = asyncio.timeout(DRAIN_SECONDS if self.entry.is_draining else None)
+        try:
+            async with deadline as self._deadline:
                 await self._keep()
+        except TimeoutError:
+            if not deadline.expired():  # Some of Ray's errors are of this kind too.
+                raise
         self.is_adopting, self._deadline = False, None
         self._publish(leader=None)
         await self._end_life()
@@ -99,7 +104,7 @@ class Keeper:
                 return await self._watch()
             except ShardlineError as error:
                 logger.error(error)
-                self.is_adopting = False
+                self.is_adopting, self.has_failed = False, ready_at is None
                 self._publish(
                     state="failed" if ready_at is None else "restarting",
                     progress="starting",

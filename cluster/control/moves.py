@@ -4,7 +4,7 @@ Outdated replicas are replaced one in each pool at a time, and a new one serves 
 cluster has no room for both does the old one go first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Literal
@@ -14,6 +14,8 @@ from shardline.cluster.control.plan import ReplicaPlan
 Phase = Literal["roomless", "starting", "down", "serving", "draining"]
 """One that is `starting` has never served, and one that is `down` has."""
 Phases = Mapping[ReplicaPlan, Phase]
+Blockers = Mapping[ReplicaPlan, Collection[ReplicaPlan]]
+"""For each roomless replica, the outdated ones that hold room of use to it."""
 EXPENDABLE_FIRST: tuple[Phase, ...] = ("roomless", "starting", "down", "serving")
 
 
@@ -33,7 +35,7 @@ class _Pool:
     outdated: list[ReplicaPlan]
 
 
-def next_moves(wanted: Mapping[ReplicaPlan, int], phases: Phases) -> Moves:
+def next_moves(wanted: Mapping[ReplicaPlan, int], phases: Phases, blockers: Blockers) -> Moves:
     """`wanted` has the size of each pool, by the `kind` of its replicas."""
     prefill, decode = pools = [_pool(wanted, phases, is_prefill) for is_prefill in (True, False)]
     is_draining = "draining" in phases.values()
@@ -41,7 +43,7 @@ def next_moves(wanted: Mapping[ReplicaPlan, int], phases: Phases) -> Moves:
 
     retire = [*_unwanted(pools, phases), *(_replaced(prefill, decode) if is_settled else ())]
     if not retire and not is_draining:
-        retire = _in_the_way(pools, phases)
+        retire = _in_the_way(pools, phases, blockers)
     if retire:
         return Moves(retire=list(dict.fromkeys(retire)))
 
@@ -83,12 +85,13 @@ def _replaced(prefill: _Pool, decode: _Pool) -> Iterator[ReplicaPlan]:
     yield from (plan for plan in old_prefills if plan not in kept.values())
 
 
-def _in_the_way(pools: Sequence[_Pool], phases: Phases) -> list[ReplicaPlan]:
+def _in_the_way(pools: Sequence[_Pool], phases: Phases, blockers: Blockers) -> list[ReplicaPlan]:
     """One old replica, to make room. Not while a new one is loading, or a full cluster would lose them all at once."""
     if any(phases[plan] == "starting" for pool in pools for plan in pool.current):
         return []
-    cramped = [pool for pool in pools if any(phases[plan] == "roomless" for plan in pool.current)]
-    return [plan for pool in (*cramped, *pools) for plan in pool.outdated][:1] if cramped else []
+    cramped = [pool for pool in pools if any(blockers.get(plan) for plan in pool.current)]
+    useful = {old for pool in cramped for plan in pool.current for old in blockers.get(plan, ())}
+    return [plan for pool in (*cramped, *pools) for plan in pool.outdated if plan in useful][:1]
 
 
 def _free_names(kind: ReplicaPlan, phases: Phases) -> Iterator[ReplicaPlan]:

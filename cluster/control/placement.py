@@ -6,9 +6,11 @@ A bundle cannot be split, which is what keeps the ranks of a TP group on one nod
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from itertools import product
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.util.placement_group import (
     PlacementGroup,
     placement_group,
@@ -16,7 +18,7 @@ from ray.util.placement_group import (
     remove_placement_group,
 )
 
-from shardline.cluster.control.plan import ReplicaPlan, application_name
+from shardline.cluster.control.plan import Labels, ReplicaPlan, application_name
 from shardline.models.errors import InputError
 from shardline.workers.settings import ReplicaSettings
 
@@ -70,8 +72,27 @@ def no_room(plan: ReplicaPlan) -> InputError:
 
 def check_fit(plans: Sequence[ReplicaPlan]) -> None:
     """Refuse at once what would not fit even if the cluster were idle."""
-    for resource in ("GPU", "CPU"):
-        _check_fit([plan for plan in plans if resource in stage_bundle(plan.settings)], resource)
+    for resource, labels in product(("GPU", "CPU"), dict.fromkeys([(), *(plan.node_labels for plan in plans)])):
+        bound = [each for each in plans if resource in stage_bundle(each.settings) and {*labels} <= {*each.node_labels}]
+        _check_fit(bound, resource, labels)
+
+
+def blockers(plan: ReplicaPlan, others: Collection[ReplicaPlan]) -> list[ReplicaPlan]:
+    """Those of the others that hold room which the plan could use. None if all of theirs would not be enough."""
+    [(resource, width)] = stage_bundle(plan.settings).items()
+    free, by_stamp = available_resources_per_node(), {other.stamp: other for other in others}
+    room = {node["NodeID"]: free.get(node["NodeID"], {}).get(resource, 0) for node in _nodes(plan.node_labels)}
+    held = [
+        (by_stamp[group["name"]], node_id, bundle[resource])
+        for group in _groups()
+        for index, bundle in group["bundles"].items()
+        if group["name"] in by_stamp and resource in bundle and (node_id := group["bundles_to_node_id"][index]) in room
+    ]
+    for _, node_id, amount in held:
+        room[node_id] += amount
+    stages = {node_id: math.floor(amount / width + 1e-3) for node_id, amount in room.items()}
+    is_enough = sum(stages.values()) >= plan.settings.layout.pp
+    return [other for other, node_id, _ in held if is_enough and stages[node_id]]
 
 
 def reserve_all(plans: Sequence[ReplicaPlan]) -> None:
@@ -121,9 +142,9 @@ def cpu_threads(node_ids: Collection[str]) -> int:
     return max(1, min(int(cores.get(node_id, 0)) // max(1, ranks[node_id]) for node_id in node_ids))
 
 
-def _check_fit(plans: list[ReplicaPlan], resource: str) -> None:
+def _check_fit(plans: list[ReplicaPlan], resource: str, labels: Labels) -> None:
     stages = [stage_bundle(plan.settings)[resource] for plan in plans for _ in range(plan.settings.layout.pp)]
-    capacities = [node["Resources"].get(resource, 0) for node in _nodes()]
+    capacities = [node["Resources"].get(resource, 0) for node in _nodes(labels)]
     if all(sum(size for size in stages if size >= width) <= _room(capacities, width) + 1e-6 for width in set(stages)):
         return
     pools = Counter((plan.model, plan.role, plan.settings) for plan in plans)
@@ -131,7 +152,8 @@ def _check_fit(plans: list[ReplicaPlan], resource: str) -> None:
         f"  {model}: {count} {role} replica(s), each with {_need(settings)}"
         for (model, role, settings), count in pools.items()
     ]
-    heading = f"The layout does not fit the cluster. It needs {sum(stages):g} {resource}(s) in all:"
+    where = f"on nodes with the labels {dict(labels)}, which have {sum(capacities):g}" if labels else "in all"
+    heading = f"The layout does not fit the cluster. It needs {sum(stages):g} {resource}(s) {where}:"
     raise InputError("\n".join([heading, *needs, _have(plans[0].settings)]))
 
 
@@ -168,5 +190,5 @@ def _handle(group: dict[str, Any]) -> PlacementGroup:
     return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"])))
 
 
-def _nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
+def _nodes(labels: Labels = ()) -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and {*labels} <= node["Labels"].items()]

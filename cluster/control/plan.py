@@ -20,6 +20,8 @@ SAME_VERSION: dict[str, Any] = {
 }
 """Keys of a model that may differ between two replicas, and a request still move from one to the other."""
 
+Labels = tuple[tuple[str, str], ...]
+
 
 @dataclass(frozen=True)
 class ReplicaPlan:
@@ -28,7 +30,7 @@ class ReplicaPlan:
     index: int
     settings: ReplicaSettings
     version: str
-    node_labels: tuple[tuple[str, str], ...] = ()
+    node_labels: Labels = ()
     transfer: Transfer | None = None
     """Of a prefill replica's links, which are made once. So a change in it replaces the prefill replicas."""
 

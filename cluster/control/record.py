@@ -80,7 +80,9 @@ class Record:
     @property
     def needs_room(self) -> bool:
         """For a start or a rollout, which come before the growth of any pool."""
-        return not self.rollout.is_over and any(member.waits_for_room for member in self.members)
+        if self.rollout.state == "starting":
+            return not self.members or any(member.waits_for_room for member in self.members)
+        return not self.rollout.is_over
 
     @classmethod
     def first(cls, goal: Goal) -> "Record":

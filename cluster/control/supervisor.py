@@ -110,9 +110,12 @@ class Supervisor:
         if not self._is_leaving and not any(keeper.is_adopting for keeper in self._crew):
             if self._rollout.is_over:
                 await self._scale()
-            else:
-                self._judge_rollout()
-            self._move()
+            await self._move()
+            if failure := self._failure():
+                self._aim(self._rollout.failed(failure))
+                await self._move()
+            elif not self._rollout.is_over and self._has_arrived():
+                self._record = replace(self._record, rollout=self._rollout.finished())
         goals = filter(None, (self._rollout.aim, self._rollout.proven))
         versions = {*(goal.version for goal in goals), *(keeper.plan.version for keeper in self._crew)}
         specs = {version: spec for version, spec in self._record.specs.items() if version in versions}
@@ -122,26 +125,32 @@ class Supervisor:
             await self._records.write(self._application, record)
             self._saved = record
 
-    def _judge_rollout(self) -> None:
-        rollout, phases = self._rollout, self._crew.phases
-        if rollout.state == "rolling_out" and rollout.proven:
-            proven = plan_pools(rollout.proven.spec, rollout.proven.device).values()
-            if error := next(self._crew.failures(lambda plan: plan.kind in proven), None):
-                return self._aim(rollout.failed(error))
-        if Counter(plan.kind for plan in phases) == self._wanted() and {*phases.values()} <= {"serving", "down"}:
-            self._record = replace(self._record, rollout=rollout.finished())
-        return None
+    def _failure(self) -> str | None:
+        """What makes the rollout fail. Asked after the moves, which retire whatever an earlier goal left failing."""
+        if self._rollout.state != "rolling_out" or (proven := self._rollout.proven) is None:
+            return None
+        return next(self._crew.failures(self._wanted(), plan_pools(proven.spec, proven.device).values()), None)
 
-    def _move(self) -> None:
-        wanted = self._wanted()
-        moves = next_moves(wanted, self._crew.phases)
+    def _has_arrived(self) -> bool:
+        phases = self._crew.phases
+        return Counter(plan.kind for plan in phases) == self._wanted() and {*phases.values()} <= {"serving", "down"}
+
+    async def _move(self) -> None:
+        wanted, phases = self._wanted(), self._crew.phases
+        outdated = [plan for plan in phases if plan.kind not in wanted]
+        blockers = {
+            plan: await asyncio.to_thread(placement.blockers, plan, outdated)
+            for plan, phase in phases.items()
+            if phase == "roomless" and outdated
+        }
+        moves = next_moves(wanted, self._crew.phases, blockers)
         for plan in moves.retire:
             logger.info(f"Retiring {plan.name} of {plan.model}, version {plan.version}")
             self._crew.retire(plan)
         for plan in moves.start:
             logger.info(f"Starting {plan.name} of {plan.model}, version {plan.version}")
             self._crew.add(Member(plan))
-        will_free_room = any(each.phase == "draining" or each.plan.kind not in wanted for each in self._crew)
+        will_free_room = "draining" in self._crew.phases.values() or any(blockers.values())
         for keeper in self._crew:
             # One that a pool grew by can wait until Ray's autoscaler has brought a node.
             keeper.expects_room = will_free_room or (self._rollout.is_over and not keeper.has_served)
@@ -155,9 +164,10 @@ class Supervisor:
                 scaler = self._scalers.setdefault(role, Scaler(pool.replicas))
                 sizes[role] = scaler.size(time.monotonic(), sizes[role], pressures)
                 # A replica that waits for room would take what another model's rollout frees for itself.
-                placed = sum(not (each.member.waits_for_room or each.member.is_draining) for each in keepers)
-                if sizes[role] > placed and any(record.needs_room for record in await self._records.read_all()):
-                    sizes[role] = max(placed, pool.min_replicas)
+                staying = [each.member for each in keepers if not each.member.is_draining]
+                placed = sum(not member.waits_for_room for member in staying)
+                if placed < len(staying) and any(record.needs_room for record in await self._records.read_all()):
+                    sizes[role] = max(min(placed, sizes[role]), pool.min_replicas)
         self._record = replace(self._record, sizes=sizes)
 
     def _aim(self, rollout: Rollout) -> None:
@@ -169,11 +179,10 @@ class Supervisor:
         if self._rollout.is_over:  # Replicas that it has only begun to grow by could fail the rollout.
             served = Counter(keeper.plan.role for keeper in self._crew if keeper.has_served)
             had = {role: min(size, served[role]) for role, size in had.items()}
-        sizes = {
-            role: min(max(had.get(role, 0), pool.min_replicas), pool.max_replicas)
-            for role, pool in aim.spec.pools().items()
-        }
+        sizes = {role: pool.bounded(had.get(role, 0)) for role, pool in aim.spec.pools().items()}
         self._scalers.clear()
+        for keeper in self._crew:
+            keeper.has_failed = False
         specs = {**self._record.specs, aim.version: aim.spec}
         self._record = replace(self._record, rollout=rollout, sizes=sizes, specs=specs)
 

@@ -64,7 +64,7 @@ class Catalog:
 
     async def look(self) -> None:
         with suppress(RayError):  # Serve's controller or Ray's head is restarting, and the models stay as they are.
-            if (names := self._only or await _deployed()) is not None:
+            if (names := await self._wanted()) is not None:
                 for application in self._models.keys() - names:
                     self._remove(application)
                 for application, name in names.items():
@@ -73,10 +73,20 @@ class Catalog:
                 self._has_looked = True
             await self._read_ahead()
 
+    async def _wanted(self) -> dict[str, str] | None:
+        """By application, the name that its model most likely has. None if Serve does not know even of the gateways."""
+        applications = (await asyncio.to_thread(serve.status)).applications
+        if GATEWAY_APPLICATION not in applications:
+            return None
+        prefix = MODEL_APPLICATION_PREFIX
+        names = self._only or {each: each.removeprefix(prefix) for each in applications if each.startswith(prefix)}
+        leaving = {each for each, application in applications.items() if application.status == "DELETING"}
+        return {application: name for application, name in names.items() if application not in leaving}
+
     def _add(self, application: str, name: str) -> None:
         model = VersionedModel(name, Traffic(self._max_waiting), open_version)
         self._models[application] = model, asyncio.ensure_future(follow_controller(application, model.update))
-        if self._has_looked:
+        if self._has_looked and self._only is None:
             self._newcomers.add(model)
 
     def _remove(self, application: str) -> None:
@@ -91,15 +101,3 @@ class Catalog:
         for application, (model, _) in list(self._models.items()):
             if not model.table.etag and (record := await self._records.read(application)) and not model.table.etag:
                 model.update(RoutingTable("", (), specs=record.specs, rollout=record.rollout))
-
-
-async def _deployed() -> dict[str, str] | None:
-    """By application, the name that its model most likely has. None if Serve does not know even of the gateways."""
-    applications = (await asyncio.to_thread(serve.status)).applications
-    if GATEWAY_APPLICATION not in applications:
-        return None
-    return {
-        name: name.removeprefix(MODEL_APPLICATION_PREFIX)
-        for name, application in applications.items()
-        if name.startswith(MODEL_APPLICATION_PREFIX) and application.status != "DELETING"
-    }

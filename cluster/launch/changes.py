@@ -5,14 +5,22 @@ Models take turns, and those that free room go first, so that two never compete 
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ray import serve
 
 from shardline.cluster.control import placement
-from shardline.cluster.control.plan import MODEL_APPLICATION_PREFIX, ReplicaPlan, application_name, plan_replicas
-from shardline.cluster.control.record import Goal, Rollout
+from shardline.cluster.control.plan import (
+    MODEL_APPLICATION_PREFIX,
+    ReplicaPlan,
+    application_name,
+    plan_pools,
+    plan_replicas,
+)
+from shardline.cluster.control.record import Goal, Record, Rollout
 from shardline.cluster.control.replica import start_ahead
 from shardline.cluster.launch.console import say
 from shardline.cluster.launch.deployments import clear_away, cluster_records
@@ -55,25 +63,34 @@ class Change:
         """Raises InputError before it changes anything, and ShardlineError after it has changed all that it could."""
         placement.check_fit(_plans(goals))
         self._wait(lambda: all(each.status != "DELETING" for each in _model_applications().values()))
-        running = _rollouts()
+        records = _records()
+        running = {name: record.rollout for name, record in records.items()}
         difference = Difference.between(running, goals)
+        try:
+            placement.check_fit(as_grown(goals, records))
+        except InputError as error:
+            raise InputError(f"{error}\nThat counts the replicas that pools have grown by. Lower their max.") from None
+        needs_their_room = not _fits(as_grown([*goals, *difference.removed], records))
         self._stage.deploy((), front)
         self._wait(self._stage.are_gateways_running)
-        needs_their_room = not _fits([*goals, *difference.removed])
-        self._remove(difference.removed if needs_their_room else ())
+        with _claiming_room(difference.added):
+            self._remove(difference.removed if needs_their_room else ())
+            self._reach_all([*difference.changed, *difference.added], running)
+        self._remove(() if needs_their_room else difference.removed)
+        for goal in goals:
+            self._stage.follow(goal.spec.name)
+
+    def _reach_all(self, goals: Sequence[Goal], running: Mapping[str, Rollout]) -> None:
         failures = []
-        for goal in (*difference.changed, *difference.added):
+        for goal in goals:
             try:
                 self._reach(goal, running.get(goal.spec.name))
             except Overruled:
                 raise
             except ShardlineError as error:
                 failures.append(str(error))
-        self._remove(() if needs_their_room else difference.removed)
         if failures:
             raise ShardlineError("\n".join(failures))
-        for goal in goals:
-            self._stage.follow(goal.spec.name)
 
     def _reach(self, goal: Goal, rollout: Rollout | None) -> None:
         name = goal.spec.name
@@ -82,7 +99,7 @@ class Change:
         say(f"{name}: {'adding it' if is_new else f'rolling out version {goal.version}'}")
         try:
             if rollout is None:
-                clear_away(application_name(name))
+                placement.release(name)
                 start_ahead([goal])
             if rollout and rollout.asked == goal and not rollout.error:
                 goal = rollout.asked  # It is under way.
@@ -143,11 +160,34 @@ def _model_applications() -> dict[str, serve.schema.ApplicationStatusOverview]:
     return {name: each for name, each in applications.items() if name.startswith(MODEL_APPLICATION_PREFIX)}
 
 
-def _rollouts() -> dict[str, Rollout]:
+@contextmanager
+def _claiming_room(added: Sequence[Goal]) -> Iterator[None]:
+    """Once a model has a record, no pool of another waits to grow into the room that is being made for it."""
+    for goal in added:
+        asyncio.run(cluster_records().write(application_name(goal.spec.name), Record.first(goal)))
+    try:
+        yield
+    finally:
+        for application in {application_name(goal.spec.name) for goal in added} - _model_applications().keys():
+            clear_away(application)
+
+
+def as_grown(goals: Iterable[Goal], records: Mapping[str, Record]) -> list[ReplicaPlan]:
+    """The replicas that the goals would have at once: a pool that scales keeps those that have room."""
+    plans: list[ReplicaPlan] = []
+    for goal in goals:
+        members = records[goal.spec.name].members if goal.spec.name in records else ()
+        placed = Counter(each.plan.role for each in members if not (each.waits_for_room or each.is_draining))
+        for role, kind in plan_pools(goal.spec, goal.device).items():
+            plans += [kind] * goal.spec.pools()[role].bounded(placed[role])
+    return plans
+
+
+def _records() -> dict[str, Record]:
     """By model."""
     applications, records = _model_applications(), asyncio.run(cluster_records().read_all())
-    rollouts = {record.rollout.asked.spec.name: record.rollout for record in records}
-    return {name: rollout for name, rollout in rollouts.items() if application_name(name) in applications}
+    by_model = {record.rollout.asked.spec.name: record for record in records}
+    return {name: record for name, record in by_model.items() if application_name(name) in applications}
 
 
 def _plans(goals: Iterable[Goal]) -> list[ReplicaPlan]:
@@ -158,9 +198,9 @@ def _size(goal: Goal) -> float:
     return sum(sum(placement.stage_bundle(each.settings).values()) * each.settings.layout.pp for each in _plans([goal]))
 
 
-def _fits(goals: Iterable[Goal]) -> bool:
+def _fits(plans: Sequence[ReplicaPlan]) -> bool:
     try:
-        placement.check_fit(_plans(goals))
+        placement.check_fit(plans)
     except InputError:
         return False
     return True

@@ -120,6 +120,9 @@ class Pool(Section):
     def max_replicas(self) -> int:
         return self.replicas.max if isinstance(self.replicas, Scaling) else self.replicas
 
+    def bounded(self, replicas: int) -> int:
+        return min(max(replicas, self.min_replicas), self.max_replicas)
+
     @property
     def layout(self) -> Layout:
         return Layout(self.tp, self.pp, self.expert_parallel)

@@ -28,7 +28,8 @@ def roll(before, after, room=99, seed=0):
     wanted = {kind: after.pools()[role].replicas for role, kind in plan_pools(after, "cpu").items()}
     states, placed = [dict(phases)], set(phases)
     for _ in range(300):
-        moves = next_moves(wanted, phases)
+        blockers = {plan: placed for plan, phase in phases.items() if phase == "roomless"}
+        moves = next_moves(wanted, phases, blockers)
         assert not {plan.name for plan in moves.start} & {plan.name for plan in phases}
         phases |= dict.fromkeys(moves.retire, "draining") | dict.fromkeys(moves.start, "starting")
         for plan in [plan for plan in phases if plan not in placed and phases[plan] != "draining"]:

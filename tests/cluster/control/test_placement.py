@@ -12,6 +12,7 @@ from shardline.cluster.control import placement
 from shardline.cluster.control.placement import stage_bundle
 from shardline.cluster.control.plan import ReplicaPlan, application_name
 from shardline.cluster.launch.private_ray import private_environment
+from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
 
@@ -80,3 +81,37 @@ def test_a_rank_that_replaces_another_gets_as_many_threads(monkeypatch):
     monkeypatch.setattr(placement, "_nodes", lambda: [{"NodeID": "node", "Resources": {"CPU": 12}}])
     running = "a/worker-0/old", "a/worker-1/old", "b/worker-0/other"
     assert (threads(*running), threads(*running, "a/worker-2/new"), threads(*running, "a/worker-2/old")) == (4, 4, 3)
+
+
+def gpu_plan(index=0, tp=1, device="cuda", **labels):
+    return ReplicaPlan(
+        "m", "worker", index, ReplicaSettings("unused", device, layout=Layout(tp)), "", (*labels.items(),)
+    )
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Replicas on two full nodes of two GPUs: one on each, and one on a CPU. Another model has the other GPUs."""
+    plans = {gpu_plan(0): "a", gpu_plan(1): "b", gpu_plan(2, device="cpu"): "a"}
+    nodes = [{"NodeID": name, "Alive": True, "Resources": {"GPU": 2}, "Labels": {"zone": name}} for name in "ab"]
+    groups = [
+        {"name": plan.stamp, "bundles": {0: stage_bundle(plan.settings)}, "bundles_to_node_id": {0: node}}
+        for plan, node in plans.items()
+    ]
+    monkeypatch.setattr("ray.nodes", lambda: nodes)
+    monkeypatch.setattr("ray.available_resources", dict)
+    monkeypatch.setattr(placement, "available_resources_per_node", dict)
+    monkeypatch.setattr(placement, "_groups", lambda: groups)
+    return list(plans)
+
+
+def test_only_replicas_whose_room_would_be_of_use_and_enough_are_in_the_way(held):
+    assert placement.blockers(gpu_plan(), held) == held[:2]
+    assert placement.blockers(gpu_plan(zone="b"), held) == [held[1]]
+    assert placement.blockers(gpu_plan(tp=2), held) == placement.blockers(gpu_plan(), held[2:]) == []
+
+
+def test_only_nodes_with_a_pools_labels_count_for_it(held):
+    placement.check_fit([gpu_plan(tp=2, zone="a"), gpu_plan(tp=2)])
+    with pytest.raises(InputError, match=r"labels \{'zone': 'c'\}, which have 0"):
+        placement.check_fit([gpu_plan(zone="c")])

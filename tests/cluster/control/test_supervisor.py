@@ -4,15 +4,17 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from ray.exceptions import GetTimeoutError
 
 from shardline.cluster.control import keeper, pairing, supervisor
+from shardline.cluster.control.plan import plan_replicas
 from shardline.cluster.control.record import Goal, Member, Record, Records, Rollout
 from shardline.cluster.precheck.report import PairReport
-from shardline.cluster.topology.spec import ModelSpec
+from shardline.cluster.topology.spec import ModelSpec, Speculation
 from shardline.models.errors import InputError, ShardlineError
 from shardline.workers.requests import Load
 from shardline.workers.shard import ShardStatus
-from tests.scripted_replicas import PLANS, REPORT, Store, on_a_loop
+from tests.scripted_replicas import REPORT, Store, on_a_loop
 
 
 class Cluster:
@@ -23,6 +25,7 @@ class Cluster:
     def __init__(self):
         self.room, self.records, self.running = 9, Records(Store()), None
         self.asked, self.placed, self.alive, self.busy = set(), set(), set(), set()
+        self.broken = {"broken"}
         self.now = 1.0
         """The supervisor's time, which passes only as replicas wait for room or are checked."""
         self.load, self.started, self.fewest_alive = Load(), [], 99
@@ -39,6 +42,9 @@ class Cluster:
     def check_fit(self, plans):
         if any(plan.settings.layout.tp > 8 for plan in plans):
             raise InputError("The layout does not fit.")
+
+    def blockers(self, plan, others):
+        return [other for other in others if other in self.placed and not plan.node_labels]
 
     def no_room(self, plan):
         return InputError(f"No room for {plan.name}.")
@@ -82,7 +88,9 @@ class Pretender:
 
     async def find_room(self):
         self.cluster.asked.add(self.plan)
-        if len(self.cluster.placed) < self.cluster.room:
+        if self.plan.settings.checkpoint == "timing out":
+            raise GetTimeoutError
+        if len(self.cluster.placed) < self.cluster.room and not self.plan.node_labels:
             self.cluster.placed.add(self.plan)
         if self.plan in self.cluster.placed:
             return True
@@ -101,7 +109,7 @@ class Pretender:
 
     async def wait_until_ready(self, _):
         await asyncio.sleep(0.01)
-        if self.plan.settings.checkpoint == "broken":
+        if self.plan.settings.checkpoint in self.cluster.broken:
             raise ShardlineError("The weights are damaged.")
         self.cluster.alive.add(self.plan)
         return REPORT
@@ -190,6 +198,7 @@ async def test_what_was_rolled_back_is_tried_again_only_when_it_is_asked_for_aga
         (goal("new"), "A bad template.", "A bad template."),
         (goal("new", tp=9), None, "does not fit"),
         (goal("old", 3), None, "No room"),
+        (goal("new", node_labels={"zone": "full"}), None, "No room"),
     ],
 )
 @on_a_loop
@@ -249,13 +258,13 @@ async def test_a_pool_keeps_the_size_that_it_grew_to_through_a_rollout(cluster):
     assert cluster.checkpoints == ["new", "new"]
 
 
+@pytest.mark.parametrize("state", ["starting", "rolling_out", "rolling_back"])
 @on_a_loop
-async def test_growth_waits_for_room_but_not_for_the_room_of_another_models_rollout(cluster):
+async def test_growth_waits_for_room_but_not_for_the_room_that_another_model_needs(cluster, state):
     cluster.room, cluster.load = 1, Load(running=1, waiting=5)
     await cluster.reach(goal("old", {"max": 2, "up_after_s": 1}))
     await cluster.until(lambda table: table.replicas[-1].progress == "waiting for room")
-    waiting = Member(PLANS[0], waits_for_room=True)
-    await cluster.records.write("shardline-model-other", Record(Rollout(goal("other"), "rolling_out"), (waiting,)))
+    await cluster.records.write("shardline-model-other", Record(Rollout(goal("other"), state)))
     table = await cluster.until(lambda table: len(table.replicas) == 1)
     assert (cluster.asked, table.restarts) == (cluster.alive, 0)
 
@@ -270,6 +279,39 @@ async def test_a_goal_that_comes_in_mid_rollout_rolls_back_to_the_last_that_was_
     cluster.busy.clear()
     table = await cluster.until(lambda table: table.rollout.is_over)
     assert (table.rollout.state, cluster.checkpoints, cluster.fewest_alive) == ("rolled_back", ["old", "old"], 2)
+
+
+@pytest.mark.parametrize("checkpoint", ["new", "old"])
+@on_a_loop
+async def test_a_good_goal_is_tried_after_a_rollback_that_fails(cluster, checkpoint):
+    cluster.room = 1
+    await cluster.reach(goal("old", 1))
+    cluster.broken.add("old")
+    await cluster.supervisor.head_for(goal("broken", 1))
+    await cluster.until(
+        lambda table: [(e.plan.settings.checkpoint, e.state) for e in table.replicas] == [("old", "failed")]
+    )
+    cluster.broken.discard(checkpoint)
+    await cluster.supervisor.head_for(goal(checkpoint, 1))
+    table = await cluster.until(lambda table: table.rollout.is_over)
+    assert (table.rollout.state, cluster.checkpoints) == ("complete", [checkpoint])
+
+
+@on_a_loop
+async def test_an_error_of_rays_in_a_keeper_ends_the_supervisor_so_that_serve_replaces_it(cluster):
+    await cluster.reach(goal("old"))
+    await cluster.supervisor.head_for(goal("timing out"))
+    with pytest.raises(ShardlineError, match="worker-2 is no longer looked after"):
+        await cluster.running
+
+
+@on_a_loop
+async def test_speculation_does_not_make_a_full_replica_look_idle(cluster):
+    [plan] = plan_replicas(goal("old", 1, max_running=4).spec.model_copy(update={"speculation": Speculation()}), "cpu")
+    cluster.load, kept = Load(running=4), keeper.Keeper(Member(plan), pairing.Pairing(list), list)
+    while not kept.pressure.running:
+        await asyncio.sleep(0.002)
+    assert kept.pressure.slot_share == 1
 
 
 @on_a_loop

@@ -69,9 +69,10 @@ async def test_first_models_are_listed_at_once_and_later_ones_when_they_can_serv
     assert await look(models) == ["org/first", "broken", "later"]
 
 
+@pytest.mark.parametrize("only", [None, ["m"]])
 @on_a_loop
-async def test_a_removed_model_finishes_its_requests_and_a_silent_serve_removes_none(serve):
-    models = catalog.Catalog(serve.records, 9, None)
+async def test_a_removed_model_finishes_its_requests_and_a_silent_serve_removes_none(serve, only):
+    models = catalog.Catalog(serve.records, 9, only)
     await serve.deploy("m")
     await look(models)
     leader = await serve.make_ready("m")

@@ -3,8 +3,8 @@
 from pydantic import TypeAdapter
 
 from shardline.cluster.control.plan import plan_replicas
-from shardline.cluster.control.record import Goal, Rollout
-from shardline.cluster.launch.changes import Difference
+from shardline.cluster.control.record import Goal, Member, Record, Rollout
+from shardline.cluster.launch.changes import Difference, as_grown
 from shardline.cluster.launch.deployments import controller_target
 from shardline.cluster.topology.spec import ModelSpec
 
@@ -22,6 +22,14 @@ def test_models_that_shrink_change_first_and_one_that_was_rolled_back_changes_ag
     difference = Difference.between(running, goals)
     names = [[each.spec.name for each in part] for part in (difference.removed, difference.changed, difference.added)]
     assert names == [["goes"], ["shrinks", "retried", "grows"], ["comes"]]
+
+
+def test_room_is_counted_for_the_replicas_that_a_pool_has_grown_by():
+    scaling = goal("m", workers={"replicas": {"max": 4}})
+    [plan] = plan_replicas(scaling.spec, "cuda")
+    records = {"m": Record(Rollout(scaling), (*[Member(plan)] * 3, Member(plan, waits_for_room=True)))}
+    lowered = goal("m", workers={"replicas": {"max": 2}})
+    assert [len(as_grown([each, goal("added")], records)) for each in (scaling, lowered)] == [4, 3]
 
 
 def test_a_goal_reaches_a_running_controller_unchanged():
