@@ -17,7 +17,8 @@ from shardline.cluster.launch.deployments import controller_deployment, gateway_
 from shardline.cluster.launch.joined_ray import cluster_device
 from shardline.cluster.topology.pinning import pin_model
 from shardline.cluster.topology.problems import explain, spell
-from shardline.cluster.topology.spec import Front, ModelSpec, Section, Topology
+from shardline.cluster.topology.section import Section
+from shardline.cluster.topology.spec import Front, ModelSpec, Topology
 from shardline.models.errors import InputError, ShardlineError
 
 Keys = TypeVar("Keys", bound=Section)

@@ -12,7 +12,8 @@ from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.gateway.model import RoutedModel
 from shardline.cluster.gateway.traffic import Traffic
 from shardline.cluster.generation import Prompt
-from shardline.cluster.topology.spec import ModelSpec, Pool
+from shardline.cluster.topology.pool import Pool
+from shardline.cluster.topology.spec import ModelSpec
 from shardline.workers.mailbox import Mailbox
 from shardline.workers.requests import Ending, Load, Output, Sampling
 from shardline.workers.settings import RankReport

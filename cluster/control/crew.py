@@ -55,7 +55,7 @@ class Crew:
             keeper.has_served = keeper.has_served or all({keeper.plan.name, name} in passed for name in partners)
 
     def failures(self, wanted: Collection[ReplicaPlan], proven: Collection[ReplicaPlan]) -> Iterator[str]:
-        """Of new replicas of the wanted kinds. One that has served, and is of a proven kind, fails for other reasons."""
+        """Of new replicas of the wanted kinds. One of a proven kind that has served fails for other reasons."""
         for keeper in self:
             is_new = keeper.plan.kind in wanted and not (keeper.has_served and keeper.plan.kind in proven)
             if is_new and keeper.has_failed and keeper.entry.state == "failed" and keeper.phase != "draining":

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from shardline.cluster.topology.spec import Scaling
+from shardline.cluster.topology.pool import Scaling
 
 LONG_QUEUE = 1.0
 SHORT_QUEUE = 0.1

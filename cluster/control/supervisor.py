@@ -22,7 +22,8 @@ from shardline.cluster.control.plan import ReplicaPlan, application_name, plan_p
 from shardline.cluster.control.record import Goal, Member, Record, Records, Rollout
 from shardline.cluster.control.scaling import Scaler
 from shardline.cluster.control.table import RoutingTable
-from shardline.cluster.topology.spec import Role, Scaling
+from shardline.cluster.topology.pool import Scaling
+from shardline.cluster.topology.spec import Role
 from shardline.models.errors import InputError, ShardlineError
 
 LONG_POLL_SECONDS = 2.0

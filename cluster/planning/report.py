@@ -6,7 +6,8 @@ from fractions import Fraction
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
-from shardline.cluster.topology.spec import ModelSpec, Pool, Role, Topology
+from shardline.cluster.topology.pool import Pool
+from shardline.cluster.topology.spec import ModelSpec, Role, Topology
 from shardline.models.config import DType
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from shardline.cluster.planning.gpus import GPUS_PER_NODE, GpuType
 from shardline.cluster.planning.memory import ReplicaMemory
 from shardline.cluster.planning.roofline import Roofline
-from shardline.cluster.topology.spec import ModelSpec, Pool, Scaling, Topology
+from shardline.cluster.topology.pool import Pool, Scaling
+from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint

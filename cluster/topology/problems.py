@@ -9,7 +9,9 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from shardline.cluster.topology.spec import FORMS, Section, Topology
+from shardline.cluster.topology.pool import FORMS
+from shardline.cluster.topology.section import Section
+from shardline.cluster.topology.spec import Topology
 
 Place = tuple[str | int, ...]
 """The keys and list positions that lead to a value."""

@@ -5,127 +5,27 @@ validators once any of its keys is wrong, and the user should see every mistake 
 """
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
-    Discriminator,
     Field,
-    Tag,
     ValidationInfo,
     field_validator,
 )
 
+from shardline.cluster.topology.pool import Pool
+from shardline.cluster.topology.section import Count, Section, Text, as_number
 from shardline.models.config import DType
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
-from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings, Device, ReplicaSettings, SpeculationSettings
 
 VERSION = 1
-MIN_GPU_SHARE = 1e-4
-"""The smallest part of a resource that Ray can reserve."""
 
 Role = Literal["worker", "prefill", "decode"]
 POOL_KEYS: dict[Role, str] = {"worker": "workers", "prefill": "prefill", "decode": "decode"}
-
-
-def _number(value: object) -> object:
-    """Pydantic reads "16" as 16 for an int, but not for a choice between ints."""
-    return int(whole[1]) if isinstance(value, str) and (whole := re.fullmatch(r"(\d{1,9})(\.0+)?", value)) else value
-
-
-def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError(f"{text!r} holds a line break or an invisible character. Remove it.")
-    return text
-
-
-def _label(text: str) -> str:
-    """Ray would read some other characters as operators."""
-    if not re.fullmatch(r"[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?", text, re.ASCII):
-        raise ValueError(f"{text!r} is not a label. Use letters and digits, with any of . _ - / between them.")
-    return text
-
-
-Label = Annotated[str, AfterValidator(_label)]
-Count = Annotated[int, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
-BlockSize = Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_number)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True, use_attribute_docstrings=True
-    )
-
-
-class Scaling(Section):
-    """Bounds between which a pool grows and shrinks, by its queue and its use of the KV cache."""
-
-    min: Count = 1
-    """The replicas that it starts with, and keeps when idle."""
-    max: Count
-    """The most replicas that it grows to."""
-    up_after_s: Annotated[float, Field(ge=1)] = 10.0
-    """Seconds of pressure after which it grows."""
-    down_after_s: Annotated[float, Field(ge=1)] = 300.0
-    """Seconds of slack after which it shrinks by one."""
-
-    @field_validator("max")
-    @classmethod
-    def _is_not_below_min(cls, most: int, info: ValidationInfo) -> int:
-        if most < (least := info.data.get("min", 1)):
-            raise ValueError(f"{most} is less than min. Use {least} or more.")
-        return most
-
-
-FORMS = ("as a number", "as a mapping")
-"""Pydantic puts the form of a value that has several into the place of its errors."""
-Replicas = Annotated[
-    Annotated[Count, Tag(FORMS[0])] | Annotated[Scaling, Tag(FORMS[1])],
-    Discriminator(lambda value: FORMS[isinstance(value, dict | Scaling)]),
-]
-
-
-class Pool(Section):
-    """Identical replicas of a model."""
-
-    replicas: Replicas = 1
-    """Copies of the model, or {min, max} to scale between. Each has tp x pp ranks."""
-    tp: Count = 1
-    """Tensor parallelism: the ranks that each layer is split over. They are placed on one node."""
-    pp: Count = 1
-    """Pipeline parallelism: the stages that the layers are dealt to. They may be on different nodes."""
-    expert_parallel: bool = False
-    """For a mixture of experts: deal whole experts to the tp ranks, rather than a slice of each to all."""
-    gpus_per_rank: Annotated[float, Field(ge=MIN_GPU_SHARE, le=1)] = 1.0
-    """A rank's share of a GPU. Below 1, ranks share a card."""
-    node_labels: dict[Label, Label] = {}
-    """Ray labels that a node must have to hold the pool's ranks. By default any node will do."""
-    max_running: Count | None = None
-    """Requests that a replica runs at one time. By default it depends on the device."""
-    max_step_tokens: Count | None = None
-    """Tokens that a replica computes in one step. By default it depends on the device."""
-
-    @property
-    def min_replicas(self) -> int:
-        return self.replicas.min if isinstance(self.replicas, Scaling) else self.replicas
-
-    @property
-    def max_replicas(self) -> int:
-        return self.replicas.max if isinstance(self.replicas, Scaling) else self.replicas
-
-    def bounded(self, replicas: int) -> int:
-        return min(max(replicas, self.min_replicas), self.max_replicas)
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.tp, self.pp, self.expert_parallel)
+BlockSize = Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(as_number)]
 
 
 class KvCache(Section):
@@ -302,7 +202,7 @@ class Limits(Section):
 class Front(Section):
     """The keys of a topology that concern the gateways."""
 
-    version: Annotated[Literal[1], BeforeValidator(_number)]
+    version: Annotated[Literal[1], BeforeValidator(as_number)]
     """The version of this file format."""
     gateways: Count = 1
     """Processes that answer HTTP requests."""

@@ -15,7 +15,8 @@ from ray.cluster_utils import Cluster
 from shardline.cluster.control import placement
 from shardline.cluster.control.plan import NAMESPACE, plan_replicas
 from shardline.cluster.control.replica import Replica
-from shardline.cluster.topology.spec import ModelSpec, Pool
+from shardline.cluster.topology.pool import Pool
+from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.errors import InputError
 
 
@@ -52,6 +53,12 @@ def observe():
     )
     placement.reserve_all([staged, wide])
     seen["staged"], seen["adopted"] = place(staged), place(staged)
+    assert free_gpus_reach(0)
+    [next_wide], [elsewhere] = plans("wide", tp=3), plans("wide", node_labels={"zone": "absent"})
+    seen["blockers"] = [
+        [each.model for each in placement.blockers(next_wide, old)] for old in ([wide, staged], [staged])
+    ]
+    seen["unlabelled"] = refusal([elsewhere])
     placement.WAIT_SECONDS = 2
     seen["busy"] = refusal([shared])
     placement.WAIT_SECONDS = 30

@@ -72,6 +72,11 @@ def test_other_settings_or_another_model_give_another_name():
     assert application_name("a/b") != application_name("a-b")
 
 
+def test_ray_tells_whose_room_is_of_use_and_which_labels_nodes_have(seen):
+    assert seen["blockers"] == [["wide"], []]
+    assert "labels {'zone': 'absent'}, which have 0" in seen["unlabelled"]
+
+
 def test_a_rank_that_replaces_another_gets_as_many_threads(monkeypatch):
     def threads(*stamps):
         bundles = {"bundles": {0: {"CPU": placement.CPUS_PER_RANK}}, "bundles_to_node_id": {0: "node"}}

@@ -3,7 +3,7 @@
 import pytest
 
 from shardline.cluster.control.scaling import Pressure, Scaler
-from shardline.cluster.topology.spec import Scaling
+from shardline.cluster.topology.pool import Scaling
 
 BOUNDS = Scaling(min=1, max=6, up_after_s=10, down_after_s=60)
 IDLE, QUEUED = Pressure(0, 0, 0.0, 0.0), Pressure(8, 2, 0.3, 1.0)

@@ -10,7 +10,8 @@ from shardline.cluster.gateway.model import RoutedModel
 from shardline.cluster.gateway.traffic import Traffic
 from shardline.cluster.generation import Prompt
 from shardline.cluster.precheck.report import PairReport
-from shardline.cluster.topology.spec import ModelSpec, Pool, Transfer
+from shardline.cluster.topology.pool import Pool
+from shardline.cluster.topology.spec import ModelSpec, Transfer
 from shardline.workers.requests import KvSource, Logprobs, Sampling
 from tests.scripted_replicas import REPORT, Leader, on_a_loop, outcome, settle
 

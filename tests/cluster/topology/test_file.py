@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 from shardline.cluster.topology.file import load_topology, save_topology
-from shardline.cluster.topology.spec import Pool, Topology
+from shardline.cluster.topology.pool import Pool
+from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings

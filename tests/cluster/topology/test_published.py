@@ -10,7 +10,8 @@ from jsonschema import Draft202012Validator
 from shardline.cluster.topology.document import Document
 from shardline.cluster.topology.file import load_topology
 from shardline.cluster.topology.schema import json_schema
-from shardline.cluster.topology.spec import Section, Topology
+from shardline.cluster.topology.section import Section
+from shardline.cluster.topology.spec import Topology
 
 ROOT = Path(__file__).parents[3]
 SCHEMA = json.loads((ROOT / "topologies/schema.json").read_text())

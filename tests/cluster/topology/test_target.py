@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from shardline.cluster.topology.spec import Pool
+from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.target import resolve_target
 from shardline.models.errors import InputError
 

@@ -1,0 +1,40 @@
+"""What the sections of a topology file have in common: how they are read, and their kinds of values."""
+
+import re
+from typing import Annotated
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+)
+
+
+def as_number(value: object) -> object:
+    """Pydantic reads "16" as 16 for an int, but not for a choice between ints."""
+    return int(whole[1]) if isinstance(value, str) and (whole := re.fullmatch(r"(\d{1,9})(\.0+)?", value)) else value
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r} holds a line break or an invisible character. Remove it.")
+    return text
+
+
+def _label(text: str) -> str:
+    """Ray would read some other characters as operators."""
+    if not re.fullmatch(r"[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a label. Use letters and digits, with any of . _ - / between them.")
+    return text
+
+
+Label = Annotated[str, AfterValidator(_label)]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True, use_attribute_docstrings=True
+    )
