@@ -58,7 +58,7 @@ class Pool(Section):
     """For a mixture of experts: deal whole experts to the tp ranks, rather than a slice of each to all."""
     gpus_per_rank: Annotated[float, Field(ge=MIN_GPU_SHARE, le=1)] = 1.0
     """A rank's share of a GPU. Below 1, ranks share a card."""
-    node_labels: dict[Label, Label] = Field({})
+    node_labels: dict[Label, Label] = Field(default={})
     """Ray labels that a node must have to hold the pool's ranks. By default any node will do."""
     max_running: Count | None = None
     """Requests that a replica runs at one time. By default it depends on the device."""
