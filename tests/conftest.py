@@ -8,6 +8,12 @@ from tests import reference
 from tests.families import write_adapter
 
 
+def pytest_collection_modifyitems(items):
+    """The shared server lives from its first use to the end, and would slow the other tests. So its modules go last."""
+    sharing = {item.path for item in items if "_shared_server" in item.fixturenames}
+    items.sort(key=lambda item: item.path in sharing)
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The real chat model. On a host with no network, SHARDLINE_TEST_MODEL names a folder that holds it."""

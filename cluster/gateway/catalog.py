@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from ray import serve
 from ray.exceptions import RayError
 
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, MODEL_APPLICATION_PREFIX, application_name
 from shardline.cluster.control.record import Records
+from shardline.cluster.control.statuses import application_statuses
 from shardline.cluster.control.table import RoutingTable
 from shardline.cluster.gateway.following import follow_controller
 from shardline.cluster.gateway.opening import open_version
@@ -75,12 +75,12 @@ class Catalog:
 
     async def _wanted(self) -> dict[str, str] | None:
         """By application, the name that its model most likely has. None if Serve does not know even of the gateways."""
-        applications = (await asyncio.to_thread(serve.status)).applications
+        applications = await asyncio.to_thread(application_statuses)
         if GATEWAY_APPLICATION not in applications:
             return None
         prefix = MODEL_APPLICATION_PREFIX
         names = self._only or {each: each.removeprefix(prefix) for each in applications if each.startswith(prefix)}
-        leaving = {each for each, application in applications.items() if application.status == "DELETING"}
+        leaving = {each for each, status in applications.items() if status == "DELETING"}
         return {application: name for application, name in names.items() if application not in leaving}
 
     def _add(self, application: str, name: str) -> None:

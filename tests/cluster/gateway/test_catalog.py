@@ -1,7 +1,6 @@
 """Which models a gateway serves, as Serve's applications come and go."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,10 +16,7 @@ from tests.scripted_replicas import PROMPT, REPORT, Leader, Store, on_a_loop, ou
 class Serve:
     def __init__(self, checkpoint):
         self.checkpoint, self.records, self.updates = checkpoint, Records(Store()), {}
-        self.applications = {GATEWAY_APPLICATION: SimpleNamespace(status="RUNNING")}
-
-    def status(self):
-        return self
+        self.applications = {GATEWAY_APPLICATION: "RUNNING"}
 
     async def follow(self, application, update):
         self.updates[application] = update
@@ -28,7 +24,7 @@ class Serve:
 
     async def deploy(self, name, checkpoint=None):
         goal = Goal(ModelSpec(name=name, checkpoint=checkpoint or str(self.checkpoint.folder)), "cpu")
-        self.applications[application_name(name)] = SimpleNamespace(status="DEPLOYING")
+        self.applications[application_name(name)] = "DEPLOYING"
         await self.records.write(application_name(name), Record.first(goal))
 
     async def make_ready(self, name):
@@ -42,7 +38,7 @@ class Serve:
 @pytest.fixture
 def serve(monkeypatch, tiny):
     serve = Serve(tiny)
-    monkeypatch.setattr(catalog, "serve", serve)
+    monkeypatch.setattr(catalog, "application_statuses", lambda: serve.applications)
     monkeypatch.setattr(catalog, "follow_controller", serve.follow)
     monkeypatch.setattr(links, "LINGER_SECONDS", 0)
     return serve
@@ -79,7 +75,7 @@ async def test_a_removed_model_finishes_its_requests_and_a_silent_serve_removes_
     generation = models.served()["m"].generate(PROMPT)
     known, serve.applications = serve.applications, {}
     assert await look(models) == ["m"]
-    serve.applications = known | {application_name("m"): SimpleNamespace(status="DELETING")}
+    serve.applications = known | {application_name("m"): "DELETING"}
     assert (await look(models), leader.mailbox.num_open) == ([], 1)
     await leader.emit(99, reason="stop")
     assert (await outcome(generation), leader.mailbox.num_open) == (([99], "stop"), 0)
