@@ -9,6 +9,7 @@ from shardline.models.sharding import Layout
 from shardline.workers.plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
+Quantization = Literal["fp8", "none"]
 FEW_TOKENS = 32
 """On a GPU, steps up to this size run on our own kernels instead of TensorRT."""
 
@@ -42,12 +43,17 @@ class ReplicaSettings:
     """Without them a replica cannot serve, but has its KV pool and can be prechecked."""
     transfers_kv: bool = False
     dtype: DType | None = None
+    quantization: Quantization | None = None
+    """fp8: the layers' projections compute in FP8, weights and activations, quantised at load if need be.
+    none: in `dtype`, widening an FP8 checkpoint. None: FP8 if it is stored so, and the GPU and the model can."""
+    kv_dtype: Literal["fp8"] | None = None
+    """Without it, KV is kept in the dtype that the model computes in."""
     tensorrt_only: bool = False
     """Use TensorRT for the smallest steps too, where our own kernels are faster."""
     layout: Layout = field(default_factory=Layout)
     gpus_per_rank: float = 1.0
-    gpu_memory_fraction: float = 0.92
-    """How much of its share of a GPU a rank may fill."""
+    gpu_memory_fraction: float = 0.96
+    """How much of its share of a GPU a rank may fill. Nothing is allocated once it serves."""
     cpu_threads: int | None = None
     """BLAS threads of each CPU rank; by default the cores divided by the replica's ranks."""
     max_seq_len: int | None = None
@@ -82,6 +88,12 @@ class ReplicaSettings:
     @property
     def max_head_rows(self) -> int:
         return min(self.num_slots + PROMPT_SCORING_ROWS, self.step_tokens)
+
+    @property
+    def kv_element_bytes(self) -> int:
+        if self.kv_dtype == "fp8":
+            return 1
+        return 2 if self.device == "cuda" else 4
 
     def compute_dtype(self, config: ModelConfig) -> DType:
         if self.device == "cpu":

@@ -51,7 +51,7 @@ def test_weights_and_kv_are_the_published_sizes():
 
 
 def test_the_cache_takes_what_is_left_in_whole_blocks():
-    left = 0.92 * H100_BYTES - RESERVED_BYTES - 2 * PARAMETERS
+    left = 0.96 * H100_BYTES - RESERVED_BYTES - 2 * PARAMETERS
     assert pool(LLAMA_8B)["estimated_kv_tokens"] == left // (16 * KV_BYTES_PER_TOKEN) * 16
 
 
@@ -64,7 +64,7 @@ def test_ranks_split_the_model_and_repeat_only_the_norms():
 
 
 def test_the_fullest_rank_limits_the_cache():
-    totals = [rank["estimated_total_bytes"] / (0.92 * H100_BYTES) for rank in pool(LLAMA_8B, "--tp", 3)["ranks"]]
+    totals = [rank["estimated_total_bytes"] / (0.96 * H100_BYTES) for rank in pool(LLAMA_8B, "--tp", 3)["ranks"]]
     assert 0.999 < max(totals) <= 1
     assert min(totals) < 0.8
 
@@ -73,7 +73,7 @@ def test_ranks_that_share_a_gpu_each_stay_within_their_share(tmp_path):
     report = plan(topology(tmp_path, {"workers": {"tp": 2, "pp": 2, "gpus_per_rank": 0.4}}))
     ranks = report["models"][0]["pools"][0]["ranks"]
     assert (report["gpus"], [rank["gpu"] for rank in ranks]) == (2, [0, 0, 1, 1])
-    assert max(rank["estimated_total_bytes"] for rank in ranks) <= 0.4 * 0.92 * H100_BYTES
+    assert max(rank["estimated_total_bytes"] for rank in ranks) <= 0.4 * 0.96 * H100_BYTES
 
 
 @pytest.mark.parametrize(("tp", "share", "gpus"), [(1, 1 / 3, [0, 0]), (3, 0.5, [0, 0, 1, 2, 2, 3])])
