@@ -56,7 +56,7 @@ class Leader:
     async def _open(self):
         if self.is_dead:
             raise ActorDiedError
-        return self.mailbox.open()
+        return self.mailbox.open(), "\0on another machine"
 
     async def _close(self, box_id):
         self.mailbox.close(box_id)

@@ -1,6 +1,7 @@
 """The Ray actor that hosts one rank. It outlives the controller that made it, but not its Serve application."""
 
 import asyncio
+import gc
 import os
 import time
 import traceback
@@ -22,6 +23,7 @@ from shardline.workers.ranks import AnyRank, make_rank
 from shardline.workers.rendezvous import Rendezvous
 from shardline.workers.requests import Load, Output, Request
 from shardline.workers.settings import RankReport, ReplicaSettings
+from shardline.workers.shortcut import Shortcut
 from shardline.workers.site import Site
 from shardline.workers.transfer.peer import TransferError
 
@@ -79,7 +81,8 @@ class Shard:
         self._progress = "starting"
         self._fault: Fault | None = None
         self._last_supervised = time.monotonic()
-        self._housekeeping = asyncio.ensure_future(self._keep_house())
+        self._shortcut = Shortcut(self.send, self.poll)
+        self._chores = asyncio.gather(self._keep_house(), self._shortcut.serve())
 
     # For the controller.
 
@@ -113,9 +116,10 @@ class Shard:
 
     # For gateways, on rank 0.
 
-    async def open_box(self) -> int:
+    async def open_box(self) -> tuple[int, str]:
+        """Its id, and the address of a shortcut to `send` and `poll`."""
         self._working_rank()
-        return self._mailbox.open()
+        return self._mailbox.open(), self._shortcut.address
 
     async def close_box(self, box_id: int) -> None:
         self._mailbox.close(box_id)
@@ -160,6 +164,7 @@ class Shard:
 
         try:
             rank = await asyncio.to_thread(make_rank, settings, self._mapping, site, note_progress)
+            gc.freeze()  # Or a full collection would walk all that was loaded, and hold up a step.
             rank.start(deliver)
             self._rank = rank
         except Exception as error:

@@ -71,6 +71,7 @@ class Reply(Response):
                 await send({"type": "http.response.body", "body": events, "more_body": True})
 
         answer.start()  # Before the headers, so that a refusal still gets its own status.
+        await asyncio.sleep(0)  # The request leaves for its replica first, and the headers go while that works.
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),

@@ -1,6 +1,7 @@
 """The Serve deployment that answers HTTP for every model."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -57,6 +58,7 @@ class Gateway:
             for model in self._catalog.models
         ):
             await asyncio.sleep(0.02)
+        gc.freeze()  # Or a full collection would walk all that was imported, and hold up every stream.
         if self._endpoint:
             server = _http_server(self._app)
             task = asyncio.create_task(server.serve([self._endpoint.shared_socket()]))

@@ -15,6 +15,7 @@ from ray.exceptions import ActorUnavailableError
 from shardline.cluster.gateway.flight import Flight
 from shardline.workers.mailbox import LEASE_SECONDS, Mail, PrefixKeys, first_request_id
 from shardline.workers.requests import Ints, KvSource, Load, Output, Request
+from shardline.workers.shortcut import Method, calling
 
 RETRY_SECONDS = 0.1
 
@@ -24,6 +25,7 @@ class Link:
         self,
         leader: "ActorHandle[Any]",
         box_id: int,
+        shortcut: str,
         overhear: Callable[[PrefixKeys], None],
         note_load: Callable[[Load], None],
     ) -> None:
@@ -33,7 +35,7 @@ class Link:
         self._note_load = note_load
         self.flights: dict[int, Flight] = {}
         self._leader = leader
-        self._box_id = box_id
+        self._box_id, self._shortcut = box_id, shortcut
         self._overhear = overhear
         self._request_ids = itertools.count(first_request_id(box_id))
         self._others_requests = 0
@@ -92,34 +94,36 @@ class Link:
     async def _send(self) -> NoReturn:
         """One batch at a time, because Ray may reorder calls to an async actor. No timer: a batch is what gathered
         during this turn of the event loop, or during the last call."""
-        while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
-            unsent, cancelled, self._unsent, self._cancelled = self._unsent, self._cancelled, [], []
-            prefixes = np.concatenate([np.empty(0, np.uint32), *(keys for _, keys in unsent)])
-            await self._leader.send.remote(self._box_id, [request for request, _ in unsent], prefixes, cancelled)
+        async with calling(self._shortcut, "send", self._leader.send.remote) as send:
+            while True:
+                await self._has_mail.wait()
+                self._has_mail.clear()
+                unsent, cancelled, self._unsent, self._cancelled = self._unsent, self._cancelled, [], []
+                prefixes = np.concatenate([np.empty(0, np.uint32), *(keys for _, keys in unsent)])
+                await send(self._box_id, [request for request, _ in unsent], prefixes, cancelled)
 
     async def _receive(self, hangs_up: Callable[[], bool]) -> None:
         cursor = 0
-        while not hangs_up():
-            mail = await self._poll(cursor)
-            cursor = mail.cursor
-            self._hand_out(mail.output)
-            for prefixes in mail.prefixes:
-                self._overhear(prefixes)
+        async with calling(self._shortcut, "poll", self._leader.poll.remote) as poll:
+            while not hangs_up():
+                mail = await self._poll(poll, cursor)
+                cursor = mail.cursor
+                self._hand_out(mail.output)
+                for prefixes in mail.prefixes:
+                    self._overhear(prefixes)
+                await asyncio.sleep(0)  # The clients get their tokens before the next poll is made.
 
-    async def _poll(self, cursor: int) -> Mail:
+    async def _poll(self, poll: Method, cursor: int) -> Mail:
         async with asyncio.timeout(LEASE_SECONDS):
             while True:
                 try:
-                    mail: Mail
-                    mail, load = await self._leader.poll.remote(self._box_id, cursor)
+                    answer: tuple[Mail, Load] = await poll(self._box_id, cursor)
                 except ActorUnavailableError:
                     await asyncio.sleep(RETRY_SECONDS)
                 else:
-                    self.load = load
-                    self._note_load(load)
-                    self._others_requests = max(0, load.running + load.waiting - len(self.flights))
+                    mail, self.load = answer
+                    self._note_load(self.load)
+                    self._others_requests = max(0, self.load.running + self.load.waiting - len(self.flights))
                     return mail
 
     def _hand_out(self, output: Output) -> None:

@@ -14,6 +14,7 @@ from shardline.cluster.control.table import ReplicaEntry
 from shardline.cluster.gateway.link import RETRY_SECONDS, Link
 from shardline.cluster.gateway.router import Router
 from shardline.cluster.gateway.traffic import Traffic
+from shardline.models.errors import ShardlineError
 from shardline.workers.shard import RankFailed
 
 LINGER_SECONDS = 1.0
@@ -53,18 +54,18 @@ class Links:
         note_load = partial(self._traffic.tally.note_load, repr(leader))  # The actor's id is the same in all gateways.
         while self._is_needed(name):
             try:
-                box_id = await leader.open_box.remote()
+                box_id, shortcut = await leader.open_box.remote()
             except (ActorDiedError, RankFailed):
                 return
             except RayError:
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            link = Link(leader, box_id, partial(self._router.remember, name), note_load)
+            link = Link(leader, box_id, shortcut, partial(self._router.remember, name), note_load)
             self.open[name], self._traffic.num_blocks[link] = link, num_blocks
             self._on_opened()
             try:
                 await link.run(self._hang_up_check(name, link))
-            except (RayError, TimeoutError) as error:
+            except (RayError, ShardlineError, ConnectionError, TimeoutError) as error:
                 self._forget(name, link)
                 self._on_lost(name, link, error)
             else:

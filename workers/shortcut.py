@@ -1,0 +1,99 @@
+"""Calls to an actor on the same machine, over a Unix socket.
+
+A call through Ray changes threads several times on each side, which adds milliseconds to a request on its way in and
+again to its first token. The socket is abstract, so it leaves no file and no other machine can reach it. What it
+carries is pickled, so each end deals only with processes of its own user.
+"""
+
+import asyncio
+import os
+import pickle
+import secrets
+import socket
+import struct
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Any
+
+from shardline.models.errors import ShardlineError
+
+Method = Callable[..., Awaitable[Any]]
+LENGTH = struct.Struct("Q")
+CREDENTIALS = struct.Struct("iII")  # Process, user and group.
+
+
+class Shortcut:
+    """The actor's end. Its methods run on the event loop that it is opened on."""
+
+    def __init__(self, *methods: Method) -> None:
+        self.address = f"\0shardline-{secrets.token_hex(16)}"
+        self._methods = {method.__name__: method for method in methods}
+        self._listener = socket.create_server(self.address, family=socket.AF_UNIX)
+
+    async def serve(self) -> None:
+        """Until it is cancelled."""
+        with self._listener, closing(await asyncio.start_unix_server(self._answer, sock=self._listener)):
+            await asyncio.Event().wait()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(ConnectionError):
+            if not _is_own_user(writer.get_extra_info("socket")):
+                return
+            while True:
+                name, arguments = await _read(reader)
+                try:
+                    answer = await self._methods[name](*arguments)
+                except ShardlineError as error:
+                    answer = error
+                if not writer.is_closing():
+                    _write(writer, answer)
+
+
+@asynccontextmanager
+async def calling(address: str, name: str, from_afar: Method) -> AsyncIterator[Method]:
+    """The method of that name, for one call at a time, or `from_afar` if the shortcut is not on this machine.
+
+    A call raises the method's ShardlineError, or ConnectionError if the actor has gone. A cancelled call is the last.
+    """
+    if (connection := _connect(address)) is None:
+        yield from_afar
+        return
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+
+    async def call(*arguments: Any) -> Any:
+        if writer.is_closing():
+            raise ConnectionResetError
+        _write(writer, (name, arguments))
+        if isinstance(answer := await _read(reader), ShardlineError):
+            raise answer
+        return answer
+
+    with closing(writer):
+        yield call
+
+
+def _connect(address: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    if connection.connect_ex(address) == 0 and _is_own_user(connection):
+        return connection
+    connection.close()
+    return None
+
+
+def _is_own_user(connection: socket.socket) -> bool:
+    _, user, _ = CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
+    return bool(user == os.geteuid())
+
+
+def _write(writer: asyncio.StreamWriter, message: object) -> None:
+    """Each end waits for the other's next message, so no more than one is ever buffered."""
+    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    writer.write(LENGTH.pack(len(pickled)) + pickled)
+
+
+async def _read(reader: asyncio.StreamReader) -> Any:
+    try:
+        [length] = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+        return pickle.loads(await reader.readexactly(length))
+    except asyncio.IncompleteReadError:
+        raise ConnectionResetError from None
