@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from shardline.models.bundle.manifest import CHECKPOINT_FOLDER, PLANS_FOLDER, Ma
 from shardline.models.bundle.writing import staged, write_manifest
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError, ShardlineError
+from shardline.models.fp8_layers import computes_in_fp8
 from shardline.models.hub import fetch_weights, hub_commit, open_checkpoint
 from shardline.models.network import network_of
 from shardline.models.pooling import read_pooling
@@ -33,9 +35,9 @@ def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callabl
         source = open_checkpoint(model.checkpoint, commit)
         source = fetch_weights(model.checkpoint, commit, set(read_index(source)), say)
         _check(source)
-        plans = _make_plans(model, source, draft, say)
+        plans = _make_plans(model, source, as_fp8 or source.stores_fp8, draft, say)
         if as_fp8:
-            say("The weights are FP8 already, and are copied as they are." if source.stores_fp8 else fp8.STORAGE_ONLY)
+            say("The weights are FP8 already, and are copied as they are." if source.stores_fp8 else fp8.NOTE)
         copy_checkpoint(source, draft / CHECKPOINT_FOLDER, as_fp8 and not source.stores_fp8, say)
         _check(Checkpoint(draft / CHECKPOINT_FOLDER))
         say("writing checksums")
@@ -65,7 +67,9 @@ def _origin(model: ModelSpec, source: Checkpoint, commit: str | None) -> Origin:
     )
 
 
-def _make_plans(model: ModelSpec, source: Checkpoint, folder: Path, say: Callable[[str], None]) -> PlanTarget | None:
+def _make_plans(
+    model: ModelSpec, source: Checkpoint, stores_fp8: bool, folder: Path, say: Callable[[str], None]
+) -> PlanTarget | None:
     if obstacle := "the device is cpu" if model.device == "cpu" else _obstacle_to_plans():
         if model.device == "cuda":
             raise ShardlineError(f"Engine plans cannot be made, as {obstacle}. Use --device cpu to do without them.")
@@ -73,7 +77,10 @@ def _make_plans(model: ModelSpec, source: Checkpoint, folder: Path, say: Callabl
         return None
     from shardline.workers.cuda.bundled_plans import write_plans
 
-    return write_plans(folder, source, [model.replica_settings(role, "cuda") for role in model.pools()], say)
+    pools = [model.replica_settings(role, "cuda") for role in model.pools()]
+    if computes_in_fp8(network_of(Shard.whole(source.config)), pools[0].quantization, stores_fp8):
+        pools = [replace(settings, quantization="fp8") for settings in pools]
+    return write_plans(folder, source, pools, say)
 
 
 def _obstacle_to_plans() -> str | None:

@@ -56,7 +56,7 @@ class Checkpoint:
         architecture = self.config.architecture
         plugin = find_plugin(architecture)
         served_by = [f"{architecture} comes from the plug-in {package_of(plugin)}."] if plugin else []
-        return served_by + ([fp8.STORAGE_ONLY] if self.stores_fp8 else [])
+        return served_by + ([fp8.NOTE] if self.stores_fp8 else [])
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:

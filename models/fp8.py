@@ -1,4 +1,4 @@
-"""FP8 as a way to store weights: how checkpoints declare it, and the conversion both ways. Nothing computes in it.
+"""FP8 as a way to store weights: how checkpoints declare it, and the conversion both ways.
 
 compressed-tensors and ModelOpt store the same thing: `weight` in e4m3, beside a `weight_scale` that multiplies it,
 either one number or one for each row. A layer that they ignore is stored as usual, so each tensor's dtype tells.
@@ -19,9 +19,9 @@ LARGEST = 448.0
 SCALE_SUFFIX = "_scale"
 UNUSED_SCALES = tuple(f"*.{part}_scale" for part in ("input", "output", "q", "k", "v", "prob"))
 """Those of activations and the KV cache, which stay in the compute dtype."""
-STORAGE_ONLY = (
-    "The weights are stored in FP8, and widened as they load. "
-    "That halves them in the files, and saves no GPU memory or time."
+NOTE = (
+    "The weights are stored in FP8. A dense decoder on a GPU can compute in it. "
+    "Anywhere else they are widened as they load, which saves no memory or time."
 )
 MODELOPT_FILE = "hf_quant_config.json"
 MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
@@ -62,11 +62,14 @@ def scale_shapes(rows: int) -> tuple[tuple[int, ...], ...]:
     return (), (1,), (1, 1), (rows,), (rows, 1)
 
 
+def by_row(scale: NDArray[Any], rows: int) -> NDArray[np.float32]:
+    return np.broadcast_to(scale.astype(np.float32).reshape(-1, 1), (rows, 1))
+
+
 def widen(matrix: NDArray[Any], scale: NDArray[Any], part: tuple[slice, ...]) -> NDArray[np.float32]:
     """`matrix[part]`, of which no more is read. Looking the bytes up is faster than a cast."""
-    by_row = np.broadcast_to(scale.astype(np.float32).reshape(-1, 1), (len(matrix), 1))
     values: NDArray[np.float32] = _VALUES[matrix[part].view(np.uint8)]
-    values *= by_row[part[0]]
+    values *= by_row(scale, len(matrix))[part[0]]
     return values
 
 

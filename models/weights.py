@@ -110,7 +110,7 @@ class WeightReader:
         headers = (read_header(checkpoint.folder / name) for name in weight_files(checkpoint, self._names))
         self._stored = {usual_name(stored.name): stored for header in headers for stored in header}
         sources = (source for weight in network.weights() for source in weight.sources)
-        self._stores_fp8 = checkpoint.stores_fp8
+        self.stores_fp8 = checkpoint.stores_fp8
         left_over = _left_over(checkpoint, {*self._stored, *read_index(checkpoint)})
         if problems := [*filter(None, map(self._mismatch, sources)), *left_over]:
             raise InputError(f"{checkpoint.folder} does not match its config.json: {summarise(problems)}.")
@@ -123,6 +123,20 @@ class WeightReader:
                 result[row : row + count] = self._own_part(source)
             row += self._shard.width(source.axes[0])
         return result
+
+    def holds_fp8(self, weight: Weight) -> bool:
+        """With a scale for each of the weight's rows, which those of a transposed tensor are not."""
+        return all(self._scale(source.name) and not source.is_transposed for source in weight.sources)
+
+    def read_fp8(self, weight: Weight) -> NDArray[np.uint8]:
+        """The very bytes that are stored, followed by a float32 scale for each row."""
+        parts, scales = [], []
+        for source in weight.sources:
+            whole, scale = self._stored[source.name].map(), self._stored[source.name + fp8.SCALE_SUFFIX].map()
+            slices = own_slices(self._shard, source)
+            parts.append(whole[slices].view(np.uint8).ravel())
+            scales.append(fp8.by_row(scale, len(whole))[slices[0]].flatten().view(np.uint8))
+        return np.concatenate(parts + scales)
 
     def digests(self) -> dict[str, str]:
         """Of each tensor's header, a few of its bytes and its scale. The same whichever slice the rank holds."""
@@ -156,7 +170,7 @@ class WeightReader:
         if stored.dtype != STORED_FP8 or len(expected) != 2:
             left_over = f"{scale.name} is left over, as {stored.name} is not FP8" if scale else None
             return _wrong_dtype(stored) or left_over
-        if not self._stores_fp8:
+        if not self.stores_fp8:
             return f"{stored.name} is stored in FP8, but no quantization_config says how"
         if scale is None:
             return f"{stored.name}{fp8.SCALE_SUFFIX} is missing"

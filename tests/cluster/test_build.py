@@ -117,13 +117,13 @@ def test_a_hub_model_becomes_a_bundle_that_answers_alike_with_no_network(source,
 
 
 def test_a_quantised_bundle_is_smaller_and_says_what_it_does_not_save(built, tmp_path, capsys):
-    assert fp8.STORAGE_ONLY in build(built, "-o", tmp_path / "fp8", "--quantize", "fp8", "--device", "cpu")
+    assert fp8.NOTE in build(built, "-o", tmp_path / "fp8", "--quantize", "fp8", "--device", "cpu")
     plain, narrowed = (
         sum(path.stat().st_size for path in each.rglob("*.safetensors")) for each in (built, tmp_path / "fp8")
     )
     assert narrowed < plain / 2
     [expected], [answer] = chat(built), chat(tmp_path / "fp8")
-    assert fp8.STORAGE_ONLY in capsys.readouterr().err
+    assert fp8.NOTE in capsys.readouterr().err
     first, other = (each["logprobs"]["content"][0]["logprob"] for each in (expected, answer))
     assert 0 < abs(first - other) < 0.3
     assert "FP8 already" in build(tmp_path / "fp8", "-o", tmp_path / "again", "--quantize", "fp8", "--device", "cpu")

@@ -1,11 +1,14 @@
 """Compares the logits of a replica on the GPU with transformers'."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shardline.workers.settings import ReplicaSettings
 from tests import reference
 from tests.families import load_adapted
-from tests.replica import logits_behind, request
+from tests.processes import Replica
+from tests.replica import Driver, logits_behind, request
 
 TOKENS = 12
 
@@ -18,6 +21,17 @@ def settings_for(folder, **options):
 
 def requests_for(prompts):
     return [request(prompt, TOKENS, seed=seed) for seed, prompt in enumerate(prompts)]
+
+
+def answer_on(settings, num_gpus, requests):
+    """The logits, and the answers. Ranks take a GPU each where there are enough, and share otherwise."""
+    if settings.layout.size == 1:
+        with Driver(settings) as driver:
+            return driver.record_logits(), driver.ask(requests)
+    share = 1 / -(-settings.layout.size // num_gpus)
+    with Replica(replace(settings, gpus_per_rank=share), num_gpus=num_gpus) as replica:
+        fetch_logits, answers = replica.record_logits(), replica.ask(requests)
+        return fetch_logits(), answers
 
 
 class Judge:

@@ -8,8 +8,7 @@ import pytest
 from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings, SpeculationSettings
 from tests.families import FAMILIES, WINDOW, write_adapter, write_family
-from tests.gpu.judge import Judge, requests_for, settings_for
-from tests.processes import Replica
+from tests.gpu.judge import Judge, answer_on, requests_for, settings_for
 from tests.replica import Driver, request
 
 # The first takes two steps and ends past the window, and the second crosses it while decoding.
@@ -19,17 +18,6 @@ PROMPTS = [LONG, LONG[5:WINDOW], LONG[-3:]]
 
 def short(value):
     return f"tp{value.tp}pp{value.pp}{'ep' * value.expert_parallel}" if isinstance(value, Layout) else None
-
-
-def answer_on(settings, num_gpus, requests):
-    """The logits, and the answers. Ranks take a GPU each where there are enough, and share otherwise."""
-    if settings.layout.size == 1:
-        with Driver(settings) as driver:
-            return driver.record_logits(), driver.ask(requests)
-    share = 1 / -(-settings.layout.size // num_gpus)
-    with Replica(replace(settings, gpus_per_rank=share), num_gpus=num_gpus) as replica:
-        fetch_logits, answers = replica.record_logits(), replica.ask(requests)
-        return fetch_logits(), answers
 
 
 @pytest.mark.parametrize(

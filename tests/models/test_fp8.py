@@ -121,8 +121,25 @@ def assert_same_on_every_rank(checkpoint, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_rank_widens_its_slices_as_torch_does(originals, tmp_path, family, format):
     checkpoint = quantise(originals[family], tmp_path / "fp8", format)
-    assert checkpoint.notes == [fp8.STORAGE_ONLY]
+    assert checkpoint.notes == [fp8.NOTE]
     assert_same_on_every_rank(checkpoint, widened_by_torch(checkpoint, tmp_path / "wide"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_gpu_gets_the_stored_bytes_with_a_scale_for_each_row(originals, tmp_path, family, format):
+    checkpoint = quantise(originals[family], tmp_path / "fp8", format)
+    for mapping in Layout(tp=3).ranks():
+        reader, weights = reader_of(checkpoint, mapping)
+        held = list(filter(reader.holds_fp8, weights))
+        assert held
+        for weight in held:
+            expected = reader.read(weight, "float32")
+            matrix, scales = np.split(reader.read_fp8(weight), [expected.size])
+            widened = (
+                matrix.view(fp8.E4M3).astype(np.float32).reshape(expected.shape) * scales.view(np.float32)[:, None]
+            )
+            assert (widened == expected).all()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -41,6 +41,7 @@ def load(settings, gpu=L40S, rank=0):
     stream.gpu.name, stream.gpu.capability = gpu
     on_gpu = ("load_tensorrt_engines", "compile_kernels", "load_weights", "FewTokensEngine", "check_engines")
     with mock.patch.multiple(loading, **dict.fromkeys(on_gpu, mock.DEFAULT)) as mocks:
+        mocks["load_tensorrt_engines"].return_value = {}
         programs = programs_of(settings, network)
         loaded = loading.LoadedNetwork(stream, settings, network, None, programs, [], {}, said.append)
     assert loaded.detail.endswith(said[0])

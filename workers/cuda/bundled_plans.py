@@ -14,7 +14,7 @@ from shardline.models.config import DType
 from shardline.models.network import Network, network_of
 from shardline.models.sharding import RankMapping, Shard
 from shardline.workers.cuda.driver import Gpu
-from shardline.workers.cuda.programs import tensorrt_engines_of
+from shardline.workers.cuda.programs import programs_of, share_out
 from shardline.workers.cuda.tensorrt_api import ENGINE_EPOCH, LIBRARY, PORTABLE_CAPABILITIES, build_plan
 from shardline.workers.cuda.trace import Piece
 from shardline.workers.devices import count_gpus
@@ -36,7 +36,7 @@ def write_plans(
         (piece, size, settings.compute_dtype(checkpoint.config))
         for settings in pools
         for mapping in settings.layout.ranks()
-        for piece, size in tensorrt_engines_of(settings, _network(settings, checkpoint, mapping))
+        for piece, size in share_out(settings, programs_of(settings, _network(settings, checkpoint, mapping))).tensorrt
     }
     gpus = (gpu.name,) if gpu else tuple(f"sm_{capability}" for capability in PORTABLE_CAPABILITIES)
     say(f"building {len(wanted)} engine plans with {LIBRARY}, for {', '.join(gpus)}")

@@ -14,7 +14,6 @@ from shardline.workers.cuda.encoder_kernels import HEAD_SIZES, KERNEL_FILES, Enc
 from shardline.workers.cuda.executor import External
 from shardline.workers.cuda.loading import LoadedNetwork
 from shardline.workers.cuda.programs import programs_of
-from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.encoding.batch import Batch
 from shardline.workers.group import Floats, Group
 from shardline.workers.settings import ReplicaSettings
@@ -43,7 +42,7 @@ class CudaEncoderRunner:
 
         [forward] = programs = programs_of(settings, encoder)
         loaded = LoadedNetwork(stream, settings, encoder, reader, programs, KERNEL_FILES, defines, progress)
-        self.detail, self.weight_bytes = loaded.detail, encoder.num_parameters * ELEMENT_BYTES
+        self.detail, self.weight_bytes = loaded.detail, loaded.weight_bytes
         self._kernels = kernels = EncoderKernels(stream, loaded.cubins, encoder.shard, settings, modes)
         self._body, self._buckets = loaded.executor(forward), forward.buckets
         externals: dict[str, External] = {

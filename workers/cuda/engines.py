@@ -7,16 +7,21 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
+from shardline.models import fp8
 from shardline.models.config import DType
 from shardline.models.errors import ShardlineError
 from shardline.models.ops import Weight
 from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.cpu.ops import NumpyArithmetic
 from shardline.workers.cuda.driver import Address, Gpu, Stream
+from shardline.workers.cuda.few_tokens import FewTokensEngine
 from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
-from shardline.workers.cuda.trace import Call, Piece
+from shardline.workers.cuda.trace import Call, Fp8Parameter, Parameter, Piece
+from shardline.workers.group import Floats
 
 TOLERANCE = 0.03
+# Rounding an input to FP8 moves a product by about 2.7%, and a piece does it up to four times.
+FP8_TOLERANCE = 0.1
 CHECKED_OPERATIONS = ("linear", "layer_norm", "scale", "gelu", "gelu_tanh", "tanh")
 # One number alone may be near zero by chance, and then far off in proportion.
 CHECKED_ELEMENTS = 64
@@ -36,30 +41,27 @@ def load_tensorrt_engines(
     dtype: DType,
     progress: Callable[[str], None],
     bundled: Mapping[tuple[Piece, int], bytes],
-) -> Engines:
+) -> dict[tuple[Piece, int], TensorRtEngine]:
     """`bundled` holds the plans that were built ahead."""
     engines: list[TensorRtEngine] = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=gpu.activate) as pool:
         for loading in [pool.submit(TensorRtEngine, *key, dtype, gpu.name, bundled.get(key)) for key in wanted]:
             engines.append(gpu.own(loading.result(), TensorRtEngine.close))
             progress(f"building engines ({len(engines)} of {len(wanted)})")
-    scratch = gpu.allocate(max((engine.scratch_bytes for engine in engines), default=0))
-    for engine in engines:
-        engine.use_scratch(scratch)
     return dict(zip(wanted, engines, strict=True))
 
 
 def check_engines(
     stream: Stream, calls: Sequence[Call], engines: Engines, weights: Mapping[Weight, Address], dtype: DType
 ) -> None:
-    """The first call with each of CHECKED_OPERATIONS, at a small size, and on TensorRT if it has any."""
+    """The first call with each of CHECKED_OPERATIONS, at a small size, and on a library's engine if it has any."""
     firsts = (
         next((call for call in calls if any(each.name == name for each in call.piece.operations)), None)
         for name in CHECKED_OPERATIONS
     )
     for call in dict.fromkeys(filter(None, firsts)):
         own = {size: engine for (piece, size), engine in engines.items() if piece == call.piece}
-        sizes = [size for size, engine in own.items() if isinstance(engine, TensorRtEngine)] or list(own)
+        sizes = [size for size, engine in own.items() if not isinstance(engine, FewTokensEngine)] or list(own)
         width = min(value.width for value in call.outputs)
         size = min((size for size in sizes if size * width >= CHECKED_ELEMENTS), default=max(sizes))
         check_against_numpy(stream, own[size], call.piece, size, dtype, [weights[each] for each in call.weights])
@@ -74,15 +76,23 @@ def check_against_numpy(
     outputs = [gpu.allocate(num_tokens * value.width * element.itemsize) for value in piece.outputs]
     engine.enqueue([*map(gpu.upload, inputs), *weights, *outputs], stream)
     host_weights = {
-        parameter: gpu.read(address, parameter.shape, element).astype(np.float32).T
+        parameter: read_weight(gpu, address, parameter, dtype).T
         for parameter, address in zip(piece.parameters, weights, strict=True)
     }
     ops = NumpyArithmetic(cast(Any, host_weights))
     expected = piece.replay(ops, [each.astype(np.float32) for each in inputs], piece.parameters)
     for address, wanted in zip(outputs, expected, strict=True):
         error = np.linalg.norm(gpu.read(address, wanted.shape, element).astype(np.float32) - wanted)
-        if not error <= TOLERANCE * np.linalg.norm(wanted):
+        if not error <= (FP8_TOLERANCE if piece.is_fp8 else TOLERANCE) * np.linalg.norm(wanted):
             raise ShardlineError(
-                f"{LIBRARY} on {gpu.name} disagrees with NumPy by {error / np.linalg.norm(wanted):.0%} in {dtype}. "
+                f"{'FP8 with ' * piece.is_fp8}{LIBRARY} on {gpu.name} disagrees with NumPy by "
+                f"{error / np.linalg.norm(wanted):.0%} in {dtype}. "
                 "Check the checkpoint for NaN, try another TensorRT version, or serve with --device cpu."
             )
+
+
+def read_weight(gpu: Gpu, address: Address, parameter: Parameter, dtype: DType) -> Floats:
+    if not isinstance(parameter, Fp8Parameter):
+        return gpu.read(address, parameter.shape, NUMPY_DTYPES[dtype]).astype(np.float32)
+    matrix = gpu.read(address, parameter.shape, fp8.E4M3)
+    return fp8.widen(matrix, gpu.read(address + matrix.size, (len(matrix),), np.float32), (slice(None),))

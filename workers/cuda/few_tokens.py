@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.cuda.driver import Address, Kernel, Stream
-from shardline.workers.cuda.trace import Operation, Parameter, Piece, Value
-from shardline.workers.cuda.weights import ELEMENT_BYTES
+from shardline.workers.cuda.trace import Fp8Parameter, Operation, Parameter, Piece, Value
 from shardline.workers.settings import FEW_TOKENS
 
 THREADS = 256
@@ -22,6 +22,20 @@ class Launch:
     """The result comes first."""
 
 
+def gated_projection(piece: Piece, operations: list[Operation]) -> tuple[Value, Value, Parameter, Parameter] | None:
+    """The result, x, gate and up, if the first four operations compute silu(x @ gate.T) * (x @ up.T) and no more."""
+    match operations[:4]:
+        case [
+            Operation("linear", (x, gate), gated),
+            Operation("silu", activated_from, activated),
+            Operation("linear", (same_x, up), raised),
+            Operation("multiply", factors, result),
+        ] if (activated_from, same_x, factors) == ((gated,), x, (activated, raised)):
+            if type(gate) is type(up) and all(map(piece.is_private, (gated, *factors))):
+                return result, x, gate, up
+    return None
+
+
 def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
     """None if the piece holds something that the kernels do not cover."""
     widths = [value.width for value in (*piece.inputs, *(operation.result for operation in piece.operations))]
@@ -30,30 +44,18 @@ def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
     launches: list[Launch] = []
     rest = list(piece.operations)
 
-    def are_private(*values: Value) -> bool:
-        """Read once and not handed out, so they need never exist."""
-        read = [*piece.outputs, *(value for operation in piece.operations for value in operation.inputs)]
-        return all(read.count(value) == 1 for value in values)
-
     def linear(result: Value, x: Value, weight: Parameter, up: Parameter | int, residual: Value | int) -> Launch:
         arguments = (result, x, weight, up, residual, num_tokens, result.width, x.width)
         covered = min(tokens for tokens in BANDS if tokens >= num_tokens)
-        return Launch(f"linear_{covered}", -(-result.width // (BANDS[covered] * (8 if up else 16))), arguments)
+        kernel = f"fp8_linear_{covered}" if isinstance(weight, Fp8Parameter) else f"linear_{covered}"
+        return Launch(kernel, -(-result.width // (BANDS[covered] * (8 if up else 16))), arguments)
 
     while rest:
         match rest:
-            case [
-                Operation("linear", (x, gate), gated),
-                Operation("silu", activated_from, activated),
-                Operation("linear", (same_x, up), raised),
-                Operation("multiply", factors, result),
-                *others,
-            ] if (activated_from, same_x, factors) == ((gated,), x, (activated, raised)) and are_private(
-                gated, *factors
-            ):
-                launches.append(linear(result, x, gate, up, 0))
+            case [_, _, _, _, *others] if gated := gated_projection(piece, rest):
+                launches.append(linear(*gated, 0))
             case [Operation("linear", (x, weight), product), Operation("add", (residual, added), result), *others] if (
-                added == product and are_private(product)
+                added == product and piece.is_private(product)
             ):
                 launches.append(linear(result, x, weight, 0, residual))
             case [Operation("linear", (x, weight), result), *others]:

@@ -5,16 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardline.models.bundle.reading import open_bundle
+from shardline.models.errors import InputError
+from shardline.models.fp8_layers import FIRST_WITH_FP8, bytes_on_gpu
 from shardline.models.network import Network
 from shardline.models.weights import WeightReader
 from shardline.workers.cuda.bundled_plans import find_plans
 from shardline.workers.cuda.compiler import compile_kernels
 from shardline.workers.cuda.driver import Stream
-from shardline.workers.cuda.engines import check_engines, load_tensorrt_engines
+from shardline.workers.cuda.engines import Engines, check_engines, load_tensorrt_engines
 from shardline.workers.cuda.executor import Executor
-from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
+from shardline.workers.cuda.few_tokens import FewTokensEngine
+from shardline.workers.cuda.fp8_engine import Fp8Engine, fp8_engines
 from shardline.workers.cuda.programs import Bucketed, share_out
-from shardline.workers.cuda.tensorrt_api import LIBRARY
+from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
 from shardline.workers.cuda.trace import Piece
 from shardline.workers.cuda.weights import load_weights
 from shardline.workers.settings import ReplicaSettings
@@ -37,22 +40,33 @@ class LoadedNetwork:
         """`kernel_files` are those that the caller wants to find in `cubins`."""
         gpu, dtype = stream.gpu, settings.compute_dtype(network.shard.config)
         self._stream, self.detail = stream, f"{LIBRARY} on {gpu.name}, {dtype}"
-        for_tensorrt, ours = share_out(settings, programs)
+        shares, in_fp8 = share_out(settings, programs), programs[0].program.fp8_weights
+        if in_fp8:
+            if gpu.capability < FIRST_WITH_FP8:
+                raise InputError(
+                    f"FP8 needs compute capability 8.9 or more, and {gpu.name} has {gpu.capability / 10}. "
+                    "Set quantization to none."
+                )
+            self.detail += f" with {len(in_fp8)} matrices in FP8"
+        self.weight_bytes = sum(bytes_on_gpu(each.shape(network.shard), each in in_fp8) for each in network.weights())
         bundled: dict[tuple[Piece, int], bytes] = {}
         if bundle := open_bundle(Path(settings.checkpoint)):
-            bundled, note = find_plans(bundle, for_tensorrt, dtype, gpu.name, gpu.capability)
+            bundled, note = find_plans(bundle, shares.tensorrt, dtype, gpu.name, gpu.capability)
             progress(note)
             self.detail += f"; {note}"
         progress("loading weights")
         with ThreadPoolExecutor(1, initializer=gpu.activate) as background:
-            building = background.submit(load_tensorrt_engines, gpu, for_tensorrt, dtype, progress, bundled)
-            names = {"rows", *kernel_files, *(["few_tokens"] if ours else [])}
-            self.cubins = compile_kernels(names, defines, gpu.capability)
-            self._weights = load_weights(stream, self.cubins["rows"], network, reader, dtype)
-            self._engines = building.result()
-        for piece, size in ours:
-            launches = fuse(piece, size)
-            assert launches is not None
+            building = background.submit(load_tensorrt_engines, gpu, shares.tensorrt, dtype, progress, bundled)
+            wanted = {"few_tokens": shares.few_tokens, "fp8_rows": in_fp8}
+            self.cubins = compile_kernels({"rows", *kernel_files, *filter(wanted.get, wanted)}, defines, gpu.capability)
+            self._weights = load_weights(stream, self.cubins, network, reader, dtype, in_fp8)
+            fp8 = fp8_engines(gpu, self.cubins["fp8_rows"], shares.fp8, dtype) if shares.fp8 else {}
+            large: dict[tuple[Piece, int], TensorRtEngine | Fp8Engine] = {**fp8, **building.result()}
+        scratch = gpu.allocate(max((engine.scratch_bytes for engine in large.values()), default=0))
+        for engine in large.values():
+            engine.use_scratch(scratch)
+        self._engines: Engines = {**large}
+        for (piece, size), launches in shares.few_tokens.items():
             self._engines[piece, size] = FewTokensEngine(stream, self.cubins["few_tokens"], piece, launches)
         calls = [call for each in programs if each.buckets for call in each.program.calls]
         check_engines(stream, calls, self._engines, self._weights, dtype)

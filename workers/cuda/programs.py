@@ -1,19 +1,25 @@
 """What a rank will run, and at which sizes. It is known without a GPU, so that plans can be built ahead."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 from shardline.models.decoder import Decoder
 from shardline.models.encoder import Encoder
+from shardline.models.fp8_layers import check_shapes, computes_in_fp8, projections
 from shardline.models.hub import open_checkpoint
 from shardline.models.network import Network
-from shardline.workers.cuda.few_tokens import fuse
+from shardline.models.ops import Weight
+from shardline.models.weights import WeightReader
+from shardline.workers.cuda.few_tokens import Launch, fuse
+from shardline.workers.cuda.fp8_plan import Pass, plan_passes
 from shardline.workers.cuda.trace import Piece, Program, trace, trace_forward, trace_head
 from shardline.workers.encoding.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
 TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
+FP8_BUCKETS = tuple(sorted({*TOKEN_BUCKETS, 192, 320, 384, 448, 640}))
+"""A size costs cuBLASLt nothing to prepare, and it is fast at all of them."""
 ENCODER_BUCKETS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096)
 ROW_BUCKETS = (1, 8, 64, 256, 512, 1024)
 
@@ -30,7 +36,7 @@ def buckets_up_to(largest: int, usual: tuple[int, ...]) -> list[int]:
     return [*(size for size in (*usual, *beyond) if size < largest), largest]
 
 
-def programs_of(settings: ReplicaSettings, network: Network) -> list[Bucketed]:
+def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReader | None = None) -> list[Bucketed]:
     """The forward pass, then a decoder's head."""
     if isinstance(network, Encoder):
         step_tokens = settle_capacity(settings, open_checkpoint(settings.checkpoint, settings.revision)).step_tokens
@@ -38,20 +44,38 @@ def programs_of(settings: ReplicaSettings, network: Network) -> list[Bucketed]:
         return [Bucketed(forward, buckets_up_to(step_tokens, ENCODER_BUCKETS))]
     assert isinstance(network, Decoder)
     row_buckets = buckets_up_to(settings.max_head_rows, ROW_BUCKETS) if network.shard.mapping.is_last_stage else []
-    return [
-        Bucketed(trace_forward(network), buckets_up_to(settings.step_tokens, TOKEN_BUCKETS)),
-        Bucketed(trace_head(network), row_buckets),
-    ]
+    forward = trace_forward(network, fp8_weights(settings, network, reader))
+    # Every rank must have the same buckets, so they do not follow from this rank's own layers.
+    is_fp8 = computes_in_fp8(network, settings.quantization, bool(reader and reader.stores_fp8))
+    usual = FP8_BUCKETS if is_fp8 and not settings.tensorrt_only else TOKEN_BUCKETS
+    return [Bucketed(forward, buckets_up_to(settings.step_tokens, usual)), Bucketed(trace_head(network), row_buckets)]
 
 
-def share_out(
-    settings: ReplicaSettings, programs: Sequence[Bucketed]
-) -> tuple[list[tuple[Piece, int]], list[tuple[Piece, int]]]:
-    """Every piece at each of its sizes: those for TensorRT, and those for our own kernels."""
-    wanted = dict.fromkeys(key for each in programs for key in product(each.program.pieces, each.buckets))
-    ours = [] if settings.tensorrt_only else [key for key in wanted if fuse(*key)]
-    return [key for key in wanted if key not in ours], ours
+def fp8_weights(settings: ReplicaSettings, decoder: Decoder, reader: WeightReader | None) -> set[Weight]:
+    """Left to itself, a rank keeps in FP8 what the checkpoint does, and so spares the layers that its makers spared."""
+    chosen = projections(decoder) if settings.quantization != "none" else []
+    if settings.quantization is None:
+        chosen = [weight for weight in chosen if reader and reader.holds_fp8(weight)]
+    check_shapes(decoder.shard, chosen)
+    return set(chosen)
 
 
-def tensorrt_engines_of(settings: ReplicaSettings, network: Network) -> list[tuple[Piece, int]]:
-    return share_out(settings, programs_of(settings, network))[0]
+@dataclass
+class Shares:
+    """Who runs each piece at each of its sizes."""
+
+    few_tokens: dict[tuple[Piece, int], list[Launch]] = field(default_factory=dict)
+    fp8: dict[tuple[Piece, int], list[Pass]] = field(default_factory=dict)
+    tensorrt: list[tuple[Piece, int]] = field(default_factory=list)
+
+
+def share_out(settings: ReplicaSettings, programs: Sequence[Bucketed]) -> Shares:
+    shares = Shares()
+    for piece, size in dict.fromkeys(key for each in programs for key in product(each.program.pieces, each.buckets)):
+        if not settings.tensorrt_only and (launches := fuse(piece, size)):
+            shares.few_tokens[piece, size] = launches
+        elif not settings.tensorrt_only and (passes := plan_passes(piece)):
+            shares.fp8[piece, size] = passes
+        else:
+            shares.tensorrt.append((piece, size))
+    return shares

@@ -16,15 +16,18 @@ import numpy as np
 
 from shardline.models.config import DType
 from shardline.models.errors import ShardlineError
+from shardline.models.fp8 import LARGEST
+from shardline.models.fp8_layers import FIRST_WITH_FP8
 from shardline.workers.cuda.disk_cache import CacheEntry
 from shardline.workers.cuda.driver import Address, Stream
-from shardline.workers.cuda.trace import Piece
+from shardline.workers.cuda.trace import Fp8Parameter, Parameter, Piece
 
 IS_RTX = find_spec("tensorrt") is None
 trt: Any = import_module("tensorrt_rtx" if IS_RTX else "tensorrt")
 LIBRARY = f"{'TensorRT-RTX' if IS_RTX else 'TensorRT'} {trt.__version__}"
 # Raise this when a change to this file would build a different plan from the same piece.
 ENGINE_EPOCH = 1
+SCALES = "_scales"
 _TARGETS = {int(each): each for each in trt.ComputeCapability.__members__.values()} if IS_RTX else {}
 PORTABLE_CAPABILITIES = tuple(sorted(capability for capability in _TARGETS if capability >= 80))
 """The compute capabilities that a plan is for when it is built with no GPU."""
@@ -61,6 +64,8 @@ class NetworkOps:
         self._constants: list[object] = []  # TensorRT does not copy them.
 
     def linear(self, x: Any, weight: Any) -> Any:
+        if isinstance(weight, tuple):
+            return self._fp8_linear(x, *weight)
         if x.dtype == trt.float16:
             # TensorRT sums float16 products in float16, which doubles the error, unless it finds these casts to fuse.
             return self._cast(self.linear(self._cast(x, trt.float32), self._cast(weight, trt.float32)), x.dtype)
@@ -104,6 +109,17 @@ class NetworkOps:
     def tanh(self, x: Any) -> Any:
         return self._network.add_activation(x, trt.ActivationType.TANH).get_output(0)
 
+    def _fp8_linear(self, x: Any, weight: Any, scales: Any) -> Any:
+        """TensorRT multiplies in FP8 only where the scales are constant, so the real ones are applied around it."""
+        wide, columns, one = self._cast(x, trt.float32), 1 << 1, self._constant(1.0, shape=())
+        sizes = self._network.add_unary(wide, trt.UnaryOperation.ABS).get_output(0)
+        largest = self._network.add_reduce(sizes, trt.ReduceOperation.MAX, columns, True).get_output(0)
+        scale = self.add(self.multiply(largest, self._constant(1 / LARGEST)), self._constant(1e-30))
+        scaled = self._network.add_elementwise(wide, scale, trt.ElementWiseOperation.DIV).get_output(0)
+        narrowed = self._network.add_quantize(scaled, one, trt.fp8).get_output(0)
+        factors = (self._network.add_dequantize(each, one, trt.float32).get_output(0) for each in (narrowed, weight))
+        return self._cast(self.multiply(self.multiply(self.linear(*factors), scale), scales), x.dtype)
+
     def _gate(self, wide: Any, step: Any) -> Any:
         """Nothing of `wide` where `step` is -1, and all of it where that is 1."""
         return self.multiply(self.multiply(wide, self._constant(0.5)), self.add(step, self._constant(1.0)))
@@ -117,9 +133,9 @@ class NetworkOps:
         columns = 1 << 1
         return self._network.add_reduce(x, trt.ReduceOperation.AVG, columns, True).get_output(0)
 
-    def _constant(self, value: float) -> Any:
+    def _constant(self, value: float, shape: tuple[int, ...] = (1, 1)) -> Any:
         self._constants.append(array := np.full((1, 1), value, np.float32))
-        return self._network.add_constant((1, 1), trt.Weights(array)).get_output(0)
+        return self._network.add_constant(shape, trt.Weights(array)).get_output(0)
 
     def _cast(self, x: Any, dtype: Any) -> Any:
         return self._network.add_cast(x, dtype).get_output(0)
@@ -135,14 +151,21 @@ def build_plan(piece: Piece, num_tokens: int, dtype: DType, for_current_gpu: boo
     names, ops = iter(_tensor_names(piece)), NetworkOps(network)
     element = trt.bfloat16 if dtype == "bfloat16" else trt.float16
     inputs = [network.add_input(next(names), element, (num_tokens, value.width)) for value in piece.inputs]
-    # A vector becomes one row, which broadcasts over the tokens.
-    weights = [network.add_input(next(names), element, (1, *each.shape)[-2:]) for each in piece.parameters]
-    for output in piece.replay(ops, inputs, weights):
+
+    def add_weight(parameter: Parameter) -> Any:
+        """A vector becomes one row, which broadcasts over the tokens."""
+        name, shape = next(names), parameter.shape
+        if isinstance(parameter, Fp8Parameter):
+            return network.add_input(name, trt.fp8, shape), network.add_input(name + SCALES, trt.float32, (1, shape[0]))
+        return network.add_input(name, element, (1, *shape)[-2:])
+
+    for output in piece.replay(ops, inputs, [*map(add_weight, piece.parameters)]):
         output.name = next(names)
         network.mark_output(output)
     config = builder.create_builder_config()
     if IS_RTX:
-        targets = [trt.ComputeCapability.CURRENT] if for_current_gpu else [*map(_TARGETS.get, PORTABLE_CAPABILITIES)]
+        portable = [_TARGETS[each] for each in PORTABLE_CAPABILITIES if each >= FIRST_WITH_FP8 or not piece.is_fp8]
+        targets = [trt.ComputeCapability.CURRENT] if for_current_gpu else portable
         config.num_compute_capabilities = len(targets)
         for index, target in enumerate(targets):
             config.set_compute_capability(target, index)
@@ -157,6 +180,8 @@ class TensorRtEngine:
         key = (ENGINE_EPOCH, LIBRARY, gpu_name, dtype, num_tokens, piece)
         plan = plan or CacheEntry("plans", *key).read_or_make(lambda: build_plan(piece, num_tokens, dtype, True))
         self._names = _tensor_names(piece)
+        bound = zip(self._names, (*piece.inputs, *piece.parameters), strict=False)
+        self._scale_offsets = {name: math.prod(each.shape) for name, each in bound if isinstance(each, Fp8Parameter)}
         self._runtime = trt.Runtime(LOG)
         self._engine = LOG.require(self._runtime.deserialize_cuda_engine(plan), "load an engine")
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -175,6 +200,8 @@ class TensorRtEngine:
     def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:
         for name, address in zip(self._names, addresses, strict=True):
             self._context.set_tensor_address(name, address)
+            if name in self._scale_offsets:
+                self._context.set_tensor_address(name + SCALES, address + self._scale_offsets[name])
         LOG.require(self._context.execute_async_v3(stream.handle), "run an engine")
 
     def close(self) -> None:

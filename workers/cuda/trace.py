@@ -4,7 +4,7 @@ A piece describes structure only, and takes its weights as inputs. Layers that l
 and share one engine.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -33,6 +33,11 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Fp8Parameter(Parameter):
+    """A matrix of e4m3 bytes, followed in memory by a float32 scale for each row."""
+
+
+@dataclass(frozen=True)
 class Operation:
     """A call of the method `name` of Ops. A look-up has its width as one more argument."""
 
@@ -55,6 +60,19 @@ class Piece:
     parameters: tuple[Parameter, ...]
     operations: tuple[Operation, ...]
     outputs: tuple[Value, ...]
+
+    @property
+    def is_fp8(self) -> bool:
+        return any(isinstance(each, Fp8Parameter) for each in self.parameters)
+
+    def readers(self, value: Value) -> list[str]:
+        """The operations that read it, by name, and "output" if it is handed out."""
+        names = [each.name for each in self.operations for read in each.inputs if read == value]
+        return names + ["output"] * (value in self.outputs)
+
+    def is_private(self, value: Value) -> bool:
+        """Read once and not handed out, so it need never exist."""
+        return len(self.readers(value)) == 1 and value not in self.outputs
 
     def replay(self, ops: Arithmetic[Tensor], inputs: Sequence[Tensor], weights: Sequence[object]) -> list[Tensor]:
         bound: dict[object, Any] = dict(zip((*self.inputs, *self.parameters), (*inputs, *weights), strict=True))
@@ -89,12 +107,17 @@ class Program:
         return list(dict.fromkeys(call.piece for call in self.calls))
 
     @property
+    def fp8_weights(self) -> set[Weight]:
+        bound = (pair for call in self.calls for pair in zip(call.weights, call.piece.parameters, strict=True))
+        return {weight for weight, parameter in bound if isinstance(parameter, Fp8Parameter)}
+
+    @property
     def externals(self) -> list[Operation]:
         return [each for each in self.instructions if isinstance(each, Operation)]
 
 
-def trace_forward(decoder: Decoder) -> Program:
-    return trace(decoder.shard, decoder.forward, has_input=not decoder.shard.mapping.is_first_stage)
+def trace_forward(decoder: Decoder, in_fp8: Set[Weight] = frozenset()) -> Program:
+    return trace(decoder.shard, decoder.forward, not decoder.shard.mapping.is_first_stage, in_fp8)
 
 
 def trace_head(decoder: Decoder) -> Program:
@@ -169,7 +192,9 @@ class Recorder:
         return result
 
 
-def trace(shard: Shard, function: Callable[[Ops[Value], Any], Value], has_input: bool) -> Program:
+def trace(
+    shard: Shard, function: Callable[[Ops[Value], Any], Value], has_input: bool, in_fp8: Set[Weight] = frozenset()
+) -> Program:
     """`function` is given hidden states if it `has_input`, else None."""
     recorder, received = Recorder(shard), Value(0, shard.config.hidden_size) if has_input else None
     output = function(recorder, received)
@@ -180,11 +205,11 @@ def trace(shard: Shard, function: Callable[[Ops[Value], Any], Value], has_input:
     ordered = sorted(recorder.operations, key=lambda operation: operation.name != "look_up")
     for is_external, run in groupby(ordered, lambda operation: operation.name in EXTERNAL):
         operations = list(run)
-        instructions += operations if is_external else [_cut(shard, operations, last_reader)]
+        instructions += operations if is_external else [_cut(shard, operations, last_reader, in_fp8)]
     return Program(received, tuple(instructions), output)
 
 
-def _cut(shard: Shard, operations: list[Operation], last_reader: dict[Value, int]) -> Call:
+def _cut(shard: Shard, operations: list[Operation], last_reader: dict[Value, int], in_fp8: Set[Weight]) -> Call:
     results = [operation.result for operation in operations]
     arguments = dict.fromkeys(argument for operation in operations for argument in operation.arguments)
     inputs = tuple(each for each in arguments if isinstance(each, Value) and each not in results)
@@ -192,7 +217,10 @@ def _cut(shard: Shard, operations: list[Operation], last_reader: dict[Value, int
     outputs = tuple(result for result in results if last_reader[result] > results[-1].number)
     # Numbered afresh, so that the piece says nothing of which layer it came from.
     values = {value: Value(number, value.width) for number, value in enumerate((*inputs, *results))}
-    parameters = {weight: Parameter(number, weight.shape(shard)) for number, weight in enumerate(weights)}
+    parameters = {
+        weight: (Fp8Parameter if weight in in_fp8 else Parameter)(number, weight.shape(shard))
+        for number, weight in enumerate(weights)
+    }
     local: dict[object, object] = {**values, **parameters}  # type: ignore[dict-item]
     piece = Piece(
         inputs=tuple(values[value] for value in inputs),

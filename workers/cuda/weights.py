@@ -2,36 +2,62 @@
 
 import math
 import zlib
+from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import accumulate
+from threading import Lock
 
 from shardline.models.config import DType
+from shardline.models.fp8_layers import ELEMENT_BYTES as ELEMENT_BYTES
+from shardline.models.fp8_layers import bytes_on_gpu
 from shardline.models.network import Network
 from shardline.models.ops import Weight
 from shardline.models.weights import WeightReader, random_spread
 from shardline.workers.cuda.driver import Address, Kernel, Stream
+from shardline.workers.cuda.fp8_engine import RowKernel
 
-ELEMENT_BYTES = 2
 TENSORRT_ALIGNMENT = 256
 # Each holds one weight in host memory at a time.
 READERS = 4
 
 
 def load_weights(
-    stream: Stream, rows_cubin: bytes, network: Network, reader: WeightReader | None, dtype: DType
+    stream: Stream,
+    cubins: Mapping[str, bytes],
+    network: Network,
+    reader: WeightReader | None,
+    dtype: DType,
+    in_fp8: Set[Weight],
 ) -> dict[Weight, Address]:
-    """Without a reader, the weights are random, and made on the device."""
-    gpu = stream.gpu
-    counts = {weight: math.prod(weight.shape(network.shard)) for weight in network.weights()}
-    sizes = [-(-count * ELEMENT_BYTES // TENSORRT_ALIGNMENT) * TENSORRT_ALIGNMENT for count in counts.values()]
-    addresses = dict(zip(counts, accumulate(sizes, initial=gpu.allocate(sum(sizes))), strict=False))
-    if reader is None:
-        fill = Kernel(gpu, rows_cubin, "fill_random", 256)
-        for weight, address in addresses.items():
-            seed = zlib.crc32(weight.sources[0].name.encode())
-            fill(stream, (gpu.num_multiprocessors * 8, 1), address, counts[weight], seed, *random_spread(weight))
+    """Without a reader, the weights are random, and made on the device. Quantising happens there too."""
+    gpu, shapes = stream.gpu, {weight: weight.shape(network.shard) for weight in network.weights()}
+    sizes = [bytes_on_gpu(shape, weight in in_fp8) for weight, shape in shapes.items()]
+    sizes = [-(-size // TENSORRT_ALIGNMENT) * TENSORRT_ALIGNMENT for size in sizes]
+    addresses = dict(zip(shapes, accumulate(sizes, initial=gpu.allocate(sum(sizes))), strict=False))
+
+    def put(weight: Weight, address: Address) -> None:
+        if reader:
+            return gpu.write(address, reader.read(weight, dtype))
+        seed, count = zlib.crc32(weight.sources[0].name.encode()), math.prod(shapes[weight])
+        return fill(stream, (gpu.num_multiprocessors * 8, 1), address, count, seed, *random_spread(weight))
+
+    def load(weight: Weight) -> None:
+        if weight not in in_fp8:
+            put(weight, addresses[weight])
+        elif reader and reader.holds_fp8(weight):
+            gpu.write(addresses[weight], reader.read_fp8(weight))
+        else:
+            with one_at_a_time:
+                put(weight, staging)
+                rows.narrow(stream, addresses[weight], staging, shapes[weight])
+                stream.wait()
+
+    with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
+        fill = Kernel(scope, cubins["rows"], "fill_random", 256)
+        if in_fp8:
+            rows, one_at_a_time = RowKernel(scope, cubins["fp8_rows"]), Lock()
+            staging = scope.allocate(max(bytes_on_gpu(shapes[weight], is_fp8=False) for weight in in_fp8))
+        list(pool.map(load, addresses))
         stream.wait()
-    else:
-        with ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
-            list(pool.map(lambda weight: gpu.write(addresses[weight], reader.read(weight, dtype)), addresses))
     return addresses

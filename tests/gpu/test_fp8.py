@@ -1,0 +1,152 @@
+"""FP8 weights and activations: the kernels against NumPy, and whole models against transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardline.cluster.build import build_bundle
+from shardline.cluster.topology.spec import ModelSpec
+from shardline.models import fp8
+from shardline.models.decoder import Decoder
+from shardline.models.fp8_layers import projections
+from shardline.models.sharding import Layout
+from shardline.workers.cuda.engines import check_against_numpy
+from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
+from shardline.workers.cuda.fp8_engine import RowKernel, fp8_engines
+from shardline.workers.cuda.fp8_plan import plan_passes
+from shardline.workers.cuda.trace import Fp8Parameter, Operation, Piece, Value, trace_forward
+from shardline.workers.settings import AdapterSettings
+from tests import reference
+from tests.families import load_adapted, write_adapter, write_family
+from tests.gpu.bench import Bench
+from tests.gpu.judge import answer_on, requests_for, settings_for
+from tests.replica import Driver, logits_behind
+from tests.shapes import shard_of
+
+FILES = ["few_tokens", "fp8_rows"]
+PROMPTS = [range(3, 100), range(7, 9)]
+
+
+def upload_fp8(gpu, matrix, scales):
+    return gpu.upload(np.concatenate([matrix.view(np.uint8).ravel(), scales.view(np.uint8).ravel()]))
+
+
+@pytest.mark.parametrize("width", [16, 1040, 14336, 32768])
+def test_rows_are_narrowed_as_numpy_narrows_them(stream, width):
+    bench = Bench(stream, shard_of(), files=FILES)
+    matrix = (bench.normal(16, width) * np.logspace(-6, 6, 16)[:, None]).astype(bench.element)
+    narrowed = bench.gpu.allocate(matrix.size + 64)
+    RowKernel(bench.gpu, bench.cubins["fp8_rows"]).narrow(stream, narrowed, bench.gpu.upload(matrix), matrix.shape)
+    expected, scales = fp8.narrow(matrix)
+    np.testing.assert_allclose(bench.gpu.read(narrowed + matrix.size, (16, 1), np.float32), scales, rtol=1e-6)
+    # A tie may go either way, as the kernel multiplies where NumPy divides.
+    steps = bench.gpu.read(narrowed, matrix.shape, np.uint8).astype(int) - expected.view(np.uint8)
+    assert np.abs(steps).max() <= 1
+    assert np.mean(steps != 0) < 0.03
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_fp8_value_is_widened_exactly(stream, dtype):
+    bench, x, result, weight = Bench(stream, shard_of(), dtype, files=FILES), Value(0, 16), Value(1, 16), (16, 16)
+    parameter = Fp8Parameter(0, weight)
+    piece = Piece((x,), (parameter,), (Operation("linear", (x, parameter), result),), (result,))
+    matrix = np.nan_to_num(np.arange(256, dtype=np.uint8).view(fp8.E4M3).astype(np.float32)).reshape(weight)
+    addresses = [
+        bench.gpu.upload(np.eye(16, dtype=bench.element)),
+        upload_fp8(bench.gpu, matrix.astype(fp8.E4M3), np.full(16, 0.5, np.float32)),
+        bench.not_numbers(16, 16),
+    ]
+    FewTokensEngine(stream, bench.cubins["few_tokens"], piece, fuse(piece, 16)).enqueue(addresses, stream)
+    assert (bench.gpu.read(addresses[-1], weight, bench.element).astype(np.float32) == matrix.T / 2).all()
+
+
+@pytest.mark.parametrize(
+    ("tp", "dtype", "changes"),
+    [
+        (1, "bfloat16", {"hidden_size": 2096, "intermediate_size": 4400}),
+        (2, "float16", {"hidden_size": 80, "intermediate_size": 224, "qkv_bias": True, "output_bias": True}),
+    ],
+)
+def test_every_piece_matches_numpy(stream, tp, dtype, changes):
+    decoder = Decoder(shard_of(tp=tp, **changes))
+    bench = Bench(stream, decoder.shard, dtype, files=FILES)
+
+    def upload(parameter):
+        if not isinstance(parameter, Fp8Parameter):
+            return bench.gpu.upload(bench.normal(*parameter.shape))
+        rows, width = parameter.shape
+        spreads = bench.random.uniform(0.3, 2, (rows, 1)) / np.sqrt(width)
+        return upload_fp8(bench.gpu, *fp8.narrow(bench.normal(rows, width) * spreads))
+
+    pieces = [piece for piece in trace_forward(decoder, set(projections(decoder))).pieces if plan_passes(piece)]
+    assert len(pieces) >= 3
+    for piece in pieces:
+        weights = [*map(upload, piece.parameters)]
+        plans = {(piece, size): plan_passes(piece) for size in (1, 45, 320)}
+        for (_, size), engine in fp8_engines(bench.gpu, bench.cubins["fp8_rows"], plans, dtype).items():
+            engine.use_scratch(bench.gpu.allocate(engine.scratch_bytes))
+            check_against_numpy(stream, engine, piece, size, dtype, weights)
+        for size in (1, 3, 8, 13, 16):
+            if launches := fuse(piece, size):
+                engine = FewTokensEngine(stream, bench.cubins["few_tokens"], piece, launches)
+                check_against_numpy(stream, engine, piece, size, dtype, weights)
+
+
+def divergence(model, recorded, requests, answers):
+    """The mean Kullback-Leibler divergence from `model`, which is also the rise in loss to expect."""
+    from scipy.special import log_softmax
+
+    divergences = []
+    for asked, answer in zip(requests, answers, strict=True):
+        exact = reference.logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])
+        exact, ours = exact[-len(answer.token_ids) :], logits_behind(recorded, asked, answer)
+        exact, ours = log_softmax(exact, axis=1), log_softmax(ours, axis=1)
+        divergences.extend((np.exp(exact) * (exact - ours)).sum(axis=1))
+    print(f"divergence {np.mean(divergences):.4f}")
+    return np.mean(divergences)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"tensorrt_only": True, "max_step_tokens": 16}, {"layout": Layout(2), "max_step_tokens": 40}],
+    ids=["own", "tensorrt", "tp2"],
+)
+def test_the_real_model_keeps_its_distribution(smol, greedy, num_gpus, options):
+    requests = requests_for(case.prompt_ids for case in greedy)
+    recorded, answers = answer_on(settings_for(smol.folder, quantization="fp8", **options), num_gpus, requests)
+    assert divergence(reference.load_model(smol.folder), recorded, requests, answers) < 0.05
+
+
+def test_an_fp8_bundle_computes_in_fp8_with_its_own_plans(smol, greedy, tmp_path):
+    pool = {"max_step_tokens": 64, "max_running": 16}
+    build_bundle(ModelSpec(name="a", checkpoint=str(smol.folder), workers=pool), tmp_path / "bundle", True, print)
+    requests, reports = requests_for(case.prompt_ids for case in greedy), []
+    for quantization in (None, "none"):
+        with Driver(settings_for(tmp_path / "bundle", quantization=quantization)) as driver:
+            recorded, answers = driver.record_logits(), driver.ask(requests)
+            reports.append(driver.rank.report)
+        assert divergence(reference.load_model(smol.folder), recorded, requests, answers) < 0.05
+    assert reports[0].detail.endswith("150 matrices in FP8; engine plans from the bundle")
+    assert reports[0].weight_bytes < 0.62 * reports[1].weight_bytes
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3", "gpt2", "adapter"])
+def test_other_families_and_adapters_stay_close(tmp_path, name):
+    """The first runs on cuBLASLt alone, and the others on TensorRT."""
+    requests, options = requests_for(PROMPTS), {"quantization": "fp8", "max_step_tokens": 16}
+    if name == "adapter":
+        folder = write_family(tmp_path / "base", "llama-yarn")
+        model = load_adapted(folder, adapter := write_adapter(tmp_path / "adapter", folder), "float32")
+        requests = [replace(each, adapter="a") for each in requests]
+        options["adapters"] = (AdapterSettings("a", str(adapter)),)
+    else:
+        model = reference.load_model(folder := write_family(tmp_path, name))
+    recorded, answers = answer_on(settings_for(folder, **options), 1, requests)
+    for asked, answer in zip(requests, answers, strict=True):
+        exact = reference.logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])[
+            -len(answer.token_ids) :
+        ]
+        error = np.linalg.norm(logits_behind(recorded, asked, answer) - exact) / np.linalg.norm(exact)
+        print(f"error {error:.3f}")
+        assert error < 0.3
