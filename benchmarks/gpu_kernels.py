@@ -6,6 +6,7 @@ python benchmarks/gpu_kernels.py
 import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from shardline.workers.cuda.experts import EXPERT_FILES, ExpertKernels
 from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
 from shardline.workers.cuda.trace import trace_forward
+from shardline.workers.kv_cells import cell_type, to_cells
 from shardline.workers.plan import Admission, StepPlan, runs
 from shardline.workers.requests import Ints, Sampling
 from shardline.workers.settings import ReplicaSettings
@@ -30,23 +32,27 @@ MIXTURE = Shard.whole(Checkpoint(Path(__file__).with_name("qwen3-30b-a3b")).conf
 EXPERT_ELEMENTS = MIXTURE.config.hidden_size * len(MIXTURE.expert_intermediate)
 """In each of an expert's three matrices."""
 BLOCK_SIZE, MAX_TOKENS, SLOTS, NUM_BLOCKS = 16, 8192, 1024, 1 << 15
-KV_BYTES_PER_TOKEN = 2 * CONFIG.num_kv_heads * CONFIG.head_size * 2
+KV_ELEMENTS_PER_TOKEN = 2 * CONFIG.num_kv_heads * CONFIG.head_size
 # Launches in a row use different layers' caches and weights, as a model's do, so that none finds its data in L2.
 LAYERS = 8
 
 
 class Bench:
-    def __init__(self) -> None:
+    def __init__(self, kv_dtype: Literal["fp8"] | None) -> None:
         self.gpu = Gpu(0)
         self.stream = Stream(self.gpu)
         shard = Shard.of(CONFIG, Layout().ranks()[0])
         files = kernel_files(trace_forward(Decoder(shard)))
-        cubins = compile_kernels(files, shape_defines(shard, "bfloat16", BLOCK_SIZE), self.gpu.capability)
-        settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS)
+        cubins = compile_kernels(
+            files, shape_defines(shard, "bfloat16", BLOCK_SIZE, kv_dtype=kv_dtype), self.gpu.capability
+        )
+        settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS, kv_dtype=kv_dtype)
         self.kernels = StepKernels(self.stream, cubins, shard, settings)
         self._fill = Kernel(self.gpu, cubins["rows"], "fill_random", 256)
         self._step = GpuStep(self.stream, self.kernels)
-        self._caches = [self._random(NUM_BLOCKS * BLOCK_SIZE * KV_BYTES_PER_TOKEN // 2, 1.0) for _ in range(LAYERS)]
+        self._cell = cell_type(settings, CONFIG)
+        self.kv_bytes_per_token = KV_ELEMENTS_PER_TOKEN * self._cell.itemsize
+        self._caches = [self._cache() for _ in range(LAYERS)]
         self._qkv = self._random(MAX_TOKENS * (CONFIG.num_heads + 2 * CONFIG.num_kv_heads) * CONFIG.head_size, 1.0)
         self._output = self._random(MAX_TOKENS * CONFIG.num_heads * CONFIG.head_size, 1.0)
         self._logits = self._random(SLOTS * CONFIG.vocab_size, 2.0)
@@ -80,6 +86,15 @@ class Bench:
         )
         return seconds, route(scores.astype(np.float32), routing)[0]
 
+    def _cache(self) -> int:
+        """The same few random blocks, over and over."""
+        values = np.random.default_rng(0).standard_normal(16 * BLOCK_SIZE * KV_ELEMENTS_PER_TOKEN, np.float32)
+        cells, size = to_cells(values, self._cell), NUM_BLOCKS * BLOCK_SIZE * self.kv_bytes_per_token
+        self.gpu.write(address := self.gpu.allocate(size), cells)
+        for filled in (cells.nbytes << doublings for doublings in range((size // cells.nbytes).bit_length() - 1)):
+            self.stream.copy(address + filled, address, filled)
+        return address
+
     def _random(self, count: int, deviation: float) -> int:
         address = self.gpu.allocate(2 * count)
         self._fill(self.stream, (1024, 1), address, count, address, 0.0, deviation)
@@ -110,18 +125,25 @@ class Bench:
         return statistics.median(self.stream.time(graph) for _ in range(9)) / LAYERS
 
 
-def main() -> None:
-    bench = Bench()
-    print(bench.gpu.name)
+def report_attention(bench: Bench, cache: str) -> None:
     for requests, context in [(1, 400), (1, 100_000), (32, 256), (1024, 192), (256, 1500)]:
         seconds = bench.attention(requests, context - 1, 1)
-        rate = requests * context * KV_BYTES_PER_TOKEN / seconds / 1e12
-        print(f"decode attention {requests} x {context}: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
+        rate = requests * context * bench.kv_bytes_per_token / seconds / 1e12
+        print(f"decode attention, {cache}, {requests} x {context}: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
     for requests, start, length in [(32, 0, 128), (4, 0, 2048), (1, 32768, 2048)]:
         seconds = bench.attention(requests, start, length)
         operations = 4 * requests * length * (start + length / 2) * CONFIG.num_heads * CONFIG.head_size
         rate = operations / seconds / 1e12
-        print(f"prefill attention {requests} x {length} after {start}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+        shape = f"{requests} x {length} after {start}"
+        print(f"prefill attention, {cache}, {shape}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+
+
+def main() -> None:
+    bench = Bench("fp8")
+    print(bench.gpu.name)
+    report_attention(bench, "FP8")
+    bench.gpu.close()
+    report_attention(bench := Bench(None), "bf16")
     for name, sampling in [("greedy", Sampling()), ("temperature with top_p", Sampling(temperature=0.8, top_p=0.95))]:
         for rows in (1, 256, 1024):
             print(f"sampling, {name}, {rows} rows: {bench.sampling(rows, sampling) * 1e6:.1f} us")

@@ -31,7 +31,7 @@ class WeightlessRunner:
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         if self._settings.device == "cpu":
-            self.pool = CpuPool(self._shard, num_blocks, self._settings.block_size)
+            self.pool = CpuPool(self._shard, self._settings, num_blocks)
         else:
             from shardline.workers.cuda.collectives import configure_nccl
             from shardline.workers.cuda.driver import Gpu

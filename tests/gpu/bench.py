@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
+from ml_dtypes import finfo
 
 from shardline.models.decoder import Decoder
+from shardline.models.fp8 import E4M3
 from shardline.models.ops import Attention
 from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.cpu.attention import PagedAttention
@@ -19,14 +21,25 @@ NO_HISTORY = np.empty(0, np.int32)
 
 
 class Bench:
-    def __init__(self, stream, shard, dtype="bfloat16", block_size=16, num_slots=256, files=(), adapters=()):
+    def __init__(
+        self, stream, shard, dtype="bfloat16", block_size=16, num_slots=256, files=(), adapters=(), kv_dtype=None
+    ):
         self.stream, self.gpu, self.shard, self.block_size = stream, stream.gpu, shard, block_size
         self.element = NUMPY_DTYPES[dtype]
+        self.cell = E4M3 if kv_dtype else self.element
         self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
         names = {*kernel_files(trace_forward(Decoder(shard))), *files}
-        self.cubins = compile_kernels(names, shape_defines(shard, dtype, block_size), self.gpu.capability)
+        self.cubins = compile_kernels(
+            names, shape_defines(shard, dtype, block_size, kv_dtype=kv_dtype), self.gpu.capability
+        )
         settings = ReplicaSettings(
-            "", "cuda", block_size=block_size, max_running=num_slots, max_step_tokens=2048, adapters=adapters
+            "",
+            "cuda",
+            block_size=block_size,
+            max_running=num_slots,
+            max_step_tokens=2048,
+            adapters=adapters,
+            kv_dtype=kv_dtype,
         )
         self.kernels = StepKernels(stream, self.cubins, shard, settings)
         self.step = GpuStep(stream, self.kernels)
@@ -52,21 +65,24 @@ class Bench:
         self.check_attention([(int(start), 1) for start in self.random.integers(0, 200, 250)], 256, window)
         self.check_attention([(int(start), 2) for start in self.random.integers(0, 100, 60)], 128, window)
 
-    def check_attention(self, entries, bucket, window=None, first_block=0):
+    def check_attention(self, entries, bucket, window=None, first_block=0, value_spread=1):
         """Blocks are scattered, and every cell that holds no token, or is in a page behind the window, holds NaN."""
         shard, size, head_size = self.shard, self.block_size, self.shard.config.head_size
         counts = [-(-(start + length) // size) for start, length in entries]
         tables = np.split(self.random.permutation(sum(counts)), np.cumsum(counts)[:-1])
-        cache = np.full((sum(counts), 2, len(shard.kv_heads), size, head_size), np.nan, self.element)
+        cache = np.full((sum(counts), 2, len(shard.kv_heads), size, head_size), np.nan, self.cell)
         dense_table = np.zeros((len(entries), max(counts)), np.int32)
         for slot, ((start, _), table) in enumerate(zip(entries, tables, strict=True)):
             at = np.arange(max(0, start + 1 - window) // 16 * 16 if window else 0, start)
-            cache[table[at // size], :, :, at % size] = self.normal(len(at), 2, len(shard.kv_heads), head_size)
+            cache[table[at // size], :, :, at % size] = self.normal(len(at), 2, len(shard.kv_heads), head_size).astype(
+                np.float32
+            )
             dense_table[slot, : len(table)] = table
         plan = plan_of(entries, bucket, [table + first_block for table in tables])
         qkv = self.normal(bucket, (len(shard.heads) + 2 * len(shard.kv_heads)) * head_size)
+        qkv[:, -len(shard.kv_heads) * head_size :] *= value_spread
         qkv[len(plan.token_ids) :] = np.nan
-        host_cache = np.ascontiguousarray(cache.astype(np.float32).transpose(1, 0, 3, 2, 4)[None])
+        host_cache = np.ascontiguousarray(cache.transpose(1, 0, 3, 2, 4)[None])
         how = Attention(0, shard.config.rope, window, head_size**-0.5)
         expected = PagedAttention(shard, host_cache, dense_table, plan)(
             qkv[: len(plan.token_ids)].astype(np.float32), how
@@ -80,9 +96,12 @@ class Bench:
             self.kernels.attention(bucket, output, self.gpu.upload(qkv), pool, how)
             got = self.gpu.read(output, expected.shape, self.element).astype(np.float32)
             errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            assert errors.max() < self.tolerance
-        written = self.gpu.read(used, cache.shape, self.element).astype(np.float32).transpose(1, 0, 3, 2, 4)
-        np.testing.assert_allclose(written, host_cache[0], atol=self.tolerance, rtol=self.tolerance)
+            assert errors.max() < self.tolerance, (entries[:9], np.flatnonzero(~(errors < self.tolerance)))
+        written = self.gpu.read(used, cache.shape, self.cell).astype(np.float32).transpose(1, 0, 3, 2, 4)
+        wanted = host_cache[0].astype(np.float32)
+        # A key that lies between two cells may fall to either, by the last bit of a sine.
+        np.testing.assert_allclose(written, wanted, atol=0.002, rtol=float(finfo(self.cell).eps))
+        assert np.mean((written != wanted) & ~np.isnan(wanted)) < 0.01
 
     def sample(self, logits, admissions=(), positions=None, masks=None, **changes):
         """`logits` is [rows, vocabulary]. Padding columns hold infinity, which no kernel may read."""

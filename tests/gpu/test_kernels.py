@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from shardline.models.config import Window
 from shardline.models.decoder import Decoder
 from shardline.workers.adjustments import token_notes
 from shardline.workers.cpu.sampling import sample, score
@@ -40,6 +41,25 @@ def admit(samplings):
 def test_attention_at_ragged_lengths(stream, heads, kv_heads, head_size, dtype, block_size):
     bench = Bench(stream, shard_of(num_heads=heads, num_kv_heads=kv_heads, head_size=head_size), dtype, block_size)
     bench.check_ragged_attention()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype", "block_size", "window"),
+    [
+        (8, 2, 128, "bfloat16", 16, None),
+        (3, 1, 128, "float16", 32, 200),
+        (9, 1, 64, "bfloat16", 16, None),
+        (2, 2, 96, "bfloat16", 64, 17),
+        (2, 1, 256, "bfloat16", 16, None),
+    ],
+)
+def test_attention_over_an_fp8_cache(stream, heads, kv_heads, head_size, dtype, block_size, window):
+    shard = shard_of(
+        num_heads=heads, num_kv_heads=kv_heads, head_size=head_size, window=window and Window(window, (0, 1, 2))
+    )
+    bench = Bench(stream, shard, dtype, block_size, kv_dtype="fp8")
+    bench.check_ragged_attention(window)
+    bench.check_attention([(20, 1), (3, 30)], 32, window, value_spread=1000)  # Most of these values saturate.
 
 
 def test_attention_over_128k_tokens_in_blocks_past_32_bit_offsets(stream):

@@ -48,6 +48,24 @@ def test_transferred_kv_gives_the_logits_of_one_replica(unequal, greedy, transpo
     pair.wait_until_no_block_is_in_use()
 
 
+def test_an_fp8_cache_crosses_unequal_tp_on_every_transport(tiny, num_gpus):
+    options = SMALL | {"max_kv_tokens": 4096, "max_step_tokens": 32, "kv_dtype": "fp8", "num_gpus": num_gpus}
+    with paired(start(tiny.folder, "wide", 2, **options), start(tiny.folder, "narrow", first_gpu=2, **options)) as pair:
+        fetch_logits = pair.decode.record_logits()
+        for seed, transport in enumerate(TRANSPORTS):
+            assert pair.precheck(transport=transport).verdict == "PASS"
+            held, [continued] = pair.run_prefill([request(range(seed, seed + 70), 2, seed=seed)])
+            [answer] = pair.decode.ask([continued])
+            pair.prefill.on(0, Driver.cancel, held)
+            [whole_answer] = pair.decode.ask([whole := request(continued.token_ids, 1, seed=9)])
+            split = logits_behind(fetch_logits(), continued, answer)
+            aggregated = logits_behind(fetch_logits(), whole, whole_answer)
+            error = np.linalg.norm(split - aggregated) / np.linalg.norm(aggregated)
+            print(f"Over {transport}, the logits differ by {error:.2%}.")
+            assert error < 0.1
+            assert pair.decode.load().transfers_completed == seed + 1
+
+
 def test_auto_takes_ipc_on_one_host(unequal):
     report = unequal.precheck()
     assert (report.verdict, report.transport, report.detail) == ("PASS", "ipc", "")

@@ -37,7 +37,7 @@ site.getsitepackages = lambda *_: [sys.argv[1]]
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 from shardline.models.config import Experts
-from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from shardline.workers.cuda.compiler import HEAD_SIZES, compile_kernels, shape_defines
 from tests.shapes import shard_of
 
 print(nvrtc.nvrtcVersion()[1], find_nvidia_header_directory("cudart"))
@@ -45,15 +45,17 @@ plain = ["decode_attention", "prefill_attention"]
 windowed = ["windowed_decode_attention", "windowed_prefill_attention"]
 usual = [*plain, "few_tokens", "kv_copy", "logprobs", "rope", "rows", "sampling"]
 experts = ["experts_routing", "experts_streamed", "experts_tiled"]
-for names, shard, dtype, capability in [
+for names, shard, dtype, capability, *kv_dtype in [
     (usual, shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
     (usual, shard_of(tp=2, num_heads=9, num_kv_heads=3, vocab_size=50257), "float16", 80),
     ([*windowed, *experts, "look_up"], shard_of(head_size=128, experts=Experts(128, 8, 768, ())), "bfloat16", 90),
     ([*windowed, *experts], shard_of(experts=Experts(5, 2, 64, ()), activation="gelu"), "float16", 80),
     ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=256), "bfloat16", 86),
     ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=96), "float16", 90),
+    ([*plain, "kv_copy", "rope"], shard_of(head_size=128), "bfloat16", 90, "fp8"),
+    (windowed, shard_of(head_size=96), "bfloat16", 89, "fp8"),
 ]:
-    cubins = compile_kernels(names, shape_defines(shard, dtype, 16), capability)
+    cubins = compile_kernels(names, shape_defines(shard, dtype, 16, HEAD_SIZES, *kv_dtype), capability)
     assert all(cubin.startswith(b"\\x7fELF") for cubin in cubins.values())
     print(*cubins)
 """

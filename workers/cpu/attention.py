@@ -1,14 +1,17 @@
 """Rotary embeddings and causal attention over a paged KV cache, in NumPy."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardline.models.config import Rope
 from shardline.models.ops import Attention
 from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
 from shardline.workers.group import Floats
+from shardline.workers.kv_cells import from_cells, to_cells
 from shardline.workers.plan import StepPlan, runs
 from shardline.workers.requests import Ints
 
@@ -16,7 +19,7 @@ from shardline.workers.requests import Ints
 class PagedAttention:
     """Made for one step, and called for each layer."""
 
-    def __init__(self, shard: Shard, cache: Floats, block_table: Ints, plan: StepPlan) -> None:
+    def __init__(self, shard: Shard, cache: NDArray[Any], block_table: Ints, plan: StepPlan) -> None:
         """`cache` is [layers, K or V, blocks, block size, KV heads, head size]."""
         block_size, self._head_size = cache.shape[3], shard.config.head_size
         self._cache = cache.reshape(*cache.shape[:2], -1, *cache.shape[4:])
@@ -42,13 +45,14 @@ class PagedAttention:
         num_rotated = self._num_heads + self._num_kv_heads
         rotated = self._rotate(heads[:, :num_rotated], how.rope) if how.rope else heads[:, :num_rotated]
         keys, values = self._cache[how.cache_layer]
-        keys[self._written] = rotated[:, self._num_heads :]
-        values[self._written] = heads[:, num_rotated:]
+        keys[self._written] = to_cells(rotated[:, self._num_heads :], keys.dtype)
+        values[self._written] = to_cells(heads[:, num_rotated:], values.dtype)
         queries = rotated[:, : self._num_heads] * np.float32(how.scale)
         output = np.empty((len(qkv), self._num_heads * self._head_size), np.float32)
         for rows, cells in self._entries:
             seen = cells[-(how.window + rows.stop - rows.start - 1) :] if how.window else cells
-            output[rows] = _attend(queries[rows], keys.take(seen, axis=0), values.take(seen, axis=0), how.window)
+            own_keys, own_values = (from_cells(each.take(seen, axis=0)) for each in (keys, values))
+            output[rows] = _attend(queries[rows], own_keys, own_values, how.window)
         return output
 
     def _rotate(self, heads: Floats, rope: Rope) -> Floats:

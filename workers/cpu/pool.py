@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from shardline.models.config import DType
 from shardline.models.sharding import Shard
+from shardline.workers.kv_cells import cell_type
 from shardline.workers.requests import Ints
+from shardline.workers.settings import ReplicaSettings
 from shardline.workers.transfer.routes import Route
 from shardline.workers.transfer.transport import CHUNK_BYTES, End, Transport, TransportUnavailable
 
@@ -15,17 +17,18 @@ from shardline.workers.transfer.transport import CHUNK_BYTES, End, Transport, Tr
 class CpuPool:
     dtype: DType = "float32"
 
-    def __init__(self, shard: Shard, num_blocks: int, block_size: int) -> None:
-        self.shard, self.block_size = shard, block_size
-        shape = (len(shard.layers), 2, num_blocks, block_size, len(shard.kv_heads), shard.config.head_size)
-        self.values = np.zeros(shape, np.float32)
+    def __init__(self, shard: Shard, settings: ReplicaSettings, num_blocks: int) -> None:
+        self.shard, self.block_size, self.cell = shard, settings.block_size, cell_type(settings, shard.config)
+        shape = (len(shard.layers), 2, num_blocks, self.block_size, len(shard.kv_heads), shard.config.head_size)
+        self.values = np.zeros(shape, self.cell)
         """[layers, K or V, blocks, tokens, KV heads, head size]"""
+        self.bits = self.values.view(f"u{self.cell.itemsize}")
 
     def read(self, block: int) -> NDArray[Any]:
-        return self.values[:, :, block].swapaxes(2, 3).view(np.uint32)
+        return self.bits[:, :, block].swapaxes(2, 3)
 
     def write(self, block: int, bits: NDArray[Any]) -> None:
-        self.values[:, :, block] = bits.view(np.float32).swapaxes(2, 3)
+        self.bits[:, :, block] = bits.swapaxes(2, 3)
 
     def zero(self, blocks: Ints) -> None:
         self.values[:, :, blocks] = 0
@@ -40,8 +43,8 @@ class CpuPool:
 class CpuPacker:
     def __init__(self, pool: CpuPool, route: Route) -> None:
         layer, head = pool.shard.layers.index(route.layers[0]), pool.shard.kv_heads.index(route.kv_heads[0])
-        own = pool.values[layer : layer + len(route.layers), :, :, :, head : head + len(route.kv_heads)]
-        self._blocks = own.view(np.uint32).transpose(0, 2, 1, 4, 3, 5)  # In the order of a message.
+        own = pool.bits[layer : layer + len(route.layers), :, :, :, head : head + len(route.kv_heads)]
+        self._blocks = own.transpose(0, 2, 1, 4, 3, 5)  # In the order of a message.
         self.chunk_blocks = max(1, CHUNK_BYTES // self._blocks[:, 0].nbytes)
 
     def pack(self, blocks: Ints) -> NDArray[Any]:

@@ -19,6 +19,7 @@ from shardline.workers.cpu.pool import CpuPool
 from shardline.workers.cpu.sampling import sample, score
 from shardline.workers.cpu.weights import ELEMENT_BYTES, load_weights, take_cores
 from shardline.workers.group import Floats, Group
+from shardline.workers.kv_cells import check_keys_fit
 from shardline.workers.plan import IN_FLIGHT, StepPlan, StepResult
 from shardline.workers.requests import Ints, Sampling
 from shardline.workers.settings import ReplicaSettings
@@ -52,6 +53,7 @@ class CpuRunner:
         self._settings, self._decoder, self._shard, self._group = settings, decoder, decoder.shard, group
         self._ranks_here = site.nodes.count(site.nodes[group.mapping.rank])
         settings.compute_dtype(self._shard.config)  # It refuses all but float32.
+        check_keys_fit(settings, decoder, reader)
         self.detail = take_cores(settings, self._ranks_here)
         self.steps_in_flight = group.mapping.layout.pp
         self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
@@ -63,11 +65,11 @@ class CpuRunner:
 
     def kv_tokens_that_fit(self) -> int:
         share = psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here
-        return int(share / (self._shard.kv_elements_per_token * ELEMENT_BYTES))
+        return int(share / (self._shard.kv_elements_per_token * self._settings.kv_element_bytes))
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         block_size = self._settings.block_size
-        self.pool = CpuPool(self._shard, num_blocks, block_size)
+        self.pool = CpuPool(self._shard, self._settings, num_blocks)
         self._block_table = np.zeros((self._settings.num_slots, -(-max_seq_len // block_size)), np.int32)
         return Buckets.every_size(self._settings.step_tokens)
 

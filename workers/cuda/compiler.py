@@ -20,9 +20,9 @@ PAGE = 16
 
 
 def shape_defines(
-    shard: Shard, dtype: DType, block_size: int, head_sizes: tuple[int, ...] = HEAD_SIZES
+    shard: Shard, dtype: DType, block_size: int, head_sizes: tuple[int, ...] = HEAD_SIZES, kv_dtype: str | None = None
 ) -> dict[str, int]:
-    """The constants that common.cuh expects. Refuses shapes that the kernels do not cover."""
+    """The constants that common.cuh and cache.cuh expect. Refuses shapes that the kernels do not cover."""
     config = shard.config
     if config.head_size not in head_sizes:
         raise InputError(
@@ -34,6 +34,7 @@ def shape_defines(
         raise InputError(f"On a GPU kv_cache.block_size must be a multiple of {PAGE}, not {block_size}.")
     return {
         "IS_BF16": int(dtype == "bfloat16"),
+        "IS_KV_FP8": int(kv_dtype == "fp8"),
         "HIDDEN": config.hidden_size,
         "NUM_HEADS": len(shard.heads),
         "NUM_KV_HEADS": len(shard.kv_heads),
@@ -75,7 +76,8 @@ def compile_kernels(names: Iterable[str], defines: dict[str, int], capability: i
 
 
 def compile_file(path: Path, defines: dict[str, int], capability: int) -> bytes:
-    options = [f"-arch=sm_{capability}", "-std=c++17", *(f"-D{name}={value}" for name, value in defines.items())]
+    target = "90a" if capability == 90 else capability  # Only this target has Hopper's own matrix instructions.
+    options = [f"-arch=sm_{target}", "-std=c++17", *(f"-D{name}={value}" for name, value in defines.items())]
     source, includable = path.read_bytes(), [other.read_bytes() for other in sorted(KERNELS.rglob("*.cu*"))]
     entry = CacheEntry("kernels", source, includable, options, _check(nvrtc.nvrtcVersion()))
     return entry.read_or_make(lambda: _compile(path.name, source, options))

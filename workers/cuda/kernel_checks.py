@@ -19,6 +19,7 @@ from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels
 from shardline.workers.cuda.trace import Operation, Program
 from shardline.workers.group import Floats
+from shardline.workers.kv_cells import cell_type, to_cells
 from shardline.workers.plan import Admission, StepPlan, runs
 from shardline.workers.requests import Sampling
 from shardline.workers.settings import ReplicaSettings
@@ -35,19 +36,19 @@ def check_kernels(
     gpu: Gpu, cubins: dict[str, bytes], shard: Shard, settings: ReplicaSettings, program: Program
 ) -> None:
     """It leaves nothing behind on the GPU."""
-    if checks := dict.fromkeys(filter(None, (_check_for(each, shard) for each in program.externals))):
+    if checks := dict.fromkeys(filter(None, (_check_for(each, shard, settings) for each in program.externals))):
         with closing(gpu.scope()) as scope:
             trial = Trial(Stream(scope), cubins, shard, settings)
             for name, argument in checks:
                 getattr(trial, name)(argument)
 
 
-def _check_for(operation: Operation, shard: Shard) -> tuple[str, object] | None:
+def _check_for(operation: Operation, shard: Shard, settings: ReplicaSettings) -> tuple[str, object] | None:
     """A method of Trial, and its argument."""
     match operation.name, operation.arguments:
         case ("look_up", (_, argument, _)) | ("norm_heads" | "experts", (*_, argument)):
             return operation.name, argument
-        case "attention", (_, how) if how.window or shard.config.head_size not in USUAL_HEAD_SIZES:
+        case "attention", (_, how) if how.window or settings.kv_dtype or shard.config.head_size not in USUAL_HEAD_SIZES:
             return "attention", Attention(0, how.rope, how.window and WINDOW, shard.config.head_size**-0.5)
     return None
 
@@ -58,6 +59,7 @@ class Trial:
     def __init__(self, stream: Stream, cubins: dict[str, bytes], shard: Shard, settings: ReplicaSettings) -> None:
         self._stream, self._gpu, self._cubins, self._shard = stream, stream.gpu, cubins, shard
         self._dtype, self._block_size = settings.compute_dtype(shard.config), settings.block_size
+        self._cell = cell_type(settings, shard.config)
         self._random = np.random.default_rng(0)
         self._qkv_width = (len(shard.heads) + 2 * len(shard.kv_heads)) * shard.config.head_size
         slots, blocks_each = np.arange(len(STARTS), dtype=np.int32), -(-MAX_CONTEXT // settings.block_size)
@@ -90,8 +92,9 @@ class Trial:
 
     def attention(self, how: Attention) -> None:
         shard = self._shard
-        cache, pool = self._normal(self._table.size, 2, len(shard.kv_heads), self._block_size, shard.config.head_size)
-        qkv, on_device = self._normal(BUCKET, self._qkv_width)
+        shape = (self._table.size, 2, len(shard.kv_heads), self._block_size, shard.config.head_size)
+        cache = to_cells(self._random.standard_normal(shape, np.float32), self._cell)
+        pool, (qkv, on_device) = self._gpu.upload(cache), self._normal(BUCKET, self._qkv_width)
         host_cache = np.ascontiguousarray(cache.transpose(1, 0, 3, 2, 4)[None])
         expected = PagedAttention(shard, host_cache, self._table, self._plan)(qkv[: sum(LENGTHS)], how)
         self._kernels.attention(BUCKET, output := self._output(BUCKET, expected.shape[1]), on_device, pool, how)

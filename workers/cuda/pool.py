@@ -6,14 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.models.errors import InputError
 from shardline.models.sharding import Shard
 from shardline.workers.cuda.compiler import KERNELS, compile_file, shape_defines
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
-from shardline.workers.cuda.weights import ELEMENT_BYTES
+from shardline.workers.kv_cells import cell_type
 from shardline.workers.requests import Ints
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.transfer.routes import Route
 from shardline.workers.transfer.transport import CHUNK_BYTES, PARCEL_BLOCKS, End, Transport
+
+FP8_CAPABILITY = 89
+
+
+def check_gpu_has_cells(gpu: Gpu, settings: ReplicaSettings) -> None:
+    if settings.kv_dtype == "fp8" and gpu.capability < FP8_CAPABILITY:
+        raise InputError(
+            f"An FP8 KV cache needs compute capability {FP8_CAPABILITY / 10} or more, and {gpu.name} has "
+            f"{gpu.capability / 10}. Leave kv_cache.dtype out."
+        )
 
 
 @dataclass(frozen=True)
@@ -29,13 +40,15 @@ class GpuPool:
     """One allocation, [layers, blocks, K or V, KV heads, tokens, head size], so that one IPC handle opens it."""
 
     def __init__(self, gpu: Gpu, shard: Shard, settings: ReplicaSettings, num_blocks: int) -> None:
+        check_gpu_has_cells(gpu, settings)
         self.gpu, self.shard, self.block_size, self.num_blocks = gpu, shard, settings.block_size, num_blocks
-        self.dtype = settings.compute_dtype(shard.config)
-        self.head_bytes = self.block_size * shard.config.head_size * ELEMENT_BYTES
+        self.dtype, self.cell = settings.compute_dtype(shard.config), cell_type(settings, shard.config)
+        self.bits = np.dtype(f"u{self.cell.itemsize}")
+        self.head_bytes = self.block_size * shard.config.head_size * self.cell.itemsize
         self._block_bytes = 2 * len(shard.kv_heads) * self.head_bytes
         self.address = gpu.allocate(len(shard.layers) * num_blocks * self._block_bytes)
         if settings.transfers_kv:
-            defines = shape_defines(shard, self.dtype, self.block_size)
+            defines = shape_defines(shard, self.dtype, self.block_size, kv_dtype=settings.kv_dtype)
             self.copy_kernel = Kernel(
                 gpu, compile_file(KERNELS / "kv_copy.cu", defines, gpu.capability), "copy_kv", 256
             )
@@ -50,7 +63,7 @@ class GpuPool:
 
     def read(self, block: int) -> NDArray[Any]:
         shard = self.shard
-        bits = np.empty((len(shard.layers), 2, len(shard.kv_heads), self.block_size, shard.config.head_size), np.uint16)
+        bits = np.empty((len(shard.layers), 2, len(shard.kv_heads), self.block_size, shard.config.head_size), self.bits)
         self.gpu.activate()
         for index, layer in enumerate(bits):
             self._stream.copy(layer.ctypes.data, self.layer(index) + block * self._block_bytes, layer.nbytes)
@@ -138,7 +151,7 @@ class GpuPacker(Staging):
     def pack(self, blocks: Ints) -> NDArray[Any]:
         route, pool = self.route, self.pool
         shape = (len(route.layers), len(blocks), 2, len(route.kv_heads), pool.block_size, pool.shard.config.head_size)
-        message = np.empty(shape, np.uint16)
+        message = np.empty(shape, pool.bits)
         self.gather(self.share(blocks), len(blocks))
         self.stream.copy(message.ctypes.data, self.buffer, message.nbytes)
         self.stream.wait()

@@ -19,12 +19,13 @@ from shardline.workers.cuda.executor import External
 from shardline.workers.cuda.experts import ExpertKernels
 from shardline.workers.cuda.kernel_checks import check_kernels
 from shardline.workers.cuda.loading import LoadedNetwork
-from shardline.workers.cuda.pool import GpuPool
+from shardline.workers.cuda.pool import GpuPool, check_gpu_has_cells
 from shardline.workers.cuda.programs import programs_of
 from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
 from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.group import Floats, Group
+from shardline.workers.kv_cells import check_keys_fit
 from shardline.workers.plan import StepPlan
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.site import Site
@@ -48,8 +49,10 @@ class CudaRunner:
         self._settings, self._shard, self._mapping, self._progress = settings, decoder.shard, group.mapping, progress
         config, layout = self._shard.config, group.mapping.layout
         self._dtype = settings.compute_dtype(config)
-        defines = shape_defines(self._shard, self._dtype, settings.block_size)
+        defines = shape_defines(self._shard, self._dtype, settings.block_size, kv_dtype=settings.kv_dtype)
+        check_keys_fit(settings, decoder, reader)
         self._gpu = gpu = Gpu(site.gpu)
+        check_gpu_has_cells(gpu, settings)
         self._stream = stream = Stream(gpu)
         self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
         self.steps_in_flight = max(2, layout.pp)
@@ -79,7 +82,7 @@ class CudaRunner:
         gpu, settings = self._gpu, self._settings
         share = gpu.total_bytes * settings.gpus_per_rank * settings.gpu_memory_fraction
         room = min(share - gpu.allocated_bytes - OVERHEAD_BYTES, gpu.free_bytes() - LATER_BYTES)
-        return int(room / (self._shard.kv_elements_per_token * ELEMENT_BYTES))
+        return int(room / (self._shard.kv_elements_per_token * settings.kv_element_bytes))
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")

@@ -50,7 +50,12 @@ class Transceiver:
 
     def fingerprint(self) -> Fingerprint:
         pool = self.pool
-        terms = {"protocol version": PROTOCOL_VERSION, "dtype": pool.dtype, "block size": pool.block_size}
+        terms = {
+            "protocol version": PROTOCOL_VERSION,
+            "dtype": pool.dtype,
+            "the KV cache's dtype": pool.cell.name,
+            "block size": pool.block_size,
+        }
         return Fingerprint.of(pool.shard.config, terms, self._tensor_digests)
 
     def open(self, link: LinkId, routes: Sequence[Route], sources: Sequence[Peer] | None) -> dict[Route, Any]:

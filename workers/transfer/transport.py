@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.config import DType
@@ -79,7 +80,12 @@ class KvPool(Protocol):
     def shard(self) -> Shard: ...
 
     @property
-    def dtype(self) -> DType: ...
+    def dtype(self) -> DType:
+        """What the model computes in."""
+
+    @property
+    def cell(self) -> np.dtype[Any]:
+        """What keys and values are kept in."""
 
     @property
     def block_size(self) -> int: ...

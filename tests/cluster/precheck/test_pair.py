@@ -91,13 +91,18 @@ def test_a_transport_that_was_asked_for_is_never_replaced(pair):
     assert "ipc joins GPUs" in report.detail
 
 
-def test_different_weights_or_block_sizes_are_incompatible(pair, tiny, tmp_path):
+def test_different_weights_block_sizes_or_caches_are_incompatible(pair, tiny, tmp_path):
     folder = shutil.copytree(tiny.folder, tmp_path / "tuned")
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.3.mlp.up_proj.weight"] *= 1.001
     save_file(tensors, folder / "model.safetensors")
-    with start(folder, "prefill-1", **BARE) as tuned, start(tiny.folder, "prefill-2", block_size=32, **BARE) as coarse:
-        reports = [Pair(prefill, pair.decode).precheck() for prefill in (tuned, coarse)]
-    assert [report.verdict for report in reports] == ["INCOMPATIBLE"] * 2
+    with (
+        start(folder, "prefill-1", **BARE) as tuned,
+        start(tiny.folder, "prefill-2", block_size=32, **BARE) as coarse,
+        start(tiny.folder, "prefill-3", kv_dtype="fp8", **BARE) as narrow,
+    ):
+        reports = [Pair(prefill, pair.decode).precheck() for prefill in (tuned, coarse, narrow)]
+    assert [report.verdict for report in reports] == ["INCOMPATIBLE"] * 3
     assert "model.layers.3.mlp.up_proj.weight" in reports[0].detail
     assert "block size is 32 on rank 0 of prefill-2, and 16 on rank 0 of decode-0" in reports[1].detail
+    assert "the KV cache's dtype is float8_e4m3fn on rank 0 of prefill-3, and float32 on" in reports[2].detail

@@ -34,6 +34,20 @@ def test_the_real_model_gives_transformers_tokens_across_layouts(smol, greedy, s
         pair.wait_until_no_block_is_in_use()
 
 
+def test_an_fp8_cache_crosses_unequal_tp(tiny):
+    options = {"kv_dtype": "fp8", "prefix_cache": False}
+    with paired(start(tiny.folder, "wide", 2, **options), start(tiny.folder, "narrow", **options)) as there:
+        for pair in (there, Pair(there.decode, there.prefill)):
+            report = pair.precheck()
+            assert (report.verdict, report.measured_bytes) == ("PASS", 2048 * 4 * 2 * 2 * 64)
+            alone = [answer.token_ids for answer in pair.decode.ask(requests())]
+            computed = pair.decode.load().computed_prompt_tokens
+            assert pair.generate(requests()) == alone
+            load = pair.decode.load()
+            assert (load.transfers_completed, load.computed_prompt_tokens) == (len(PROMPTS), computed)
+            pair.wait_until_no_block_is_in_use()
+
+
 def test_more_ranks_than_kv_heads(tiny, expected):
     sizes = {"prefill": (1, 2, 4), "decode": (1, 4)}
     starting = {

@@ -93,12 +93,6 @@ __device__ inline uint4 load_once(const void* from) {
   return v;
 }
 
-// One layer's cache is [block][K, V][KV head][token][HEAD_SIZE]. Offsets need 64 bits.
-constexpr int KEY_TO_VALUE = NUM_KV_HEADS * BLOCK_SIZE * HEAD_SIZE;
-__device__ inline u64 key_offset(int block, int kv_head, int position) {
-  return u64(block) * (2 * KEY_TO_VALUE) + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE;
-}
-
 // c[16 x 8] += a[16 x 16] b[16 x 8] on tensor cores. With g = lane / 4 and t = lane % 4, a lane holds
 //   a0 = (g, 2t..)  a1 = (g + 8, 2t..)  a2 = (g, 2t + 8..)  a3 = (g + 8, 2t + 8..)
 //   b0 = (2t.., g)  b1 = (2t + 8.., g)  c[0, 1] = (g, 2t..)  c[2, 3] = (g + 8, 2t..)

@@ -6,13 +6,17 @@
 // layout that O^T = V^T P^T wants for its second operand.
 //
 // A long context is split over several blocks. Each leaves a partial result, and the last to finish merges them.
-#include "common.cuh"
+#include "cache.cuh"
 #include "window.cuh"
 
-constexpr int WARPS = 4, PAGE = 16, HEADS_PER_BLOCK = 8, SLICES = HEAD_SIZE / 4;
+constexpr int WARPS = 4, PAGE = 16, STRIDE = WARPS * PAGE, HEADS_PER_BLOCK = 8, SLICES = HEAD_SIZE / 4;
 constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
-constexpr int VALUE_TURNS = (HEAD_SIZE + 63) / 64;  // Of 64 dimensions. With heads of 96, half of the last is idle.
-constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : 4;   // Blocks on a multiprocessor, which bounds the registers.
+// A turn is one vector for each lane. It may reach past the end of a head, and those lanes are then idle.
+constexpr int KEY_TURNS = (HEAD_SIZE - 1) / (4 * CELLS) + 1, VALUE_TURNS = (HEAD_SIZE - 1) / (8 * CELLS) + 1;
+constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : 4;  // Blocks on a multiprocessor, which bounds the registers.
+// FP8 pages are half the size and take longer to work on. To keep as many bytes in flight, a warp asks for its next
+// keys and values as soon as their registers are free.
+constexpr bool READS_AHEAD = IS_KV_FP8;
 
 struct DecodeItem {
   int row, slot, begin, end;   // `begin` is a multiple of PAGE.
@@ -51,7 +55,6 @@ __device__ Slice merge(int count, Read read) {
 // The items of a row divide its whole context. Here they divide the pages that the window reaches instead, and those
 // that are left over come out empty. So every page that is read holds a visible token, and no softmax is empty.
 __device__ inline DecodeItem within_window(DecodeItem item, int first_visible, int context) {
-  constexpr int STRIDE = WARPS * PAGE;
   const int first = first_visible / PAGE * PAGE, length = context - first;
   const int span = ((length - 1) / (item.num_splits * STRIDE) + 1) * STRIDE;
   item.begin = first + (blockIdx.y - item.first_split) * span, item.end = min(item.begin + span, context);
@@ -60,7 +63,7 @@ __device__ inline DecodeItem within_window(DecodeItem item, int first_visible, i
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-decode_attention(Element* output, const Element* qkv, const Element* cache, float scale_log2, const Counts* counts,
+decode_attention(Element* output, const Element* qkv, const Cell* cache, float scale_log2, const Counts* counts,
                  const DecodeItem* items, const int* block_table, int table_width, Partial* partials,
                  int* arrivals WINDOW_PARAMETER) {
   DecodeItem item = items[blockIdx.y];
@@ -75,49 +78,67 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int kv_head = blockIdx.x / PASSES, skipped = blockIdx.x % PASSES * HEADS_PER_BLOCK;
   const int first_head = kv_head * GROUP + skipped, num_heads = min(HEADS_PER_BLOCK, GROUP - skipped);
-  auto is_dimension = [&](int j) { return HEAD_SIZE % 64 == 0 || 64 * j + 8 * g < HEAD_SIZE; };
+  auto key_dimension = [&](int j) { return CELLS * (4 * j + t); };
+  auto value_dimension = [&](int j) { return CELLS * (8 * j + g); };
+  auto has_key = [&](int j) { return HEAD_SIZE % (4 * CELLS) == 0 || key_dimension(j) < HEAD_SIZE; };
+  auto has_value = [&](int j) { return HEAD_SIZE % (8 * CELLS) == 0 || value_dimension(j) < HEAD_SIZE; };
   const int* table = block_table + u64(item.slot) * table_width;
+  auto block_at = [&](int at) { return at < item.end ? table[at / BLOCK_SIZE] : 0; };
 
-  int at = item.begin + warp * PAGE;
-  int block = at < item.end ? table[at / BLOCK_SIZE] : 0;
-  await_previous_kernel();
-  uint4 q[HEAD_SIZE / 32];
-  const Element* query = qkv + u64(item.row) * QKV_WIDTH + (first_head + g) * HEAD_SIZE;
-#pragma unroll
-  for (int j = 0; j < HEAD_SIZE / 32; j++) q[j] = g < num_heads ? load(query + 32 * j + 8 * t) : uint4{};
-
-  float top = MINUS_INFINITY, total = 0;    // Of head g.
-  float mixed[VALUE_TURNS][4][4] = {};      // [j][w]: dimensions 64j + 8g + 2w and the next, of heads 2t and 2t + 1.
-  for (; at < item.end; at += WARPS * PAGE) {
-    const Element* keys = cache + key_offset(block, kv_head, at);
-    const int valid = item.end - at;  // Past this, the page holds leftovers, maybe NaN, that must not be read.
-    uint4 k[2][HEAD_SIZE / 32], v[4][VALUE_TURNS];
+  // Past the item's end, a page holds leftovers, maybe NaN, that must not be read.
+  uint4 k[2][KEY_TURNS], v[4][VALUE_TURNS];
+  auto read_keys = [&](int block, int at) {
+    const Cell* keys = cache + key_offset(block, kv_head, at);
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
-      for (int j = 0; j < HEAD_SIZE / 32; j++) {
+      for (int j = 0; j < KEY_TURNS; j++) {
         const int token = 8 * half + g;
-        k[half][j] = token < valid ? load_once(keys + token * HEAD_SIZE + 32 * j + 8 * t) : uint4{};
+        const bool is_wanted = token < item.end - at && has_key(j);
+        k[half][j] = is_wanted ? load_once(keys + token * HEAD_SIZE + key_dimension(j)) : uint4{};
       }
+  };
+  auto read_values = [&](int block, int at) {
+    const Cell* values = cache + key_offset(block, kv_head, at) + KEY_TO_VALUE;
 #pragma unroll
     for (int i = 0; i < 4; i++)
 #pragma unroll
       for (int j = 0; j < VALUE_TURNS; j++) {
         const int token = 8 * (i / 2) + 2 * t + i % 2;
-        const bool is_wanted = token < valid && is_dimension(j);
-        v[i][j] = is_wanted ? load_once(keys + KEY_TO_VALUE + token * HEAD_SIZE + 64 * j + 8 * g) : uint4{};
+        const bool is_wanted = token < item.end - at && has_value(j);
+        v[i][j] = is_wanted ? load_once(values + token * HEAD_SIZE + value_dimension(j)) : uint4{};
       }
-    if (at + WARPS * PAGE < item.end) block = table[(at + WARPS * PAGE) / BLOCK_SIZE];
+  };
+
+  int at = item.begin + warp * PAGE, block = block_at(at);  // Of the page that is read next.
+  await_previous_kernel();
+  if (READS_AHEAD) read_keys(block, at), read_values(block, at), block = block_at(at + STRIDE);
+  uint4 q[KEY_TURNS][CELLS / VECTOR];
+  const Element* query = qkv + u64(item.row) * QKV_WIDTH + (first_head + g) * HEAD_SIZE;
+#pragma unroll
+  for (int j = 0; j < KEY_TURNS; j++)
+#pragma unroll
+    for (int i = 0; i < CELLS / VECTOR; i++)
+      q[j][i] = g < num_heads && has_key(j) ? to_operands(load(query + key_dimension(j) + VECTOR * i)) : uint4{};
+
+  float top = MINUS_INFINITY, total = 0;        // Of head g.
+  float mixed[VALUE_TURNS][CELLS / 2][4] = {};  // [j][w]: value_dimension(j) + 2w and the next, of heads 2t and 2t + 1.
+  for (; at < item.end; at += STRIDE) {
+    if (!READS_AHEAD) read_keys(block, at), read_values(block, at);
+    const int valid = item.end - at, next_block = block_at(at + (1 + READS_AHEAD) * STRIDE);
 
     float p[4];  // Head g against the same four tokens as v[i].
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float scores[4] = {};
 #pragma unroll
-      for (int j = 0; j < HEAD_SIZE / 32; j++) {
-        mma(scores, q[j].x, 0, q[j].y, 0, k[half][j].x, k[half][j].y);
-        mma(scores, q[j].z, 0, q[j].w, 0, k[half][j].z, k[half][j].w);
-      }
+      for (int j = 0; j < KEY_TURNS; j++)
+#pragma unroll
+        for (int i = 0; i < CELLS / VECTOR; i++) {
+          const uint4 key = vector_of(k[half][j], i);
+          mma_operands(scores, q[j][i].x, 0, q[j][i].y, 0, key.x, key.y);
+          mma_operands(scores, q[j][i].z, 0, q[j][i].w, 0, key.z, key.w);
+        }
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         const int token = 8 * half + 2 * t + i;
@@ -125,24 +146,26 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
         p[2 * half + i] = is_visible ? scores[i] * scale_log2 : MINUS_INFINITY;
       }
     }
+    if (READS_AHEAD) read_keys(block, at + STRIDE);
     const float new_top = fmaxf(top, quad_max(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
     const float shrink = fast_exp2(top - new_top);
     top = new_top, total *= shrink;
 #pragma unroll
     for (int i = 0; i < 4; i++) total += p[i] = fast_exp2(p[i] - top);
 
-    const u32 early = pack(p[0], p[1]), late = pack(p[2], p[3]);
+    const u32 early = to_operands(p[0], p[1]), late = to_operands(p[2], p[3]);
     const float shrink_even = __shfl_sync(ALL_LANES, shrink, 8 * t), shrink_odd = __shfl_sync(ALL_LANES, shrink, 8 * t + 4);
 #pragma unroll
     for (int j = 0; j < VALUE_TURNS; j++)
 #pragma unroll
-      for (int w = 0; w < 4; w++) {
-        auto word = [&](int i) { return w == 0 ? v[i][j].x : w == 1 ? v[i][j].y : w == 2 ? v[i][j].z : v[i][j].w; };
+      for (int w = 0; w < CELLS / 2; w++) {
+        const uint2 first = pairs_across(v[0][j], v[1][j], w), second = pairs_across(v[2][j], v[3][j], w);
         float(&c)[4] = mixed[j][w];
         c[0] *= shrink_even, c[1] *= shrink_odd, c[2] *= shrink_even, c[3] *= shrink_odd;
-        mma(c, __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-            __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632), early, late);
+        mma_operands(c, first.x, first.y, second.x, second.y, early, late);
       }
+    if (READS_AHEAD) read_values(block, at + STRIDE);
+    block = next_block;
   }
 
   __shared__ Partial of_warp[WARPS][HEADS_PER_BLOCK];
@@ -151,10 +174,10 @@ decode_attention(Element* output, const Element* qkv, const Element* cache, floa
 #pragma unroll
   for (int j = 0; j < VALUE_TURNS; j++)
 #pragma unroll
-    for (int w = 0; w < 4; w++)
+    for (int w = 0; w < CELLS / 2; w++)
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        if (is_dimension(j)) of_warp[warp][2 * t + i % 2].values[64 * j + 8 * g + 2 * w + i / 2] = mixed[j][w][i];
+        if (has_value(j)) of_warp[warp][2 * t + i % 2].values[value_dimension(j) + 2 * w + i / 2] = mixed[j][w][i];
   __syncthreads();
 
   uint2* result = reinterpret_cast<uint2*>(output + (u64(item.row) * NUM_HEADS + first_head) * HEAD_SIZE);

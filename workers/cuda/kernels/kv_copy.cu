@@ -2,9 +2,9 @@
 //
 // A pool is [layer][block][K, V][KV head][token][HEAD_SIZE], and a message is a pool that holds nothing else. Within
 // a block, the chosen heads of K are one contiguous run, and those of V another. A thread block copies one such run.
-#include "common.cuh"
+#include "cache.cuh"
 
-constexpr int HEAD_VECTORS = BLOCK_SIZE * HEAD_SIZE / VECTOR;
+constexpr int HEAD_VECTORS = BLOCK_SIZE * HEAD_SIZE / CELLS;
 
 // `first` points at the first chosen layer and head of block 0. Without a list, blocks are taken in order.
 __device__ inline uint4* run_in(uint4* first, const int* blocks, u64 num_blocks, int num_heads) {

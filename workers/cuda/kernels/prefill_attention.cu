@@ -6,6 +6,8 @@
 // the next K while P V is. Its 16-byte chunks are swizzled by row, so that ldmatrix meets no bank conflict.
 //
 // Heads of 256 would overflow both registers and shared memory, so there a warp has 16 rows and a tile 32 tokens.
+// FP8 cells land in the first half of their chunk, and the thread that asked for them widens them there.
+#include "cache.cuh"
 #include "tiles.cuh"
 #include "window.cuh"
 
@@ -22,7 +24,7 @@ struct PrefillItem {
 
 __device__ inline u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
 
-__device__ inline void attend(Element* output, const Element* qkv, const Element* cache, float scale_log2,
+__device__ inline void attend(Element* output, const Element* qkv, const Cell* cache, float scale_log2,
                               const PrefillItem& item, const int* table, int window) {
   extern __shared__ __align__(1024) char shared[];
   const u32 q_tile = __cvta_generic_to_shared(shared), k_tile = q_tile + ROWS * ROW_BYTES, v_tile = k_tile + TILE * ROW_BYTES;
@@ -43,20 +45,32 @@ __device__ inline void attend(Element* output, const Element* qkv, const Element
 #pragma unroll
     for (int page = 0; page < TILE / PAGE; page++) blocks[page] = table[min(at + page * PAGE, end - 1) / BLOCK_SIZE];
   };
-  auto fetch = [&](u32 tile, const Element* from, int at) {
+  auto fetch = [&](u32 tile, const Cell* from, int at) {
     if (!copies) return;
 #pragma unroll
     for (int first = 0; first < TILE; first += ROWS_PER_LOAD) {
       const int row = first + own_row;
-      copy_async(tile + swizzled(own_row, own_chunk) + first * ROW_BYTES,
-                 from + key_offset(blocks[first / PAGE], kv_head, u32(at + row) % BLOCK_SIZE) + own_chunk * VECTOR, at + row < end);
+      const Cell* cells = from + key_offset(blocks[first / PAGE], kv_head, u32(at + row) % BLOCK_SIZE) + own_chunk * VECTOR;
+      (IS_KV_FP8 ? copy_half_async : copy_async)(tile + swizzled(own_row, own_chunk) + first * ROW_BYTES, cells, at + row < end);
     }
+  };
+  auto convert_own = [&](u32 tile, int rows, auto convert) {
+    await_own_copies();
+    char* own = shared + (tile - q_tile) + swizzled(own_row, own_chunk);
+#pragma unroll
+    for (int first = 0; first < rows; first += ROWS_PER_LOAD)
+      if (copies) store(own + first * ROW_BYTES, convert(own + first * ROW_BYTES));
+  };
+  auto await_tile = [&](u32 tile) {
+    if (IS_KV_FP8) convert_own(tile, TILE, [](const char* cells) { return vector_of(load(cells), 0); });
+    await_copies();
   };
 
   find_blocks(begin);
   for (int row = own_row; copies && row < ROWS; row += ROWS_PER_LOAD)
     copy_async(q_tile + swizzled(row, own_chunk), qkv + element_of(min(row, num_rows - 1), QKV_WIDTH), row < num_rows);
   fetch(k_tile, cache, begin);
+  if (IS_KV_FP8 && IS_BF16) convert_own(q_tile, ROWS, [](const char* queries) { return to_operands(load(queries)); });
 
   // Where this lane points ldmatrix for the first 16 x 16 of each tile; XOR with 32 * n moves 16 dimensions along.
   const u32 q_lane = q_tile + swizzled(WARP_ROWS * warp + lane % 16, lane / 16);
@@ -68,7 +82,7 @@ __device__ inline void attend(Element* output, const Element* qkv, const Element
   float top[2][2] = {{lowest, lowest}, {lowest, lowest}}, total[2][2] = {};
 
   for (int at = begin; at < end; at += TILE) {
-    await_copies();
+    await_tile(k_tile);
     fetch(v_tile, cache + KEY_TO_VALUE, at);
     find_blocks(at + TILE);
 
@@ -83,13 +97,13 @@ __device__ inline void attend(Element* output, const Element* qkv, const Element
         const uint4 k = load_matrices((k_lane ^ 32 * d) + n * 16 * ROW_BYTES);
 #pragma unroll
         for (int m = 0; m < BANDS; m++) {
-          mma(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, k.x, k.y);
-          mma(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, k.z, k.w);
+          mma_operands(scores[m][2 * n], q[m].x, q[m].y, q[m].z, q[m].w, k.x, k.y);
+          mma_operands(scores[m][2 * n + 1], q[m].x, q[m].y, q[m].z, q[m].w, k.z, k.w);
         }
       }
     }
 
-    await_copies();
+    await_tile(v_tile);
     if (at + TILE < end) fetch(k_tile, cache, at + TILE);
 
     if (at + TILE > unmasked_end || (HAS_WINDOW && at < end - window)) {
@@ -128,15 +142,15 @@ __device__ inline void attend(Element* output, const Element* qkv, const Element
 #pragma unroll
       for (int m = 0; m < BANDS; m++) {
         const float(&a)[4] = scores[m][2 * n], (&b)[4] = scores[m][2 * n + 1];
-        p[m] = {pack(a[0], a[1]), pack(a[2], a[3]), pack(b[0], b[1]), pack(b[2], b[3])};
+        p[m] = {to_operands(a[0], a[1]), to_operands(a[2], a[3]), to_operands(b[0], b[1]), to_operands(b[2], b[3])};
       }
 #pragma unroll
       for (int d = 0; d < HEAD_SIZE / 16; d++) {
         const uint4 v = load_matrices_transposed((v_lane ^ 32 * d) + n * 16 * ROW_BYTES);
 #pragma unroll
         for (int m = 0; m < BANDS; m++) {
-          mma(mixed[m][2 * d], p[m].x, p[m].y, p[m].z, p[m].w, v.x, v.y);
-          mma(mixed[m][2 * d + 1], p[m].x, p[m].y, p[m].z, p[m].w, v.z, v.w);
+          mma_operands(mixed[m][2 * d], p[m].x, p[m].y, p[m].z, p[m].w, v.x, v.y);
+          mma_operands(mixed[m][2 * d + 1], p[m].x, p[m].y, p[m].z, p[m].w, v.z, v.w);
         }
       }
     }
@@ -160,7 +174,7 @@ __device__ inline void attend(Element* output, const Element* qkv, const Element
 
 // The grid covers a bucket that is one long run. Many short runs make more items, and blocks then take several.
 extern "C" __global__ void __launch_bounds__(THREADS, BANDS)
-prefill_attention(Element* output, const Element* qkv, const Element* cache, float scale_log2, const Counts* counts,
+prefill_attention(Element* output, const Element* qkv, const Cell* cache, float scale_log2, const Counts* counts,
                   const PrefillItem* items, const int* block_table, int table_width WINDOW_PARAMETER) {
   for (int index = blockIdx.y; index < counts->prefill_items; index += gridDim.y) {
     const PrefillItem item = items[index];

@@ -3,12 +3,18 @@
 #include "common.cuh"
 
 // Zeros where `is_valid` is false, so that leftovers, NaN included, never enter a product.
-__device__ inline void copy_async(u32 to, const Element* from, bool is_valid) {
+__device__ inline void copy_async(u32 to, const void* from, bool is_valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0));
 }
 
+__device__ inline void copy_half_async(u32 to, const void* from, bool is_valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 8 : 0));
+}
+
+__device__ inline void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 __device__ inline void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_own_copies();
   __syncthreads();
 }
 
