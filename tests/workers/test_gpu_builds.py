@@ -52,7 +52,7 @@ for names, shard, dtype, capability, *kv_dtype in [
     ([*windowed, *experts], shard_of(experts=Experts(5, 2, 64, ()), activation="gelu"), "float16", 80),
     ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=256), "bfloat16", 86),
     ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=96), "float16", 90),
-    ([*plain, "kv_copy", "rope"], shard_of(head_size=128), "bfloat16", 90, "fp8"),
+    ([*plain, "fp8_rows", "kv_copy", "rope"], shard_of(head_size=128), "bfloat16", 90, "fp8"),
     (windowed, shard_of(head_size=96), "bfloat16", 89, "fp8"),
 ]:
     cubins = compile_kernels(names, shape_defines(shard, dtype, 16, HEAD_SIZES, *kv_dtype), capability)

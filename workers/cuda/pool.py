@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.errors import InputError
+from shardline.models.fp8_layers import FIRST_WITH_FP8
 from shardline.models.sharding import Shard
 from shardline.workers.cuda.compiler import KERNELS, compile_file, shape_defines
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
@@ -16,13 +17,11 @@ from shardline.workers.settings import ReplicaSettings
 from shardline.workers.transfer.routes import Route
 from shardline.workers.transfer.transport import CHUNK_BYTES, PARCEL_BLOCKS, End, Transport
 
-FP8_CAPABILITY = 89
-
 
 def check_gpu_has_cells(gpu: Gpu, settings: ReplicaSettings) -> None:
-    if settings.kv_dtype == "fp8" and gpu.capability < FP8_CAPABILITY:
+    if settings.kv_dtype == "fp8" and gpu.capability < FIRST_WITH_FP8:
         raise InputError(
-            f"An FP8 KV cache needs compute capability {FP8_CAPABILITY / 10} or more, and {gpu.name} has "
+            f"An FP8 KV cache needs compute capability {FIRST_WITH_FP8 / 10} or more, and {gpu.name} has "
             f"{gpu.capability / 10}. Leave kv_cache.dtype out."
         )
 

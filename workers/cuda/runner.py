@@ -8,6 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from shardline.models.decoder import Decoder
+from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.ops import Attention
 from shardline.models.weights import NUMPY_DTYPES, WeightReader
 from shardline.workers.buckets import Buckets
@@ -23,7 +24,6 @@ from shardline.workers.cuda.pool import GpuPool, check_gpu_has_cells
 from shardline.workers.cuda.programs import programs_of
 from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
-from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.group import Floats, Group
 from shardline.workers.kv_cells import check_keys_fit
 from shardline.workers.plan import StepPlan
@@ -54,17 +54,16 @@ class CudaRunner:
         self._gpu = gpu = Gpu(site.gpu)
         check_gpu_has_cells(gpu, settings)
         self._stream = stream = Stream(gpu)
-        self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
         self.steps_in_flight = max(2, layout.pp)
         configure_nccl(settings, site)
         if layout.size > 1:
             self._collectives = Collectives(stream, group, self._dtype)
 
-        forward, head = programs = programs_of(settings, decoder)
+        forward, head = programs = programs_of(settings, decoder, reader)
         self._token_buckets, self._row_buckets = forward.buckets, head.buckets
         files = kernel_files(forward.program)
         loaded = LoadedNetwork(stream, settings, decoder, reader, programs, files, defines, progress)
-        self.detail = loaded.detail
+        self.detail, self.weight_bytes = loaded.detail, loaded.weight_bytes
         check_kernels(gpu, loaded.cubins, self._shard, settings, forward.program)
         self._kernels = StepKernels(stream, loaded.cubins, self._shard, settings)
         self._mixtures = [each for each in forward.program.externals if each.name == "experts"]
