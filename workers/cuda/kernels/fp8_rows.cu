@@ -41,6 +41,14 @@ __device__ inline u32 to_e4m3(const float* four, float factor) {
   return halves[0] | u32(halves[1]) << 16;
 }
 
+// Visits this thread's vectors, by turn and by first column.
+template <class Visit>
+__device__ inline void for_own(int width, Visit visit) {
+#pragma unroll
+  for (int turn = 0; turn < TURNS; turn++)
+    if (const int at = (turn * blockDim.x + threadIdx.x) * VECTOR; at < width) visit(turn, at);
+}
+
 // `row_scales` are those of the matmul's input. A pass has a `factor` or a `residual`, never both.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
 pass_over_rows(int width, const Element* source, const float* row_scales, const float* source_scales,
@@ -49,21 +57,16 @@ pass_over_rows(int width, const Element* source, const float* row_scales, const 
   let_next_kernel_start();
   await_previous_kernel();
   const u64 row = u64(blockIdx.x) * width;
-  auto for_own = [&](auto visit) {
-#pragma unroll
-    for (int turn = 0; turn < TURNS; turn++)
-      if (const int at = (turn * blockDim.x + threadIdx.x) * VECTOR; at < width) visit(turn, at);
-  };
   const Element* second = factor ? factor : residual;
   uint4 held[TURNS], seconds[TURNS];
-  for_own([&](int turn, int at) {
+  for_own(width, [&](int turn, int at) {
     held[turn] = load_once(source + row + at);
     if (second) seconds[turn] = load_once(second + row + at);
   });
 
   const float row_scale = row_scales ? row_scales[blockIdx.x] * UNSHRINK : 1;
   float values[VECTOR], others[VECTOR], squares = 0, largest = 0;
-  for_own([&](int turn, int at) {
+  for_own(width, [&](int turn, int at) {
     unpack_scaled(held[turn], row_scale, source_scales ? source_scales + at : nullptr, values);
     if (bias) {
       unpack(load(bias + at), others);
@@ -93,7 +96,7 @@ pass_over_rows(int width, const Element* source, const float* row_scales, const 
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) values[i] *= others[i];
   };
-  for_own([&](int turn, int) {
+  for_own(width, [&](int turn, int) {
     unpack_weighed(turn);
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) largest = fmaxf(largest, fabsf(values[i]));
@@ -103,7 +106,7 @@ pass_over_rows(int width, const Element* source, const float* row_scales, const 
   if (norm) squares = over_block(squares, of_warp[1], [](float a, float b) { return a + b; });
   if (threadIdx.x == 0) narrowed_scales[blockIdx.x] = norm ? scale * rsqrtf(squares / width + eps) : scale;
   const float inverse = 1 / scale;
-  for_own([&](int turn, int at) {
+  for_own(width, [&](int turn, int at) {
     unpack_weighed(turn);
     *reinterpret_cast<uint2*>(narrowed + row + at) = {to_e4m3(values, inverse), to_e4m3(values + 4, inverse)};
   });
