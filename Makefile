@@ -34,7 +34,9 @@ serve: $(SERVE_ENV)/installed-$(EXTRA)
 	@echo "$(if $(DRIVER),NVIDIA driver $(DRIVER),No NVIDIA driver) found. Using EXTRA=$(EXTRA): $(ABOUT_$(EXTRA))."
 	@exec $(SERVE_ENV)/bin/shardline serve "$(MODEL)" $(ARGS)
 
+# The tests start hundreds of processes, each of which would compile the source where Python writes no bytecode.
 test: .venv/installed-test .venv/installed-cuda12
+	@.venv/bin/python -m compileall -q cluster models workers
 	.venv/bin/pytest $(ARGS)
 
 lint: .venv/installed-test
