@@ -118,18 +118,18 @@ def test_experts_under_any_routing(stream, experts, hidden_size, layout, activat
 @pytest.mark.parametrize(
     ("family", "file", "right", "wrong", "name"),
     [
-        ("gpt2", "look_up", ": token.position", ": token.slot", "look-up by position"),
-        ("qwen3", "norm_heads", "query_scale : key_scale", "key_scale : query_scale", "head norm"),
-        ("mistral", "decode_attention", ">= first_visible", "> first_visible", "sliding-window attention"),
-        ("mistral", "prefill_attention", "<= last_visible -", "< last_visible -", "sliding-window attention"),
-        ("mixtral", "experts_streamed", "* total(row + 8)", "* total(row)", "streamed experts"),
-        ("mixtral", "experts_tiled", "* high[i + 1]", "* high[i]", "tiled experts"),
+        ("gpt2", "look_up.cu", ": token.position", ": token.slot", "look-up by position"),
+        ("qwen3", "norm_heads.cu", "query_scale : key_scale", "key_scale : query_scale", "head norm"),
+        ("mistral", "decode_attention.cu", ">= first_visible", "> first_visible", "sliding-window attention"),
+        ("mistral", "prefill.cuh", "<= last_visible -", "< last_visible -", "sliding-window attention"),
+        ("mixtral", "experts_streamed.cu", "* total(row + 8)", "* total(row)", "streamed experts"),
+        ("mixtral", "experts_tiled.cu", "* high[i + 1]", "* high[i]", "tiled experts"),
     ],
 )
 def test_a_wrong_kernel_fails_the_start(tmp_path, monkeypatch, family, file, right, wrong, name):
     folder = write_family(tmp_path / "model", family)
     monkeypatch.setattr(compiler, "KERNELS", shutil.copytree(compiler.KERNELS, tmp_path / "kernels"))
-    path = compiler.KERNELS / f"{file}.cu"
+    path = compiler.KERNELS / file
     path.write_text(path.read_text().replace(right, wrong))
     with pytest.raises(ShardlineError, match=f"The {name} kernel on .* disagrees with NumPy"):
         Driver(settings_for(folder))

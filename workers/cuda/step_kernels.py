@@ -5,7 +5,8 @@ import math
 from shardline.models.ops import Attention, Key
 from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
-from shardline.workers.cuda.driver import Address, Kernel, Stream
+from shardline.workers.cuda import compiler
+from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
 from shardline.workers.cuda.experts import EXPERT_FILES
 from shardline.workers.cuda.slot_state import SlotState
 from shardline.workers.cuda.step_inputs import LARGEST_DECODE_ONLY_BUCKET, PREFILL_ROWS, StepLayout
@@ -37,12 +38,32 @@ def kernel_files(program: Program) -> set[str]:
     return names
 
 
+class PrefillKernel:
+    """The threads, shared memory and grid of whichever kernel prefill_attention.cu chose."""
+
+    def __init__(self, gpu: Gpu, cubin: bytes, shard: Shard) -> None:
+        head_size, self._num_kv_heads = shard.config.head_size, len(shard.kv_heads)
+        self._is_by_warpgroups = gpu.capability == 90 and head_size == 128 and compiler.WGMMA
+        row_bytes = -(-head_size // 64) * 128
+        if self._is_by_warpgroups:  # The rows, and six tiles with two barriers each.
+            threads, shared_bytes = 384, PREFILL_ROWS * row_bytes + 6 * (128 * row_bytes + 16)
+        else:
+            threads, tile = (256, 32) if head_size > 128 else (128, 64)
+            shared_bytes = (PREFILL_ROWS + 2 * tile) * row_bytes
+        self._kernel = Kernel(gpu, cubin, "prefill_attention", threads, shared_bytes, overlaps=self._is_by_warpgroups)
+
+    def __call__(self, stream: Stream, num_tiles: int, *arguments: int | float) -> None:
+        if self._is_by_warpgroups:
+            self._kernel(stream, (stream.gpu.num_multiprocessors, 1), *arguments)
+        else:
+            self._kernel(stream, (self._num_kv_heads, num_tiles + SPARE_PREFILL_BLOCKS), *arguments)
+
+
 class StepKernels:
     def __init__(self, stream: Stream, cubins: dict[str, bytes], shard: Shard, settings: ReplicaSettings) -> None:
         """Of the kernels that only some models use, it loads those that are among the `cubins`."""
         gpu, head_size, num_slots = stream.gpu, shard.config.head_size, settings.num_slots
-        # As the attention kernels have them: wide heads take more registers, and more shared memory.
-        resident_decodes, prefill_threads, prefill_tile = (2, 256, 32) if head_size > 128 else (4, 128, 64)
+        resident_decodes = 2 if head_size > 128 else 4  # As the kernel has it: wide heads take more registers.
         self._stream, self._shard = stream, shard
         group = len(shard.heads) // len(shard.kv_heads)
         self._decode_columns = len(shard.kv_heads) * -(-group // DECODE_HEADS_PER_BLOCK)
@@ -61,14 +82,13 @@ class StepKernels:
         # Only a context longer than one span is split, so there are fewer than twice the target of split items.
         self._partials = gpu.allocate(2 * target_splits * len(shard.heads) * (head_size + 4) * 4)
         self._arrivals = gpu.allocate(2 * target_splits * self._decode_columns * 4)
-        tile_bytes = (PREFILL_ROWS + 2 * prefill_tile) * -(-head_size // 64) * 128
         self._embed = Kernel(gpu, cubins["rows"], "embed", 256)
         self._gather = Kernel(gpu, cubins["rows"], "gather_head_rows", 256)
         self._rope = Kernel(gpu, cubins["rope"], "rotate_and_cache", 384, overlaps=True)
         self._attention = {
             has_window: (
                 Kernel(gpu, cubins[decode], "decode_attention", 128, overlaps=True),
-                Kernel(gpu, cubins[prefill], "prefill_attention", prefill_threads, tile_bytes),
+                PrefillKernel(gpu, cubins[prefill], shard),
             )
             for has_window, (decode, prefill) in ATTENTION_FILES.items()
             if decode in cubins
@@ -109,8 +129,7 @@ class StepKernels:
         grid = (self._decode_columns, self.layout.max_decode_items(bucket))
         decode(self._stream, grid, *shared, at["decode_items"], *table, self._partials, self._arrivals, *window)
         if bucket > LARGEST_DECODE_ONLY_BUCKET:
-            grid = (len(self._shard.kv_heads), self.layout.prefill_tiles(bucket) + SPARE_PREFILL_BLOCKS)
-            prefill(self._stream, grid, *shared, at["prefill_items"], *table, *window)
+            prefill(self._stream, self.layout.prefill_tiles(bucket), *shared, at["prefill_items"], *table, *window)
 
     def gather_head_rows(self, num_rows: int, gathered: Address, hidden: Address) -> None:
         self._gather(self._stream, (num_rows, 1), gathered, hidden, self._at["counts"], self._at["head_rows"])

@@ -18,6 +18,9 @@ __device__ inline void await_copies() {
   __syncthreads();
 }
 
+// From shared to global memory. The compiler would split a plain store of this into four.
+__device__ inline void copy_out(Element* to, const char* from) { __stcg(reinterpret_cast<uint4*>(to), load(from)); }
+
 __device__ inline uint4 load_matrices(u32 from) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
