@@ -5,6 +5,7 @@
 Each figure is the processor time to plan and retire one step of 256 decodes, the median of 200 steps.
 """
 
+import math
 import statistics
 import time
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from shardline.workers.blocks import BlockPool
 from shardline.workers.buckets import Buckets
+from shardline.workers.chunks import Chunker
 from shardline.workers.plan import StepResult
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.scheduler import Scheduler
@@ -23,7 +25,7 @@ RUNNING, STEPS, BLOCK_SIZE, VOCABULARY = 256, 200, 16, 128_256
 def step_seconds(waiting: int, context: int) -> float:
     chance, longest = np.random.default_rng(0), 2 * context + 10_000
     slots = Slots(RUNNING, longest, BlockPool(RUNNING * longest // BLOCK_SIZE), BLOCK_SIZE, prefix_cache=True)
-    scheduler = Scheduler(slots, Buckets({RUNNING: 1.0, 4096: 16.0}), VOCABULARY, num_stages=1)
+    scheduler = Scheduler(slots, Chunker(Buckets({RUNNING: 1.0, 4096: 16.0}), math.inf), VOCABULARY, num_stages=1)
     for number in range(RUNNING + waiting):
         prompt = chance.integers(VOCABULARY, size=context if number < RUNNING else 128, dtype=np.int32)
         scheduler.add(Request(number, prompt, longest, Sampling(), frozenset()))

@@ -3,6 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 
+EFFICIENT = 1.15
+"""A size is efficient if a token of it costs at most this many times what it does in the best."""
+UNPADDED_STEP_OVERHEAD = 16
+"""What reading the weights costs a backend that is not timed, in tokens."""
+
 
 class Buckets:
     def __init__(self, seconds: Mapping[int, float]) -> None:
@@ -13,11 +18,13 @@ class Buckets:
             if not self._costs or seconds[size] <= self._costs[0]:
                 self.sizes.insert(0, size)
                 self._costs.insert(0, seconds[size])
+        best = min(seconds[size] / size for size in self.sizes)
+        self._efficient = [size for size in self.sizes if seconds[size] / size <= EFFICIENT * best]
 
     @classmethod
     def every_size(cls, largest: int) -> "Buckets":
         """For a backend that needs no padding."""
-        return cls({size: float(size) for size in range(1, largest + 1)})
+        return cls({size: float(UNPADDED_STEP_OVERHEAD + size) for size in range(1, largest + 1)})
 
     @property
     def largest(self) -> int:
@@ -36,6 +43,11 @@ class Buckets:
             if self._costs[below] + later < self._cost(wanted):
                 return self.sizes[below] - num_decodes
         return wanted - num_decodes
+
+    def paced(self, num_decodes: int, pace: int) -> int:
+        """The efficient size that has room for prefill tokens, and for no more than `pace` if there is such a one."""
+        roomy = [*self._efficient[bisect_right(self._efficient, num_decodes) :], self.largest]
+        return roomy[max(bisect_right(roomy, num_decodes + pace) - 1, 0)]
 
     def _cost(self, num_tokens: int) -> float:
         return self._costs[bisect_left(self.sizes, num_tokens)] if num_tokens else 0.0

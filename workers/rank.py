@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import RankMapping
 from shardline.workers.backends import make_runner
 from shardline.workers.blocks import BlockPool
 from shardline.workers.buckets import Buckets
+from shardline.workers.chunks import Chunker, break_even_context
 from shardline.workers.constraints import Grammar
 from shardline.workers.engine import Engine
 from shardline.workers.group import Group
@@ -54,7 +56,7 @@ class Rank(RunningRank[Engine]):
         )
         engine, self.transceiver = None, Transceiver(self.runner.pool, digests)
         if mapping.rank == 0:
-            scheduler = _make_scheduler(settings, report, buckets, config.vocab_size, drafter)
+            scheduler = _make_scheduler(settings, report, buckets, config, drafter)
             engine = Engine(scheduler, Pipeline(self.runner, self._group), partial(Grammar, checkpoint))
             self.transceiver = PullingTransceiver(self.runner.pool, digests, engine)
         super().__init__(mapping, report, engine, opened)
@@ -70,7 +72,7 @@ class Rank(RunningRank[Engine]):
 
 
 def _make_scheduler(
-    settings: ReplicaSettings, report: RankReport, buckets: Buckets, vocab_size: int, drafter: Drafter | None
+    settings: ReplicaSettings, report: RankReport, buckets: Buckets, config: ModelConfig, drafter: Drafter | None
 ) -> Scheduler:
     pool, adapters = BlockPool(report.num_blocks), [adapter.name for adapter in settings.adapters]
     slots = Slots(
@@ -78,8 +80,9 @@ def _make_scheduler(
     )
     speculator = None
     if drafter and (asked := settings.speculation):
-        speculator = Speculator(drafter, slots, buckets, vocab_size, asked.max_tokens, settings.speculation_rows)
-    return Scheduler(slots, buckets, vocab_size, settings.layout.pp, speculator)
+        speculator = Speculator(drafter, slots, buckets, config.vocab_size, asked.max_tokens, settings.speculation_rows)
+    chunker = Chunker(buckets, break_even_context(config))
+    return Scheduler(slots, chunker, config.vocab_size, settings.layout.pp, speculator)
 
 
 def size_cache(settings: ReplicaSettings, max_positions: int, tokens_that_fit: int) -> tuple[int, int]:

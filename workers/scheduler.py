@@ -8,9 +8,10 @@ from collections import Counter, OrderedDict
 
 import numpy as np
 
-from shardline.workers.buckets import Buckets
+from shardline.workers.chunks import Chunker, deal
 from shardline.workers.constraints import Grammar, Masks, mask_without, narrow
 from shardline.workers.handoff import Pull
+from shardline.workers.pacing import Pacer
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, PROMPT_SCORING_ROWS, StepPlan, StepResult, runs
 from shardline.workers.requests import CacheHit, Detail, Ending, FinishReason, Ints, Load, Output, Request
 from shardline.workers.scoring import plan_scoring, report_scores
@@ -23,10 +24,11 @@ MAX_FALLBACK_PREFILLS = 4
 
 class Scheduler:
     def __init__(
-        self, slots: Slots, buckets: Buckets, vocab_size: int, num_stages: int, speculator: Speculator | None = None
+        self, slots: Slots, chunker: Chunker, vocab_size: int, num_stages: int, speculator: Speculator | None = None
     ) -> None:
         self.slots, self._speculator = slots, speculator
-        self._buckets, self._vocab_size, self._num_stages = buckets, vocab_size, num_stages
+        self._chunker, self._pacer = chunker, Pacer(slots)
+        self._buckets, self._vocab_size, self._num_stages = chunker.buckets, vocab_size, num_stages
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         # Ids that stop any request so far: a sieve, so that few tokens need a look at their request's own set.
         self._may_stop = np.zeros(vocab_size, np.bool_)
@@ -63,7 +65,7 @@ class Scheduler:
         decodes, is_starved = self._make_room(self._ready_decodes())
         if not is_starved or not len(decodes):
             self._admit(self._buckets.largest - len(decodes))
-        prefills, lengths = self._share_prefill_budget(len(decodes))
+        prefills, lengths = self._cut_prefills(len(decodes))
         if not len(decodes) + len(prefills):
             return None
         plan = self._commit(np.concatenate([decodes, prefills]), np.concatenate([np.ones_like(decodes), lengths]))
@@ -176,8 +178,8 @@ class Scheduler:
         """Admit in order of arrival until the step is full. Prompts longer than a step do not count as filling it."""
         if not self._waiting:
             return
-        pending = self._pending(self._prefilling())
-        demand = int(pending[pending <= self._buckets.largest].sum())
+        prefills = self._prefilling()
+        demand = self._chunker.demand(self.slots.num_scheduled[prefills], self._pending(prefills))
         while self._waiting and demand < budget:
             sequence = next(iter(self._waiting.values()))
             request = sequence.request
@@ -191,21 +193,15 @@ class Scheduler:
                 self._cache_hits.append(CacheHit(request.id, num_cached))
                 self._totals.update(prompt_tokens=request.prompt_length, cached_prompt_tokens=num_cached)
 
-    def _share_prefill_budget(self, num_decodes: int) -> tuple[Ints, Ints]:
-        """The oldest prompt is sure of half the budget, so none starves; the rest goes to the shortest first."""
+    def _cut_prefills(self, num_decodes: int) -> tuple[Ints, Ints]:
         prefills = self._prefilling()
         pending = self._pending(prefills)
         if not len(prefills):
             return prefills, pending
         is_scored = self.slots.scores_prompt[prefills]
-        pending[is_scored] = _deal(pending[is_scored], PROMPT_SCORING_ROWS)
-        budget = self._buckets.fit(num_decodes, int(pending.sum()))
-        assured = np.zeros_like(pending)
-        assured[0] = min(pending[0], -(-budget // 2))
-        rest = pending - assured
-        order = np.argsort(rest, kind="stable")
-        rest[order] = _deal(rest[order], budget - assured[0])
-        lengths = assured + rest
+        pending[is_scored] = deal(pending[is_scored], PROMPT_SCORING_ROWS)
+        pace = self._pacer.pace(len(self._waiting))
+        lengths = self._chunker.cut(self.slots.num_scheduled[prefills], pending, num_decodes, pace)
         return prefills[lengths > 0], lengths[lengths > 0]
 
     def _commit(self, rows: Ints, lengths: Ints) -> StepPlan:
@@ -225,9 +221,5 @@ class Scheduler:
         return StepPlan(rows, starts, lengths, token_ids, sampled, bucket, *slots.take_changes(), masked, scoring)
 
     def _end(self, slot: int, reason: FinishReason, error: str = "") -> Ending:
+        self._pacer.note_ending(slot)
         return Ending(self.slots.remove(slot).request.id, reason, error=error)
-
-
-def _deal(wanted: Ints, budget: int) -> Ints:
-    """First come, first served."""
-    return np.diff(np.minimum(np.cumsum(wanted), budget), prepend=0).astype(np.int32)

@@ -47,6 +47,8 @@ class Slots:
         self.prompt_length = np.zeros(count, np.int32)
         self.num_admitted = np.zeros(count, np.int32)
         """Tokens that the request came with. It prefills until they are scheduled, and decodes from then on."""
+        self.num_cached = np.zeros(count, np.int32)
+        """Those of them that the prefix cache had, and that other requests may hold too."""
         self.num_received = np.zeros(count, np.int32)
         """Tokens whose ids the host has."""
         self.num_known = np.zeros(count, np.int32)
@@ -54,6 +56,8 @@ class Slots:
         self.num_scheduled = np.zeros(count, np.int32)
         """Tokens whose KV exists, or will once the steps in flight have run."""
         self.max_length = np.zeros(count, np.int32)
+        self.may_stop = np.zeros(count, np.bool_)
+        """Whether a token can end it before `max_length`."""
         self.capacity = np.zeros(count, np.int32)
         """Tokens that the slot's blocks can hold."""
         self.steps_in_flight = np.zeros(count, np.int32)
@@ -104,7 +108,8 @@ class Slots:
             return None
         slot = self._free.pop()
         self._describe(slot, sequence)
-        self.num_scheduled[slot], self._num_published[slot] = len(cached) * self.block_size, len(cached)
+        self.num_scheduled[slot] = self.num_cached[slot] = len(cached) * self.block_size
+        self._num_published[slot] = len(cached)
         self.pool.hold(cached)
         self._append(slot, cached + [self.pool.allocate() for _ in range(num_new)])
         if request.source and self.num_scheduled[slot] < length - 1:
@@ -197,6 +202,7 @@ class Slots:
         self.token_ids[slot, :length] = request.token_ids
         self.num_admitted[slot] = self.num_received[slot] = self.num_known[slot] = length
         self.max_length[slot] = end = min(start + request.max_tokens, self.max_seq_len)
+        self.may_stop[slot] = bool(request.stop_token_ids or sequence.grammar)
         self.masked_until[slot] = end if sequence.grammar else min(start + sampling.min_tokens, end)
         self.num_logprobs[slot] = NO_LOGPROBS if sampling.num_logprobs is None else sampling.num_logprobs
         self.scores_prompt[slot], self.hands_off[slot] = request.scores_prompt, request.lease is not None

@@ -10,6 +10,7 @@ import pytest
 
 from shardline.workers.blocks import BlockPool
 from shardline.workers.buckets import Buckets
+from shardline.workers.chunks import Chunker
 from shardline.workers.cpu.runner import FinishedStep
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, StepResult
 from shardline.workers.requests import KvSource
@@ -126,7 +127,7 @@ def scheduler_of(num_blocks=64, count=8, budget=16, stages=1, prefix_cache=True,
     buckets = Buckets({1: 1.0, 4: 1.0, budget // 2: 1.5, budget: 3.0})
     slots = Slots(count, context, BlockPool(num_blocks), BLOCK, prefix_cache)
     speculator = drafter and Speculator(drafter, slots, buckets, VOCAB, max_guesses=5, max_rows=12)
-    return Scheduler(slots, buckets, VOCAB, stages, speculator)
+    return Scheduler(slots, Chunker(buckets, break_even_context=context / 4), VOCAB, stages, speculator)
 
 
 @pytest.mark.parametrize("guessing", DRAFTERS)
