@@ -2,8 +2,9 @@
 
     python benchmarks/speculation.py [MODEL [DRAFT]]
 
-Without a draft, guesses are looked up. The sides take turns, and each figure is the median of three. Prompts are
-cached by an untimed first run, so the figures are of decoding alone.
+Each is a Hub id or a folder, and runs on the GPU if there is one. Without a draft, guesses are looked up. The sides
+take turns, and each figure is the median of three. Prompts are cached by an untimed first run, so the figures are of
+decoding alone.
 """
 
 import json
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 
 from shardline.cluster.batch import Model
+from shardline.workers.devices import choose_device
 
 CODE = '''\
 def summarise(data):
@@ -43,13 +45,15 @@ TASKS = {
     "write freely": "Explain to a child why the sky is blue.",
 }
 MAX_TOKENS = 160
+# No timed step is larger, and a GPU starts sooner without the engines for larger ones.
+LIMITS = {"max_seq_len": 1024, "kv_cache": {"max_tokens": 8192}, "workers": {"max_step_tokens": 32}}
 
 
 def open_model(checkpoint: str, speculation: dict[str, str] | None) -> Model:
-    model = {"name": "timed", "checkpoint": checkpoint, "max_seq_len": 1024, "speculation": speculation}
+    model = {"name": "timed", "checkpoint": checkpoint, "speculation": speculation, **LIMITS}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "topology.json"
-        path.write_text(json.dumps({"version": 1, "models": [model | {"kv_cache": {"max_tokens": 8192}}]}))
+        path.write_text(json.dumps({"version": 1, "models": [model]}))
         return Model(path, progress=False)
 
 
@@ -64,6 +68,7 @@ def answer(model: Model, question: str) -> tuple[float, str]:
 def main() -> None:
     sources = [str(Path(each).resolve()) if Path(each).exists() else each for each in sys.argv[1:]]
     checkpoint, *draft = sources or ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+    print(f"{checkpoint} on {choose_device('auto')}")
     with (
         open_model(checkpoint, None) as plain,
         open_model(checkpoint, {"draft": draft[0]} if draft else {}) as guessing,

@@ -40,6 +40,8 @@ def open_drafter(
         revision=asked.draft_revision,
         layout=Layout(),
         transfers_kv=False,
+        quantization="none",
+        kv_dtype=None,
         adapters=(),
         speculation=None,
         max_seq_len=context,
