@@ -32,6 +32,8 @@ TRANSCEIVER_THREADS = 256
 """Made as needed. Calls that wait for a stalled peer must not keep out those that would end the wait."""
 ORPHAN_SECONDS = 10.0
 """After this long without a word from a controller, a shard asks Serve whether its application still exists."""
+FIRST_WORD_SECONDS = 60.0
+"""In its place until the first word. A shard may be started ahead of Serve, its application and its controller."""
 
 
 class RankFailed(ShardlineError):
@@ -80,7 +82,7 @@ class Shard:
         self._transceiver_threads = ThreadPoolExecutor(TRANSCEIVER_THREADS, "transceiver")
         self._progress = "starting"
         self._fault: Fault | None = None
-        self._last_supervised = time.monotonic()
+        self._doubts_at = time.monotonic() + FIRST_WORD_SECONDS
         self._shortcut = Shortcut(self.send, self.poll)
         self._chores = asyncio.gather(self._keep_house(), self._shortcut.serve())
 
@@ -103,7 +105,7 @@ class Shard:
         self._life = self._life or asyncio.create_task(self._start_rank(settings, site))
 
     async def status(self) -> ShardStatus:
-        self._last_supervised = time.monotonic()
+        self._doubts_at = time.monotonic() + ORPHAN_SECONDS
         if (rank := self._rank) is None:
             return ShardStatus(self._progress, None, self._fault, 0.0)
         if rank.failure and not self._fault:
@@ -177,8 +179,8 @@ class Shard:
             await asyncio.sleep(1.0)
             if self._rank and (abandoned := self._mailbox.expire()):
                 self._rank.cancel(abandoned)
-            if time.monotonic() - self._last_supervised > ORPHAN_SECONDS:
-                self._last_supervised = time.monotonic()
+            if time.monotonic() > self._doubts_at:
+                self._doubts_at = time.monotonic() + ORPHAN_SECONDS
                 if await asyncio.to_thread(is_gone, self._application) and (group := get_current_placement_group()):
                     remove_placement_group(group)  # Ends every rank of the replica, this one too.
 

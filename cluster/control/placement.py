@@ -18,7 +18,7 @@ from ray.util.placement_group import (
     remove_placement_group,
 )
 
-from shardline.cluster.control.plan import Labels, ReplicaPlan, application_name
+from shardline.cluster.control.plan import SHOWS_ALL_GPUS, Labels, ReplicaPlan, application_name
 from shardline.models.errors import InputError
 from shardline.workers.settings import ReplicaSettings
 
@@ -140,6 +140,10 @@ def cpu_threads(node_ids: Collection[str]) -> int:
         ranks[node_id] += max(by_kind.values())
     cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in _nodes()}
     return max(1, min(int(cores.get(node_id, 0)) // max(1, ranks[node_id]) for node_id in node_ids))
+
+
+def shows_all_gpus() -> bool:
+    return len(_nodes(SHOWS_ALL_GPUS)) == len(_nodes())
 
 
 def _check_fit(plans: list[ReplicaPlan], resource: str, labels: Labels) -> None:

@@ -22,6 +22,11 @@ SAME_VERSION: dict[str, Any] = {
 
 Labels = tuple[tuple[str, str], ...]
 
+SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+"""Ray would hide the node's other GPUs from each rank, and peer access needs them."""
+SHOWS_ALL_GPUS: Labels = (("shardline-shows-all-gpus", "true"),)
+"""On a node that was started with that variable."""
+
 
 @dataclass(frozen=True)
 class ReplicaPlan:

@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardline.cluster.control import placement
-from shardline.cluster.control.plan import NAMESPACE, ReplicaPlan, application_name, plan_replicas
+from shardline.cluster.control.plan import NAMESPACE, SHOW_ALL_GPUS, ReplicaPlan, application_name, plan_replicas
 from shardline.cluster.control.record import Goal
 from shardline.models.errors import InputError, ShardlineError
 from shardline.workers.settings import RankReport
@@ -29,9 +29,6 @@ SERVING_SILENCE_SECONDS = 10.0
 WATCH_SECONDS = 0.5
 STALL_SECONDS = {"cuda": 60.0, "cpu": 300.0}
 """Longer than any one step takes on the device."""
-
-# Ray would hide the node's other GPUs from each rank, and peer access needs them.
-SHOW_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 ShardActor: Any = ray.remote(Shard)
 
@@ -131,6 +128,8 @@ class Replica:
     def _claim_shards(self) -> None:
         settings, group = self.plan.settings, placement.reserve(self.plan)
         on_gpu = settings.device == "cuda"
+        # A rank with variables of its own cannot take one of the processes that Ray has started ahead.
+        runtime_env = {"env_vars": SHOW_ALL_GPUS} if on_gpu and not placement.shows_all_gpus() else None
         for mapping in settings.layout.ranks():
             shard = ShardActor.options(
                 name=self._shard_name(mapping.rank),
@@ -140,7 +139,7 @@ class Replica:
                 num_cpus=0 if on_gpu else placement.CPUS_PER_RANK,
                 num_gpus=placement.rank_gpus(settings),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, mapping.pp_rank),
-                runtime_env=SHOW_ALL_GPUS if on_gpu else None,
+                runtime_env=runtime_env,
                 enable_task_events=False,
             ).remote(application_name(self.plan.model), mapping)
             self.shards.append(shard)

@@ -10,13 +10,14 @@ import secrets
 import shutil
 import site
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import DEFAULT, patch
 
 import psutil
 
-from shardline.cluster.control.plan import NAMESPACE
+from shardline.cluster.control.plan import NAMESPACE, SHOW_ALL_GPUS, SHOWS_ALL_GPUS
 from shardline.cluster.launch.signals import ignore_stop_signals, raise_on_stop_signals, shielding_children
 from shardline.workers.devices import count_gpus
 from shardline.workers.settings import Device
@@ -47,21 +48,23 @@ SETTINGS = {
 
 
 @contextmanager
-def private_ray(devices: Iterable[Device]) -> Iterator[None]:
+def private_ray(devices: Iterable[Device], meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """`meanwhile` is called while Ray's own processes start. It may import Ray, but not use it."""
     num_gpus = count_gpus() if "cuda" in devices else 0
     # Processes whose parent dies become ours, so that none can slip out of the final sweep.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(prefix="shardline-") as home:
-        os.environ.update(private_environment(Path(home), os.environ))
+        os.environ.update(private_environment(Path(home), os.environ) | SHOW_ALL_GPUS)
         import ray
 
         try:
             half_of_shm = shutil.disk_usage("/dev/shm").free // 2
-            with shielding_children():
+            with shielding_children(), _lean_start(meanwhile):
                 ray.init(
                     "local",
                     namespace=NAMESPACE,
                     num_gpus=num_gpus,
+                    labels=dict(SHOWS_ALL_GPUS),
                     object_store_memory=min(max(half_of_shm, OBJECT_STORE_BYTES.start), OBJECT_STORE_BYTES.stop),
                     include_dashboard=False,
                     logging_level=logging.ERROR,
@@ -100,6 +103,27 @@ def private_environment(home: Path, user: Mapping[str, str]) -> dict[str, str]:
     places |= {name: user[name] for name in (*places, "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH") if user.get(name)}
     own = {"HOME": str(home), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     return SETTINGS | own | {name: str(Path(place).expanduser()) for name, place in places.items()}
+
+
+@contextmanager
+def _lean_start(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """`ray.init` has no settings for this. It would start an autoscaler, a forwarder of logs, and a dashboard that it
+    waits for. A private cluster needs none of them, and only the minimal form of the node's agent."""
+    from ray._private import utils
+    from ray._private.node import Node
+
+    start_ray_processes: Callable[[Node], None] = Node.start_ray_processes
+
+    def start_and_work(node: Node) -> None:
+        start_ray_processes(node)
+        meanwhile()
+
+    with (
+        patch.multiple(Node, start_monitor=DEFAULT, start_log_monitor=DEFAULT, start_api_server=DEFAULT),
+        patch.object(Node, "start_ray_processes", start_and_work),
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
 
 
 def _kill_descendants() -> None:

@@ -1,12 +1,13 @@
 """The life of `shardline serve`: check, get a cluster, deploy, announce, and report until interrupted.
 
-Modules that import Ray are imported late, for the sake of `private_ray`, and Serve last, while the ranks load.
+Modules that import Ray are imported late, for the sake of `private_ray`, and the API last, while the ranks load.
 """
 
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -116,7 +117,7 @@ def _private(topology: Topology, endpoint: Endpoint) -> Iterator[_Cluster]:
     devices = preflight.check_this_machine(topology)
     endpoint.check_free()
     console.say("Starting Ray")
-    with endpoint.hold(), private_ray(devices.values()):
+    with endpoint.hold(), private_ray(devices.values(), meanwhile=lambda: import_module("ray.serve")):
         yield _Cluster(_goals(topology, devices), preflight.check_this_machine)
 
 

@@ -19,6 +19,7 @@ from ray.serve.handle import DeploymentHandle
 
 from shardline.cluster.control.plan import GATEWAY_APPLICATION, application_name
 from shardline.cluster.control.record import Goal, Record
+from shardline.cluster.control.statuses import application_statuses
 from shardline.cluster.control.table import RoutingTable
 from shardline.cluster.gateway.deployment import Gateway
 from shardline.cluster.launch import console
@@ -139,14 +140,14 @@ class Overruled(ShardlineError):
 
 
 def _are_running(names: Collection[str]) -> bool:
-    applications = serve.status().applications
+    statuses = application_statuses()
     for name in names:
-        if name not in applications:
+        if name not in statuses:
             raise ShardlineError(f"The Serve application {name} was removed meanwhile.")
-        if applications[name].status == "DEPLOY_FAILED":
-            causes = [deployment.message for deployment in applications[name].deployments.values()]
+        if statuses[name] == "DEPLOY_FAILED" and (failed := serve.status().applications.get(name)):
+            causes = [deployment.message for deployment in failed.deployments.values()]
             raise ShardlineError("\n".join([f"The Serve application {name} did not start.", *causes]))
-    return all(applications[name].status == "RUNNING" for name in names)
+    return all(statuses[name] == "RUNNING" for name in names)
 
 
 def _answers(endpoint: Endpoint, path: str) -> bool:

@@ -27,6 +27,7 @@ def plans(name, **pool):
 def place(plan):
     replica = Replica(plan)
     asyncio.run(replica.place())
+    asyncio.run(replica.check())  # As its controller would.
     return [{"node": rank.node_id, "gpu": rank.gpu, "pid": rank.pid} for rank in replica.ranks]
 
 
