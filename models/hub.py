@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
 from shardline.models.bundle.reading import open_bundle
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError, ShardlineError
@@ -93,6 +90,10 @@ def _resolve(source: str, revision: str | None, names: list[str]) -> Path:
 
 def _download(repo_id: str, revision: str | None, names: list[str]) -> Path:
     """With the user's login if there is one, and from the cache if the Hub cannot be reached."""
+    # Imported here, since it is slow to import and a folder has no use for it.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
     try:
         with disable_progress_bars():
             return Path(snapshot_download(repo_id, revision=revision, allow_patterns=names))

@@ -98,7 +98,7 @@ def test_a_hub_model_becomes_a_bundle_that_answers_alike_with_no_network(source,
                 (snapshot / path.name).symlink_to(path)  # As in the Hub's cache.
         return snapshot
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     build("team/model", "-o", tmp_path / "new" / "first", "--device", "cpu")
     folder = (tmp_path / "new" / "first").rename(tmp_path / "moved")
     shutil.rmtree(snapshot)
@@ -111,7 +111,7 @@ def test_a_hub_model_becomes_a_bundle_that_answers_alike_with_no_network(source,
     }
     assert not any(path.is_symlink() for path in folder.rglob("*"))
 
-    monkeypatch.setattr(hub, "snapshot_download", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=AssertionError))
     monkeypatch.setattr(socket.socket, "connect", mock.Mock(side_effect=AssertionError))
     assert chat(folder) == chat(write_topology(tmp_path, {"name": "a", "checkpoint": "moved"})) == chat(source)
 

@@ -106,7 +106,7 @@ def test_a_stage_downloads_only_its_own_files_at_the_configs_commit(tmp_path, mo
             shutil.copy(remote / name, snapshot)
         return snapshot
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     decoder = decoder_of(Checkpoint(remote), rank=1, pp=2)
     WeightReader(hub.fetch_weights("team/model", "v2", tensor_names(decoder), print), decoder)
     assert 0 < len(list(snapshot.glob("*.safetensors"))) < len(list(remote.glob("*.safetensors")))
@@ -120,7 +120,7 @@ def test_a_stage_downloads_only_its_own_files_at_the_configs_commit(tmp_path, mo
 def test_a_rank_that_is_only_prechecked_downloads_no_weights(tiny, tmp_path, monkeypatch):
     snapshot = shutil.copytree(tiny.folder, tmp_path / "c0ffee", ignore=shutil.ignore_patterns("*.safetensors"))
     download = mock.Mock(return_value=snapshot)
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with Driver(ReplicaSettings("team/model", "cpu", loads_weights=False, transfers_kv=True)) as driver:
         assert "c0ffee" in driver.rank.transceiver.fingerprint().terms.values()
     assert all(call.kwargs["allow_patterns"] == hub.METADATA_FILES for call in download.call_args_list)
@@ -145,7 +145,7 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
     def refuse(*_, **__):
         raise error("refused", response=mock.MagicMock())
 
-    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(InputError, match=message):
         hub.open_checkpoint("team/model", "v2")
 
@@ -159,7 +159,7 @@ def test_a_wrong_path_is_not_taken_for_a_hub_id(folder):
 
 def test_an_adapter_is_fetched_without_its_other_files(tmp_path, monkeypatch):
     download = mock.Mock(return_value=tmp_path)
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     (tmp_path / "adapter_config.json").touch()
     with pytest.raises(InputError, match=r"team/tuned has no adapter_model\.safetensors.*pickles"):
         hub.open_adapter("team/tuned")
