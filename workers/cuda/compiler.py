@@ -17,7 +17,6 @@ KERNELS = Path(__file__).with_name("kernels")
 HEAD_SIZES = (64, 96, 128, 256)
 MAX_EXPERTS_PER_TOKEN = 32
 PAGE = 16
-WGMMA = False
 
 
 def shape_defines(
@@ -36,7 +35,6 @@ def shape_defines(
     return {
         "IS_BF16": int(dtype == "bfloat16"),
         "IS_KV_FP8": int(kv_dtype == "fp8"),
-        "WGMMA": int(WGMMA),
         "HIDDEN": config.hidden_size,
         "NUM_HEADS": len(shard.heads),
         "NUM_KV_HEADS": len(shard.kv_heads),

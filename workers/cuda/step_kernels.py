@@ -5,7 +5,6 @@ import math
 from shardline.models.ops import Attention, Key
 from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
-from shardline.workers.cuda import compiler
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
 from shardline.workers.cuda.experts import EXPERT_FILES
 from shardline.workers.cuda.slot_state import SlotState
@@ -43,7 +42,7 @@ class PrefillKernel:
 
     def __init__(self, gpu: Gpu, cubin: bytes, shard: Shard) -> None:
         head_size, self._num_kv_heads = shard.config.head_size, len(shard.kv_heads)
-        self._is_by_warpgroups = gpu.capability == 90 and head_size == 128 and compiler.WGMMA
+        self._is_by_warpgroups = gpu.capability == 90 and head_size == 128
         row_bytes = -(-head_size // 64) * 128
         if self._is_by_warpgroups:  # The rows, and six tiles with two barriers each.
             threads, shared_bytes = 384, PREFILL_ROWS * row_bytes + 6 * (128 * row_bytes + 16)

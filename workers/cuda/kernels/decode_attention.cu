@@ -14,9 +14,6 @@ constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
 // A turn is one vector for each lane. It may reach past the end of a head, and those lanes are then idle.
 constexpr int KEY_TURNS = (HEAD_SIZE - 1) / (4 * CELLS) + 1, VALUE_TURNS = (HEAD_SIZE - 1) / (8 * CELLS) + 1;
 constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : 4;  // Blocks on a multiprocessor, which bounds the registers.
-// FP8 pages are half the size and take longer to work on. To keep as many bytes in flight, a warp asks for its next
-// keys and values as soon as their registers are free.
-constexpr bool READS_AHEAD = IS_KV_FP8;
 
 struct DecodeItem {
   int row, slot, begin, end;   // `begin` is a multiple of PAGE.
@@ -110,9 +107,8 @@ decode_attention(Element* output, const Element* qkv, const Cell* cache, float s
       }
   };
 
-  int at = item.begin + warp * PAGE, block = block_at(at);  // Of the page that is read next.
+  int at = item.begin + warp * PAGE, block = block_at(at);
   await_previous_kernel();
-  if (READS_AHEAD) read_keys(block, at), read_values(block, at), block = block_at(at + STRIDE);
   uint4 q[KEY_TURNS][CELLS / VECTOR];
   const Element* query = qkv + u64(item.row) * QKV_WIDTH + (first_head + g) * HEAD_SIZE;
 #pragma unroll
@@ -124,8 +120,8 @@ decode_attention(Element* output, const Element* qkv, const Cell* cache, float s
   float top = MINUS_INFINITY, total = 0;        // Of head g.
   float mixed[VALUE_TURNS][CELLS / 2][4] = {};  // [j][w]: value_dimension(j) + 2w and the next, of heads 2t and 2t + 1.
   for (; at < item.end; at += STRIDE) {
-    if (!READS_AHEAD) read_keys(block, at), read_values(block, at);
-    const int valid = item.end - at, next_block = block_at(at + (1 + READS_AHEAD) * STRIDE);
+    read_keys(block, at), read_values(block, at);
+    const int valid = item.end - at, next_block = block_at(at + STRIDE);
 
     float p[4];  // Head g against the same four tokens as v[i].
 #pragma unroll
@@ -146,7 +142,6 @@ decode_attention(Element* output, const Element* qkv, const Cell* cache, float s
         p[2 * half + i] = is_visible ? scores[i] * scale_log2 : MINUS_INFINITY;
       }
     }
-    if (READS_AHEAD) read_keys(block, at + STRIDE);
     const float new_top = fmaxf(top, quad_max(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
     const float shrink = fast_exp2(top - new_top);
     top = new_top, total *= shrink;
@@ -164,7 +159,6 @@ decode_attention(Element* output, const Element* qkv, const Cell* cache, float s
         c[0] *= shrink_even, c[1] *= shrink_odd, c[2] *= shrink_even, c[3] *= shrink_odd;
         mma_operands(c, first.x, first.y, second.x, second.y, early, late);
       }
-    if (READS_AHEAD) read_values(block, at + STRIDE);
     block = next_block;
   }
 

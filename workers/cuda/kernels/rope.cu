@@ -5,9 +5,10 @@
 constexpr int HALF = HEAD_SIZE / 2;
 constexpr int THREADS_PER_HEAD = HALF / VECTOR;
 
-extern "C" __global__ void rotate_and_cache(Element* qkv, Cell* cache, const float* frequencies,
-                                            const Counts* counts, const Token* tokens, const int* block_table,
-                                            int table_width) {
+// Each block waits on a chain of loads, so the registers are bounded to let four share a multiprocessor.
+extern "C" __global__ void __launch_bounds__(384, 4)
+rotate_and_cache(Element* qkv, Cell* cache, const float* frequencies, const Counts* counts, const Token* tokens,
+                 const int* block_table, int table_width) {
   if (leaves_early(blockIdx.x < counts->tokens)) return;
   const Token token = tokens[blockIdx.x];
   const int block = block_table[u64(token.slot) * table_width + token.position / BLOCK_SIZE];
