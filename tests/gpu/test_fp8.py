@@ -15,7 +15,8 @@ from shardline.workers.cuda.engines import check_against_numpy
 from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
 from shardline.workers.cuda.fp8_engine import RowKernel, fp8_engines
 from shardline.workers.cuda.fp8_plan import plan_passes
-from shardline.workers.cuda.trace import Fp8Parameter, Operation, Piece, Value, trace_forward
+from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Piece, Value
+from shardline.workers.cuda.trace import trace_forward
 from shardline.workers.settings import AdapterSettings
 from tests import reference
 from tests.families import load_adapted, write_adapter, write_family

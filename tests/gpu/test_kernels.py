@@ -80,7 +80,7 @@ def test_embedding_takes_own_ids_and_fed_back_ones(stream):
     assert (bench.gpu.read(hidden, expected.shape, bench.element) == expected).all()
 
     gathered = bench.gpu.allocate(expected.nbytes)
-    bench.kernels.gather_head_rows(4, gathered, hidden)
+    bench.kernels.gather_head_rows(4, gathered, hidden, hidden_size)
     assert (bench.gpu.read(gathered, (2, hidden_size), bench.element) == expected[[2, 3]]).all()
 
 

@@ -69,8 +69,8 @@ def test_a_rank_takes_the_plans_that_fit_its_settings(built):
     folder, settings = built
     assert len(plans := stored(folder)) == 4
     assert load(settings) == (plans, FROM_THE_BUNDLE)
-    partly = "4 of 8 engines are rebuilt, as the bundle was built with other settings"
-    assert load(replace(settings, max_step_tokens=128)) == (plans, partly)
+    taken, note = load(replace(settings, max_step_tokens=128))
+    assert (len(taken & plans), note) == (2, "4 of 6 engines are rebuilt, as the bundle was built with other settings")
     assert load(replace(settings, dtype="float16"))[0] == set()
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,14 +22,17 @@ from shardline.workers.cuda.compiler import KERNELS, shape_defines
 from shardline.workers.cuda.disk_cache import CacheEntry
 from shardline.workers.cuda.executor import assign_buffers
 from shardline.workers.cuda.few_tokens import fuse
-from shardline.workers.cuda.programs import ROW_BUCKETS, TOKEN_BUCKETS
+from shardline.workers.cuda.pieces import Call
+from shardline.workers.cuda.programs import programs_of, share_out
 from shardline.workers.cuda.step_kernels import kernel_files
 from shardline.workers.cuda.tensorrt_api import build_plan
-from shardline.workers.cuda.trace import Call, trace_forward, trace_head
+from shardline.workers.cuda.trace import trace_forward, trace_head
+from shardline.workers.settings import ReplicaSettings
 from tests.families import FAMILIES
 from tests.shapes import shard_of
 
 ROOT = Path(__file__).parents[2]
+ON_GPU = ReplicaSettings("", "cuda")
 LLAMA_8B = Checkpoint(ROOT / "benchmarks" / "llama-3.1-8b").config
 # Run without `site`, so that the one folder given is the only place where CUDA's packages are looked for.
 COMPILE = """
@@ -81,9 +85,8 @@ def build_all(wanted):
 
 
 def test_every_plan_of_the_default_model_builds(smol):
-    decoder = Decoder(Shard.of(smol.config, Layout().ranks()[0]))
-    wanted = [(piece, size, "bfloat16") for piece in trace_forward(decoder).pieces for size in TOKEN_BUCKETS]
-    wanted += [(piece, size, "bfloat16") for piece in trace_head(decoder).pieces for size in ROW_BUCKETS]
+    programs = programs_of(ON_GPU, Decoder(Shard.whole(smol.config)))
+    wanted = [(*key, "bfloat16") for key in share_out(replace(ON_GPU, tensorrt_only=True), programs).tensorrt]
     assert min(build_all(wanted)) > 0
 
 
@@ -147,14 +150,24 @@ def test_layers_share_their_engines(tp, num_pieces):
 
 @pytest.mark.parametrize("rank", range(4))
 def test_a_buffer_is_never_reused_while_its_value_is_needed(rank):
-    program, addresses = trace_forward(Decoder(shard_of(2, 2, rank, num_layers=8))), iter(range(100))
+    forward, _ = programs_of(ON_GPU, Decoder(shard_of(2, 2, rank, num_layers=8)))
+    program, addresses = forward.program, iter(range(100))
     buffers = assign_buffers(program, lambda width: next(addresses))
-    holds = {buffers[program.input]: program.input} if program.input else {}
+    holds = {buffers[value]: value for value in program.inputs}
     for instruction in program.instructions:
         holds |= {buffers[value]: value for value in instruction.outputs}
         assert all(holds[buffers[value]] == value for value in instruction.inputs)
-    assert holds[buffers[program.output]] == program.output
+    assert all(holds[buffers[value]] == value for value in program.outputs)
     assert len(holds) < 8
+
+
+def test_the_last_layers_mlp_runs_on_the_sampled_rows_alone():
+    decoder = Decoder(Shard.whole(LLAMA_8B))
+    forward, head = (each.program for each in programs_of(ON_GPU, decoder))
+    assert forward.instructions[-1].name == "attention"
+    assert forward.outputs == head.inputs == head.calls[0].inputs
+    assert set(decoder.blocks[-1].mlp.weights()) < set(head.calls[0].weights)
+    assert (head.calls[1].inputs, head.calls[1].outputs) == (head.calls[0].outputs, head.outputs)
 
 
 def test_small_steps_fuse_what_our_kernels_cover_and_leave_the_rest_to_tensorrt():

@@ -14,9 +14,9 @@ from shardline.models.config import DType
 from shardline.models.network import Network, network_of
 from shardline.models.sharding import RankMapping, Shard
 from shardline.workers.cuda.driver import Gpu
+from shardline.workers.cuda.pieces import Piece
 from shardline.workers.cuda.programs import programs_of, share_out
 from shardline.workers.cuda.tensorrt_api import ENGINE_EPOCH, LIBRARY, PORTABLE_CAPABILITIES, build_plan
-from shardline.workers.cuda.trace import Piece
 from shardline.workers.devices import count_gpus
 from shardline.workers.loading import open_decoder
 from shardline.workers.settings import ReplicaSettings

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.ops import Attention, Key
 from shardline.models.pooling import MODES, Mode
 from shardline.models.sharding import Axis, Shard
 from shardline.workers.cuda.driver import Address, Kernel, Stream
-from shardline.workers.cuda.weights import ELEMENT_BYTES
 from shardline.workers.encoding.batch import Batch
 from shardline.workers.group import Floats
 from shardline.workers.plan import runs

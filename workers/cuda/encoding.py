@@ -67,7 +67,7 @@ class CudaEncoderRunner:
         self._gpu.activate()
         self._kernels.send(batch)
         self._graphs[bisect_left(self._buckets, len(batch.token_ids))]()
-        return self._kernels.fetch_pooled(len(batch.lengths), self._body.output)
+        return self._kernels.fetch_pooled(len(batch.lengths), *self._body.outputs)
 
     def close(self) -> None:
         self._gpu.close()

@@ -15,8 +15,8 @@ from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.cpu.ops import NumpyArithmetic
 from shardline.workers.cuda.driver import Address, Gpu, Stream
 from shardline.workers.cuda.few_tokens import FewTokensEngine
+from shardline.workers.cuda.pieces import Call, Fp8Parameter, Parameter, Piece
 from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
-from shardline.workers.cuda.trace import Call, Fp8Parameter, Parameter, Piece
 from shardline.workers.group import Floats
 
 TOLERANCE = 0.03

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.ops import Weight
 from shardline.workers.cuda.driver import Address, Stream
 from shardline.workers.cuda.engines import Engines
-from shardline.workers.cuda.trace import Call, Operation, Program, Value
-from shardline.workers.cuda.weights import ELEMENT_BYTES
+from shardline.workers.cuda.pieces import Call, Operation, Program, Value
 
 # (bucket, address of the result, the operation's arguments with addresses for its tensors)
 External = Callable[..., None]
@@ -23,8 +23,8 @@ class Executor:
         self._stream, self._program, self._engines = stream, program, engines
         buffers = assign_buffers(program, lambda width: stream.gpu.allocate(max_rows * width * ELEMENT_BYTES))
         self._addresses: dict[object, Address] = {**buffers, **weights}  # type: ignore[dict-item]
-        self.input = 0 if program.input is None else buffers[program.input]
-        self.output = buffers[program.output]
+        self.inputs = [buffers[value] for value in program.inputs]
+        self.outputs = [buffers[value] for value in program.outputs]
 
     def enqueue(self, bucket: int, externals: dict[str, External]) -> None:
         for each in self._program.instructions:
@@ -43,12 +43,12 @@ class Executor:
 def assign_buffers(program: Program, allocate: Callable[[int], Address]) -> dict[Value, Address]:
     """A buffer is used again once its value has been read for the last time, but never by that same instruction."""
     last_reader = {value: index for index, each in enumerate(program.instructions) for value in each.inputs}
-    buffers = {} if program.input is None else {program.input: allocate(program.input.width)}
+    buffers = {value: allocate(value.width) for value in program.inputs}
     spare: defaultdict[int, list[Address]] = defaultdict(list)
     for index, instruction in enumerate(program.instructions):
         for value in instruction.outputs:
             buffers[value] = spare[value.width].pop() if spare[value.width] else allocate(value.width)
         for value in instruction.inputs:
-            if last_reader[value] == index and value != program.output:
+            if last_reader[value] == index and value not in program.outputs:
                 spare[value.width].append(buffers[value])
     return buffers

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.ops import Routing
 from shardline.models.sharding import ALIGNMENT, Shard
 from shardline.workers.cuda.driver import Address, Kernel, Stream
-from shardline.workers.cuda.weights import ELEMENT_BYTES
 
 EXPERT_FILES = ("experts_routing", "experts_streamed", "experts_tiled")
 THREADS = 128

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.cuda.driver import Address, Kernel, Stream
-from shardline.workers.cuda.trace import Fp8Parameter, Operation, Parameter, Piece, Value
+from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Parameter, Piece, Value
 from shardline.workers.settings import FEW_TOKENS
 
 THREADS = 256
+FEW_FP8_TOKENS = 16
+"""Beyond this, cuBLASLt is faster."""
 BANDS = {8: 1, 16: 1, 32: 2}
 """Of each `linear` kernel, by the tokens that it covers."""
 
@@ -39,7 +41,7 @@ def gated_projection(piece: Piece, operations: list[Operation]) -> tuple[Value, 
 def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
     """None if the piece holds something that the kernels do not cover."""
     widths = [value.width for value in (*piece.inputs, *(operation.result for operation in piece.operations))]
-    if num_tokens > FEW_TOKENS or any(width % ALIGNMENT for width in widths):
+    if num_tokens > (FEW_FP8_TOKENS if piece.is_fp8 else FEW_TOKENS) or any(width % ALIGNMENT for width in widths):
         return None
     launches: list[Launch] = []
     rest = list(piece.operations)

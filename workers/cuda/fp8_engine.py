@@ -10,7 +10,7 @@ from shardline.models.fp8_layers import ELEMENT_BYTES, SCALE_BYTES
 from shardline.workers.cuda.cublas import Cublas
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
 from shardline.workers.cuda.fp8_plan import Pass, Product
-from shardline.workers.cuda.trace import Piece, Value
+from shardline.workers.cuda.pieces import Piece, Value
 
 ELEMENTS_PER_WARP = 1024
 ALIGNMENT = 256

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from shardline.workers.cuda.few_tokens import gated_projection
-from shardline.workers.cuda.trace import Fp8Parameter, Operation, Parameter, Piece, Value
+from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Parameter, Piece, Value
 
 MAX_WIDTH = 32768
 """The longest row that a block of fp8_rows.cu can hold."""

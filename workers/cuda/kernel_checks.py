@@ -15,9 +15,9 @@ from shardline.workers.cpu.ops import NumpyOps
 from shardline.workers.cuda.driver import Address, Gpu, Stream
 from shardline.workers.cuda.engines import TOLERANCE
 from shardline.workers.cuda.experts import STREAMED_CHOICES, ExpertKernels
+from shardline.workers.cuda.pieces import Operation, Program
 from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels
-from shardline.workers.cuda.trace import Operation, Program
 from shardline.workers.group import Floats
 from shardline.workers.kv_cells import cell_type, to_cells
 from shardline.workers.plan import Admission, StepPlan, runs

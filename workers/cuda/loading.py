@@ -16,9 +16,9 @@ from shardline.workers.cuda.engines import Engines, check_engines, load_tensorrt
 from shardline.workers.cuda.executor import Executor
 from shardline.workers.cuda.few_tokens import FewTokensEngine
 from shardline.workers.cuda.fp8_engine import Fp8Engine, fp8_engines
+from shardline.workers.cuda.pieces import Piece
 from shardline.workers.cuda.programs import Bucketed, share_out
 from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
-from shardline.workers.cuda.trace import Piece
 from shardline.workers.cuda.weights import load_weights
 from shardline.workers.settings import ReplicaSettings
 
@@ -40,7 +40,8 @@ class LoadedNetwork:
         """`kernel_files` are those that the caller wants to find in `cubins`."""
         gpu, dtype = stream.gpu, settings.compute_dtype(network.shard.config)
         self._stream, self.detail = stream, f"{LIBRARY} on {gpu.name}, {dtype}"
-        shares, in_fp8 = share_out(settings, programs), programs[0].program.fp8_weights
+        shares = share_out(settings, programs)
+        in_fp8 = {weight for each in programs for weight in each.program.fp8_weights}
         if in_fp8:
             if gpu.capability < FIRST_WITH_FP8:
                 raise InputError(

@@ -13,7 +13,8 @@ from shardline.models.ops import Weight
 from shardline.models.weights import WeightReader
 from shardline.workers.cuda.few_tokens import Launch, fuse
 from shardline.workers.cuda.fp8_plan import Pass, plan_passes
-from shardline.workers.cuda.trace import Piece, Program, trace, trace_forward, trace_head
+from shardline.workers.cuda.pieces import Piece, Program
+from shardline.workers.cuda.trace import defer_last_piece, trace, trace_forward, trace_head
 from shardline.workers.encoding.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
@@ -21,7 +22,7 @@ TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072
 FP8_BUCKETS = tuple(sorted({*TOKEN_BUCKETS, 192, 320, 384, 448, 640}))
 """A size costs cuBLASLt nothing to prepare, and it is fast at all of them."""
 ENCODER_BUCKETS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096)
-ROW_BUCKETS = (1, 8, 64, 256, 512, 1024)
+ROW_BUCKETS = (1, 8, 16, 32, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReade
         forward = trace(network.shard, lambda ops, _: network.forward(ops), has_input=False)
         return [Bucketed(forward, buckets_up_to(step_tokens, ENCODER_BUCKETS))]
     assert isinstance(network, Decoder)
-    row_buckets = buckets_up_to(settings.max_head_rows, ROW_BUCKETS) if network.shard.mapping.is_last_stage else []
-    forward = trace_forward(network, fp8_weights(settings, network, reader))
+    forward, head, row_buckets = trace_forward(network, fp8_weights(settings, network, reader)), trace_head(network), []
+    if network.shard.mapping.is_last_stage:
+        forward, head = defer_last_piece(forward, head)
+        row_buckets = buckets_up_to(settings.max_head_rows, ROW_BUCKETS)
     # Every rank must have the same buckets, so they do not follow from this rank's own layers.
     is_fp8 = computes_in_fp8(network, settings.quantization, bool(reader and reader.stores_fp8))
     usual = FP8_BUCKETS if is_fp8 and not settings.tensorrt_only else TOKEN_BUCKETS
-    return [Bucketed(forward, buckets_up_to(settings.step_tokens, usual)), Bucketed(trace_head(network), row_buckets)]
+    return [Bucketed(forward, buckets_up_to(settings.step_tokens, usual)), Bucketed(head, row_buckets)]
 
 
 def fp8_weights(settings: ReplicaSettings, decoder: Decoder, reader: WeightReader | None) -> set[Weight]:

@@ -75,7 +75,8 @@ class CudaRunner:
         if self._mapping.is_last_stage:
             self._head = loaded.executor(head)
             gathered_bytes = layout.tp * settings.max_head_rows * self._shard.vocabulary_stride * ELEMENT_BYTES
-            self._logits = self._head.output if layout.tp == 1 else gpu.allocate(gathered_bytes)
+            self._head_widths = [value.width for value in head.program.inputs]
+            self._logits = self._head.outputs[0] if layout.tp == 1 else gpu.allocate(gathered_bytes)
 
     def kv_tokens_that_fit(self) -> int:
         gpu, settings = self._gpu, self._settings
@@ -142,10 +143,10 @@ class CudaRunner:
     def _run_stage(self, bucket: int) -> None:
         count = bucket * self._shard.config.hidden_size
         if not self._mapping.is_first_stage:
-            self._collectives.receive_from_previous_stage(self._body.input, count)
+            self._collectives.receive_from_previous_stage(self._body.inputs[0], count)
         self._forward_graphs[bucket]()
         if not self._mapping.is_last_stage:
-            self._collectives.send_to_next_stage(self._body.output, count)
+            self._collectives.send_to_next_stage(self._body.outputs[0], count)
 
     def _attention(self, bucket: int, output: Address, qkv: Address, how: Attention) -> None:
         self._kernels.attention(bucket, output, qkv, self.pool.layer(how.cache_layer), how)
@@ -154,10 +155,11 @@ class CudaRunner:
         self._collectives.all_reduce(output, part, bucket * self._shard.config.hidden_size)
 
     def _enqueue_head(self, num_rows: int) -> None:
-        self._kernels.gather_head_rows(num_rows, self._head.input, self._body.output)
+        for gathered, whole, width in zip(self._head.inputs, self._body.outputs, self._head_widths, strict=True):
+            self._kernels.gather_head_rows(num_rows, gathered, whole, width)
         self._head.enqueue(num_rows, {})
         if self._mapping.layout.tp > 1:
-            self._collectives.all_gather(self._logits, self._head.output, num_rows * self._shard.vocabulary_stride)
+            self._collectives.all_gather(self._logits, self._head.outputs[0], num_rows * self._shard.vocabulary_stride)
         self._kernels.sample(num_rows, self._logits)
 
     def _pad_rows(self, num_rows: int) -> int:

@@ -7,9 +7,9 @@ from shardline.models.rope import frequencies
 from shardline.models.sharding import Shard
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
 from shardline.workers.cuda.experts import EXPERT_FILES
+from shardline.workers.cuda.pieces import Program
 from shardline.workers.cuda.slot_state import SlotState
 from shardline.workers.cuda.step_inputs import LARGEST_DECODE_ONLY_BUCKET, PREFILL_ROWS, StepLayout
-from shardline.workers.cuda.trace import Program
 from shardline.workers.settings import ReplicaSettings
 
 DECODE_HEADS_PER_BLOCK = 8
@@ -130,8 +130,8 @@ class StepKernels:
         if bucket > LARGEST_DECODE_ONLY_BUCKET:
             prefill(self._stream, self.layout.prefill_tiles(bucket), *shared, at["prefill_items"], *table, *window)
 
-    def gather_head_rows(self, num_rows: int, gathered: Address, hidden: Address) -> None:
-        self._gather(self._stream, (num_rows, 1), gathered, hidden, self._at["counts"], self._at["head_rows"])
+    def gather_head_rows(self, num_rows: int, gathered: Address, whole: Address, width: int) -> None:
+        self._gather(self._stream, (num_rows, 1), gathered, whole, width, self._at["counts"], self._at["head_rows"])
 
     def sample(self, num_rows: int, logits: Address) -> None:
         """`logits` is [tensor-parallel rank, num_rows, vocabulary stride]."""

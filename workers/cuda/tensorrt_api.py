@@ -20,7 +20,7 @@ from shardline.models.fp8 import LARGEST
 from shardline.models.fp8_layers import FIRST_WITH_FP8
 from shardline.workers.cuda.disk_cache import CacheEntry
 from shardline.workers.cuda.driver import Address, Stream
-from shardline.workers.cuda.trace import Fp8Parameter, Parameter, Piece
+from shardline.workers.cuda.pieces import Fp8Parameter, Parameter, Piece
 
 IS_RTX = find_spec("tensorrt") is None
 trt: Any = import_module("tensorrt_rtx" if IS_RTX else "tensorrt")

@@ -1,119 +1,16 @@
-"""Records a model's operations, and cuts them into pieces at every one that TensorRT does not compute.
+"""Records a model's operations, and cuts them into pieces at every one that TensorRT does not compute."""
 
-A piece describes structure only, and takes its weights as inputs. Layers that look alike therefore give equal pieces,
-and share one engine.
-"""
-
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from shardline.models.decoder import Decoder
-from shardline.models.ops import Arithmetic, Attention, Key, Ops, Routing, Tensor, Weight
+from shardline.models.ops import Attention, Key, Ops, Routing, Weight
 from shardline.models.sharding import Shard
+from shardline.workers.cuda.pieces import Call, Fp8Parameter, Operation, Parameter, Piece, Program, Value
 
 EXTERNAL = ("embed", "look_up", "norm_heads", "attention", "experts", "all_reduce")
-
-
-@dataclass(frozen=True)
-class Value:
-    """An activation, [tokens, width]."""
-
-    number: int
-    width: int
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """Stands for a weight inside a piece."""
-
-    number: int
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Fp8Parameter(Parameter):
-    """A matrix of e4m3 bytes, followed in memory by a float32 scale for each row."""
-
-
-@dataclass(frozen=True)
-class Operation:
-    """A call of the method `name` of Ops. A look-up has its width as one more argument."""
-
-    name: str
-    arguments: tuple[Any, ...]
-    result: Value
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return tuple(argument for argument in self.arguments if isinstance(argument, Value))
-
-    @property
-    def outputs(self) -> tuple[Value, ...]:
-        return (self.result,)
-
-
-@dataclass(frozen=True)
-class Piece:
-    inputs: tuple[Value, ...]
-    parameters: tuple[Parameter, ...]
-    operations: tuple[Operation, ...]
-    outputs: tuple[Value, ...]
-
-    @property
-    def is_fp8(self) -> bool:
-        return any(isinstance(each, Fp8Parameter) for each in self.parameters)
-
-    def readers(self, value: Value) -> list[str]:
-        """The operations that read it, by name, and "output" if it is handed out."""
-        names = [each.name for each in self.operations for read in each.inputs if read == value]
-        return names + ["output"] * (value in self.outputs)
-
-    def is_private(self, value: Value) -> bool:
-        """Read once and not handed out, so it need never exist."""
-        return len(self.readers(value)) == 1 and value not in self.outputs
-
-    def replay(self, ops: Arithmetic[Tensor], inputs: Sequence[Tensor], weights: Sequence[object]) -> list[Tensor]:
-        bound: dict[object, Any] = dict(zip((*self.inputs, *self.parameters), (*inputs, *weights), strict=True))
-        for operation in self.operations:
-            arguments = (bound.get(argument, argument) for argument in operation.arguments)
-            bound[operation.result] = getattr(ops, operation.name)(*arguments)
-        return [bound[output] for output in self.outputs]
-
-
-@dataclass(frozen=True)
-class Call:
-    """A piece, applied to one layer's activations and weights."""
-
-    piece: Piece
-    inputs: tuple[Value, ...]
-    weights: tuple[Weight, ...]
-    outputs: tuple[Value, ...]
-
-
-@dataclass(frozen=True)
-class Program:
-    input: Value | None
-    instructions: tuple[Call | Operation, ...]
-    output: Value
-
-    @property
-    def calls(self) -> list[Call]:
-        return [each for each in self.instructions if isinstance(each, Call)]
-
-    @property
-    def pieces(self) -> list[Piece]:
-        return list(dict.fromkeys(call.piece for call in self.calls))
-
-    @property
-    def fp8_weights(self) -> set[Weight]:
-        bound = (pair for call in self.calls for pair in zip(call.weights, call.piece.parameters, strict=True))
-        return {weight for weight, parameter in bound if isinstance(parameter, Fp8Parameter)}
-
-    @property
-    def externals(self) -> list[Operation]:
-        return [each for each in self.instructions if isinstance(each, Operation)]
 
 
 def trace_forward(decoder: Decoder, in_fp8: Set[Weight] = frozenset()) -> Program:
@@ -122,6 +19,15 @@ def trace_forward(decoder: Decoder, in_fp8: Set[Weight] = frozenset()) -> Progra
 
 def trace_head(decoder: Decoder) -> Program:
     return trace(decoder.shard, decoder.logits, has_input=True)
+
+
+def defer_last_piece(forward: Program, head: Program) -> tuple[Program, Program]:
+    """Nothing attends to what the last piece computes. So it joins the head, which sees only the sampled rows."""
+    last, [to_logits] = forward.calls[-1], head.calls
+    assert last is forward.instructions[-1]
+    logits = replace(head.outputs[0], number=-1)  # Each trace numbers its values from 0.
+    joined = (last, replace(to_logits, inputs=forward.outputs, outputs=(logits,)))
+    return Program(forward.inputs, forward.instructions[:-1], last.inputs), Program(last.inputs, joined, (logits,))
 
 
 class Recorder:
@@ -206,7 +112,7 @@ def trace(
     for is_external, run in groupby(ordered, lambda operation: operation.name in EXTERNAL):
         operations = list(run)
         instructions += operations if is_external else [_cut(shard, operations, last_reader, in_fp8)]
-    return Program(received, tuple(instructions), output)
+    return Program((received,) if received else (), tuple(instructions), (output,))
 
 
 def _cut(shard: Shard, operations: list[Operation], last_reader: dict[Value, int], in_fp8: Set[Weight]) -> Call:

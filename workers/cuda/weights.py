@@ -9,7 +9,6 @@ from itertools import accumulate
 from threading import Lock
 
 from shardline.models.config import DType
-from shardline.models.fp8_layers import ELEMENT_BYTES as ELEMENT_BYTES
 from shardline.models.fp8_layers import bytes_on_gpu
 from shardline.models.network import Network
 from shardline.models.ops import Weight

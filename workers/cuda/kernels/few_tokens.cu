@@ -122,12 +122,11 @@ __device__ inline void linear(Element* output, const Element* x, const Stored* w
   }
 
 // Every block reads all tokens, so more tokens want more bands. few_tokens.py sizes the grids by these.
-LINEAR(linear, Element, 8, 1, 8, 4, 2)
+LINEAR(linear, Element, 8, 1, 8, 8, 2)
 LINEAR(linear, Element, 16, 1, 6, 6, 2)
 LINEAR(linear, Element, 32, 2, 2, 2, 2)
 LINEAR(fp8_linear, E4m3, 8, 1, 4, 4, 2)
 LINEAR(fp8_linear, E4m3, 16, 1, 4, 2, 2)
-LINEAR(fp8_linear, E4m3, 32, 2, 2, 1, 2)
 
 // One block per token.
 extern "C" __global__ void __launch_bounds__(THREADS)

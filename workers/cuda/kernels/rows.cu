@@ -14,12 +14,12 @@ extern "C" __global__ void embed(Element* hidden, const Element* table, int firs
     store(hidden + u64(blockIdx.x) * HIDDEN + i, is_own ? load(table + u64(own) * HIDDEN + i) : uint4{});
 }
 
-extern "C" __global__ void gather_head_rows(Element* gathered, const Element* hidden, const Counts* counts,
+extern "C" __global__ void gather_head_rows(Element* gathered, const Element* whole, int width, const Counts* counts,
                                             const int* rows) {
   if (blockIdx.x >= counts->head_rows) return;
-  const Element* from = hidden + u64(rows[blockIdx.x]) * HIDDEN;
-  for (int i = threadIdx.x * VECTOR; i < HIDDEN; i += blockDim.x * VECTOR)
-    store(gathered + u64(blockIdx.x) * HIDDEN + i, load(from + i));
+  const Element* from = whole + u64(rows[blockIdx.x]) * width;
+  for (int i = threadIdx.x * VECTOR; i < width; i += blockDim.x * VECTOR)
+    store(gathered + u64(blockIdx.x) * width + i, load(from + i));
 }
 
 struct Patch {
