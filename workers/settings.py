@@ -45,7 +45,7 @@ class ReplicaSettings:
     dtype: DType | None = None
     quantization: Quantization | None = None
     """fp8: the layers' projections compute in FP8, weights and activations, quantised at load if need be.
-    none: in `dtype`, widening an FP8 checkpoint. None: FP8 if it is stored so, and the GPU and the model can."""
+    none: in `dtype`, widening an FP8 checkpoint. None: as it is stored, for a dense decoder on a GPU."""
     kv_dtype: Literal["fp8"] | None = None
     """Without it, KV is kept in the dtype that the model computes in."""
     tensorrt_only: bool = False
@@ -95,7 +95,22 @@ class ReplicaSettings:
             return 1
         return 2 if self.device == "cuda" else 4
 
+    def check_quantization(self, config: ModelConfig) -> None:
+        if self.quantization != "fp8":
+            return
+        if config.task != "generate":
+            cause = f"is for decoders, and {config.architecture} is an encoder"
+        elif config.experts:
+            cause = f"is for dense models, and {config.architecture} is a mixture of experts"
+        elif self.device == "cpu":
+            cause = "needs a GPU, and the CPU backend computes in float32"
+        else:
+            return
+        raise InputError(f"fp8 quantization {cause}. Leave quantization out.")
+
     def compute_dtype(self, config: ModelConfig) -> DType:
+        """Of all that is not in FP8."""
+        self.check_quantization(config)
         if self.device == "cpu":
             if self.dtype not in (None, "float32"):
                 raise InputError(f"The CPU backend computes in float32, not {self.dtype}. Leave dtype out.")

@@ -28,12 +28,21 @@ class Model:
         pp: int | None = None,
         replicas: int | None = None,
         device: Literal["auto", "cuda", "cpu"] | None = None,
+        quantization: Literal["fp8", "none"] | None = None,
+        kv_dtype: Literal["auto", "fp8"] | None = None,
         max_seq_len: int | None = None,
         progress: bool = True,
     ) -> None:
         """`target` is a Hub id, a checkpoint folder or a topology file, and the options are `shardline serve`'s."""
         topology = resolve_target(
-            os.fspath(target), tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
+            os.fspath(target),
+            tp=tp,
+            pp=pp,
+            replicas=replicas,
+            device=device,
+            quantization=quantization,
+            kv_dtype=kv_dtype,
+            max_seq_len=max_seq_len,
         )
         self._names, self._shows_progress = [model.name for model in topology.models], progress
         pools = [pool for model in topology.models for pool in model.pools().values()]

@@ -3,10 +3,11 @@
 import json
 import sys
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from shardline.cluster.commands.options import KvDtype, Quantization
 from shardline.models.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def bench(
     random_weights: Annotated[bool, Option("--random-weights", help="Make weights from config.json alone.")] = False,
     device: Annotated[str | None, Option(help="auto, cuda or cpu.")] = None,
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, Option(help="What to compute in.")] = None,
+    quantization: Quantization = None,
+    kv_dtype: KvDtype = None,
     max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
     max_step_tokens: Annotated[int | None, Option(min=1, help="Tokens that the engine computes in one step.")] = None,
     max_running: Annotated[int | None, Option(min=1, help="Requests that the engine runs at one time.")] = None,
@@ -48,7 +51,9 @@ def bench(
         from shardline.cluster.bench.in_process import bench_in_process
 
         _refuse_flags("--url", model=model, api_key=api_key)
-        settings = _settings(target, device, max_seq_len)
+        settings = _settings(
+            target, device=device, quantization=quantization, kv_dtype=kv_dtype, max_seq_len=max_seq_len
+        )
         settings = replace(
             settings,
             random_weights=random_weights or settings.random_weights,
@@ -67,6 +72,8 @@ def bench(
             random_weights=random_weights or None,
             device=device,
             dtype=dtype,
+            quantization=quantization,
+            kv_dtype=kv_dtype,
             max_seq_len=max_seq_len,
             max_step_tokens=max_step_tokens,
             max_running=max_running,
@@ -100,11 +107,11 @@ def _workloads(
     ]
 
 
-def _settings(target: str, device: str | None, max_seq_len: int | None) -> "ReplicaSettings":
+def _settings(target: str, **flags: Any) -> "ReplicaSettings":
     from shardline.cluster.topology.target import resolve_target
     from shardline.workers.devices import choose_device
 
-    models = resolve_target(target, device=device, max_seq_len=max_seq_len).models
+    models = resolve_target(target, **flags).models
     ranks = sum(pool.max_replicas * pool.layout.size for model in models for pool in model.pools().values())
     if ranks > 1:
         raise InputError(f"{target} has {ranks} ranks, and only one runs in process. Serve it, and measure its --url.")

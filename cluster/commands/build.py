@@ -13,7 +13,7 @@ def build(
         str, Argument(metavar="TARGET", help="A Hub id, a checkpoint folder, a bundle or a topology file of one model.")
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder, which must be new.")],
-    quantize: Annotated[str | None, Option(help="fp8: halves the weights in the files, not on the GPU.")] = None,
+    quantize: Annotated[str | None, Option(help="fp8: store the layers' weights in FP8.")] = None,
     tp: Annotated[int | None, Option(help="Build the engine plans for this tensor parallelism.")] = None,
     pp: Annotated[int | None, Option(help="Build the engine plans for this many pipeline stages.")] = None,
     device: Annotated[

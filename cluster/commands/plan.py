@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardline.cluster.commands.options import KvDtype, Quantization
 from shardline.models.errors import InputError
 
 DEFAULT_GPU_TYPE = "H100"
@@ -20,6 +21,8 @@ def plan(
     pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
     replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
     device: Annotated[str | None, Option(help="auto, cuda or cpu. auto is planned as cuda.")] = None,
+    quantization: Quantization = None,
+    kv_dtype: KvDtype = None,
     max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
     gpu_type: Annotated[str, Option(help="H100, H200, A100-80GB, A100-40GB, L40S or L4.")] = DEFAULT_GPU_TYPE,
     gpus: Annotated[int | None, Option(min=1, help="Rank the layouts for this many GPUs, and plan the best.")] = None,
@@ -42,7 +45,15 @@ def plan(
         raise InputError("--gpus chooses tp, pp and replicas itself. Leave out either those or --gpus.")
     gpu = find_gpu_type(gpu_type)
     topology = resolve_target(
-        target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
+        target,
+        name=name,
+        tp=tp,
+        pp=pp,
+        replicas=replicas,
+        device=device,
+        quantization=quantization,
+        kv_dtype=kv_dtype,
+        max_seq_len=max_seq_len,
     )
     search, comment = None, "Written by shardline plan."
     if gpus is not None:

@@ -4,12 +4,15 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from shardline.cluster.commands.options import KvDtype, Quantization
 from shardline.models.errors import InputError
 
 
 def precheck(
     target: Annotated[str, Argument(metavar="TARGET", help="A topology file with prefill and decode pools.")],
     device: Annotated[str | None, Option(help="auto, cuda or cpu. auto takes GPUs where there are any.")] = None,
+    quantization: Quantization = None,
+    kv_dtype: KvDtype = None,
     address: Annotated[str | None, Option(help="A Ray cluster to join, instead of starting a private one.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Start nothing, and list who sends what to whom.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -19,7 +22,7 @@ def precheck(
     from shardline.cluster.precheck.standalone import precheck_topology
     from shardline.cluster.topology.target import resolve_target
 
-    topology = resolve_target(target, device=device)
+    topology = resolve_target(target, device=device, quantization=quantization, kv_dtype=kv_dtype)
     if not (models := tuple(model for model in topology.models if model.prefill)):
         raise InputError(f"{target} moves no KV. Give a topology file in which a model has prefill and decode pools.")
     if dry_run:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardline.cluster.commands.options import KvDtype, Quantization
 from shardline.models.errors import InputError, ShardlineError
 
 
@@ -17,6 +18,8 @@ def serve(
     pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
     replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
     device: Annotated[str | None, Option(help="auto, cuda or cpu. auto takes GPUs where there are any.")] = None,
+    quantization: Quantization = None,
+    kv_dtype: KvDtype = None,
     max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
     api_key: Annotated[str | None, Option(help="A key that clients must send as a bearer token.")] = None,
     address: Annotated[str | None, Option(help="A Ray cluster to join, instead of starting a private one.")] = None,
@@ -37,7 +40,16 @@ def serve(
 
         endpoint = Endpoint.resolve(host, port)
         read = partial(
-            resolve_target, target, name=name, tp=tp, pp=pp, replicas=replicas, device=device, max_seq_len=max_seq_len
+            resolve_target,
+            target,
+            name=name,
+            tp=tp,
+            pp=pp,
+            replicas=replicas,
+            device=device,
+            quantization=quantization,
+            kv_dtype=kv_dtype,
+            max_seq_len=max_seq_len,
         )
         run_server(read, is_topology_file(target), endpoint, api_key, address, detach)
         return

@@ -5,6 +5,8 @@ from functools import cached_property
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.models.config import ModelConfig
+from shardline.models.errors import InputError
+from shardline.models.fp8_layers import computes_in_fp8, weight_bytes
 from shardline.models.network import network_of
 from shardline.models.sharding import Shard
 from shardline.models.weights import NUMPY_DTYPES
@@ -18,23 +20,33 @@ RESERVED_BYTES = 2_500_000_000
 class RankMemory:
     shard: Shard
     element_bytes: int
+    kv_element_bytes: int
+    is_fp8: bool
 
     @cached_property
     def weight_bytes(self) -> int:
-        return network_of(self.shard).num_parameters * self.element_bytes
+        network = network_of(self.shard)
+        return weight_bytes(network, is_fp8=True) if self.is_fp8 else network.num_parameters * self.element_bytes
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.shard.kv_elements_per_token * self.element_bytes if self.shard.config.task == "generate" else 0
+        return self.shard.kv_elements_per_token * self.kv_element_bytes if self.shard.config.task == "generate" else 0
 
 
 class ReplicaMemory:
-    """`gpu` is None on CPUs, where the room for KV depends on the host."""
+    """`gpu` is None on CPUs, where the room for KV depends on the host. `stores_fp8` is the checkpoint's."""
 
-    def __init__(self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None) -> None:
+    def __init__(self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None, stores_fp8: bool) -> None:
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
         self.settings, self.has_cache = settings, config.task == "generate"
-        self.ranks = [RankMemory(Shard.of(config, mapping), element_bytes) for mapping in settings.layout.ranks()]
+        shards = [Shard.of(config, mapping) for mapping in settings.layout.ranks()]
+        loads_fp8 = stores_fp8 and not settings.random_weights
+        self.is_fp8 = gpu is not None and computes_in_fp8(network_of(shards[0]), settings.quantization, loads_fp8)
+        if gpu and not gpu.has_fp8 and (self.is_fp8 or settings.kv_dtype == "fp8"):
+            raise InputError(
+                f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
+            )
+        self.ranks = [RankMemory(shard, element_bytes, settings.kv_element_bytes, self.is_fp8) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
+from shardline.cluster.topology.checks import check_fp8_layout
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.spec import ModelSpec, Role, Topology
 from shardline.models.config import DType
@@ -13,7 +15,7 @@ from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.pooling import usual_length
 from shardline.models.sharding import RankMapping
-from shardline.workers.settings import Device, ReplicaSettings
+from shardline.workers.settings import Device, Quantization, ReplicaSettings
 
 ROUNDING = 1e-6
 """Lets three thirds make exactly one GPU."""
@@ -62,6 +64,9 @@ class ModelPlan:
     checkpoint: str
     device: Device
     dtype: DType
+    quantization: Quantization
+    """Of the layers' projections. All else is in `dtype`."""
+    kv_dtype: DType | Literal["fp8"]
     pools: list[PoolPlan]
 
 
@@ -97,9 +102,13 @@ def _plan_model(model: ModelSpec, gpu: GpuType) -> ModelPlan:
     pools = []
     for role, pool in model.pools().items():
         settings = model.replica_settings(role, device)
-        memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None)
+        memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None, checkpoint.stores_fp8)
+        if memory.is_fp8:
+            check_fp8_layout(config, settings.layout)
         pools.append(_plan_pool(role, pool, longest, memory))
-    return ModelPlan(model.name, model.checkpoint, device, settings.compute_dtype(config), pools)
+    dtype = settings.compute_dtype(config)
+    quantization: Quantization = "fp8" if memory.is_fp8 else "none"
+    return ModelPlan(model.name, model.checkpoint, device, dtype, quantization, settings.kv_dtype or dtype, pools)
 
 
 def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory) -> PoolPlan:

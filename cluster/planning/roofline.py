@@ -59,7 +59,7 @@ class Stage:
         shard = self._rank.shard
         hidden_bytes = step.tokens * shard.config.hidden_size * self._rank.element_bytes
         layer = 2 * self._all_reduce(hidden_bytes) + LAYER_SECONDS
-        matmuls = self._matmul(self._dense_parameters, step.tokens) + self._experts(step.tokens)
+        matmuls = self._matmul(self._dense_parameters, step.tokens, self._rank.is_fp8) + self._experts(step.tokens)
         if shard.mapping.is_last_stage:
             logits_bytes = step.sampled_rows * shard.config.vocab_size * self._rank.element_bytes
             gather = self._all_reduce(logits_bytes) / 2  # An all-gather is the second half of an all-reduce.
@@ -76,10 +76,11 @@ class Stage:
         used = 1 - (1 - chosen) ** tokens
         return self._matmul(used * self._expert_parameters, tokens * chosen / used)
 
-    def _matmul(self, parameters: float, rows: float) -> float:
+    def _matmul(self, parameters: float, rows: float, is_fp8: bool = False) -> float:
         share = FEW_TOKENS_BANDWIDTH if rows <= FEW_TOKENS else MATMUL_BANDWIDTH
         reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * share)
-        return max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
+        seconds = max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
+        return seconds / 2 if is_fp8 else seconds  # Half the bytes, and twice the rate.
 
     def _attention(self, step: Step) -> float:
         """The rows of a prompt share the keys that they read; a decoding row reads its whole context alone."""
@@ -135,7 +136,7 @@ def estimate_tokens_per_second(
 ) -> float:
     """What `shardline bench` should report as output tok/s for one replica with default settings."""
     settings = ReplicaSettings(checkpoint="", device="cuda", layout=layout, max_seq_len=isl + osl)
-    memory = ReplicaMemory(config, settings, gpu)
+    memory = ReplicaMemory(config, settings, gpu, stores_fp8=False)
     if shortfall := memory.shortfall():
         raise InputError(f"{shortfall} Raise tp or pp.")
     return Roofline(memory, gpu, isl, osl).tokens_per_second(requests)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from shardline.cluster.planning.gpus import GPUS_PER_NODE, GpuType
 from shardline.cluster.planning.memory import ReplicaMemory
 from shardline.cluster.planning.roofline import Roofline
+from shardline.cluster.topology.checks import check_fp8_layout
 from shardline.cluster.topology.pool import Pool, Scaling
 from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.config import ModelConfig
@@ -44,7 +45,8 @@ class Search:
 def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: int) -> tuple[Search, Topology]:
     """The layouts that fit, and `topology` with the best of them."""
     model = _only_model(topology)
-    config = open_checkpoint(model.checkpoint, model.revision).config
+    checkpoint = open_checkpoint(model.checkpoint, model.revision)
+    config = checkpoint.config
     if config.task != "generate":
         raise InputError(f"--gpus estimates generation, and {config.architecture} is an encoder. Use --replicas.")
     longest = min(model.max_seq_len or config.max_positions, model.kv_cache.max_tokens or config.max_positions)
@@ -54,16 +56,18 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
         )
     settings = replace(model.replica_settings("worker", "cuda"), max_seq_len=model.max_seq_len or isl + osl)
     memories = {
-        (layout, replicas): ReplicaMemory(config, replace(settings, layout=layout), gpu)
+        (layout, replicas): ReplicaMemory(config, replace(settings, layout=layout), gpu, checkpoint.stores_fp8)
         for layout, replicas in _layouts(config, gpus)
     }
     candidates = [
         _estimate(layout, replicas, Roofline(memory, gpu, isl, osl))
         for (layout, replicas), memory in memories.items()
-        if not memory.shortfall()
+        if not memory.shortfall() and (not memory.is_fp8 or _suits_fp8(config, layout))
     ]
     if not candidates:
         (layout, _), widest = max(memories.items(), key=lambda item: item[0][0].size)
+        if not widest.shortfall():
+            check_fp8_layout(config, layout)
         raise InputError(
             f"No layout of {model.name} fits on {gpus} x {gpu.name}. At tp={layout.tp} and pp={layout.pp}: "
             f"{widest.shortfall()} Use more or larger GPUs, or shorter sequences."
@@ -92,6 +96,14 @@ def _layouts(config: ModelConfig, gpus: int) -> Iterator[tuple[Layout, int]]:
         groups = nodes * (GPUS_PER_NODE // tp) + rest // tp
         for pp in range(1, min(groups, config.num_layers, MAX_STAGES) + 1):
             yield Layout(tp, pp), groups // pp
+
+
+def _suits_fp8(config: ModelConfig, layout: Layout) -> bool:
+    try:
+        check_fp8_layout(config, layout)
+    except InputError:
+        return False
+    return True
 
 
 def _estimate(layout: Layout, replicas: int, roofline: Roofline) -> Candidate:

@@ -10,7 +10,9 @@ LAYOUTS_SHOWN = 10
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     for model in plan.models:
-        yield f"{model.name}: {model.dtype} on {plan.gpu_type if model.device == 'cuda' else 'CPUs'}"
+        in_fp8 = [part for part, kind in (("layers", model.quantization), ("KV", model.kv_dtype)) if kind == "fp8"]
+        precision = f"{model.dtype} with FP8 {' and '.join(in_fp8)}" if in_fp8 else model.dtype
+        yield f"{model.name}: {precision} on {plan.gpu_type if model.device == 'cuda' else 'CPUs'}"
         for pool in model.pools:
             yield from (f"  {line}" for line in _pool_lines(pool))
         yield ""

@@ -1,6 +1,7 @@
 """Checks a model's settings against its config.json, so that a mistake is refused before any process starts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shardline.cluster.topology.encoders import check_encoder
 from shardline.cluster.topology.problems import Problem
@@ -10,8 +11,10 @@ from shardline.models.chat_template import ChatTemplate, read_template
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.fp8_layers import check_shapes, projections
 from shardline.models.hub import open_adapter, open_checkpoint
-from shardline.models.sharding import Layout, check_layout
+from shardline.models.network import network_of
+from shardline.models.sharding import Layout, Shard, check_layout
 from shardline.workers.speculation.setup import check_draft
 
 
@@ -28,6 +31,7 @@ def check_model(model: ModelSpec) -> list[Problem]:
         *_check_layouts(model, config),
         *_check_length(model, config),
         *_check_device(model, config),
+        *_check_quantization(model, config),
         *_check_template(model),
         *_check_adapters(model, config),
         *_check_draft(model, checkpoint),
@@ -64,11 +68,31 @@ def _check_device(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
     if model.device == "auto":
         return
     try:
-        model.replica_settings(next(iter(model.pools())), model.device).compute_dtype(config)
+        settings = model.replica_settings(next(iter(model.pools())), model.device)
+        replace(settings, quantization=None).compute_dtype(config)
     except InputError as error:
         yield Problem(("dtype",), str(error))
     if model.device == "cpu" and (transport := model.transfer.transport) in ("ipc", "nccl"):
         yield Problem(("transfer", "transport"), f"{transport} joins GPUs, and the device is cpu. Use auto or host.")
+
+
+def _check_quantization(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
+    """`auto` is taken for a GPU here. A rank that finds itself on a CPU refuses fp8 as it starts."""
+    if model.quantization != "fp8":
+        return
+    try:
+        for role, pool in model.pools().items():
+            model.replica_settings(role, "cpu" if model.device == "cpu" else "cuda").check_quantization(config)
+            if not any(_check_layouts(model, config)):
+                check_fp8_layout(config, pool.layout)
+    except InputError as error:
+        yield Problem(("quantization",), str(error))
+
+
+def check_fp8_layout(config: ModelConfig, layout: Layout) -> None:
+    for mapping in layout.ranks():
+        shard = Shard.of(config, mapping)
+        check_shapes(shard, projections(network_of(shard)))
 
 
 def _check_adapters(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:

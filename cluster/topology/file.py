@@ -10,13 +10,14 @@ from pydantic import ValidationError
 
 from shardline.cluster.topology.checks import check_model
 from shardline.cluster.topology.document import Document
+from shardline.cluster.topology.overrides import NO_OVERRIDES, Overrides
 from shardline.cluster.topology.problems import Place, Problem, explain
 from shardline.cluster.topology.spec import VERSION, ModelSpec, Topology
 from shardline.models.errors import InputError
 
 
-def load_topology(path: Path, device: str | None = None) -> Topology:
-    """Raises one InputError for everything that is wrong. `device` replaces the device of every model."""
+def load_topology(path: Path, overrides: Overrides = NO_OVERRIDES) -> Topology:
+    """Raises one InputError for everything that is wrong."""
     document = Document(path)
     _refuse_newer_version(document)
     problems = [*document.problems, *_repeated_names(document)]
@@ -26,7 +27,7 @@ def load_topology(path: Path, device: str | None = None) -> Topology:
         problems += explain(error)
     models = []
     for index, written in _valid_models(document):
-        model = _with_absolute_paths(written, path.parent).model_copy(update={"device": device or written.device})
+        model = overrides.apply(_with_absolute_paths(written, path.parent))
         found = _check_not_shadowed(model) or check_model(model)
         problems += [Problem(("models", index, *problem.place), problem.text) for problem in found]
         models.append(model)

@@ -36,7 +36,7 @@ WRONG_VALUE = {
 }
 UNSUPPORTED = {
     r"cp(_size)?|(\w+_)?context_parallel\w*": "Context parallelism is not supported. Use tp or pp.",
-    r"quanti[sz]ation\w*": "Quantisation is not supported. Remove the key, and use a 16-bit or 32-bit checkpoint.",
+    r"kv_(cache_)?dtype": "Unknown key. Use dtype under kv_cache.",
 }
 """Keys that other servers have, and for which the nearest valid key would be no help."""
 

@@ -19,7 +19,7 @@ from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.section import Count, Section, Text, as_number
 from shardline.models.config import DType
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
-from shardline.workers.settings import AdapterSettings, Device, ReplicaSettings, SpeculationSettings
+from shardline.workers.settings import AdapterSettings, Device, Quantization, ReplicaSettings, SpeculationSettings
 
 VERSION = 1
 
@@ -33,6 +33,8 @@ class KvCache(Section):
 
     block_size: BlockSize = 16
     """Tokens in a block."""
+    dtype: Literal["auto", "fp8"] = "auto"
+    """auto is what the model computes in. fp8 takes one byte for each key or value."""
     max_tokens: Count | None = None
     """Tokens that the cache holds. By default, what fits."""
     prefix_cache: bool = True
@@ -97,6 +99,8 @@ class ModelSpec(Section):
     """auto takes GPUs where there are any."""
     dtype: DType | None = None
     """GPUs compute in bfloat16 or float16, by default as the checkpoint is stored. CPUs compute in float32."""
+    quantization: Quantization | None = None
+    """fp8 computes a dense decoder's layers in FP8 on GPUs, and none in dtype. By default, as they are stored."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt and its answer together. By default the model's limit, or what the cache holds."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = ReplicaSettings.gpu_memory_fraction
@@ -161,6 +165,8 @@ class ModelSpec(Section):
             random_weights=self.weights == "random",
             transfers_kv=role != "worker",
             dtype=self.dtype,
+            quantization=self.quantization,
+            kv_dtype="fp8" if self.kv_cache.dtype == "fp8" else None,
             layout=pool.layout,
             gpus_per_rank=pool.gpus_per_rank,
             gpu_memory_fraction=self.gpu_memory_fraction,

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from shardline.cluster.topology.checks import check_model
 from shardline.cluster.topology.file import load_topology, locate
+from shardline.cluster.topology.overrides import Overrides
 from shardline.cluster.topology.problems import Problem, explain
 from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.errors import InputError
@@ -22,28 +23,29 @@ def resolve_target(
     pp: int | None = None,
     replicas: int | None = None,
     device: str | None = None,
+    quantization: str | None = None,
+    kv_dtype: str | None = None,
     max_seq_len: int | None = None,
 ) -> Topology:
     """TARGET is a Hub id, a checkpoint folder or a topology file. A flag that was not given is None.
 
-    With a file, `device` applies to every model, so that one file runs with and without GPUs. The other flags describe
-    one model, and are refused.
+    With a file, `device`, `quantization` and `kv_dtype` apply to every model. The other flags describe one model, and
+    are refused.
     """
     if not target.strip():
         raise InputError("TARGET is empty. Give a Hub id, a checkpoint folder or a topology file.")
-    if device not in (None, "auto", "cuda", "cpu"):
-        raise InputError(f"--device: '{device}' is not allowed. Use 'auto', 'cuda' or 'cpu'.")
+    overrides = Overrides(device, quantization, kv_dtype)
     pool = _given(replicas=replicas, tp=tp, pp=pp)
     keys = _given(name=name, max_seq_len=max_seq_len)
     if not is_topology_file(target):
         source = {"name": target, "checkpoint": locate(target, Path.cwd())}
-        return Topology(version=1, models=(_model(source | keys | _given(device=device, workers=pool or None)),))
+        return Topology(version=1, models=(_model(source | keys | _given(workers=pool or None), overrides),))
     if refused := [*keys, *pool]:
         raise InputError(
             f"{', '.join(map(_flag, refused))} cannot be used with a topology file, which describes each model itself. "
             f"Set {', '.join(refused)} in {target}."
         )
-    return load_topology(Path(target), device)
+    return load_topology(Path(target), overrides)
 
 
 def is_topology_file(target: str) -> bool:
@@ -57,9 +59,9 @@ def is_topology_file(target: str) -> bool:
         raise InputError(f"{target} cannot be read: {error.strerror}.") from None
 
 
-def _model(keys: dict[str, object]) -> ModelSpec:
+def _model(keys: dict[str, object], overrides: Overrides) -> ModelSpec:
     try:
-        model = ModelSpec.model_validate(keys)
+        model = overrides.apply(ModelSpec.model_validate(keys))
     except ValidationError as error:
         raise _flag_error(explain(error, ModelSpec)) from None
     if problems := check_model(model):
@@ -76,7 +78,7 @@ def _flag_error(problems: list[Problem]) -> InputError:
 
 
 def _flag(key: str | int) -> str:
-    return f"--{key}".replace("_", "-")
+    return "--kv-dtype" if key == "kv_cache" else f"--{key}".replace("_", "-")
 
 
 def _given(**flags: object) -> dict[str, object]:

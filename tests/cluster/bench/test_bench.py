@@ -51,6 +51,13 @@ def test_statistics_keep_interleaved_requests_apart():
     assert (result.inter_token_ms.p50, result.inter_token_ms.p90) == (2000, pytest.approx(4800))  # Of 2, 2, 2 and 6 s.
 
 
+def test_the_cache_may_be_in_fp8_on_a_cpu_but_not_the_layers(bare):
+    flags = ["--random-weights", "--device", "cpu", "--workload", "2x8/4", "--json"]
+    assert json.loads(run(bare.folder, *flags, "--kv-dtype", "fp8"))["results"][0]["output_tokens"] == 8
+    with pytest.raises(InputError, match="needs a GPU"):
+        run(bare.folder, *flags, "--quantization", "fp8")
+
+
 def test_a_json_schema_is_followed_in_process_and_may_end_answers_early(tmp_path):
     folder = write_sentencepiece(tmp_path).folder
     (tmp_path / "schema.json").write_text('{"type": "boolean"}')

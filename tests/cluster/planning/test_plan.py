@@ -145,6 +145,7 @@ def test_help_lists_every_gpu_type():
         (["--gpus", 8, "--isl", 131072], "add up to more than"),
         (["--gpus", 8, "--tp", 2], "chooses tp, pp and replicas itself"),
         (["--gpus", 8, "--device", "cpu"], "Use --device cuda"),
+        (["--kv-dtype", "fp8", "--gpu-type", "A100-80GB"], "A100-80GB has no FP8"),
         (["--isl", 8], "Add --gpus"),
         (["--gpu-type", "T4"], "Use one of: H100"),
     ],
@@ -175,3 +176,31 @@ def test_a_pool_that_scales_is_planned_at_its_max(tmp_path):
     assert "worker: 1 to 3 x (tp=2" in run(path)
     with pytest.raises(InputError, match="chooses a fixed number"):
         run(path, "--gpus", 8)
+
+
+def test_fp8_halves_the_projections_and_the_cache(tmp_path):
+    (model,) = plan(LLAMA_8B, "--quantization", "fp8", "--kv-dtype", "fp8", "-o", tmp_path / "fp8.yaml")["models"]
+    (rank,) = model["pools"][0]["ranks"]
+    projections, rows = 32 * 4096 * (6144 + 4096 + 3 * 14336), 32 * (6144 + 4096 + 2 * 14336 + 4096)
+    assert rank["weight_bytes"] == 2 * PARAMETERS - projections + 4 * rows
+    assert rank["kv_bytes_per_token"] == KV_BYTES_PER_TOKEN // 2
+    assert "bfloat16 with FP8 layers and KV on H100" in run(tmp_path / "fp8.yaml")
+
+
+def test_a_checkpoint_in_fp8_is_planned_so_unless_it_is_widened(llama_70b):
+    (llama_70b / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert plan(llama_70b)["models"][0]["quantization"] == "fp8"
+    assert plan(llama_70b, "--device", "cpu")["models"][0]["quantization"] == "none"
+    with pytest.raises(InputError, match="does not fit"):
+        run(llama_70b, "--quantization", "none")
+
+
+def test_fp8_keeps_to_layouts_whose_matrices_suit_it(tmp_path):
+    config = json.loads((LLAMA_8B / "config.json").read_text()) | {"intermediate_size": 14344}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"--quantization: .* multiple of 16"):
+        run(tmp_path, "--quantization", "fp8")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    for flags in ([], ["--gpus", 1]):
+        with pytest.raises(InputError, match="multiple of 16"):
+            run(tmp_path, *flags)

@@ -26,6 +26,7 @@ def run(*arguments):
         ({"workers": {"pp": 2}}, "pp: .* no pipeline stages"),
         ({"kv_cache": {"max_tokens": 64}}, "Remove kv_cache"),
         ({"adapters": [{"name": "tuned", "checkpoint": "."}]}, "no LoRA adapters"),
+        ({"quantization": "fp8"}, "quantization: .* BertModel is an encoder"),
         ({"speculation": {}}, "Remove speculation"),
         ({"tool_parser": "hermes"}, "Remove tool_parser"),
         ({"workers": {"max_step_tokens": 64}}, "max_step_tokens: .* cannot hold one of 160"),

@@ -5,6 +5,7 @@ import pytest
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.target import resolve_target
 from shardline.models.errors import InputError
+from tests.cluster.topology.conftest import LLAMA_8B
 
 TWO_MODELS = """\
 version: 1
@@ -49,6 +50,9 @@ def test_the_device_flag_applies_to_every_model_of_a_file():
         ("topology.yaml", {"tp": 1, "max_seq_len": 64}, "--max-seq-len, --tp cannot be used with a topology file"),
         ("topology.yaml", {"device": "gpu"}, "--device: 'gpu' is not allowed"),
         ("checkpoints/small", {"replicas": 0}, "--replicas: 0 is not allowed. Use 1 or more."),
+        ("topology.yaml", {"kv_dtype": "int8"}, "--kv-dtype: 'int8' is not allowed. Use 'auto' or 'fp8'."),
+        ("checkpoints/small", {"quantization": "fp8", "device": "cpu"}, "--quantization: fp8 quantization needs a GPU"),
+        (str(LLAMA_8B.with_name("qwen3-30b-a3b")), {"quantization": "fp8"}, "is a mixture of experts"),
         ("checkpoints/small", {"tp": 33}, "32 attention heads"),
         ("checkpoints/small", {"max_seq_len": 200_000}, "--max-seq-len: 200000 is more than the model's 131072"),
         ("checkpoints/small/config.json", {}, "Give the checkpoint's folder"),
@@ -62,3 +66,11 @@ def test_the_device_flag_applies_to_every_model_of_a_file():
 def test_a_wrong_target_or_flag_is_named(target, flags, words):
     with pytest.raises(InputError, match=re.escape(words)):
         resolve_target(target, **flags)
+
+
+@pytest.mark.parametrize("target", ["checkpoints/small", "topology.yaml"])
+def test_fp8_flags_reach_every_replica(target):
+    for flags, expected in [(("fp8", "fp8"), ("fp8", "fp8")), (("none", "auto"), ("none", None))]:
+        models = resolve_target(target, quantization=flags[0], kv_dtype=flags[1]).models
+        settings = [model.replica_settings("worker", "cuda") for model in models]
+        assert {(each.quantization, each.kv_dtype) for each in settings} == {expected}
