@@ -20,7 +20,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from comparison.launch import Caches, Launch
-from comparison.record import SIDES, Record, record_path
+from comparison.record import RESULTS, SIDES, Record, record_path
 from comparison.side import Batch, Job
 from comparison.suites import CURVE, MAX_SEQ_LEN, Suite, suite_of
 from comparison.tables import print_comparison
@@ -44,7 +44,7 @@ def parse_options() -> argparse.Namespace:
     add("--warm-start", action="store_true", help="start each side once more, up to its first token")
     add("--memory-fraction", type=float, help="of the GPU, for both sides")
     add("--vllm-python", default=sys.executable, help="the interpreter that has vLLM, or a script that runs it")
-    add("--results", type=Path, default=HERE / "results")
+    add("--results", type=Path, default=RESULTS)
     add("--caches", type=Path, default=cache_folder("comparison"), help="for what is compiled; delete it to start cold")
     add("--timeout", type=float, default=600, help="seconds for one start of one side, with its rows")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="Shardline's; cpu is for trying this script")

@@ -12,11 +12,16 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import psutil
 
+START_SECONDS = 300
 SETTLE_SECONDS = 5
 IDLE_SECONDS = 20
 QUICK_RUNS = 11
@@ -37,7 +42,7 @@ def answers(port: int) -> bool:
     body = json.dumps({"model": "model", "prompt": "Hello", "max_tokens": 1}).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/completions", body)
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=START_SECONDS):
             return True
     except OSError:
         return False
@@ -51,29 +56,45 @@ def idle_cores(command: psutil.Process) -> float:
     return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / IDLE_SECONDS
 
 
-def measure(target: str, device: str) -> tuple[float, float, float]:
-    """Seconds to the first answer, idle cores, and seconds to stop."""
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    port: int
+    first_answer_seconds: float
+
+
+@contextmanager
+def serving(arguments: list[str], meanwhile: Callable[[int], None] = lambda pid: None) -> Iterator[Server]:
+    """`arguments` must serve a model named "model". `meanwhile` is called again and again until the first answer."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    flags = ["--name", "model", "--device", device, "--port", str(port)]
+    serve = [sys.executable, "-m", "shardline.cluster.cli", "serve", *arguments, "--port", str(port)]
     launched = time.monotonic()
-    with subprocess.Popen(
-        [sys.executable, "-m", "shardline.cluster.cli", "serve", target, *flags],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as command:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(serve, stdout=log, stderr=subprocess.STDOUT) as command,
+    ):
         try:
             while not answers(port):
-                if command.poll() is not None:
-                    sys.exit(command.communicate()[0])
+                if command.poll() is not None or time.monotonic() > launched + START_SECONDS:
+                    sys.exit("The server did not start.")
+                meanwhile(command.pid)
                 time.sleep(0.1)
-            start = time.monotonic() - launched
-            idle = idle_cores(psutil.Process(command.pid))
+            yield Server(command.pid, port, time.monotonic() - launched)
+        except BaseException:
+            log.seek(0)
+            print(log.read(), file=sys.stderr)
+            raise
         finally:
-            stopping = time.monotonic()
             command.terminate()
-    return start, idle, time.monotonic() - stopping
+
+
+def measure(target: str, device: str) -> tuple[float, float, float]:
+    """Seconds to the first answer, idle cores, and seconds to stop."""
+    with serving([target, "--name", "model", "--device", device]) as server:
+        idle = idle_cores(psutil.Process(server.pid))
+        stopping = time.monotonic()
+    return server.first_answer_seconds, idle, time.monotonic() - stopping
 
 
 def main() -> None:

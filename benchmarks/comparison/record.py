@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+RESULTS = Path(__file__).parents[1] / "results"
 SIDES = {"shardline": "Shardline", "tensorrt_only": "TensorRT only", "vllm": "vLLM"}
 
 

@@ -44,7 +44,7 @@ def _throughput(records: Mapping[str, Record], suite: Suite, dtype: str) -> Iter
     def row(batch: str) -> tuple[Cells, float | None]:
         speeds = {side: record.tokens_per_second(batch) for side, record in records.items()}
         ratio = _ratio(speeds)
-        cells = [batch, *(_show(speed, "{:,.0f}") for speed in speeds.values()), _show(ratio, "{:.3f}")]
+        cells = [batch, *(show(speed, "{:,.0f}") for speed in speeds.values()), show(ratio, "{:.3f}")]
         return [*cells, verdict(ratio, targets.get(batch), "{:.2f}")], ratio
 
     rows, ratios = zip(*map(row, targets), strict=True)
@@ -63,7 +63,7 @@ def _throughput(records: Mapping[str, Record], suite: Suite, dtype: str) -> Iter
 def _costs(records: Mapping[str, Record], suite: Suite) -> Iterator[Cells]:
     def row(label: str, form: str, read: Callable[[Record], float | None], target: str = "") -> Cells:
         figures = {side: read(record) for side, record in records.items()}
-        return [label, *(_show(figure, form) for figure in figures.values()), _show(_ratio(figures), "{:.2f}"), target]
+        return [label, *(show(figure, form) for figure in figures.values()), show(_ratio(figures), "{:.2f}"), target]
 
     ours = records["shardline"]
     for state in START_TARGETS:  # Their targets count Ray, so over_http.py judges them.
@@ -76,7 +76,7 @@ def _costs(records: Mapping[str, Record], suite: Suite) -> Iterator[Cells]:
     yield row("Peak host memory", "{:.1f} GB", lambda record: record.peak_host_bytes / 1e9 or None, target)
     for batch in (str(each.batch) for each in suite.rows):
         if any(_idle(record, batch) is not None for record in records.values()):
-            shares = [_show(_idle(record, batch), "{:.1%}") for record in records.values()]
+            shares = [show(_idle(record, batch), "{:.1%}") for record in records.values()]
             target = verdict(_idle(ours, batch), IDLE_TARGET, "{:.0%}", is_ceiling=True)
             yield [f"GPU idle by NVML, {batch}", *shares, "", target]
 
@@ -91,5 +91,5 @@ def _ratio(figures: Mapping[str, float | None]) -> float | None:
     return ours / theirs if ours and theirs else None
 
 
-def _show(figure: float | None, form: str) -> str:
+def show(figure: float | None, form: str) -> str:
     return "" if figure is None else form.format(figure)
