@@ -45,9 +45,10 @@ class Buckets:
         return wanted - num_decodes
 
     def paced(self, num_decodes: int, pace: int) -> int:
-        """The efficient size that has room for prefill tokens, and for no more than `pace` if there is such a one."""
+        """Of the efficient sizes with room for prefill tokens, the one whose room is nearest to `pace`."""
         roomy = [*self._efficient[bisect_right(self._efficient, num_decodes) :], self.largest]
-        return roomy[max(bisect_right(roomy, num_decodes + pace) - 1, 0)]
+        above = bisect_left(roomy, wanted := num_decodes + pace)
+        return min(roomy[max(above - 1, 0) : above + 1], key=lambda size: abs(size - wanted))
 
     def _cost(self, num_tokens: int) -> float:
         return self._costs[bisect_left(self.sizes, num_tokens)] if num_tokens else 0.0
