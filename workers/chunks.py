@@ -18,7 +18,7 @@ STEP_WORK = 2
 DEAREST_TOKEN = 16
 """No token counts for more, so a chunk is not cut below an eighth of a step, where it would leave the device idle."""
 ATTENTION_SLOWNESS = 2
-"""An operation of attention takes about as long as this many of a matmul."""
+"""An operation of attention takes at most about as long as this many of a matmul."""
 
 
 def break_even_context(config: ModelConfig) -> float:
