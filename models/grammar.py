@@ -43,11 +43,12 @@ def _build_tokenizer(checkpoint: Checkpoint, stop_token_ids: frozenset[int]) -> 
         raise InputError(f"Grammars cannot be used with the tokenizer in {checkpoint.folder}: {error}") from None
 
 
-def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+def compile_grammar(tokenizer: LLTokenizer, grammar: str, lexer_fuel: int | None = None) -> LLMatcher:
     """Slow. The matcher has the error, if there is one."""
+    limits = LLParserLimits(initial_lexer_fuel=lexer_fuel, verbose_errors=False)
 
     def build() -> LLMatcher:
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         # The first mask builds the lexer. Some grammars compile, and yet have no first token or are too complex for it.
         matcher.compute_bitmask()
         return matcher

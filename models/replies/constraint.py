@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLTokenizer, regex_to_lark
+from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from shardline.models.errors import InputError
@@ -58,13 +58,14 @@ def _constrained_text(lark: Lark, constraint: Constraint) -> str:
     if constraint.json is not None:
         return lark.json(constraint.json, strict=True)
     if constraint.regex is not None:
-        return lark.embed(f"start: /{regex_to_lark(constraint.regex, 'dw')}/")
+        return lark.regex(constraint.regex)
     if constraint.choice is not None:
         return one_of(map(literal, constraint.choice))
     try:
-        return lark.embed(any_to_lark(constraint.grammar or ""))
+        source = any_to_lark(constraint.grammar or "")
     except Exception as error:  # The converter raises nothing more specific.
         raise InputError(f"it is neither Lark nor GBNF: {error}") from None
+    return lark.grammar(source)
 
 
 def _calls(lark: Lark, calls: Calls) -> str:

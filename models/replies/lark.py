@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLTokenizer
+from llguidance import LLTokenizer, regex_to_lark
 
 from shardline.models.errors import InputError
+from shardline.models.replies.regex_size import check_patterns, check_terminals, schema_patterns
 
 ANY_TEXT = "/(?s:.*)/"
 # Enough for JSON on one line or indented. Given free rein, a small model writes whitespace until it runs out of tokens.
@@ -26,6 +27,7 @@ class Lark:
         self._tokenizer = tokenizer
         self._definitions: list[str] = []
         self._others: list[dict[str, str]] = []
+        self._patterns: list[str] = []
 
     def rule(self, expression: str) -> str:
         """A name for an expression that is used more than once."""
@@ -49,18 +51,28 @@ class Lark:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
         if "x-guidance" in schema:
             raise InputError("'x-guidance' is not supported")
+        self._patterns += schema_patterns(schema)
         options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": not strict}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
-    def embed(self, source: str) -> str:
+    def regex(self, pattern: str) -> str:
+        self._patterns.append(pattern)
+        return self._embed(f"start: /{regex_to_lark(pattern, 'dw')}/")
+
+    def grammar(self, source: str) -> str:
         """A whole grammar, with names of its own."""
+        check_terminals(self._tokenizer, source)
+        return self._embed(source)
+
+    def finish(self, start: str) -> str:
+        check_patterns(self._patterns)
+        source = "\n".join([f"start: {start}", *self._definitions])
+        return json.dumps({"grammars": [{"lark_grammar": source}, *self._others]})
+
+    def _embed(self, source: str) -> str:
         name = f"grammar_{len(self._others)}"
         self._others.append({"name": name, "lark_grammar": source})
         return f"@{name}"
-
-    def finish(self, start: str) -> str:
-        source = "\n".join([f"start: {start}", *self._definitions])
-        return json.dumps({"grammars": [{"lark_grammar": source}, *self._others]})
 
     def _define(self, pattern: str, expression: str, options: str = "") -> str:
         name = pattern.format(len(self._definitions))

@@ -1,5 +1,6 @@
 """The grammars that requests come to, judged by what they let an engine write."""
 
+import json
 import select
 import socket
 import threading
@@ -131,6 +132,43 @@ def test_compiling_a_grammar_stalls_no_other_request(api, monkeypatch):
 def test_a_chain_as_long_as_the_limit_allows_overflows_no_stack(api, model, constraint):
     assert api.ask("/v1/completions", {"model": "smol", "prompt": "Hi", "structured_outputs": constraint})[0] == 200
     assert model.allows("1") and not model.allows("2")
+
+
+DOUBLING = 'start: "x" T14\nT0: "a"?\n' + "".join(f"T{i + 1}: T{i} T{i}\n" for i in range(14))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "reason"),
+    [
+        ({"regex": "a?" * 120_000}, "120,000 of the characters"),
+        ({"regex": "[0-9]{40}" + "(a|)" * 5000}, "5,001 of the characters"),
+        ({"json": {"anyOf": [{"type": "string", "pattern": f"{each}?" * 3000} for each in "ab"]}}, "6,000 of the"),
+        ({"json": {"patternProperties": {"a*" * 5000: {}}}}, "5,000 of the characters"),
+        ({"grammar": DOUBLING}, "terminals are too large"),
+        ({"grammar": "start: %json " + json.dumps({"pattern": "a?" * 10_000})}, "terminals are too large"),
+    ],
+    ids=[
+        "regex",
+        "late in a regex",
+        "patterns together",
+        "names of properties",
+        "doubling terminals",
+        "embedded",
+    ],
+)
+def test_a_long_run_of_optional_parts_is_refused_before_it_fills_the_memory(api, constraint, reason):
+    status, body = api.ask("/v1/completions", {"model": "smol", "prompt": "Hi", "structured_outputs": constraint})
+    assert (status, body["error"]["code"]) == (400, "invalid_schema")
+    assert reason in body["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"grammar": r"start: /[\p{L}\p{N}]+\p{Lu}?\w*/"}, {"json": {"enum": ["é", *(f"{i}?" for i in range(9000))]}}],
+    ids=["Unicode classes", "a long enum"],
+)
+def test_what_is_large_and_harmless_is_not_refused(api, constraint):
+    assert api.ask("/v1/completions", {"model": "smol", "prompt": "Hi", "structured_outputs": constraint})[0] == 200
 
 
 def test_a_schema_that_refers_to_a_url_is_refused_and_nothing_is_fetched(api):
