@@ -166,6 +166,7 @@ def test_it_ends_with_one_replica_serving_across_both_hosts(cluster, smol, greed
     assert server.replicas("chat")[0]["kv_blocks"]["in_use"]
     abandoned.close()
     wait_for(lambda: not server.replicas("chat")[0]["kv_blocks"]["in_use"], 20, "the blocks to come back")
+    assert "haproxy -dS" in cluster.head.run("ps", "-eo", "args")
 
 
 def test_serving_again_changes_the_running_server_and_fails_if_that_is_rolled_back(cluster, tiny, tmp_path):

@@ -12,6 +12,7 @@ export RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 export RAY_enable_autoscaler_v2=0
 # Serve's default proxy delays tokens. HAProxy would cut streams 120 s after each change of its routes.
 export RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600
+export RAY_SERVE_HAPROXY_BINARY_PATH="$PWD/environment/bin/shardline-haproxy"
 
 install() {
     local wheels=(dist/shardline-*.whl)

@@ -18,6 +18,8 @@ topology=${1:?Give a topology file.}
 export RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 # Serve's default proxy delays tokens. HAProxy would cut streams 120 s after each change of its routes.
 export RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600
+RAY_SERVE_HAPROXY_BINARY_PATH=$(command -v shardline-haproxy)
+export RAY_SERVE_HAPROXY_BINARY_PATH
 ulimit -n "$(ulimit -Hn)"
 # Without this file Ray asks cloud metadata addresses where it is running.
 [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' >~/ray_bootstrap_config.yaml
