@@ -1,8 +1,7 @@
-"""Makes a bundle of a model: checks it as a start would, builds its plans, and copies its files."""
+"""Makes a bundle of a model: checks it as a start would, copies its files, and builds its plans."""
 
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from shardline.models.bundle.manifest import CHECKPOINT_FOLDER, PLANS_FOLDER, Ma
 from shardline.models.bundle.writing import staged, write_manifest
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.fp8_layers import computes_in_fp8
 from shardline.models.hub import fetch_weights, hub_commit, open_checkpoint
 from shardline.models.network import network_of
 from shardline.models.pooling import read_pooling
@@ -35,11 +33,12 @@ def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callabl
         source = open_checkpoint(model.checkpoint, commit)
         source = fetch_weights(model.checkpoint, commit, set(read_index(source)), say)
         _check(source)
-        plans = _make_plans(model, source, as_fp8 or source.stores_fp8, draft, say)
+        has_plans = _can_make_plans(model, say)
         if as_fp8:
             say("The weights are FP8 already, and are copied as they are." if source.stores_fp8 else fp8.NOTE)
         copy_checkpoint(source, draft / CHECKPOINT_FOLDER, as_fp8 and not source.stores_fp8, say)
-        _check(Checkpoint(draft / CHECKPOINT_FOLDER))
+        _check(copy := Checkpoint(draft / CHECKPOINT_FOLDER))
+        plans = _make_plans(model, copy, draft, say) if has_plans else None
         say("writing checksums")
         return write_manifest(draft, _origin(model, source, commit), plans)
 
@@ -67,20 +66,19 @@ def _origin(model: ModelSpec, source: Checkpoint, commit: str | None) -> Origin:
     )
 
 
-def _make_plans(
-    model: ModelSpec, source: Checkpoint, stores_fp8: bool, folder: Path, say: Callable[[str], None]
-) -> PlanTarget | None:
+def _can_make_plans(model: ModelSpec, say: Callable[[str], None]) -> bool:
     if obstacle := "the device is cpu" if model.device == "cpu" else _obstacle_to_plans():
         if model.device == "cuda":
             raise ShardlineError(f"Engine plans cannot be made, as {obstacle}. Use --device cpu to do without them.")
         say(f"No engine plans are made, as {obstacle}. A GPU that serves the bundle builds its own at start.")
-        return None
+    return not obstacle
+
+
+def _make_plans(model: ModelSpec, copy: Checkpoint, folder: Path, say: Callable[[str], None]) -> PlanTarget:
+    """From the bundle's own copy, since what that stores in FP8 decides the pieces."""
     from shardline.workers.cuda.bundled_plans import write_plans
 
-    pools = [model.replica_settings(role, "cuda") for role in model.pools()]
-    if computes_in_fp8(network_of(Shard.whole(source.config)), pools[0].quantization, stores_fp8):
-        pools = [replace(settings, quantization="fp8") for settings in pools]
-    return write_plans(folder, source, pools, say)
+    return write_plans(folder, copy, [model.replica_settings(role, "cuda") for role in model.pools()], say)
 
 
 def _obstacle_to_plans() -> str | None:

@@ -62,13 +62,19 @@ def scale_shapes(rows: int) -> tuple[tuple[int, ...], ...]:
     return (), (1,), (1, 1), (rows,), (rows, 1)
 
 
+def values_of(narrowed: NDArray[Any]) -> NDArray[np.float32]:
+    """Looking the bytes up is faster than a cast."""
+    values: NDArray[np.float32] = _VALUES.take(narrowed.view(np.uint8))
+    return values
+
+
 def by_row(scale: NDArray[Any], rows: int) -> NDArray[np.float32]:
     return np.broadcast_to(scale.astype(np.float32).reshape(-1, 1), (rows, 1))
 
 
 def widen(matrix: NDArray[Any], scale: NDArray[Any], part: tuple[slice, ...]) -> NDArray[np.float32]:
-    """`matrix[part]`, of which no more is read. Looking the bytes up is faster than a cast."""
-    values: NDArray[np.float32] = _VALUES[matrix[part].view(np.uint8)]
+    """`matrix[part]`, of which no more is read."""
+    values = values_of(matrix[part])
     values *= by_row(scale, len(matrix))[part[0]]
     return values
 

@@ -9,11 +9,10 @@ from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
 from shardline.models.network import Network
 from shardline.models.ops import Weight
-from shardline.models.sharding import Shard
+from shardline.models.sharding import FP8_ALIGNMENT, Shard
 
 FIRST_WITH_FP8 = 89
 """Of compute capabilities."""
-FP8_ALIGNMENT = 16
 SCALE_BYTES = 4
 ELEMENT_BYTES = 2
 
@@ -28,7 +27,9 @@ def projections(network: Network) -> list[Weight]:
 
 def computes_in_fp8(network: Network, quantization: str | None, stores_fp8: bool) -> bool:
     """On a GPU. Without a `quantization`, the checkpoint decides."""
-    return (stores_fp8 if quantization is None else quantization == "fp8") and bool(projections(network))
+    if quantization is None:
+        return stores_fp8 and any(not weight.sources[0].is_transposed for weight in projections(network))
+    return quantization == "fp8" and bool(projections(network))
 
 
 def check_shapes(shard: Shard, weights: list[Weight]) -> None:

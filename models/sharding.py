@@ -7,7 +7,7 @@ from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 
 # Matrix units want rows that are a multiple of this many elements.
-ALIGNMENT = 8
+ALIGNMENT, FP8_ALIGNMENT = 8, 16
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def _scale(span: range, factor: int) -> range:
 
 
 def _deal_aligned(count: int, parts: int, index: int) -> range:
-    unit = ALIGNMENT if count % ALIGNMENT == 0 and count >= parts * ALIGNMENT else 1
+    unit = next((each for each in (FP8_ALIGNMENT, ALIGNMENT) if count % each == 0 and count >= parts * each), 1)
     return _scale(_deal(count // unit, parts, index), unit)
 
 

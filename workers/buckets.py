@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 EFFICIENT = 1.15
 """A size is efficient if a token of it costs at most this many times what it does in the best."""
+LEAST_PACE = 64
+"""Prompt tokens a step, so that decodes that nearly fill a size do not starve the prompts."""
 UNPADDED_STEP_OVERHEAD = 16
 """What reading the weights costs a backend that is not timed, in tokens."""
 
@@ -46,7 +48,7 @@ class Buckets:
 
     def paced(self, num_decodes: int, pace: int) -> int:
         """Of the efficient sizes with room for prefill tokens, the one whose room is nearest to `pace`."""
-        roomy = [*self._efficient[bisect_right(self._efficient, num_decodes) :], self.largest]
+        roomy = [*self._efficient[bisect_left(self._efficient, num_decodes + LEAST_PACE) :], self.largest]
         above = bisect_left(roomy, wanted := num_decodes + pace)
         return min(roomy[max(above - 1, 0) : above + 1], key=lambda size: abs(size - wanted))
 

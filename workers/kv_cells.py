@@ -19,7 +19,6 @@ from shardline.workers.settings import ReplicaSettings
 
 KEY_BIAS_LIMIT = 32
 """From here on e4m3 counts in steps of 4 or more, which is more than keys differ by from token to token."""
-_FP8_VALUES = np.arange(256, dtype=np.uint8).view(fp8.E4M3).astype(np.float32)
 
 
 def cell_type(settings: ReplicaSettings, config: ModelConfig) -> np.dtype[Any]:
@@ -32,8 +31,7 @@ def to_cells(values: NDArray[Any], cell: np.dtype[Any]) -> NDArray[Any]:
 
 
 def from_cells(cells: NDArray[Any]) -> NDArray[np.float32]:
-    """Looking FP8's bytes up is faster than a cast."""
-    return _FP8_VALUES.take(cells.view(np.uint8)) if cells.dtype == fp8.E4M3 else cells.astype(np.float32, copy=False)
+    return fp8.values_of(cells) if cells.dtype == fp8.E4M3 else cells.astype(np.float32, copy=False)
 
 
 def check_keys_fit(settings: ReplicaSettings, decoder: Decoder, reader: WeightReader | None) -> None:

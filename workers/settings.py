@@ -53,7 +53,7 @@ class ReplicaSettings:
     layout: Layout = field(default_factory=Layout)
     gpus_per_rank: float = 1.0
     gpu_memory_fraction: float = 0.96
-    """How much of its share of a GPU a rank may fill. Nothing is allocated once it serves."""
+    """How much of its share of a GPU a rank may fill. Serving allocates no more, but a new peer does."""
     cpu_threads: int | None = None
     """BLAS threads of each CPU rank; by default the cores divided by the replica's ranks."""
     max_seq_len: int | None = None

@@ -17,32 +17,33 @@ from shardline.workers.cuda import bundled_plans, loading
 from shardline.workers.cuda.programs import programs_of
 from shardline.workers.loading import open_decoder
 from tests.encoders import write_encoder
+from tests.families import write_family
 
 L40S, H100 = ("NVIDIA L40S", 89), ("NVIDIA H100", 90)
 FROM_THE_BUNDLE = "engine plans from the bundle"
 
 
-def build(folder, checkpoint, pool=(), **keys):
+def build(folder, checkpoint, pool=(), as_fp8=False, **keys):
     """Returns the settings of a replica that serves the bundle."""
     model = ModelSpec(name="a", checkpoint=str(checkpoint), workers={"max_step_tokens": 64, **dict(pool)}, **keys)
     with mock.patch.object(bundled_plans, "count_gpus", return_value=0):
-        build_bundle(model, folder, False, print)
+        build_bundle(model, folder, as_fp8, print)
     return replace(model.replica_settings("worker", "cuda"), checkpoint=str(folder))
 
 
 def load(settings, gpu=L40S, rank=0):
     """The plans that a rank on this GPU hands to TensorRT, and what it reports."""
     checkpoint, mapping, said = open_checkpoint(settings.checkpoint), settings.layout.ranks()[rank], []
-    if settings.adapters:
-        network, _, _ = open_decoder(settings, checkpoint, mapping, print)
+    if checkpoint.config.task == "generate":
+        network, reader, _ = open_decoder(settings, checkpoint, mapping, print)
     else:
-        network = network_of(Shard.of(checkpoint.config, mapping))
+        network, reader = network_of(Shard.of(checkpoint.config, mapping)), None
     stream = mock.Mock()
     stream.gpu.name, stream.gpu.capability = gpu
     on_gpu = ("load_tensorrt_engines", "compile_kernels", "load_weights", "FewTokensEngine", "check_engines")
     with mock.patch.multiple(loading, **dict.fromkeys(on_gpu, mock.DEFAULT)) as mocks:
         mocks["load_tensorrt_engines"].return_value = {}
-        programs = programs_of(settings, network)
+        programs = programs_of(settings, network, reader)
         loaded = loading.LoadedNetwork(stream, settings, network, None, programs, [], {}, said.append)
     assert loaded.detail.endswith(said[0])
     return set(mocks["load_tensorrt_engines"].call_args.args[-1].values()), said[0]
@@ -107,6 +108,14 @@ def test_every_rank_of_a_layout_with_adapters_finds_all_its_plans(tiny, tiny_ada
     settings = build(tmp_path / "bundle", tiny.folder, pool, adapters=adapters)
     taken, notes = zip(*(load(settings, rank=rank) for rank in range(4)), strict=True)
     assert (set().union(*taken), set(notes)) == (stored(tmp_path / "bundle"), {FROM_THE_BUNDLE})
+
+
+@pytest.mark.parametrize(("family", "is_fp8"), [("gemma3", True), ("gpt2", False)])
+def test_an_fp8_bundle_has_plans_for_what_it_will_compute_in(tmp_path, family, is_fp8):
+    folder = write_family(tmp_path / family, family)
+    settings = build(tmp_path / "bundle", folder, {"max_step_tokens": 1}, as_fp8=True)
+    assert load(settings) == (stored(tmp_path / "bundle"), FROM_THE_BUNDLE)
+    assert (load(replace(settings, quantization="none"))[1] != FROM_THE_BUNDLE) == is_fp8
 
 
 def test_an_encoder_finds_all_its_plans(tmp_path):

@@ -53,8 +53,14 @@ def test_tensorrt_keeps_what_the_passes_do_not_cover(tp):
 
 
 def test_a_shape_that_fp8_cannot_take_is_refused_by_name():
-    with pytest.raises(InputError, match=r"multiple of 16.*gate_proj.weight is \(4776, 4096\)"):
-        programs_of(IN_FP8, Decoder(Shard.of(LLAMA_8B, Layout(3).ranks()[2])))
+    with pytest.raises(InputError, match=r"multiple of 16.*gate_proj.weight is \(200, \d+\)"):
+        programs_of(IN_FP8, Decoder(shard_of(intermediate_size=200)))
+
+
+def test_an_uneven_split_leaves_every_rank_a_shape_that_fp8_takes():
+    for rank in Layout(3).ranks():
+        forward, _ = programs_of(IN_FP8, Decoder(Shard.of(LLAMA_8B, rank)))
+        assert forward.program.fp8_weights
 
 
 def test_the_gpu_extra_brings_cublas():

@@ -130,7 +130,7 @@ def test_a_huge_max_tokens_holds_nothing_back_until_answers_have_been_long():
 
 
 @pytest.mark.parametrize(
-    ("num_decodes", "pace", "size"), [(0, 0, 512), (300, 400, 512), (300, 600, 1024), (512, 0, 1024), (9, 10**6, 4096)]
+    ("num_decodes", "pace", "size"), [(0, 0, 512), (300, 400, 512), (300, 600, 1024), (511, 0, 1024), (9, 10**6, 4096)]
 )
 def test_a_paced_step_is_of_an_efficient_size_with_room_for_prompts(num_decodes, pace, size):
     assert BUCKETS.paced(num_decodes, pace) == size

@@ -11,8 +11,9 @@ from shardline.models.bundle.manifest import PLANS_FOLDER, PlanTarget
 from shardline.models.bundle.reading import Bundle
 from shardline.models.checkpoint import Checkpoint
 from shardline.models.config import DType
-from shardline.models.network import Network, network_of
+from shardline.models.network import network_of
 from shardline.models.sharding import RankMapping, Shard
+from shardline.models.weights import WeightReader
 from shardline.workers.cuda.driver import Gpu
 from shardline.workers.cuda.pieces import Piece
 from shardline.workers.cuda.programs import programs_of, share_out
@@ -36,7 +37,7 @@ def write_plans(
         (piece, size, settings.compute_dtype(checkpoint.config))
         for settings in pools
         for mapping in settings.layout.ranks()
-        for piece, size in share_out(settings, programs_of(settings, _network(settings, checkpoint, mapping))).tensorrt
+        for piece, size in _engines_of(settings, checkpoint, mapping)
     }
     gpus = (gpu.name,) if gpu else tuple(f"sm_{capability}" for capability in PORTABLE_CAPABILITIES)
     say(f"building {len(wanted)} engine plans with {LIBRARY}, for {', '.join(gpus)}")
@@ -65,11 +66,13 @@ def find_plans(
     return plans, "engine plans from the bundle"
 
 
-def _network(settings: ReplicaSettings, checkpoint: Checkpoint, mapping: RankMapping) -> Network:
-    """Adapters change the pieces, and the model's own weights play no part."""
+def _engines_of(settings: ReplicaSettings, checkpoint: Checkpoint, mapping: RankMapping) -> list[tuple[Piece, int]]:
+    """Adapters change the pieces, and so does FP8. The weights' values play no part."""
+    network = network_of(Shard.of(checkpoint.config, mapping))
+    reader = WeightReader(checkpoint, network)
     if settings.adapters:
-        return open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
-    return network_of(Shard.of(checkpoint.config, mapping))
+        network = open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
+    return share_out(settings, programs_of(settings, network, reader)).tensorrt
 
 
 def _differences(target: PlanTarget, gpu_name: str, capability: int) -> list[str]:
