@@ -84,7 +84,9 @@ class Shard:
         self._fault: Fault | None = None
         self._doubts_at = time.monotonic() + FIRST_WORD_SECONDS
         self._shortcut = Shortcut(self.send, self.poll)
-        self._chores = asyncio.gather(self._keep_house(), self._shortcut.serve())
+        self._chores = [asyncio.ensure_future(self._keep_house())]
+        if mapping.rank == 0:
+            self._chores.append(asyncio.ensure_future(self._shortcut.serve()))
 
     # For the controller.
 

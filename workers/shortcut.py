@@ -23,16 +23,18 @@ CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
 class Shortcut:
-    """The actor's end. Its methods run on the event loop that it is opened on."""
+    """The actor's end. Its methods run on the event loop that serves it."""
 
     def __init__(self, *methods: Method) -> None:
         self.address = f"\0shardline-{secrets.token_hex(16)}"
         self._methods = {method.__name__: method for method in methods}
-        self._listener = socket.create_server(self.address, family=socket.AF_UNIX)
 
     async def serve(self) -> None:
         """Until it is cancelled."""
-        with self._listener, closing(await asyncio.start_unix_server(self._answer, sock=self._listener)):
+        with (
+            socket.create_server(self.address, family=socket.AF_UNIX) as listener,
+            closing(await asyncio.start_unix_server(self._answer, sock=listener)),
+        ):
             await asyncio.Event().wait()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -51,7 +53,7 @@ class Shortcut:
 
 @asynccontextmanager
 async def calling(address: str, name: str, from_afar: Method) -> AsyncIterator[Method]:
-    """The method of that name, for one call at a time, or `from_afar` if the shortcut is not on this machine.
+    """The method of that name, for one call at a time, or `from_afar` if the shortcut cannot be reached.
 
     A call raises the method's ShardlineError, or ConnectionError if the actor has gone. A cancelled call is the last.
     """
@@ -73,7 +75,10 @@ async def calling(address: str, name: str, from_afar: Method) -> AsyncIterator[M
 
 
 def _connect(address: str) -> socket.socket | None:
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    except OSError:  # Clients have taken every file that the process may open.
+        return None
     if connection.connect_ex(address) == 0 and _is_own_user(connection):
         return connection
     connection.close()

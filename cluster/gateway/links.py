@@ -65,7 +65,7 @@ class Links:
             self._on_opened()
             try:
                 await link.run(self._hang_up_check(name, link))
-            except (RayError, ShardlineError, ConnectionError, TimeoutError) as error:
+            except (RayError, ShardlineError, OSError) as error:  # A timeout is of the last kind.
                 self._forget(name, link)
                 self._on_lost(name, link, error)
             else:

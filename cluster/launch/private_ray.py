@@ -108,20 +108,23 @@ def private_environment(home: Path, user: Mapping[str, str]) -> dict[str, str]:
 @contextmanager
 def _lean_start(meanwhile: Callable[[], object]) -> Iterator[None]:
     """`ray.init` has no settings for this. It would start an autoscaler, a forwarder of logs, and a dashboard that it
-    waits for. A private cluster needs none of them, and only the minimal form of the node's agent."""
+    waits for. A private cluster needs none of them, and only the minimal form of the node's agent.
+
+    These names are private to Ray. Where a release lacks one, it starts as it usually does, which is only slower.
+    """
     from ray._private import utils
     from ray._private.node import Node
 
-    start_ray_processes: Callable[[Node], None] = Node.start_ray_processes
+    start_ray_processes: Callable[[Node], None] = getattr(Node, "start_ray_processes", DEFAULT)
 
     def start_and_work(node: Node) -> None:
         start_ray_processes(node)
         meanwhile()
 
     with (
-        patch.multiple(Node, start_monitor=DEFAULT, start_log_monitor=DEFAULT, start_api_server=DEFAULT),
-        patch.object(Node, "start_ray_processes", start_and_work),
-        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        patch.multiple(Node, create=True, start_monitor=DEFAULT, start_log_monitor=DEFAULT, start_api_server=DEFAULT),
+        patch.object(Node, "start_ray_processes", start_and_work, create=True),
+        patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True),
     ):
         yield
 

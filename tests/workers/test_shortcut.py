@@ -1,5 +1,6 @@
 import asyncio
 import os
+import resource
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -30,6 +31,7 @@ async def from_afar(*_):
 async def shortcut_to(*methods):
     shortcut = Shortcut(*methods)
     serving = asyncio.create_task(shortcut.serve())
+    await asyncio.sleep(0)
     yield shortcut.address
     serving.cancel()
     await asyncio.wait([serving])
@@ -72,9 +74,21 @@ async def test_every_call_fails_once_the_other_end_has_gone():
 @on_a_loop
 async def test_a_shortcut_that_is_not_here_is_not_taken():
     async with shortcut_to(double) as address:
-        await asyncio.sleep(0)
+        pass
     async with calling(address, "double", from_afar) as call:
         assert await call(2) == "from afar"
+
+
+@on_a_loop
+async def test_a_process_that_may_open_no_more_files_calls_from_afar():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with shortcut_to(double) as address:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            async with calling(address, "double", from_afar) as call:
+                assert await call(2) == "from afar"
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @on_a_loop

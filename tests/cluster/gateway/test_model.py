@@ -1,11 +1,14 @@
 """A gateway's side of a model, against replicas whose every token and death the test decides."""
 
+from unittest.mock import AsyncMock
+
 import pytest
 
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.generation import REQUEST_ID, Overloaded, Prompt, Unavailable
 from shardline.cluster.topology.spec import Topology
 from shardline.workers.requests import Sampling
+from shardline.workers.shard import RankFailed
 from tests.scripted_replicas import PLANS, PROMPT, SPEC, Leader, model_with, on_a_loop, outcome, publish, settle
 
 
@@ -32,6 +35,18 @@ async def test_a_request_resumes_on_another_replica_where_it_stopped():
     assert (resumed.token_ids.tolist(), resumed.num_generated, resumed.max_tokens) == ([1, 2, 3, 10, 11], 2, 4)
     await second.emit(12, 13, reason="length")
     assert await outcome(generation) == ([10, 11, 12, 13], "length")
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError(), OSError("Too many open files"), RankFailed()], ids=repr)
+@on_a_loop
+async def test_a_request_is_resumed_whatever_has_broken_its_link(error):
+    first, second = Leader(), Leader()
+    first.send.remote = AsyncMock(side_effect=error)
+    generation = (await model_with(first, second)).generate(PROMPT)
+    await settle()
+    await second.emit(10, reason="stop")
+    assert await outcome(generation) == ([10], "stop")
+    first.send.remote.assert_awaited_once()
 
 
 @on_a_loop
