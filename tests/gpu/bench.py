@@ -59,6 +59,7 @@ class Bench:
         self.check_attention([(0, 1)], 1, window)
         self.check_attention([(1500, 1)], 1, window)
         self.check_attention([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1)], 16, window)
+        self.check_attention([(60, 20), (0, 11)], 32, window)
         self.check_attention(
             [(0, 1), (17, 1), (3000, 1), (0, 2), (0, 257), (63, 65), (700, 130), (128, 1), (31, 33)], 512, window
         )
