@@ -17,5 +17,6 @@ WORKDIR /home/shardline
 # Without this file Ray asks cloud metadata addresses where it is running.
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV RAY_SERVE_HAPROXY_BINARY_PATH=/usr/local/bin/shardline-haproxy
 
 CMD ["shardline", "--help"]
