@@ -14,7 +14,10 @@ def print_comparison(records: Mapping[str, Record], suite: Suite, dtype: str) ->
     names = [SIDES[side] for side in records]
     for name, record in zip(names, records.values(), strict=True):
         if record.detail:
-            print(f"{name}: {record.detail}" + (f", on {record.gpu}" if record.gpu else ""))
+            print(
+                f"{name}: {record.detail}"
+                + (f", on {record.gpu}" if record.gpu and record.gpu not in record.detail else "")
+            )
     if len({record.gpu for record in records.values()} - {None}) > 1:
         print("The sides ran on different GPUs, so their ratios mislead.")
     print_table(["Output tok/s", *names, "Ratio", "Target"], _throughput(records, suite, dtype))
