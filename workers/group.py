@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,6 +39,12 @@ def wait_until(is_ready: Callable[[], object]) -> None:
             time.sleep(min(waited / 50, 0.003))
 
 
+def _unlink_shared_memory() -> None:
+    """Once every rank has it mapped. MPICH would do so only in finalising, so each replica would leave megabytes."""
+    for path in re.findall(r"/dev/shm/mpich_\w+", Path("/proc/self/maps").read_text()):
+        Path(path).unlink(missing_ok=True)
+
+
 class Group:
     """For one thread at a time. A replica of one rank has no peers, and never starts MPI."""
 
@@ -61,6 +69,7 @@ class Group:
         self._in_place = MPI.IN_PLACE
         self._world = MPI.COMM_WORLD
         self._stage = self._world.Split(mapping.pp_rank, mapping.tp_rank)
+        _unlink_shared_memory()
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""

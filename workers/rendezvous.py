@@ -1,5 +1,6 @@
 """Lets processes that no `mpiexec` started form one MPI job, by answering MPICH's PMI-1 wire protocol."""
 
+import secrets
 import socket
 import threading
 import time
@@ -17,6 +18,8 @@ class Rendezvous:
 
     def __init__(self, host: str, nodes: Sequence[str], join_seconds: float = JOIN_SECONDS) -> None:
         self._size = len(nodes)
+        # MPICH names its shared memory after this, and aborts if it meets what an earlier job of that name left.
+        self._name = f"shardline_{secrets.token_hex(8)}"
         self._values = {"PMI_process_mapping": _process_mapping(nodes)}
         self._barrier = threading.Barrier(self._size)
         self._listener = socket.create_server((host, 0))
@@ -58,7 +61,7 @@ class Rendezvous:
             case "get_appnum":
                 return "appnum appnum=0"
             case "get_my_kvsname":
-                return f"my_kvsname kvsname=shardline_{self.address[1]}"
+                return f"my_kvsname kvsname={self._name}"
             case "get_universe_size":
                 return f"universe_size size={self._size}"
             case "put":

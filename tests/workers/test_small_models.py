@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,3 +121,12 @@ def test_a_rank_that_never_joins_is_named():
 def test_an_all_reduce_that_leaves_out_ranks_names_them():
     with pytest.raises(ShardlineError, match=r"ranks \[0, 2\]"):
         check_all_reduce(Layout(3).ranks()[1], lambda own: own)
+
+
+def test_the_shared_memory_of_a_replica_goes_with_its_processes(tiny):
+    with Replica(settings_for(tiny.folder, layout=Layout(2))) as replica:
+        mappings = Path(f"/proc/{replica.processes[0].pid}/maps").read_text().splitlines()
+        assert len(replica.ask([request([5, 6], 3)])[0].token_ids) == 3
+    of_mpi = [line for line in mappings if "/dev/shm/mpich" in line]
+    assert of_mpi
+    assert all(line.endswith("(deleted)") for line in of_mpi)
