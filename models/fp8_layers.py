@@ -4,6 +4,7 @@ Embeddings, the head, norms, biases and adapters stay in 16 bits.
 """
 
 import math
+from collections.abc import Set
 
 from shardline.models.decoder import Decoder
 from shardline.models.errors import InputError
@@ -32,6 +33,14 @@ def computes_in_fp8(network: Network, quantization: str | None, stores_fp8: bool
     return quantization == "fp8" and bool(projections(network))
 
 
+def check_capability(subject: str, gpu_name: str, capability: int, remedy: str) -> None:
+    if capability < FIRST_WITH_FP8:
+        raise InputError(
+            f"{subject} needs compute capability {FIRST_WITH_FP8 / 10} or more, and {gpu_name} has {capability / 10}. "
+            f"{remedy}"
+        )
+
+
 def check_shapes(shard: Shard, weights: list[Weight]) -> None:
     for weight in weights:
         if any(size % FP8_ALIGNMENT for size in weight.shape(shard)):
@@ -46,6 +55,5 @@ def bytes_on_gpu(shape: tuple[int, ...], is_fp8: bool) -> int:
     return math.prod(shape) + shape[0] * SCALE_BYTES if is_fp8 else math.prod(shape) * ELEMENT_BYTES
 
 
-def weight_bytes(network: Network, is_fp8: bool) -> int:
-    narrow = set(projections(network) if is_fp8 else [])
-    return sum(bytes_on_gpu(weight.shape(network.shard), weight in narrow) for weight in network.weights())
+def weight_bytes(network: Network, in_fp8: Set[Weight]) -> int:
+    return sum(bytes_on_gpu(weight.shape(network.shard), weight in in_fp8) for weight in network.weights())

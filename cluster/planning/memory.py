@@ -6,7 +6,7 @@ from functools import cached_property
 from shardline.cluster.planning.gpus import GpuType
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.fp8_layers import computes_in_fp8, weight_bytes
+from shardline.models.fp8_layers import computes_in_fp8, projections, weight_bytes
 from shardline.models.network import network_of
 from shardline.models.sharding import Shard
 from shardline.models.weights import NUMPY_DTYPES
@@ -26,7 +26,9 @@ class RankMemory:
     @cached_property
     def weight_bytes(self) -> int:
         network = network_of(self.shard)
-        return weight_bytes(network, is_fp8=True) if self.is_fp8 else network.num_parameters * self.element_bytes
+        if self.is_fp8:
+            return weight_bytes(network, set(projections(network)))
+        return network.num_parameters * self.element_bytes
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -25,7 +25,8 @@ IN_FP8 = ReplicaSettings("", "cuda", quantization="fp8")
 def test_only_the_projections_of_dense_layers_are_narrowed():
     decoder = Decoder(Shard.whole(LLAMA_8B))
     assert len(projections(decoder)) == 5 * 32
-    assert (weight_bytes(decoder, False), weight_bytes(decoder, True)) == (2 * 8_030_261_248, 9_086_705_664)
+    in_fp8 = set(projections(decoder))
+    assert (weight_bytes(decoder, set()), weight_bytes(decoder, in_fp8)) == (2 * 8_030_261_248, 9_086_705_664)
     assert projections(Decoder(shard_of(experts=Experts(8, 2, 64, ())))) == []
 
 

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardline.models.bundle.reading import open_bundle
-from shardline.models.errors import InputError
-from shardline.models.fp8_layers import FIRST_WITH_FP8, bytes_on_gpu
+from shardline.models.fp8_layers import check_capability, weight_bytes
 from shardline.models.network import Network
 from shardline.models.weights import WeightReader
 from shardline.workers.cuda.bundled_plans import find_plans
@@ -43,13 +42,9 @@ class LoadedNetwork:
         shares = share_out(settings, programs)
         in_fp8 = {weight for each in programs for weight in each.program.fp8_weights}
         if in_fp8:
-            if gpu.capability < FIRST_WITH_FP8:
-                raise InputError(
-                    f"FP8 needs compute capability 8.9 or more, and {gpu.name} has {gpu.capability / 10}. "
-                    "Set quantization to none."
-                )
+            check_capability("FP8", gpu.name, gpu.capability, "Set quantization to none.")
             self.detail += f" with {len(in_fp8)} matrices in FP8"
-        self.weight_bytes = sum(bytes_on_gpu(each.shape(network.shard), each in in_fp8) for each in network.weights())
+        self.weight_bytes = weight_bytes(network, in_fp8)
         bundled: dict[tuple[Piece, int], bytes] = {}
         if bundle := open_bundle(Path(settings.checkpoint)):
             bundled, note = find_plans(bundle, shares.tensorrt, dtype, gpu.name, gpu.capability)

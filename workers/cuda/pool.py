@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.errors import InputError
-from shardline.models.fp8_layers import FIRST_WITH_FP8
+from shardline.models.fp8_layers import check_capability
 from shardline.models.sharding import Shard
 from shardline.workers.cuda.compiler import KERNELS, compile_file, shape_defines
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
@@ -19,11 +18,8 @@ from shardline.workers.transfer.transport import CHUNK_BYTES, PARCEL_BLOCKS, End
 
 
 def check_gpu_has_cells(gpu: Gpu, settings: ReplicaSettings) -> None:
-    if settings.kv_dtype == "fp8" and gpu.capability < FIRST_WITH_FP8:
-        raise InputError(
-            f"An FP8 KV cache needs compute capability {FIRST_WITH_FP8 / 10} or more, and {gpu.name} has "
-            f"{gpu.capability / 10}. Leave kv_cache.dtype out."
-        )
+    if settings.kv_dtype == "fp8":
+        check_capability("An FP8 KV cache", gpu.name, gpu.capability, "Leave kv_cache.dtype out.")
 
 
 @dataclass(frozen=True)
