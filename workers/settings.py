@@ -10,8 +10,11 @@ from shardline.workers.plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
 Quantization = Literal["fp8", "none"]
-FEW_TOKENS = 32
-"""On a GPU, steps up to this size run on our own kernels instead of TensorRT."""
+
+
+def few_tokens_on(capability: int | None) -> int:
+    """The largest step that runs on our own kernels instead of TensorRT. Such steps read each weight just once."""
+    return 256 if capability == 90 else 32
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from shardline.models.ops import Attention
 from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.cpu.attention import PagedAttention
 from shardline.workers.cuda.compiler import compile_kernels, shape_defines
+from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
+from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels
 from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
 from shardline.workers.cuda.trace import trace_forward
@@ -50,6 +52,14 @@ class Bench:
 
     def not_numbers(self, *shape):
         return self.gpu.upload(np.full(shape, np.nan, self.element))
+
+    def few_tokens_engine(self, piece, num_tokens):
+        """None if our kernels do not take it on this GPU."""
+        if not (launches := fuse(piece, num_tokens, self.gpu.capability)):
+            return None
+        engine = FewTokensEngine(FewTokensKernels(self.gpu, self.cubins), piece, launches, num_tokens)
+        engine.use_scratch(self.not_numbers(engine.scratch_bytes // 2))
+        return engine
 
     def begin(self, plan):
         self.stream.wait()

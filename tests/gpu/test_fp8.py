@@ -12,7 +12,6 @@ from shardline.models.decoder import Decoder
 from shardline.models.fp8_layers import projections
 from shardline.models.sharding import Layout
 from shardline.workers.cuda.engines import check_against_numpy
-from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
 from shardline.workers.cuda.fp8_engine import RowKernel, fp8_engines
 from shardline.workers.cuda.fp8_plan import plan_passes
 from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Piece, Value
@@ -58,7 +57,7 @@ def test_every_fp8_value_is_widened_exactly(stream, dtype):
         upload_fp8(bench.gpu, matrix.astype(fp8.E4M3), np.full(16, 0.5, np.float32)),
         bench.not_numbers(16, 16),
     ]
-    FewTokensEngine(stream, bench.cubins["few_tokens"], piece, fuse(piece, 16)).enqueue(addresses, stream)
+    bench.few_tokens_engine(piece, 16).enqueue(addresses, stream)
     assert (bench.gpu.read(addresses[-1], weight, bench.element).astype(np.float32) == matrix.T / 2).all()
 
 
@@ -89,8 +88,7 @@ def test_every_piece_matches_numpy(stream, tp, dtype, changes):
             engine.use_scratch(bench.gpu.allocate(engine.scratch_bytes))
             check_against_numpy(stream, engine, piece, size, dtype, weights)
         for size in (1, 3, 8, 13, 16):
-            if launches := fuse(piece, size):
-                engine = FewTokensEngine(stream, bench.cubins["few_tokens"], piece, launches)
+            if engine := bench.few_tokens_engine(piece, size):
                 check_against_numpy(stream, engine, piece, size, dtype, weights)
 
 

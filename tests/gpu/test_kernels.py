@@ -6,13 +6,9 @@ import numpy as np
 import pytest
 
 from shardline.models.config import Window
-from shardline.models.decoder import Decoder
 from shardline.workers.adjustments import token_notes
 from shardline.workers.cpu.sampling import sample, score
 from shardline.workers.cuda.driver import Gpu, Kernel
-from shardline.workers.cuda.engines import check_against_numpy
-from shardline.workers.cuda.few_tokens import FewTokensEngine, fuse
-from shardline.workers.cuda.trace import trace_forward, trace_head
 from shardline.workers.plan import IN_FLIGHT, NON_FINITE, Admission, Scoring
 from shardline.workers.requests import Sampling
 from tests.distributions import SAMPLINGS, assert_drawn_from, exact_probabilities
@@ -153,17 +149,6 @@ def test_masks_and_logprobs_match_numpy(stream):
     assert (bench.scores.top_ids == expected.top_ids).all()
     np.testing.assert_allclose(bench.scores.logprobs, expected.logprobs, atol=1e-4)
     np.testing.assert_allclose(bench.scores.top_logprobs, expected.top_logprobs, atol=1e-4)
-
-
-@pytest.mark.parametrize(("tp", "hidden_size", "intermediate_size"), [(1, 2088, 1304), (2, 72, 208)])
-def test_few_tokens_kernels_match_numpy_on_every_piece(stream, tp, hidden_size, intermediate_size):
-    decoder = Decoder(shard_of(tp=tp, hidden_size=hidden_size, intermediate_size=intermediate_size))
-    bench = Bench(stream, decoder.shard, files=["few_tokens"])
-    for piece in trace_forward(decoder).pieces + trace_head(decoder).pieces:
-        weights = [bench.gpu.upload(bench.normal(*parameter.shape)) for parameter in piece.parameters]
-        for num_tokens in (1, 3, 8, 13, 16, 21, 32):
-            engine = FewTokensEngine(stream, bench.cubins["few_tokens"], piece, fuse(piece, num_tokens))
-            check_against_numpy(stream, engine, piece, num_tokens, "bfloat16", weights)
 
 
 def test_memory_is_counted_for_the_whole_process_until_it_is_freed(stream):

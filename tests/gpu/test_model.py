@@ -24,6 +24,18 @@ def test_real_logits_are_within_twice_transformers_own_error(smol, greedy, dtype
         assert judge.error_ratio(recorded, requests, driver.ask(requests)) < 2
 
 
+def test_steps_on_either_side_of_the_change_to_tensorrt(smol, greedy):
+    judge, text = (
+        Judge(smol.folder, "bfloat16"),
+        [token for case in greedy for token in (*case.prompt_ids, *case.token_ids)],
+    )
+    with Driver(settings_for(smol.folder, max_step_tokens=512, prefix_cache=False)) as driver:
+        recorded = driver.record_logits()
+        for length in (128, 192, 256, 512):
+            requests = requests_for([np.resize(text, length)])
+            assert judge.error_ratio(recorded, requests, driver.ask(requests)) < 2
+
+
 def test_overlapped_steps_and_preemption_give_transformers_tokens(smol, greedy):
     """In float16, whose error is small enough for the reference's margins."""
     with Driver(settings_for(smol.folder, dtype="float16", max_kv_tokens=176)) as driver:

@@ -39,8 +39,9 @@ def load(settings, gpu=L40S, rank=0):
     else:
         network, reader = network_of(Shard.of(checkpoint.config, mapping)), None
     stream = mock.Mock()
+    stream.gpu.allocate.return_value = 0
     stream.gpu.name, stream.gpu.capability = gpu
-    on_gpu = ("load_tensorrt_engines", "compile_kernels", "load_weights", "FewTokensEngine", "check_engines")
+    on_gpu = ("load_tensorrt_engines", "compile_kernels", "load_weights", "check_engines")
     with mock.patch.multiple(loading, **dict.fromkeys(on_gpu, mock.DEFAULT)) as mocks:
         mocks["load_tensorrt_engines"].return_value = {}
         programs = programs_of(settings, network, reader)

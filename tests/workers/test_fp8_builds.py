@@ -44,7 +44,7 @@ def test_a_layer_takes_five_passes_beside_its_matmuls():
 def test_tensorrt_keeps_what_the_passes_do_not_cover(tp):
     def left_with_fp8(settings, **changes):
         forward, _ = programs_of(settings, Decoder(shard_of(tp, intermediate_size=256, **changes)))
-        pieces = {piece for piece, _ in share_out(settings, [forward]).tensorrt}
+        pieces = {piece for piece, _ in share_out(settings, [forward], 90).tensorrt}
         return [piece for piece in pieces if any(each.name == "linear" for each in piece.operations)]
 
     assert left_with_fp8(IN_FP8) == left_with_fp8(IN_FP8, qkv_bias=True, output_bias=True) == []

@@ -22,6 +22,7 @@ from shardline.workers.cuda.compiler import KERNELS, shape_defines
 from shardline.workers.cuda.disk_cache import CacheEntry
 from shardline.workers.cuda.executor import assign_buffers
 from shardline.workers.cuda.few_tokens import fuse
+from shardline.workers.cuda.few_tokens_kernels import choose_cluster
 from shardline.workers.cuda.pieces import Call
 from shardline.workers.cuda.programs import programs_of, share_out
 from shardline.workers.cuda.step_kernels import kernel_files
@@ -48,14 +49,15 @@ print(nvrtc.nvrtcVersion()[1], find_nvidia_header_directory("cudart"))
 plain = ["decode_attention", "prefill_attention"]
 windowed = ["windowed_decode_attention", "windowed_prefill_attention"]
 usual = [*plain, "few_tokens", "kv_copy", "logprobs", "rope", "rows", "sampling"]
+on_hopper = [*usual, "linear_by_warpgroups"]
 experts = ["experts_routing", "experts_streamed", "experts_tiled"]
 for names, shard, dtype, capability, *kv_dtype in [
-    (usual, shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
+    (on_hopper, shard_of(num_heads=32, num_kv_heads=8, head_size=128, hidden_size=4096), "bfloat16", 90),
     (usual, shard_of(tp=2, num_heads=9, num_kv_heads=3, vocab_size=50257), "float16", 80),
     ([*windowed, *experts, "look_up"], shard_of(head_size=128, experts=Experts(128, 8, 768, ())), "bfloat16", 90),
     ([*windowed, *experts], shard_of(experts=Experts(5, 2, 64, ()), activation="gelu"), "float16", 80),
     ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=256), "bfloat16", 86),
-    ([*plain, *windowed, "norm_heads", "rope"], shard_of(head_size=96), "float16", 90),
+    ([*plain, *windowed, "norm_heads", "rope", "linear_by_warpgroups"], shard_of(head_size=96), "float16", 90),
     ([*plain, "fp8_rows", "kv_copy", "rope"], shard_of(head_size=128), "bfloat16", 90, "fp8"),
     (windowed, shard_of(head_size=96), "bfloat16", 89, "fp8"),
 ]:
@@ -86,7 +88,7 @@ def build_all(wanted):
 
 def test_every_plan_of_the_default_model_builds(smol):
     programs = programs_of(ON_GPU, Decoder(Shard.whole(smol.config)))
-    wanted = [(*key, "bfloat16") for key in share_out(replace(ON_GPU, tensorrt_only=True), programs).tensorrt]
+    wanted = [(*key, "bfloat16") for key in share_out(replace(ON_GPU, tensorrt_only=True), programs, 90).tensorrt]
     assert min(build_all(wanted)) > 0
 
 
@@ -172,16 +174,31 @@ def test_the_last_layers_mlp_runs_on_the_sampled_rows_alone():
 
 def test_small_steps_fuse_what_our_kernels_cover_and_leave_the_rest_to_tensorrt():
     layer = trace_forward(Decoder(shard_of())).pieces[1]
-    assert [launch.kernel for launch in fuse(layer, 8)] == [
-        "linear_8",
-        "rms_norm",
-        "linear_8",
-        "linear_8",
-        "rms_norm",
-        "linear_8",
-    ]
-    assert fuse(layer, 64) is None
-    assert fuse(trace_forward(Decoder(shard_of(mlp_bias=True))).pieces[1], 1) is None
+    assert " ".join(launch.kernel for launch in fuse(layer, 8, 80)) == "linear rms_norm linear linear rms_norm linear"
+    assert fuse(trace_forward(Decoder(shard_of(mlp_bias=True))).pieces[1], 1, 90) is None
+
+
+@pytest.mark.parametrize(("capability", "first"), [(80, 64), (90, 512), (100, 64), (None, 64)])
+def test_tensorrt_runs_every_step_but_the_small_ones(capability, first):
+    forward, _ = programs_of(ON_GPU, Decoder(Shard.whole(LLAMA_8B)))
+    sizes = {size for _, size in share_out(ON_GPU, [forward], capability).tensorrt}
+    assert sizes == {size for size in forward.buckets if size >= first}
+
+
+@pytest.mark.parametrize(
+    ("tiles", "width", "cluster"),
+    [
+        (32, 14336, (3, 2)),
+        (48, 4096, (2, 2)),
+        (224, 4096, (1, 2)),
+        (39, 4096, (3, 1)),
+        (1, 2048, (8, 1)),
+        (1, 8, (1, 2)),
+    ],
+)
+def test_a_cluster_fills_the_gpu_without_adding_a_wave_or_an_empty_split(tiles, width, cluster):
+    resident_on_an_h100 = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+    assert choose_cluster(tiles, width, resident_on_an_h100) == cluster
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def _engines_of(settings: ReplicaSettings, checkpoint: Checkpoint, mapping: Rank
     reader = WeightReader(checkpoint, network)
     if settings.adapters:
         network = open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
-    return share_out(settings, programs_of(settings, network, reader)).tensorrt
+    return share_out(settings, programs_of(settings, network, reader), capability=None).tensorrt
 
 
 def _differences(target: PlanTarget, gpu_name: str, capability: int) -> list[str]:

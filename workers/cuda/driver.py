@@ -6,6 +6,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from numpy.typing import DTypeLike, NDArray
 from shardline.models.errors import ShardlineError
 
 Address = int
+Blocks = tuple[int, int]
+"""Along x and y."""
 # By device, then by address. A process may hold several models on one device, each through a Gpu of its own.
 _ALLOCATION_SIZES: defaultdict[int, dict[Address, int]] = defaultdict(dict)
 
@@ -208,18 +211,38 @@ class Kernel:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def __call__(self, stream: Stream, grid: tuple[int, int], *arguments: int | float) -> None:
-        """Floats become `float`. Integers fill any integer or pointer parameter, the host being little-endian."""
-        packed = b"".join(struct.pack("<f4x" if isinstance(each, float) else "<Q", each) for each in arguments)
-        values = np.frombuffer(packed, np.uint64)
-        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
-        config = cu.CUlaunchConfig()
+    def __call__(
+        self, stream: Stream, grid: Blocks, *arguments: int | float | bytes, cluster: Blocks | None = None
+    ) -> None:
+        """Floats become `float`, and bytes a struct. Integers fill any integer or pointer parameter, the host being
+        little-endian."""
+        packed = [
+            each if isinstance(each, bytes) else struct.pack("<f4x" if isinstance(each, float) else "<Q", each)
+            for each in arguments
+        ]
+        values = np.frombuffer(b"".join(packed), np.uint8)
+        pointers = np.array([*accumulate(map(len, packed), initial=values.ctypes.data)], np.uint64)
+        config = self._configure(grid, cluster, self._overlaps)
+        config.hStream = stream.handle
+        check(cu.cuLaunchKernelEx(config, self._function, pointers.ctypes.data, 0))
+
+    def resident_clusters(self, size: int) -> int:
+        """How many run at one time. A cluster cannot span two groups of multiprocessors, so some may be left over."""
+        return int(check(cu.cuOccupancyMaxActiveClusters(self._function, self._configure((size, 1), (size, 1), False))))
+
+    def _configure(self, grid: Blocks, cluster: Blocks | None, overlaps: bool) -> Any:
+        config, attributes = cu.CUlaunchConfig(), []
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
-        config.sharedMemBytes, config.hStream = self._shared_bytes, stream.handle
-        if self._overlaps:
-            overlap = cu.CUlaunchAttribute()
+        config.sharedMemBytes = self._shared_bytes
+        if overlaps:
+            attributes.append(overlap := cu.CUlaunchAttribute())
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
-        check(cu.cuLaunchKernelEx(config, self._function, pointers.ctypes.data, 0))
+        if cluster:
+            attributes.append(grouping := cu.CUlaunchAttribute())
+            grouping.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            grouping.value.clusterDim.x, grouping.value.clusterDim.y, grouping.value.clusterDim.z = *cluster, 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        return config

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -23,11 +24,15 @@ TOLERANCE = 0.03
 # Rounding an input to FP8 moves a product by about 2.7%, and a piece does it up to four times.
 FP8_TOLERANCE = 0.1
 CHECKED_OPERATIONS = ("linear", "layer_norm", "scale", "gelu", "gelu_tanh", "tanh")
-# One number alone may be near zero by chance, and then far off in proportion.
-CHECKED_ELEMENTS = 64
+# Enough even where a row is one number, which may be near zero by chance, and then far off in proportion.
+CHECKED_ROWS = 64
 
 
 class PieceEngine(Protocol):
+    scratch_bytes: int
+
+    def use_scratch(self, address: Address) -> None: ...
+
     def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:
         """`addresses` are those of the piece's inputs, parameters and outputs."""
 
@@ -54,40 +59,56 @@ def load_tensorrt_engines(
 def check_engines(
     stream: Stream, calls: Sequence[Call], engines: Engines, weights: Mapping[Weight, Address], dtype: DType
 ) -> None:
-    """The first call with each of CHECKED_OPERATIONS, at a small size, and on a library's engine if it has any."""
+    """The first call with each of CHECKED_OPERATIONS, on a library's engine and on our own, where it has them."""
     firsts = (
         next((call for call in calls if any(each.name == name for each in call.piece.operations)), None)
         for name in CHECKED_OPERATIONS
     )
     for call in dict.fromkeys(filter(None, firsts)):
-        own = {size: engine for (piece, size), engine in engines.items() if piece == call.piece}
-        sizes = [size for size, engine in own.items() if not isinstance(engine, FewTokensEngine)] or list(own)
-        width = min(value.width for value in call.outputs)
-        size = min((size for size in sizes if size * width >= CHECKED_ELEMENTS), default=max(sizes))
-        check_against_numpy(stream, own[size], call.piece, size, dtype, [weights[each] for each in call.weights])
+        sizes = sorted(size for piece, size in engines if piece == call.piece)
+        own = [size for size in sizes if isinstance(engines[call.piece, size], FewTokensEngine)]
+        library = [size for size in sizes if size not in own]
+        enough = [size for size in library if size >= CHECKED_ROWS][:1] or library[-1:]
+        for size in (*enough, *own[-1:]):
+            addresses, rows = [weights[each] for each in call.weights], slice(None, None, max(size // CHECKED_ROWS, 1))
+            check_against_numpy(stream, engines[call.piece, size], call.piece, size, dtype, addresses, rows)
 
 
 def check_against_numpy(
-    stream: Stream, engine: PieceEngine, piece: Piece, num_tokens: int, dtype: DType, weights: list[Address]
+    stream: Stream,
+    engine: PieceEngine,
+    piece: Piece,
+    num_tokens: int,
+    dtype: DType,
+    weights: list[Address],
+    rows: slice = slice(None),
 ) -> None:
     """Run one engine on its real weights, so that a library and GPU that nobody has tried together fail loudly."""
-    gpu, element, generator = stream.gpu, NUMPY_DTYPES[dtype], np.random.default_rng(0)
-    inputs = [generator.standard_normal((num_tokens, value.width)).astype(element) for value in piece.inputs]
-    outputs = [gpu.allocate(num_tokens * value.width * element.itemsize) for value in piece.outputs]
-    engine.enqueue([*map(gpu.upload, inputs), *weights, *outputs], stream)
+    element, generator = NUMPY_DTYPES[dtype], np.random.default_rng(0)
+    inputs = [
+        generator.standard_normal((num_tokens, value.width), np.float32).astype(element) for value in piece.inputs
+    ]
+    with closing(stream.gpu.scope()) as gpu:
+        outputs = [gpu.allocate(num_tokens * value.width * element.itemsize) for value in piece.outputs]
+        engine.enqueue([*map(gpu.upload, inputs), *weights, *outputs], stream)
+        got = [
+            gpu.read(at, (num_tokens, value.width), element) for at, value in zip(outputs, piece.outputs, strict=True)
+        ]
     host_weights = {
-        parameter: read_weight(gpu, address, parameter, dtype).T
+        parameter: read_weight(stream.gpu, address, parameter, dtype).T
         for parameter, address in zip(piece.parameters, weights, strict=True)
     }
     ops = NumpyArithmetic(cast(Any, host_weights))
-    expected = piece.replay(ops, [each.astype(np.float32) for each in inputs], piece.parameters)
-    for address, wanted in zip(outputs, expected, strict=True):
-        error = np.linalg.norm(gpu.read(address, wanted.shape, element).astype(np.float32) - wanted)
+    expected = piece.replay(ops, [each[rows].astype(np.float32) for each in inputs], piece.parameters)
+    for output, wanted in zip(got, expected, strict=True):
+        error = np.linalg.norm(output[rows].astype(np.float32) - wanted)
         if not error <= (FP8_TOLERANCE if piece.is_fp8 else TOLERANCE) * np.linalg.norm(wanted):
+            is_own = isinstance(engine, FewTokensEngine)
+            name = "The kernel for small steps" if is_own else f"{'FP8 with ' * piece.is_fp8}{LIBRARY}"
+            remedy = "set tensorrt_only" if is_own else "try another TensorRT version"
             raise ShardlineError(
-                f"{'FP8 with ' * piece.is_fp8}{LIBRARY} on {gpu.name} disagrees with NumPy by "
-                f"{error / np.linalg.norm(wanted):.0%} in {dtype}. "
-                "Check the checkpoint for NaN, try another TensorRT version, or serve with --device cpu."
+                f"{name} on {stream.gpu.name} disagrees with NumPy by {error / np.linalg.norm(wanted):.0%} in {dtype}. "
+                f"Check the checkpoint for NaN, {remedy}, or serve with --device cpu."
             )
 
 

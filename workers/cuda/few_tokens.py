@@ -5,21 +5,20 @@ from dataclasses import dataclass
 
 from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.cuda.driver import Address, Kernel, Stream
+from shardline.workers.cuda.driver import Address, Stream
+from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels
 from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Parameter, Piece, Value
-from shardline.workers.settings import FEW_TOKENS
+from shardline.workers.cuda.scratch import Scratch
+from shardline.workers.settings import few_tokens_on
 
-THREADS = 256
 FEW_FP8_TOKENS = 16
 """Beyond this, cuBLASLt is faster."""
-BANDS = {8: 1, 16: 1, 32: 2}
-"""Of each `linear` kernel, by the tokens that it covers."""
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    blocks: int
+    """A method of FewTokensKernels."""
     arguments: tuple[Value | Parameter | int | float, ...]
     """The result comes first."""
 
@@ -38,19 +37,19 @@ def gated_projection(piece: Piece, operations: list[Operation]) -> tuple[Value, 
     return None
 
 
-def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
+def fuse(piece: Piece, num_tokens: int, capability: int | None) -> list[Launch] | None:
     """None if the piece holds something that the kernels do not cover."""
     widths = [value.width for value in (*piece.inputs, *(operation.result for operation in piece.operations))]
-    if num_tokens > (FEW_FP8_TOKENS if piece.is_fp8 else FEW_TOKENS) or any(width % ALIGNMENT for width in widths):
+    most = FEW_FP8_TOKENS if piece.is_fp8 else few_tokens_on(capability)
+    if num_tokens > most or any(width % ALIGNMENT for width in widths):
         return None
     launches: list[Launch] = []
     rest = list(piece.operations)
 
     def linear(result: Value, x: Value, weight: Parameter, up: Parameter | int, residual: Value | int) -> Launch:
-        arguments = (result, x, weight, up, residual, num_tokens, result.width, x.width)
-        covered = min(tokens for tokens in BANDS if tokens >= num_tokens)
-        kernel = f"fp8_linear_{covered}" if isinstance(weight, Fp8Parameter) else f"linear_{covered}"
-        return Launch(kernel, -(-result.width // (BANDS[covered] * (8 if up else 16))), arguments)
+        kernel = "fp8_linear" if isinstance(weight, Fp8Parameter) else "linear"
+        ends_piece = result == piece.operations[-1].result
+        return Launch(kernel, (result, x, weight, up, residual, result.width, x.width, ends_piece))
 
     while rest:
         match rest:
@@ -63,10 +62,9 @@ def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
             case [Operation("linear", (x, weight), result), *others]:
                 launches.append(linear(result, x, weight, 0, 0))
             case [Operation("rms_norm", (x, scale, eps), result), *others]:
-                launches.append(Launch("rms_norm", num_tokens, (result, x, scale, eps, x.width)))
+                launches.append(Launch("rms_norm", (result, x, scale, eps, x.width)))
             case [Operation("add", (a, b), result), *others]:
-                count = num_tokens * result.width
-                launches.append(Launch("add", -(-count // (THREADS * ALIGNMENT)), (result, a, b, count)))
+                launches.append(Launch("add", (result, a, b, result.width)))
             case _:
                 return None
         rest = others
@@ -76,20 +74,19 @@ def fuse(piece: Piece, num_tokens: int) -> list[Launch] | None:
 class FewTokensEngine:
     """Stands where a TensorRT engine would."""
 
-    def __init__(self, stream: Stream, cubin: bytes, piece: Piece, launches: list[Launch]) -> None:
-        gpu = stream.gpu
-        self._launches, self._bound = launches, (*piece.inputs, *piece.parameters, *piece.outputs)
-        self._kernels = {
-            name: Kernel(gpu, cubin, name, THREADS, overlaps=True) for name in {each.kernel for each in launches}
-        }
-        self._own: dict[object, Address] = {
-            result: gpu.allocate(FEW_TOKENS * result.width * ELEMENT_BYTES)
-            for result in (launch.arguments[0] for launch in launches)
-            if isinstance(result, Value) and result not in piece.outputs
-        }
+    def __init__(self, kernels: FewTokensKernels, piece: Piece, launches: list[Launch], num_tokens: int) -> None:
+        self._kernels, self._launches, self._num_tokens = kernels, launches, num_tokens
+        self._bound = (*piece.inputs, *piece.parameters, *piece.outputs)
+        results = (launch.arguments[0] for launch in launches)
+        own = (each for each in results if isinstance(each, Value) and each not in piece.outputs)
+        self._scratch = Scratch({value: num_tokens * value.width * ELEMENT_BYTES for value in own})
+        self.scratch_bytes = self._scratch.num_bytes
+
+    def use_scratch(self, address: Address) -> None:
+        self._own = self._scratch.at(address)
 
     def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:
         at = self._own | dict(zip(self._bound, addresses, strict=True))
         for launch in self._launches:
             arguments = (each if isinstance(each, int | float) else at[each] for each in launch.arguments)
-            self._kernels[launch.kernel](stream, (launch.blocks, 1), *arguments)
+            getattr(self._kernels, launch.kernel)(stream, self._num_tokens, *arguments)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import accumulate
 
 from shardline.models.config import DType
 from shardline.models.fp8_layers import ELEMENT_BYTES, SCALE_BYTES
@@ -11,9 +10,9 @@ from shardline.workers.cuda.cublas import Cublas
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
 from shardline.workers.cuda.fp8_plan import Pass, Product
 from shardline.workers.cuda.pieces import Piece, Value
+from shardline.workers.cuda.scratch import Scratch
 
 ELEMENTS_PER_WARP = 1024
-ALIGNMENT = 256
 
 
 class RowKernel:
@@ -44,12 +43,11 @@ class Fp8Engine:
                 row_bytes[each.output] = each.width * ELEMENT_BYTES
             if each.narrowed:
                 row_bytes["narrowed", each.narrowed] = each.width + SCALE_BYTES
-        sizes = (-(-num_tokens * size // ALIGNMENT) * ALIGNMENT for size in row_bytes.values())
-        *offsets, self.scratch_bytes = accumulate(sizes, initial=0)
-        self._offsets = dict(zip(row_bytes, offsets, strict=True))
+        self._scratch = Scratch({key: num_tokens * size for key, size in row_bytes.items()})
+        self.scratch_bytes = self._scratch.num_bytes
 
     def use_scratch(self, address: Address) -> None:
-        self._own = {key: address + offset for key, offset in self._offsets.items()}
+        self._own = self._scratch.at(address)
 
     def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:
         at = {None: 0, **self._own, **dict(zip(self._bound, addresses, strict=True))}

@@ -14,10 +14,11 @@ from shardline.workers.cuda.driver import Stream
 from shardline.workers.cuda.engines import Engines, check_engines, load_tensorrt_engines
 from shardline.workers.cuda.executor import Executor
 from shardline.workers.cuda.few_tokens import FewTokensEngine
-from shardline.workers.cuda.fp8_engine import Fp8Engine, fp8_engines
+from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels, few_tokens_files
+from shardline.workers.cuda.fp8_engine import fp8_engines
 from shardline.workers.cuda.pieces import Piece
 from shardline.workers.cuda.programs import Bucketed, share_out
-from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
+from shardline.workers.cuda.tensorrt_api import LIBRARY
 from shardline.workers.cuda.weights import load_weights
 from shardline.workers.settings import ReplicaSettings
 
@@ -39,7 +40,7 @@ class LoadedNetwork:
         """`kernel_files` are those that the caller wants to find in `cubins`."""
         gpu, dtype = stream.gpu, settings.compute_dtype(network.shard.config)
         self._stream, self.detail = stream, f"{LIBRARY} on {gpu.name}, {dtype}"
-        shares = share_out(settings, programs)
+        shares = share_out(settings, programs, gpu.capability)
         in_fp8 = {weight for each in programs for weight in each.program.fp8_weights}
         if in_fp8:
             check_capability("FP8", gpu.name, gpu.capability, "Set quantization to none.")
@@ -53,17 +54,18 @@ class LoadedNetwork:
         progress("loading weights")
         with ThreadPoolExecutor(1, initializer=gpu.activate) as background:
             building = background.submit(load_tensorrt_engines, gpu, shares.tensorrt, dtype, progress, bundled)
-            wanted = {"few_tokens": shares.few_tokens, "fp8_rows": in_fp8}
-            self.cubins = compile_kernels({"rows", *kernel_files, *filter(wanted.get, wanted)}, defines, gpu.capability)
+            files = {"rows", *kernel_files, *(["fp8_rows"] if in_fp8 else [])}
+            files.update(few_tokens_files(gpu.capability) if shares.few_tokens else [])
+            self.cubins = compile_kernels(files, defines, gpu.capability)
             self._weights = load_weights(stream, self.cubins, network, reader, dtype, in_fp8)
             fp8 = fp8_engines(gpu, self.cubins["fp8_rows"], shares.fp8, dtype) if shares.fp8 else {}
-            large: dict[tuple[Piece, int], TensorRtEngine | Fp8Engine] = {**fp8, **building.result()}
-        scratch = gpu.allocate(max((engine.scratch_bytes for engine in large.values()), default=0))
-        for engine in large.values():
-            engine.use_scratch(scratch)
-        self._engines: Engines = {**large}
+            self._engines: Engines = {**fp8, **building.result()}
+        kernels = FewTokensKernels(gpu, self.cubins)
         for (piece, size), launches in shares.few_tokens.items():
-            self._engines[piece, size] = FewTokensEngine(stream, self.cubins["few_tokens"], piece, launches)
+            self._engines[piece, size] = FewTokensEngine(kernels, piece, launches, size)
+        scratch = gpu.allocate(max(engine.scratch_bytes for engine in self._engines.values()))
+        for engine in self._engines.values():
+            engine.use_scratch(scratch)
         calls = [call for each in programs if each.buckets for call in each.program.calls]
         check_engines(stream, calls, self._engines, self._weights, dtype)
 

@@ -18,8 +18,8 @@ from shardline.workers.cuda.trace import defer_last_piece, trace, trace_forward,
 from shardline.workers.encoding.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
-TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
-FP8_BUCKETS = tuple(sorted({*TOKEN_BUCKETS, 192, 320, 384, 448, 640}))
+TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
+FP8_BUCKETS = tuple(sorted({*TOKEN_BUCKETS, 320, 384, 448, 640}))
 """A size costs cuBLASLt nothing to prepare, and it is fast at all of them."""
 ENCODER_BUCKETS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096)
 ROW_BUCKETS = (1, 8, 16, 32, 128, 256, 512, 1024)
@@ -72,10 +72,11 @@ class Shares:
     tensorrt: list[tuple[Piece, int]] = field(default_factory=list)
 
 
-def share_out(settings: ReplicaSettings, programs: Sequence[Bucketed]) -> Shares:
+def share_out(settings: ReplicaSettings, programs: Sequence[Bucketed], capability: int | None) -> Shares:
+    """Without a `capability`, TensorRT gets all that it would on any GPU."""
     shares = Shares()
     for piece, size in dict.fromkeys(key for each in programs for key in product(each.program.pieces, each.buckets)):
-        if not settings.tensorrt_only and (launches := fuse(piece, size)):
+        if not settings.tensorrt_only and (launches := fuse(piece, size, capability)):
             shares.few_tokens[piece, size] = launches
         elif not settings.tensorrt_only and (passes := plan_passes(piece)):
             shares.fp8[piece, size] = passes

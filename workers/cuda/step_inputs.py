@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from shardline.workers.plan import StepPlan, runs
 from shardline.workers.requests import Ints
-from shardline.workers.settings import FEW_TOKENS
 
 DECODE_STRIDE = 64
 """Tokens that a block of the decode kernel covers in one turn of its warps."""
 PREFILL_ROWS = 128
-LARGEST_DECODE_ONLY_BUCKET = FEW_TOKENS
+LARGEST_DECODE_ONLY_BUCKET = 32
 """Up to this bucket every token goes through the decode kernel, so that the other is not launched. Its shared memory
 comes out of the L1 cache, which the matmuls of such small steps rely on."""
 

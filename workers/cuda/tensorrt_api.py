@@ -194,7 +194,6 @@ class TensorRtEngine:
         self.scratch_bytes: int = self._engine.device_memory_size_v2
 
     def use_scratch(self, address: Address) -> None:
-        """Engines run one at a time, so all of them share one scratch area."""
         self._context.set_device_memory(address, self.scratch_bytes)
 
     def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:

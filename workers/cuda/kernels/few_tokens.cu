@@ -121,7 +121,7 @@ __device__ inline void linear(Element* output, const Element* x, const Stored* w
     linear<Stored, tokens / 8, bands, depth, ahead>(output, x, weight, up, residual, num_tokens, num_outputs, width); \
   }
 
-// Every block reads all tokens, so more tokens want more bands. few_tokens.py sizes the grids by these.
+// Every block reads all tokens, so more tokens want more bands. few_tokens_kernels.py sizes the grids by these.
 LINEAR(linear, Element, 8, 1, 8, 8, 2)
 LINEAR(linear, Element, 16, 1, 6, 6, 2)
 LINEAR(linear, Element, 32, 2, 2, 2, 2)

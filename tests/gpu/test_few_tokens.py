@@ -1,0 +1,62 @@
+"""The kernels that stand in for TensorRT in small steps, against NumPy."""
+
+import math
+
+import numpy as np
+import pytest
+
+from shardline.models.decoder import Decoder
+from shardline.models.errors import ShardlineError
+from shardline.workers.cuda.engines import check_against_numpy
+from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels, few_tokens_files
+from shardline.workers.cuda.trace import trace_forward, trace_head
+from shardline.workers.settings import few_tokens_on
+from tests.gpu.bench import Bench
+from tests.gpu.judge import settings_for
+from tests.replica import Driver
+from tests.shapes import shard_of
+
+
+@pytest.fixture
+def sizes(stream):
+    return [
+        size
+        for size in (1, 3, 8, 13, 16, 21, 32, 40, 64, 128, 130, 192, 256)
+        if size <= few_tokens_on(stream.gpu.capability)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tp", "dtype", "hidden_size", "intermediate_size"), [(1, "bfloat16", 2088, 1304), (2, "float16", 72, 208)]
+)
+def test_every_piece_matches_numpy(stream, sizes, tp, dtype, hidden_size, intermediate_size):
+    decoder = Decoder(shard_of(tp=tp, hidden_size=hidden_size, intermediate_size=intermediate_size))
+    bench = Bench(stream, decoder.shard, dtype, files=few_tokens_files(stream.gpu.capability))
+    for piece in trace_forward(decoder).pieces + trace_head(decoder).pieces:
+        matrices = (bench.normal(*each.shape) / math.sqrt(math.prod(each.shape[1:])) for each in piece.parameters)
+        weights = [bench.gpu.upload(matrix.astype(bench.element)) for matrix in matrices]
+        for size in sizes:
+            check_against_numpy(stream, bench.few_tokens_engine(piece, size), piece, size, dtype, weights)
+
+
+def test_products_of_small_integers_are_exact_and_stay_in_their_rows(stream, sizes):
+    """The shapes end inside a tile. On an H100 they give 1 to 8 splits, pairs with a spare block, and several waves."""
+    bench = Bench(stream, shard_of(), "float16", files=few_tokens_files(stream.gpu.capability))
+    gpu, kernels = bench.gpu, FewTokensKernels(bench.gpu, bench.cubins)
+    for outputs, width in [(8, 8), (136, 328), (584, 1032), (3912, 4104), (6152, 520), (35_080, 776)]:
+        shapes = (sizes[-1], width), (outputs, width), (sizes[-1], outputs)
+        x, weight, residual = factors = [bench.random.integers(-2, 3, shape).astype(np.float32) for shape in shapes]
+        x_at, weight_at, residual_at = (gpu.upload(each.astype(bench.element)) for each in factors)
+        expected = x @ weight.T + residual
+        for size in sizes:
+            output = bench.not_numbers(size + 1, outputs)
+            kernels.linear(stream, size, output, x_at, weight_at, 0, residual_at, outputs, width, False)
+            got = gpu.read(output, (size + 1, outputs), bench.element)
+            assert (got[:size] == expected[:size]).all(), (size, outputs, width)
+            assert np.isnan(got[size]).all()
+
+
+def test_a_wrong_product_fails_the_start(smol, monkeypatch):
+    monkeypatch.setattr(FewTokensKernels, "linear", lambda *_: None)
+    with pytest.raises(ShardlineError, match=r"small steps .* disagrees with NumPy .* set tensorrt_only"):
+        Driver(settings_for(smol.folder, max_step_tokens=32))
