@@ -53,6 +53,8 @@ class Pipeline:
             return plan, result
         # A large plan moves only while its sender calls MPI, so it must be out before this rank waits on the device.
         self._group.flush()
+        if not self._steps:  # The device stands idle from here on, and a thread that has slept is slow to resume.
+            wait_until(step.is_done)
         return plan, step.result()
 
     def send_errand(self, errand: Errand) -> None:
