@@ -77,7 +77,7 @@ def test_a_rank_takes_the_plans_that_fit_its_settings(built):
 
 
 def test_plans_from_a_gpu_serve_one_of_the_same_name(built, tmp_path):
-    assert load(with_target(built, tmp_path, gpus=["NVIDIA H100"]), H100) == (stored(built[0]), FROM_THE_BUNDLE)
+    assert load(with_target(built, tmp_path, gpus=[L40S[0]])) == (stored(built[0]), FROM_THE_BUNDLE)
 
 
 @pytest.mark.parametrize(

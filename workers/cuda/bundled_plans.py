@@ -37,7 +37,7 @@ def write_plans(
         (piece, size, settings.compute_dtype(checkpoint.config))
         for settings in pools
         for mapping in settings.layout.ranks()
-        for piece, size in _engines_of(settings, checkpoint, mapping)
+        for piece, size in _engines_of(settings, checkpoint, mapping, gpu.capability if gpu else None)
     }
     gpus = (gpu.name,) if gpu else tuple(f"sm_{capability}" for capability in PORTABLE_CAPABILITIES)
     say(f"building {len(wanted)} engine plans with {LIBRARY}, for {', '.join(gpus)}")
@@ -66,13 +66,15 @@ def find_plans(
     return plans, "engine plans from the bundle"
 
 
-def _engines_of(settings: ReplicaSettings, checkpoint: Checkpoint, mapping: RankMapping) -> list[tuple[Piece, int]]:
+def _engines_of(
+    settings: ReplicaSettings, checkpoint: Checkpoint, mapping: RankMapping, capability: int | None
+) -> list[tuple[Piece, int]]:
     """Adapters change the pieces, and so does FP8. The weights' values play no part."""
     network = network_of(Shard.of(checkpoint.config, mapping))
     reader = WeightReader(checkpoint, network)
     if settings.adapters:
         network = open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
-    return share_out(settings, programs_of(settings, network, reader), capability=None).tensorrt
+    return share_out(settings, programs_of(settings, network, reader), capability).tensorrt
 
 
 def _differences(target: PlanTarget, gpu_name: str, capability: int) -> list[str]:

@@ -63,7 +63,7 @@ class LoadedNetwork:
         kernels = FewTokensKernels(gpu, self.cubins)
         for (piece, size), launches in shares.few_tokens.items():
             self._engines[piece, size] = FewTokensEngine(kernels, piece, launches, size)
-        scratch = gpu.allocate(max(engine.scratch_bytes for engine in self._engines.values()))
+        scratch = gpu.allocate(max((engine.scratch_bytes for engine in self._engines.values()), default=0))
         for engine in self._engines.values():
             engine.use_scratch(scratch)
         calls = [call for each in programs if each.buckets for call in each.program.calls]
