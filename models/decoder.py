@@ -1,7 +1,5 @@
 """The decoder-only transformer."""
 
-import math
-
 from shardline.models.layers import Layer, Mixture, Mlp, Norm, Scope, SelfAttention
 from shardline.models.lora import Lora
 from shardline.models.ops import Ops, Tensor, Weight
@@ -62,10 +60,6 @@ class Decoder:
         first = filter(None, [self.embedding, self.positions]) if self.shard.mapping.is_first_stage else []
         last = [*self.final_norm.weights(), self.head] if self.shard.mapping.is_last_stage else []
         return list(dict.fromkeys([*first, *(weight for block in self.blocks for weight in block.weights()), *last]))
-
-    @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(weight.shape(self.shard)) for weight in self.weights())
 
     def _embed(self, ops: Ops[Tensor]) -> Tensor:
         hidden = ops.all_reduce(ops.embed(self.embedding))

@@ -1,7 +1,5 @@
 """The encoder-only transformer, in which each token sees the whole of its text."""
 
-import math
-
 from shardline.models.layers import Layer, Mlp, Norm, Scope, SelfAttention
 from shardline.models.ops import Arithmetic, Ops, Tensor, Weight
 from shardline.models.registry import find_family
@@ -38,10 +36,6 @@ class Classifier:
     def weights(self) -> list[Weight]:
         return [self._pooler, self._pooler_bias, self._head, self._head_bias]
 
-    @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(weight.shape(self.shard)) for weight in self.weights())
-
 
 class Encoder:
     """The part of a model that one rank computes. There are no pipeline stages."""
@@ -69,7 +63,3 @@ class Encoder:
         layers = (weight for layer in (self.norm, *self.blocks) for weight in layer.weights())
         head = self.classifier.weights() if self.classifier else []
         return [self.embedding, self.positions, self.segments, *layers, *head]
-
-    @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(weight.shape(self.shard)) for weight in self.weights())

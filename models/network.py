@@ -1,5 +1,6 @@
 """What decoders and encoders have in common: one rank's share of a model, as a list of weights."""
 
+import math
 from typing import Protocol
 
 from shardline.models.decoder import Decoder
@@ -12,11 +13,12 @@ class Network(Protocol):
     @property
     def shard(self) -> Shard: ...
 
-    @property
-    def num_parameters(self) -> int: ...
-
     def weights(self) -> list[Weight]:
         """Everything this rank holds, each once."""
+
+
+def count_parameters(network: Network) -> int:
+    return sum(math.prod(weight.shape(network.shard)) for weight in network.weights())
 
 
 def network_of(shard: Shard) -> Network:

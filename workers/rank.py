@@ -36,6 +36,7 @@ class Rank(RunningRank[Engine]):
         self._group = Group(mapping, site)
         checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
         config = checkpoint.config
+        settings.check_quantization(config)
         decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress)
         with ExitStack() as runners:
             self.runner = make_runner(settings, decoder, reader, self._group, site, progress)

@@ -92,12 +92,6 @@ class ReplicaSettings:
     def max_head_rows(self) -> int:
         return min(self.num_slots + PROMPT_SCORING_ROWS, self.step_tokens)
 
-    @property
-    def kv_element_bytes(self) -> int:
-        if self.kv_dtype == "fp8":
-            return 1
-        return 2 if self.device == "cuda" else 4
-
     def check_quantization(self, config: ModelConfig) -> None:
         if self.quantization != "fp8":
             return
@@ -113,7 +107,6 @@ class ReplicaSettings:
 
     def compute_dtype(self, config: ModelConfig) -> DType:
         """Of all that is not in FP8."""
-        self.check_quantization(config)
         if self.device == "cpu":
             if self.dtype not in (None, "float32"):
                 raise InputError(f"The CPU backend computes in float32, not {self.dtype}. Leave dtype out.")

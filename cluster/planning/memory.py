@@ -7,9 +7,10 @@ from shardline.cluster.planning.gpus import GpuType
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.fp8_layers import computes_in_fp8, projections, weight_bytes
-from shardline.models.network import network_of
+from shardline.models.network import count_parameters, network_of
 from shardline.models.sharding import Shard
 from shardline.models.weights import NUMPY_DTYPES
+from shardline.workers.kv_cells import cell_type
 from shardline.workers.settings import ReplicaSettings
 
 RESERVED_BYTES = 2_500_000_000
@@ -28,7 +29,7 @@ class RankMemory:
         network = network_of(self.shard)
         if self.is_fp8:
             return weight_bytes(network, set(projections(network)))
-        return network.num_parameters * self.element_bytes
+        return count_parameters(network) * self.element_bytes
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -39,6 +40,7 @@ class ReplicaMemory:
     """`gpu` is None on CPUs, where the room for KV depends on the host. `stores_fp8` is the checkpoint's."""
 
     def __init__(self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None, stores_fp8: bool) -> None:
+        settings.check_quantization(config)
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
         self.settings, self.has_cache = settings, config.task == "generate"
         shards = [Shard.of(config, mapping) for mapping in settings.layout.ranks()]
@@ -48,7 +50,8 @@ class ReplicaMemory:
             raise InputError(
                 f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
             )
-        self.ranks = [RankMemory(shard, element_bytes, settings.kv_element_bytes, self.is_fp8) for shard in shards]
+        cell_bytes = cell_type(settings, config).itemsize
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property

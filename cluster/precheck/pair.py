@@ -13,6 +13,7 @@ from shardline.cluster.precheck.report import PairReport
 from shardline.cluster.topology.spec import Transfer
 from shardline.models.fingerprint import first_disagreement
 from shardline.models.hub import open_checkpoint
+from shardline.workers.kv_cells import cell_type
 from shardline.workers.requests import Ints
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.transfer.lead import LeadTransceiver
@@ -138,7 +139,7 @@ class PairCheck:
         elements = (
             count * self._settings.block_size * sum(route.elements_per_token(config.head_size) for route in link.routes)
         )
-        num_bytes = elements * self._settings.kv_element_bytes
+        num_bytes = elements * cell_type(self._settings, config).itemsize
         self._note(bandwidth_gbps=8 * num_bytes / seconds / 1e9, measured_bytes=num_bytes, latency_ms=1000 * latency)
 
     def _move(self, link: Link, parcel: Parcel) -> tuple[float, float]:

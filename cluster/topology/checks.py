@@ -1,7 +1,6 @@
 """Checks a model's settings against its config.json, so that a mistake is refused before any process starts."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from shardline.cluster.topology.encoders import check_encoder
 from shardline.cluster.topology.problems import Problem
@@ -69,7 +68,7 @@ def _check_device(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
         return
     try:
         settings = model.replica_settings(next(iter(model.pools())), model.device)
-        replace(settings, quantization=None).compute_dtype(config)
+        settings.compute_dtype(config)
     except InputError as error:
         yield Problem(("dtype",), str(error))
     if model.device == "cpu" and (transport := model.transfer.transport) in ("ipc", "nccl"):

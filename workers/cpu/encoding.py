@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from shardline.models.encoder import Encoder
+from shardline.models.network import count_parameters
 from shardline.models.ops import Attention, Key
 from shardline.models.pooling import Mode
 from shardline.models.weights import WeightReader
@@ -44,7 +45,7 @@ class CpuEncoderRunner:
         self._encoder, self._modes, self._group = encoder, modes, group
         settings.compute_dtype(encoder.shard.config)
         self.detail = take_cores(settings, site.nodes.count(site.nodes[group.mapping.rank]))
-        self.weight_bytes = encoder.num_parameters * ELEMENT_BYTES
+        self.weight_bytes = count_parameters(encoder) * ELEMENT_BYTES
         progress("loading weights")
         self._weights = load_weights(encoder, reader)
 

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 
 from shardline.models.decoder import Decoder
+from shardline.models.network import count_parameters
 from shardline.models.ops import Key
 from shardline.models.weights import WeightReader
 from shardline.workers.adjustments import MAX_COUNT, Notes, token_notes
@@ -19,7 +20,7 @@ from shardline.workers.cpu.pool import CpuPool
 from shardline.workers.cpu.sampling import sample, score
 from shardline.workers.cpu.weights import ELEMENT_BYTES, load_weights, take_cores
 from shardline.workers.group import Floats, Group
-from shardline.workers.kv_cells import check_keys_fit
+from shardline.workers.kv_cells import cell_type, check_keys_fit
 from shardline.workers.plan import IN_FLIGHT, StepPlan, StepResult
 from shardline.workers.requests import Ints, Sampling
 from shardline.workers.settings import ReplicaSettings
@@ -56,7 +57,7 @@ class CpuRunner:
         check_keys_fit(settings, decoder, reader)
         self.detail = take_cores(settings, self._ranks_here)
         self.steps_in_flight = group.mapping.layout.pp
-        self.weight_bytes = decoder.num_parameters * ELEMENT_BYTES
+        self.weight_bytes = count_parameters(decoder) * ELEMENT_BYTES
         progress("loading weights")
         self._weights = load_weights(decoder, reader)
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
@@ -65,7 +66,8 @@ class CpuRunner:
 
     def kv_tokens_that_fit(self) -> int:
         share = psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here
-        return int(share / (self._shard.kv_elements_per_token * self._settings.kv_element_bytes))
+        cell = cell_type(self._settings, self._shard.config)
+        return int(share / (self._shard.kv_elements_per_token * cell.itemsize))
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         block_size = self._settings.block_size

@@ -8,7 +8,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from shardline.models.errors import InputError
-from shardline.models.network import Network
+from shardline.models.network import Network, count_parameters
 from shardline.models.ops import Weight
 from shardline.models.sharding import Shard
 from shardline.models.weights import WeightReader, random_spread
@@ -27,7 +27,7 @@ def take_cores(settings: ReplicaSettings, ranks_here: int) -> str:
 
 def load_weights(network: Network, reader: WeightReader | None) -> dict[Weight, Floats]:
     """Transposed. Without a reader, they are random."""
-    count = network.num_parameters
+    count = count_parameters(network)
     if count * ELEMENT_BYTES > (available := psutil.virtual_memory().available):
         raise InputError(
             f"In float32 this rank's weights take {count * ELEMENT_BYTES / 1e9:.1f} GB, and the host has "

@@ -25,7 +25,7 @@ from shardline.workers.cuda.programs import programs_of
 from shardline.workers.cuda.step import GpuStep
 from shardline.workers.cuda.step_kernels import StepKernels, kernel_files
 from shardline.workers.group import Floats, Group
-from shardline.workers.kv_cells import check_keys_fit
+from shardline.workers.kv_cells import cell_type, check_keys_fit
 from shardline.workers.plan import StepPlan
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.site import Site
@@ -82,7 +82,7 @@ class CudaRunner:
         gpu, settings = self._gpu, self._settings
         share = gpu.total_bytes * settings.gpus_per_rank * settings.gpu_memory_fraction
         room = min(share - gpu.allocated_bytes - OVERHEAD_BYTES, gpu.free_bytes() - LATER_BYTES)
-        return int(room / (self._shard.kv_elements_per_token * settings.kv_element_bytes))
+        return int(room / (self._shard.kv_elements_per_token * cell_type(settings, self._shard.config).itemsize))
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")

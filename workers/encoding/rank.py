@@ -30,6 +30,7 @@ class EncoderRank(RunningRank[EncoderEngine]):
         self._group = Group(mapping, site)
         checkpoint = open_checkpoint(settings.checkpoint, settings.revision)
         self._config, pooling = checkpoint.config, read_pooling(checkpoint)
+        settings.check_quantization(self._config)
         settings = settle_capacity(settings, checkpoint)
         assert settings.max_seq_len is not None
         encoder = Encoder(Shard.of(self._config, mapping))
