@@ -34,8 +34,7 @@ from shardline.workers.site import Site
 MODEL = Path(__file__).with_name("llama-3.1-8b").resolve()
 SETTINGS = ReplicaSettings(str(MODEL), "cuda", random_weights=True, max_seq_len=MAX_SEQ_LEN)
 PARTS = {
-    "matMul": "Matmuls",
-    "linear_": "Matmuls",
+    **dict.fromkeys(("matMul", "gemm", "nvjet", "linear_"), "Matmuls"),
     "decode_attention": "Decode attention",
     "prefill_attention": "Prefill attention",
     "rotate_and_cache": "RoPE and the cache write",

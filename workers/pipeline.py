@@ -53,7 +53,7 @@ class Pipeline:
             return plan, result
         # A large plan moves only while its sender calls MPI, so it must be out before this rank waits on the device.
         self._group.flush()
-        if not self._steps:  # The device stands idle from here on, and a thread that has slept is slow to resume.
+        if not self._steps:  # The device idles once it is done, and waking from a blocking wait is slow.
             wait_until(step.is_done)
         return plan, step.result()
 

@@ -12,11 +12,6 @@ Device = Literal["cuda", "cpu"]
 Quantization = Literal["fp8", "none"]
 
 
-def few_tokens_on(capability: int | None) -> int:
-    """The largest step that runs on our own kernels instead of TensorRT. Such steps read each weight just once."""
-    return 256 if capability == 90 else 32
-
-
 @dataclass(frozen=True)
 class AdapterSettings:
     name: str

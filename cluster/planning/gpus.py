@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from shardline.models.errors import InputError
-from shardline.models.fp8_layers import FIRST_WITH_FP8
 
 GPUS_PER_NODE = 8
 MIB = 1 << 20
@@ -20,21 +19,17 @@ class GpuType:
     """Dense 16-bit operations a second."""
     link_bandwidth: float
     """Bytes a second, one way, to another GPU of the node: NVLink on SXM cards, PCIe on the others."""
-    capability: int
-
-    @property
-    def has_fp8(self) -> bool:
-        """At twice the rate of 16 bits."""
-        return self.capability >= FIRST_WITH_FP8
+    has_fp8: bool = True
+    """At twice the rate of 16 bits."""
 
 
 GPU_TYPES = (
-    GpuType("H100", 81_559 * MIB, 3.35e12, 989e12, 450e9, 90),
-    GpuType("H200", 143_771 * MIB, 4.8e12, 989e12, 450e9, 90),
-    GpuType("A100-80GB", 81_920 * MIB, 2.039e12, 312e12, 300e9, 80),
-    GpuType("A100-40GB", 40_960 * MIB, 1.555e12, 312e12, 300e9, 80),
-    GpuType("L40S", 46_068 * MIB, 0.864e12, 362e12, 32e9, 89),
-    GpuType("L4", 23_034 * MIB, 0.3e12, 121e12, 32e9, 89),
+    GpuType("H100", 81_559 * MIB, 3.35e12, 989e12, 450e9),
+    GpuType("H200", 143_771 * MIB, 4.8e12, 989e12, 450e9),
+    GpuType("A100-80GB", 81_920 * MIB, 2.039e12, 312e12, 300e9, has_fp8=False),
+    GpuType("A100-40GB", 40_960 * MIB, 1.555e12, 312e12, 300e9, has_fp8=False),
+    GpuType("L40S", 46_068 * MIB, 0.864e12, 362e12, 32e9),
+    GpuType("L4", 23_034 * MIB, 0.3e12, 121e12, 32e9),
 )
 
 

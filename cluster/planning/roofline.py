@@ -12,11 +12,11 @@ from shardline.models.errors import InputError
 from shardline.models.layers import Mixture
 from shardline.models.ops import Weight
 from shardline.models.sharding import Layout
-from shardline.workers.settings import ReplicaSettings, few_tokens_on
+from shardline.workers.settings import ReplicaSettings
 
 # The model's constants. First, the shares of the data sheet's figures that each kind of work reaches.
 MATMUL_BANDWIDTH = 0.72
-FEW_TOKENS_BANDWIDTH = 0.85
+FEW_TOKENS, FEW_TOKENS_BANDWIDTH = 32, 0.85
 MATMUL_FLOPS = 0.57
 ATTENTION_BANDWIDTH = 0.85
 ATTENTION_FLOPS = 0.28
@@ -77,7 +77,7 @@ class Stage:
         return self._matmul(used * self._expert_parameters, tokens * chosen / used)
 
     def _matmul(self, parameters: float, rows: float, is_fp8: bool = False) -> float:
-        share = FEW_TOKENS_BANDWIDTH if rows <= few_tokens_on(self._gpu.capability) else MATMUL_BANDWIDTH
+        share = FEW_TOKENS_BANDWIDTH if rows <= FEW_TOKENS else MATMUL_BANDWIDTH
         reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * share)
         seconds = max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
         return seconds / 2 if is_fp8 else seconds  # Half the bytes, and twice the rate.

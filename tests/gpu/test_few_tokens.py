@@ -8,9 +8,9 @@ import pytest
 from shardline.models.decoder import Decoder
 from shardline.models.errors import ShardlineError
 from shardline.workers.cuda.engines import check_against_numpy
+from shardline.workers.cuda.few_tokens import few_tokens_on
 from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels, few_tokens_files
 from shardline.workers.cuda.trace import trace_forward, trace_head
-from shardline.workers.settings import few_tokens_on
 from tests.gpu.bench import Bench
 from tests.gpu.judge import settings_for
 from tests.replica import Driver

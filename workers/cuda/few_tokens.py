@@ -9,10 +9,14 @@ from shardline.workers.cuda.driver import Address, Stream
 from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels
 from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Parameter, Piece, Value
 from shardline.workers.cuda.scratch import Scratch
-from shardline.workers.settings import few_tokens_on
 
 FEW_FP8_TOKENS = 16
 """Beyond this, cuBLASLt is faster."""
+
+
+def few_tokens_on(capability: int | None) -> int:
+    """The largest step whose 16-bit pieces our kernels take from TensorRT. They read each weight just once."""
+    return 256 if capability == 90 else 32
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ DECODE_STRIDE = 64
 PREFILL_ROWS = 128
 LARGEST_DECODE_ONLY_BUCKET = 32
 """Up to this bucket every token goes through the decode kernel, so that the other is not launched. Its shared memory
-comes out of the L1 cache, which the matmuls of such small steps rely on."""
+comes out of the L1 cache, which the matmuls of few_tokens.cu rely on."""
 
 
 @dataclass(frozen=True)
