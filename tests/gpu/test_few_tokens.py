@@ -7,7 +7,7 @@ import pytest
 
 from shardline.models.decoder import Decoder
 from shardline.models.errors import ShardlineError
-from shardline.workers.cuda.engines import check_against_numpy
+from shardline.workers.cuda.engine_checks import check_against_numpy
 from shardline.workers.cuda.few_tokens import few_tokens_on
 from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels, few_tokens_files
 from shardline.workers.cuda.trace import trace_forward, trace_head

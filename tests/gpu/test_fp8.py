@@ -11,7 +11,7 @@ from shardline.models import fp8
 from shardline.models.decoder import Decoder
 from shardline.models.fp8_layers import projections
 from shardline.models.sharding import Layout
-from shardline.workers.cuda.engines import check_against_numpy
+from shardline.workers.cuda.engine_checks import check_against_numpy
 from shardline.workers.cuda.fp8_engine import RowKernel, fp8_engines
 from shardline.workers.cuda.fp8_plan import plan_passes
 from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Piece, Value

@@ -1,31 +1,14 @@
-"""The engines of a rank, one for each piece and bucket, and the check that they compute what NumPy does."""
+"""The engines of a rank, one for each piece and bucket."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, Protocol, cast
+from typing import Protocol
 
-import numpy as np
-
-from shardline.models import fp8
 from shardline.models.config import DType
-from shardline.models.errors import ShardlineError
-from shardline.models.ops import Weight
-from shardline.models.weights import NUMPY_DTYPES
-from shardline.workers.cpu.ops import NumpyArithmetic
 from shardline.workers.cuda.driver import Address, Gpu, Stream
-from shardline.workers.cuda.few_tokens import FewTokensEngine
-from shardline.workers.cuda.pieces import Call, Fp8Parameter, Parameter, Piece
-from shardline.workers.cuda.tensorrt_api import LIBRARY, TensorRtEngine
-from shardline.workers.group import Floats
-
-TOLERANCE = 0.03
-# Rounding an input to FP8 moves a product by about 2.7%, and a piece does it up to four times.
-FP8_TOLERANCE = 0.1
-CHECKED_OPERATIONS = ("linear", "layer_norm", "scale", "gelu", "gelu_tanh", "tanh")
-# Enough even where a row is one number, which may be near zero by chance, and then far off in proportion.
-CHECKED_ROWS = 64
+from shardline.workers.cuda.pieces import Piece
+from shardline.workers.cuda.tensorrt_api import TensorRtEngine
 
 
 class PieceEngine(Protocol):
@@ -54,66 +37,3 @@ def load_tensorrt_engines(
             engines.append(gpu.own(loading.result(), TensorRtEngine.close))
             progress(f"building engines ({len(engines)} of {len(wanted)})")
     return dict(zip(wanted, engines, strict=True))
-
-
-def check_engines(
-    stream: Stream, calls: Sequence[Call], engines: Engines, weights: Mapping[Weight, Address], dtype: DType
-) -> None:
-    """The first call with each of CHECKED_OPERATIONS, on a library's engine and on our own, where it has them."""
-    firsts = (
-        next((call for call in calls if any(each.name == name for each in call.piece.operations)), None)
-        for name in CHECKED_OPERATIONS
-    )
-    for call in dict.fromkeys(filter(None, firsts)):
-        sizes = sorted(size for piece, size in engines if piece == call.piece)
-        own = [size for size in sizes if isinstance(engines[call.piece, size], FewTokensEngine)]
-        library = [size for size in sizes if size not in own]
-        enough = [size for size in library if size >= CHECKED_ROWS][:1] or library[-1:]
-        for size in (*enough, *own[-1:]):
-            addresses, rows = [weights[each] for each in call.weights], slice(None, None, max(size // CHECKED_ROWS, 1))
-            check_against_numpy(stream, engines[call.piece, size], call.piece, size, dtype, addresses, rows)
-
-
-def check_against_numpy(
-    stream: Stream,
-    engine: PieceEngine,
-    piece: Piece,
-    num_tokens: int,
-    dtype: DType,
-    weights: list[Address],
-    rows: slice = slice(None),
-) -> None:
-    """Run one engine on its real weights, so that a library and GPU that nobody has tried together fail loudly."""
-    element, generator = NUMPY_DTYPES[dtype], np.random.default_rng(0)
-    inputs = [
-        generator.standard_normal((num_tokens, value.width), np.float32).astype(element) for value in piece.inputs
-    ]
-    with closing(stream.gpu.scope()) as gpu:
-        outputs = [gpu.allocate(num_tokens * value.width * element.itemsize) for value in piece.outputs]
-        engine.enqueue([*map(gpu.upload, inputs), *weights, *outputs], stream)
-        got = [
-            gpu.read(at, (num_tokens, value.width), element) for at, value in zip(outputs, piece.outputs, strict=True)
-        ]
-    host_weights = {
-        parameter: read_weight(stream.gpu, address, parameter, dtype).T
-        for parameter, address in zip(piece.parameters, weights, strict=True)
-    }
-    ops = NumpyArithmetic(cast(Any, host_weights))
-    expected = piece.replay(ops, [each[rows].astype(np.float32) for each in inputs], piece.parameters)
-    for output, wanted in zip(got, expected, strict=True):
-        error = np.linalg.norm(output[rows].astype(np.float32) - wanted)
-        if not error <= (FP8_TOLERANCE if piece.is_fp8 else TOLERANCE) * np.linalg.norm(wanted):
-            is_own = isinstance(engine, FewTokensEngine)
-            name = "The kernel for small steps" if is_own else f"{'FP8 with ' * piece.is_fp8}{LIBRARY}"
-            remedy = "set tensorrt_only" if is_own else "try another TensorRT version"
-            raise ShardlineError(
-                f"{name} on {stream.gpu.name} disagrees with NumPy by {error / np.linalg.norm(wanted):.0%} in {dtype}. "
-                f"Check the checkpoint for NaN, {remedy}, or serve with --device cpu."
-            )
-
-
-def read_weight(gpu: Gpu, address: Address, parameter: Parameter, dtype: DType) -> Floats:
-    if not isinstance(parameter, Fp8Parameter):
-        return gpu.read(address, parameter.shape, NUMPY_DTYPES[dtype]).astype(np.float32)
-    matrix = gpu.read(address, parameter.shape, fp8.E4M3)
-    return fp8.widen(matrix, gpu.read(address + matrix.size, (len(matrix),), np.float32), (slice(None),))

@@ -13,7 +13,7 @@ from shardline.models.weights import NUMPY_DTYPES
 from shardline.workers.cpu.attention import PagedAttention
 from shardline.workers.cpu.ops import NumpyOps
 from shardline.workers.cuda.driver import Address, Gpu, Stream
-from shardline.workers.cuda.engines import TOLERANCE
+from shardline.workers.cuda.engine_checks import TOLERANCE
 from shardline.workers.cuda.experts import STREAMED_CHOICES, ExpertKernels
 from shardline.workers.cuda.pieces import Operation, Program
 from shardline.workers.cuda.step import GpuStep

@@ -11,7 +11,8 @@ from shardline.models.weights import WeightReader
 from shardline.workers.cuda.bundled_plans import find_plans
 from shardline.workers.cuda.compiler import compile_kernels
 from shardline.workers.cuda.driver import Stream
-from shardline.workers.cuda.engines import Engines, check_engines, load_tensorrt_engines
+from shardline.workers.cuda.engine_checks import check_engines
+from shardline.workers.cuda.engines import Engines, load_tensorrt_engines
 from shardline.workers.cuda.executor import Executor
 from shardline.workers.cuda.few_tokens import FewTokensEngine
 from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels, few_tokens_files

@@ -175,7 +175,7 @@ __device__ inline void linear(Element* output, const Matrix& x, const Matrix& we
   sync_cluster();  // No block may leave while another reads its sums.
 }
 
-// Attention follows a piece. Had it started early, it would be left with the small L1 cache that the stages spare.
+// Attention follows a piece, and is slower if it starts early: probably it keeps the little L1 that the stages leave.
 #define LINEAR(tokens, stages)                                                                                  \
   extern "C" __global__ void __launch_bounds__(THREADS, 1)                                                      \
   linear_##tokens(Element* output, const __grid_constant__ Matrix x, const __grid_constant__ Matrix weight,     \
