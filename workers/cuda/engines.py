@@ -14,7 +14,8 @@ from shardline.workers.cuda.tensorrt_api import TensorRtEngine
 class PieceEngine(Protocol):
     scratch_bytes: int
 
-    def use_scratch(self, address: Address) -> None: ...
+    def use_scratch(self, address: Address) -> None:
+        """Engines run one at a time, so all of them share one area."""
 
     def enqueue(self, addresses: Sequence[Address], stream: Stream) -> None:
         """`addresses` are those of the piece's inputs, parameters and outputs."""

@@ -7,8 +7,8 @@ from shardline.models.fp8_layers import ELEMENT_BYTES
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.cuda.driver import Address, Stream
 from shardline.workers.cuda.few_tokens_kernels import FewTokensKernels
+from shardline.workers.cuda.packing import Packing
 from shardline.workers.cuda.pieces import Fp8Parameter, Operation, Parameter, Piece, Value
-from shardline.workers.cuda.scratch import Scratch
 
 FEW_FP8_TOKENS = 16
 """Beyond this, cuBLASLt is faster."""
@@ -83,7 +83,7 @@ class FewTokensEngine:
         self._bound = (*piece.inputs, *piece.parameters, *piece.outputs)
         results = (launch.arguments[0] for launch in launches)
         own = (each for each in results if isinstance(each, Value) and each not in piece.outputs)
-        self._scratch = Scratch({value: num_tokens * value.width * ELEMENT_BYTES for value in own})
+        self._scratch = Packing[object]({value: num_tokens * value.width * ELEMENT_BYTES for value in own})
         self.scratch_bytes = self._scratch.num_bytes
 
     def use_scratch(self, address: Address) -> None:

@@ -9,8 +9,8 @@ from shardline.models.fp8_layers import ELEMENT_BYTES, SCALE_BYTES
 from shardline.workers.cuda.cublas import Cublas
 from shardline.workers.cuda.driver import Address, Gpu, Kernel, Stream
 from shardline.workers.cuda.fp8_plan import Pass, Product
+from shardline.workers.cuda.packing import Packing
 from shardline.workers.cuda.pieces import Piece, Value
-from shardline.workers.cuda.scratch import Scratch
 
 ELEMENTS_PER_WARP = 1024
 
@@ -43,7 +43,7 @@ class Fp8Engine:
                 row_bytes[each.output] = each.width * ELEMENT_BYTES
             if each.narrowed:
                 row_bytes["narrowed", each.narrowed] = each.width + SCALE_BYTES
-        self._scratch = Scratch({key: num_tokens * size for key, size in row_bytes.items()})
+        self._scratch = Packing({key: num_tokens * size for key, size in row_bytes.items()})
         self.scratch_bytes = self._scratch.num_bytes
 
     def use_scratch(self, address: Address) -> None:

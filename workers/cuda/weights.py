@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import accumulate
 from threading import Lock
 
 from shardline.models.config import DType
@@ -15,8 +14,8 @@ from shardline.models.ops import Weight
 from shardline.models.weights import WeightReader, random_spread
 from shardline.workers.cuda.driver import Address, Kernel, Stream
 from shardline.workers.cuda.fp8_engine import RowKernel
+from shardline.workers.cuda.packing import Packing
 
-TENSORRT_ALIGNMENT = 256
 # Each holds one weight in host memory at a time.
 READERS = 4
 
@@ -31,9 +30,8 @@ def load_weights(
 ) -> dict[Weight, Address]:
     """Without a reader, the weights are random, and made on the device. Quantising happens there too."""
     gpu, shapes = stream.gpu, {weight: weight.shape(network.shard) for weight in network.weights()}
-    sizes = [bytes_on_gpu(shape, weight in in_fp8) for weight, shape in shapes.items()]
-    sizes = [-(-size // TENSORRT_ALIGNMENT) * TENSORRT_ALIGNMENT for size in sizes]
-    addresses = dict(zip(shapes, accumulate(sizes, initial=gpu.allocate(sum(sizes))), strict=False))
+    packing = Packing({weight: bytes_on_gpu(shape, weight in in_fp8) for weight, shape in shapes.items()})
+    addresses = packing.at(gpu.allocate(packing.num_bytes))
 
     def put(weight: Weight, address: Address) -> None:
         if reader:

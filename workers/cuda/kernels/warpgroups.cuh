@@ -87,8 +87,6 @@ __device__ inline void start_product(float (&c)[16][4], const uint4 (&a)[8], u32
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-#undef FOUR
-
 // Waits for the product that writes `c`, after which LATER more were started.
 template <int LATER, int N>
 __device__ inline void await_product(float (&c)[N][4]) {
