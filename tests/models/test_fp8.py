@@ -1,6 +1,5 @@
 """FP8 checkpoints, against what torch makes of the same bytes."""
 
-import json
 import shutil
 
 import numpy as np
@@ -14,6 +13,7 @@ from shardline.models.errors import InputError
 from shardline.models.network import network_of
 from shardline.models.sharding import Layout, Shard
 from shardline.models.weights import INDEX_FILE, WeightReader, read_header
+from tests.fp8_checkpoints import FORMATS, compressed_tensors, load, quantise, save, widened_by_torch
 from tests.text_checkpoints import write_files
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -22,28 +22,6 @@ GATED = {"intermediate_size": 48, "num_key_value_heads": 2}
 # Plain, fused, transposed, and with experts and a router.
 FAMILIES = {"llama": GATED, "phi3": GATED, "gpt2": {"n_positions": 16}, "mixtral": GATED | {"num_local_experts": 2}}
 QUERY = "model.layers.0.self_attn.q_proj.weight"
-
-
-def compressed_tensors(format="float-quantized", weights=(), **keys):
-    own = {
-        "num_bits": 8,
-        "type": "float",
-        "strategy": "channel",
-        "symmetric": True,
-        "group_size": None,
-        **dict(weights),
-    }
-    groups = {"group_0": {"targets": ["Linear"], "weights": own, "input_activations": {"num_bits": 8, "type": "float"}}}
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups, **keys}
-
-
-# Where it is declared, how, and the shape of a scale.
-FORMATS = {
-    "compressed-tensors by channel": ("config", compressed_tensors(sparsity_config={}, transform_config={}), (-1, 1)),
-    "compressed-tensors by tensor": ("config", compressed_tensors("naive-quantized", {"strategy": "tensor"}), (1,)),
-    "modelopt by channel": ("config", {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (-1,)),
-    "modelopt by tensor": ("own file", {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}, ()),
-}
 
 
 @pytest.fixture(scope="module")
@@ -57,51 +35,6 @@ def originals(tmp_path_factory):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **SPECIAL_IDS, **sizes))
         model.save_pretrained(folders[family])
     return folders
-
-
-def load(folder):
-    from safetensors.torch import load_file
-
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-
-
-def save(folder, config, tensors):
-    """Scales go in a file apart from their weights, as they may at the end of a shard."""
-    from safetensors.torch import save_file
-
-    places = {name: "scales.safetensors" if name.endswith("_scale") else "weights.safetensors" for name in tensors}
-    checkpoint = write_files(folder, config=config)
-    for file in set(places.values()):
-        save_file({name: tensors[name] for name in places if places[name] == file}, folder / file)
-    (folder / INDEX_FILE).write_text(json.dumps({"weight_map": places}))
-    return checkpoint
-
-
-def quantise(original, folder, format="compressed-tensors by channel", change=lambda tensors: None):
-    """The head is quantised too, and the first layer's last matrix is ignored."""
-    import torch
-
-    place, declared, shape = FORMATS[format]
-    config, tensors = Checkpoint(original).read_json("config.json"), load(original)
-    matrices = sorted(name for name in tensors if tensors[name].ndim == 2 and (".0." in name or "head" in name))
-    for name in matrices[:-1]:
-        largest = tensors[name].abs().amax(1) if -1 in shape else tensors[name].abs().max()
-        scale = (largest / 400).reshape(shape).to(torch.bfloat16 if place == "config" else torch.float32)
-        tensors[name] = (tensors[name] / scale.reshape(-1, 1)).to(torch.float8_e4m3fn)
-        tensors |= {f"{name}_scale": scale, name.replace(".weight", ".input_scale"): torch.ones(())}
-    tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.ones(())
-    change(tensors)
-    if place == "config":
-        return save(folder, config | {"quantization_config": declared}, tensors)
-    write_files(folder, hf_quant_config=declared)
-    return save(folder, config, tensors)
-
-
-def widened_by_torch(checkpoint, folder):
-    tensors, config = load(checkpoint.folder), checkpoint.read_json("config.json")
-    scales = {name.removesuffix("_scale"): tensors.pop(name) for name in list(tensors) if name.endswith("_scale")}
-    tensors |= {name: tensors[name].float() * scales[name].float().reshape(-1, 1) for name in scales.keys() & tensors}
-    return save(folder, config | {"quantization_config": None}, tensors)
 
 
 def reader_of(checkpoint, mapping=None):
