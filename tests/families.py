@@ -1,5 +1,10 @@
 """Small random checkpoints of each family as transformers writes them, and adapters as PEFT writes them."""
 
+import shutil
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
 WINDOW = 24
 SHAPE = {
     "vocab_size": 509,
@@ -86,6 +91,15 @@ def write_adapter(folder, base, seed=0, **options):
     torch.manual_seed(seed)
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False}
     get_peft_model(load_model(base), LoraConfig(**settings | options)).save_pretrained(folder)
+    return folder
+
+
+def write_draft(folder, base, spread=0.003):
+    """The checkpoint in `base` with noise on its weights, so that some of its guesses hold and some do not."""
+    shutil.copytree(base, folder, dirs_exist_ok=True)
+    tensors, noise = load_file(folder / "model.safetensors"), np.random.default_rng(0)
+    noisy = {name: each + spread * noise.standard_normal(each.shape, np.float32) for name, each in tensors.items()}
+    save_file(noisy, folder / "model.safetensors")
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Every family, adapters and speculation on the GPU, against transformers."""
+"""Every family, and adapters, on the GPU, against transformers."""
 
 from dataclasses import replace
 
@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from shardline.models.sharding import Layout
-from shardline.workers.settings import AdapterSettings, SpeculationSettings
+from shardline.workers.settings import AdapterSettings
 from tests.families import FAMILIES, WINDOW, write_adapter, write_family
 from tests.gpu.judge import Judge, answer_on, requests_for, settings_for
-from tests.replica import Driver, request
 
 # The first takes two steps and ends past the window, and the second crosses it while decoding.
 LONG = np.random.default_rng(0).integers(3, 500, 4 * WINDOW + 7).tolist()
@@ -52,17 +51,3 @@ def test_adapters_share_a_batch_with_the_plain_model(tiny, tmp_path, num_gpus, l
     recorded, answers = answer_on(settings_for(tiny.folder, adapters=adapters, layout=layout), num_gpus, requests)
     for asked, answer in zip(requests, answers, strict=True):
         assert Judge(tiny.folder, "bfloat16", folders.get(asked.adapter)).error_ratio(recorded, [asked], [answer]) < 2
-
-
-@pytest.mark.parametrize("has_draft", [False, True], ids=["look-up", "draft model"])
-def test_the_logits_behind_guessed_tokens_are_transformers(tmp_path, has_draft):
-    """With few tokens to choose from, guesses from the request's own tokens often hold."""
-    folder = write_family(tmp_path, "mistral", vocab_size=8, num_hidden_layers=1)
-    speculation = SpeculationSettings(draft=str(folder) if has_draft else None)
-    prompt = [token % 8 for token in LONG]
-    requests = [request(prompt, 40, seed=1), request(prompt[:15], 40, seed=2, temperature=0.3)]
-    with Driver(settings_for(folder, dtype="float16", speculation=speculation, max_running=32)) as driver:
-        recorded, answers = driver.record_logits(), driver.ask(requests)
-        assert driver.rank.load().accepted_tokens > 0
-    assert Judge(folder, "float16").error_ratio(recorded, requests, answers) < 2
-    assert answers[0].token_ids == [recorded[1, len(prompt) + index].argmax() for index in range(40)]

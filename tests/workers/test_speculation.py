@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
@@ -13,6 +12,7 @@ from shardline.workers.settings import ReplicaSettings, SpeculationSettings
 from shardline.workers.speculation.drafter import Question
 from shardline.workers.speculation.lookup import Lookup
 from tests import features, reference
+from tests.families import write_draft
 from tests.pairs import paired, start
 from tests.processes import Replica
 from tests.replica import Driver, request
@@ -22,12 +22,7 @@ LONG_PROMPT = list(range(100, 190))
 
 @pytest.fixture(scope="module")
 def by_draft(tiny, tmp_path_factory):
-    """The draft is the model with noise on its weights, so that some guesses hold and some do not."""
-    folder = shutil.copytree(tiny.folder, tmp_path_factory.mktemp("draft"), dirs_exist_ok=True)
-    tensors, noise = load_file(folder / "model.safetensors"), np.random.default_rng(0)
-    noisy = {name: each + 0.003 * noise.standard_normal(each.shape, np.float32) for name, each in tensors.items()}
-    save_file(noisy, folder / "model.safetensors")
-    return SpeculationSettings(draft=str(folder))
+    return SpeculationSettings(draft=str(write_draft(tmp_path_factory.mktemp("draft"), tiny.folder)))
 
 
 def settings_for(checkpoint, **options):
