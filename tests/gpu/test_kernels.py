@@ -34,7 +34,7 @@ def admit(samplings):
         (20, 2, 64, "float16", 128),
     ],
 )
-def test_attention_at_ragged_lengths(stream, heads, kv_heads, head_size, dtype, block_size):
+def test_attention_at_ragged_lengths(each_generation, stream, heads, kv_heads, head_size, dtype, block_size):
     bench = Bench(stream, shard_of(num_heads=heads, num_kv_heads=kv_heads, head_size=head_size), dtype, block_size)
     bench.check_ragged_attention()
 
