@@ -175,6 +175,8 @@ def test_the_last_layers_mlp_runs_on_the_sampled_rows_alone():
 def test_small_steps_fuse_what_our_kernels_cover_and_leave_the_rest_to_tensorrt():
     layer = trace_forward(Decoder(shard_of())).pieces[1]
     assert " ".join(launch.kernel for launch in fuse(layer, 8, 80)) == "linear rms_norm linear linear rms_norm linear"
+    *_, projection, bias = fuse(trace_forward(Decoder(shard_of(qkv_bias=True))).pieces[1], 64, 90)
+    assert (projection.kernel, projection.arguments[-1], bias.kernel) == ("linear", True, "add_bias")
     assert fuse(trace_forward(Decoder(shard_of(mlp_bias=True))).pieces[1], 1, 90) is None
 
 

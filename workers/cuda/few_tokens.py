@@ -52,7 +52,7 @@ def fuse(piece: Piece, num_tokens: int, capability: int | None) -> list[Launch] 
 
     def linear(result: Value, x: Value, weight: Parameter, up: Parameter | int, residual: Value | int) -> Launch:
         kernel = "fp8_linear" if isinstance(weight, Fp8Parameter) else "linear"
-        ends_piece = result == piece.operations[-1].result
+        ends_piece = result == [each.result for each in piece.operations if each.name != "add_bias"][-1]
         return Launch(kernel, (result, x, weight, up, residual, result.width, x.width, ends_piece))
 
     while rest:
@@ -67,8 +67,8 @@ def fuse(piece: Piece, num_tokens: int, capability: int | None) -> list[Launch] 
                 launches.append(linear(result, x, weight, 0, 0))
             case [Operation("rms_norm", (x, scale, eps), result), *others]:
                 launches.append(Launch("rms_norm", (result, x, scale, eps, x.width)))
-            case [Operation("add", (a, b), result), *others]:
-                launches.append(Launch("add", (result, a, b, result.width)))
+            case [Operation("add" | "add_bias" as name, (a, b), result), *others]:
+                launches.append(Launch(name, (result, a, b, result.width)))
             case _:
                 return None
         rest = others

@@ -27,7 +27,7 @@ class FewTokensKernels:
         self._by_warpgroups = cache(lambda tokens: LinearByWarpgroups(gpu, cubins["linear_by_warpgroups"], tokens))
 
     def linear(self, stream: Stream, num_tokens: int, *arguments: int) -> None:
-        """(output, x, weight, up or 0, residual or 0, outputs, width, whether it ends the piece)"""
+        """(output, x, weight, up or 0, residual or 0, outputs, width, whether only a bias can follow in the piece)"""
         if num_tokens > MOST_BY_WARPS and stream.gpu.capability == 90:
             self._by_warpgroups(_covering(STAGES, num_tokens))(stream, num_tokens, *arguments)
         else:
@@ -41,8 +41,13 @@ class FewTokensKernels:
         self._by_warps("rms_norm")(stream, (num_tokens, 1), *arguments)
 
     def add(self, stream: Stream, num_tokens: int, output: Address, a: Address, b: Address, width: int) -> None:
-        count = num_tokens * width
-        self._by_warps("add")(stream, (-(-count // (THREADS * ALIGNMENT)), 1), output, a, b, count)
+        self._add(stream, output, a, b, num_tokens * width, num_tokens * width)
+
+    def add_bias(self, stream: Stream, num_tokens: int, output: Address, x: Address, bias: Address, width: int) -> None:
+        self._add(stream, output, x, bias, num_tokens * width, width)
+
+    def _add(self, stream: Stream, output: Address, a: Address, b: Address, count: int, period: int) -> None:
+        self._by_warps("add")(stream, (-(-count // (THREADS * ALIGNMENT)), 1), output, a, b, count, period)
 
     def _linear_by_warps(self, name: str, stream: Stream, num_tokens: int, *arguments: int) -> None:
         output, x, weight, up, residual, num_outputs, width, _ = arguments

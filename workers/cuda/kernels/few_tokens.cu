@@ -158,14 +158,15 @@ rms_norm(Element* output, const Element* x, const Element* scale, float eps, int
   }
 }
 
-// For the residual that follows an all-reduce. One thread per vector.
-extern "C" __global__ void __launch_bounds__(THREADS) add(Element* output, const Element* a, const Element* b, int count) {
+// For a bias, or the residual that follows an all-reduce. `b` repeats after `period` elements. One thread per vector.
+extern "C" __global__ void __launch_bounds__(THREADS)
+add(Element* output, const Element* a, const Element* b, int count, int period) {
   let_next_kernel_start();
   await_previous_kernel();
   const int at = (blockIdx.x * THREADS + threadIdx.x) * VECTOR;
   if (at >= count) return;
   float sums[VECTOR], others[VECTOR];
-  unpack(load(a + at), sums), unpack(load(b + at), others);
+  unpack(load(a + at), sums), unpack(load(b + at % period), others);
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) sums[i] += others[i];
   store(output + at, pack(sums));
