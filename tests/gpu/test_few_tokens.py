@@ -18,7 +18,7 @@ from tests.shapes import shard_of
 
 
 @pytest.fixture
-def sizes(stream):
+def sizes(each_generation, stream):
     return [
         size
         for size in (1, 3, 8, 13, 16, 21, 32, 40, 64, 128, 130, 192, 256)
@@ -27,16 +27,21 @@ def sizes(stream):
 
 
 @pytest.mark.parametrize(
-    ("tp", "dtype", "hidden_size", "intermediate_size"), [(1, "bfloat16", 2088, 1304), (2, "float16", 72, 208)]
+    ("tp", "dtype", "changes"),
+    [
+        (1, "bfloat16", {"hidden_size": 2088, "intermediate_size": 1304}),
+        (1, "bfloat16", {"hidden_size": 136, "intermediate_size": 208, "qkv_bias": True, "output_bias": True}),
+        (2, "float16", {"hidden_size": 72, "intermediate_size": 208, "output_bias": True}),
+    ],
 )
-def test_every_piece_matches_numpy(stream, sizes, tp, dtype, hidden_size, intermediate_size):
-    decoder = Decoder(shard_of(tp=tp, hidden_size=hidden_size, intermediate_size=intermediate_size))
+def test_every_piece_matches_numpy(stream, sizes, tp, dtype, changes):
+    decoder = Decoder(shard_of(tp=tp, **changes))
     bench = Bench(stream, decoder.shard, dtype, files=few_tokens_files(stream.gpu.capability))
     for piece in trace_forward(decoder).pieces + trace_head(decoder).pieces:
         matrices = (bench.normal(*each.shape) / math.sqrt(math.prod(each.shape[1:])) for each in piece.parameters)
         weights = [bench.gpu.upload(matrix.astype(bench.element)) for matrix in matrices]
-        for size in sizes:
-            check_against_numpy(stream, bench.few_tokens_engine(piece, size), piece, size, dtype, weights)
+        engines = {size: bench.few_tokens_engine(piece, size) for size in sizes}
+        check_against_numpy(stream, engines, piece, dtype, weights)
 
 
 def test_products_of_small_integers_are_exact_and_stay_in_their_rows(stream, sizes):

@@ -19,8 +19,9 @@ from shardline.workers.cuda.trace import trace_forward
 from shardline.workers.settings import AdapterSettings
 from tests import reference
 from tests.families import load_adapted, write_adapter, write_family
+from tests.fp8_checkpoints import FORMATS, quantise, widened_by_torch
 from tests.gpu.bench import Bench
-from tests.gpu.judge import answer_on, requests_for, settings_for
+from tests.gpu.judge import TOKENS, answer_on, requests_for, settings_for
 from tests.replica import Driver, logits_behind
 from tests.shapes import shard_of
 
@@ -84,12 +85,14 @@ def test_every_piece_matches_numpy(stream, tp, dtype, changes):
     for piece in pieces:
         weights = [*map(upload, piece.parameters)]
         plans = {(piece, size): plan_passes(piece) for size in (1, 45, 320)}
-        for (_, size), engine in fp8_engines(bench.gpu, bench.cubins["fp8_rows"], plans, dtype).items():
+        engines = {
+            size: each for (_, size), each in fp8_engines(bench.gpu, bench.cubins["fp8_rows"], plans, dtype).items()
+        }
+        for engine in engines.values():
             engine.use_scratch(bench.gpu.allocate(engine.scratch_bytes))
-            check_against_numpy(stream, engine, piece, size, dtype, weights)
-        for size in (1, 3, 8, 13, 16):
-            if engine := bench.few_tokens_engine(piece, size):
-                check_against_numpy(stream, engine, piece, size, dtype, weights)
+        check_against_numpy(stream, engines, piece, dtype, weights)
+        engines = {size: bench.few_tokens_engine(piece, size) for size in (1, 3, 8, 13, 16)}
+        check_against_numpy(stream, engines, piece, dtype, weights)
 
 
 def divergence(model, recorded, requests, answers):
@@ -130,10 +133,20 @@ def test_an_fp8_bundle_computes_in_fp8_with_its_own_plans(smol, greedy, tmp_path
     assert reports[0].weight_bytes < 0.62 * reports[1].weight_bytes
 
 
+def largest_error(model, recorded, requests, answers):
+    """Of a request's logits, in proportion to `model`'s."""
+    errors = []
+    for asked, answer in zip(requests, answers, strict=True):
+        exact = reference.logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])[-TOKENS:]
+        errors.append(np.linalg.norm(logits_behind(recorded, asked, answer) - exact) / np.linalg.norm(exact))
+    print(f"errors {np.round(errors, 3)}")
+    return np.max(errors)
+
+
 @pytest.mark.parametrize("name", ["qwen2", "gemma3", "gpt2", "adapter"])
 def test_other_families_and_adapters_stay_close(tmp_path, name):
-    """The first runs on cuBLASLt alone, and the others on TensorRT."""
-    requests, options = requests_for(PROMPTS), {"quantization": "fp8", "max_step_tokens": 16}
+    """The first runs on cuBLASLt and our kernels, and the others on TensorRT."""
+    requests, options = requests_for(PROMPTS), {"quantization": "fp8", "max_step_tokens": 32 if name == "qwen2" else 16}
     if name == "adapter":
         folder = write_family(tmp_path / "base", "llama-yarn")
         model = load_adapted(folder, adapter := write_adapter(tmp_path / "adapter", folder), "float32")
@@ -142,10 +155,16 @@ def test_other_families_and_adapters_stay_close(tmp_path, name):
     else:
         model = reference.load_model(folder := write_family(tmp_path, name))
     recorded, answers = answer_on(settings_for(folder, **options), 1, requests)
-    for asked, answer in zip(requests, answers, strict=True):
-        exact = reference.logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])[
-            -len(answer.token_ids) :
-        ]
-        error = np.linalg.norm(logits_behind(recorded, asked, answer) - exact) / np.linalg.norm(exact)
-        print(f"error {error:.3f}")
-        assert error < 0.3
+    assert largest_error(model, recorded, requests, answers) < 0.3
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_fp8_checkpoints_are_computed_as_stored(tmp_path, format):
+    """One layer is stored in FP8, and runs in it."""
+    checkpoint = quantise(write_family(tmp_path / "original", "llama-yarn"), tmp_path / "fp8", format)
+    requests = requests_for(PROMPTS)
+    with Driver(settings_for(checkpoint.folder, max_step_tokens=32)) as driver:
+        recorded, answers = driver.record_logits(), driver.ask(requests)
+        assert "matrices in FP8" in driver.rank.report.detail
+    model = reference.load_model(widened_by_torch(checkpoint, tmp_path / "wide").folder)
+    assert largest_error(model, recorded, requests, answers) < 0.15

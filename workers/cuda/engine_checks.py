@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardline.models import fp8
 from shardline.models.config import DType
@@ -40,50 +41,54 @@ def check_engines(
         own = [size for size in sizes if isinstance(engines[call.piece, size], FewTokensEngine)]
         library = [size for size in sizes if size not in own]
         enough = [size for size in library if size >= CHECKED_ROWS][:1] or library[-1:]
-        for size in (*enough, *own[-1:]):
-            addresses, rows = [weights[each] for each in call.weights], slice(None, None, max(size // CHECKED_ROWS, 1))
-            check_against_numpy(stream, engines[call.piece, size], call.piece, size, dtype, addresses, rows)
+        chosen = {size: engines[call.piece, size] for size in (*enough, *own[-1:])}
+        check_against_numpy(stream, chosen, call.piece, dtype, [weights[each] for each in call.weights], CHECKED_ROWS)
 
 
 def check_against_numpy(
     stream: Stream,
-    engine: PieceEngine,
+    engines: Mapping[int, PieceEngine],
     piece: Piece,
-    num_tokens: int,
     dtype: DType,
     weights: list[Address],
-    rows: slice = slice(None),
+    enough_rows: int | None = None,
 ) -> None:
-    """Run one engine on its real weights, so that a library and GPU that nobody has tried together fail loudly."""
+    """Run a piece's engines, by size, on its real weights, so that an untried library and GPU fail loudly."""
     element, generator = NUMPY_DTYPES[dtype], np.random.default_rng(0)
-    inputs = [
-        generator.standard_normal((num_tokens, value.width), np.float32).astype(element) for value in piece.inputs
-    ]
-    with closing(stream.gpu.scope()) as gpu:
-        outputs = [gpu.allocate(num_tokens * value.width * element.itemsize) for value in piece.outputs]
-        engine.enqueue([*map(gpu.upload, inputs), *weights, *outputs], stream)
-        got = [
-            gpu.read(at, (num_tokens, value.width), element) for at, value in zip(outputs, piece.outputs, strict=True)
-        ]
     host_weights = {
-        parameter: read_weight(stream.gpu, address, parameter, dtype).T
+        parameter: _read_weight(stream.gpu, address, parameter, dtype).T
         for parameter, address in zip(piece.parameters, weights, strict=True)
     }
     ops = NumpyArithmetic(cast(Any, host_weights))
-    expected = piece.replay(ops, [each[rows].astype(np.float32) for each in inputs], piece.parameters)
-    for output, wanted in zip(got, expected, strict=True):
-        error = np.linalg.norm(output[rows].astype(np.float32) - wanted)
-        if not error <= (FP8_TOLERANCE if piece.is_fp8 else TOLERANCE) * np.linalg.norm(wanted):
-            is_own = isinstance(engine, FewTokensEngine)
-            name = "The kernel for small steps" if is_own else f"{'FP8 with ' * piece.is_fp8}{LIBRARY}"
-            remedy = "set tensorrt_only" if is_own else "try another TensorRT version"
-            raise ShardlineError(
-                f"{name} on {stream.gpu.name} disagrees with NumPy by {error / np.linalg.norm(wanted):.0%} in {dtype}. "
-                f"Check the checkpoint for NaN, {remedy}, or serve with --device cpu."
-            )
+    for size, engine in engines.items():
+        inputs = [generator.standard_normal((size, value.width), np.float32).astype(element) for value in piece.inputs]
+        rows = slice(None, None, max(size // (enough_rows or size), 1))
+        expected = piece.replay(ops, [each[rows].astype(np.float32) for each in inputs], piece.parameters)
+        for output, wanted in zip(_run(stream, engine, piece, inputs, weights), expected, strict=True):
+            error, scale = np.linalg.norm(output[rows].astype(np.float32) - wanted), np.linalg.norm(wanted)
+            if not error <= (FP8_TOLERANCE if piece.is_fp8 else TOLERANCE) * scale:
+                is_own = isinstance(engine, FewTokensEngine)
+                name = "The kernel for small steps" if is_own else f"{'FP8 with ' * piece.is_fp8}{LIBRARY}"
+                remedy = "set tensorrt_only" if is_own else "try another TensorRT version"
+                raise ShardlineError(
+                    f"{name} on {stream.gpu.name} disagrees with NumPy by {error / scale:.0%} in {dtype}. "
+                    f"Check the checkpoint for NaN, {remedy}, or serve with --device cpu."
+                )
 
 
-def read_weight(gpu: Gpu, address: Address, parameter: Parameter, dtype: DType) -> Floats:
+def _run(
+    stream: Stream, engine: PieceEngine, piece: Piece, inputs: list[NDArray[Any]], weights: list[Address]
+) -> list[NDArray[Any]]:
+    num_tokens, element = len(inputs[0]), inputs[0].dtype
+    with closing(stream.gpu.scope()) as gpu:
+        outputs = [gpu.allocate(num_tokens * value.width * element.itemsize) for value in piece.outputs]
+        engine.enqueue([*map(gpu.upload, inputs), *weights, *outputs], stream)
+        return [
+            gpu.read(at, (num_tokens, value.width), element) for at, value in zip(outputs, piece.outputs, strict=True)
+        ]
+
+
+def _read_weight(gpu: Gpu, address: Address, parameter: Parameter, dtype: DType) -> Floats:
     if not isinstance(parameter, Fp8Parameter):
         return gpu.read(address, parameter.shape, NUMPY_DTYPES[dtype]).astype(np.float32)
     matrix = gpu.read(address, parameter.shape, fp8.E4M3)
