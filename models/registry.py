@@ -15,6 +15,9 @@ API_VERSION = 1
 """Raise this when models/plugin.py gains something that a plug-in could rely on. Earlier versions keep working."""
 GROUP = "shardline.families"
 
+Claims = frozenset[tuple[str, str]]
+"""Architectures, each with the name and version of a package that offers it."""
+
 MODULES = {
     "BertForMaskedLM": "bert",
     "BertForSequenceClassification": "bert",
@@ -67,12 +70,36 @@ def find_plugin(architecture: str) -> EntryPoint | None:
     )
 
 
+def installed_claims() -> Claims:
+    """Read afresh, or a controller would refuse every new rank once a plug-in is upgraded under it."""
+    return frozenset((each.name, package_of(each)) for each in _read_plugins())
+
+
+def check_same_plugin(architecture: str, launchers: Claims) -> None:
+    """Or a node without a plug-in would compute with the built-in family that it overrides."""
+
+    def described(packages: list[str]) -> str:
+        return f"the plug-in {' and '.join(packages)}" if packages else "no plug-in"
+
+    ours = described([package_of(plugin)] if (plugin := find_plugin(architecture)) else [])
+    theirs = described(sorted(package for claimed, package in launchers if claimed == architecture))
+    if ours != theirs:
+        raise InputError(
+            f"This node has {ours} for {architecture}, and the one that started the rank has {theirs}. "
+            "Install a plug-in on every node, at the same version."
+        )
+
+
 def package_of(plugin: EntryPoint) -> str:
     return f"{plugin.dist.name} {plugin.dist.version}" if plugin.dist else plugin.module
 
 
 @cache
 def _plugins() -> list[EntryPoint]:
+    return _read_plugins()
+
+
+def _read_plugins() -> list[EntryPoint]:
     installed = entry_points()
     return [each for group in installed.groups if group.startswith(GROUP) for each in installed.select(group=group)]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from shardline.models.hub import open_checkpoint
+from shardline.models.registry import check_same_plugin
 from shardline.models.sharding import RankMapping
 from shardline.workers.encoding.rank import EncoderRank
 from shardline.workers.rank import Rank
@@ -13,5 +14,6 @@ AnyRank = Rank | EncoderRank
 
 
 def make_rank(settings: ReplicaSettings, mapping: RankMapping, site: Site, progress: Callable[[str], None]) -> AnyRank:
-    generates = open_checkpoint(settings.checkpoint, settings.revision).config.task == "generate"
-    return (Rank if generates else EncoderRank)(settings, mapping, site, progress)
+    config = open_checkpoint(settings.checkpoint, settings.revision).config
+    check_same_plugin(config.architecture, site.plugins)
+    return (Rank if config.task == "generate" else EncoderRank)(settings, mapping, site, progress)

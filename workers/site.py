@@ -1,8 +1,10 @@
 """Where a rank runs, as its launcher knows it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
+
+from shardline.models.registry import Claims, installed_claims
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Site:
     """Whether another rank of the replica is on the same GPU."""
     address: str = "127.0.0.1"
     """Where other nodes reach this one."""
+    plugins: Claims = field(default_factory=installed_claims)
+    """Those of the launcher, in whose process a site is made."""
 
 
 def interface_of(address: str) -> str:

@@ -73,10 +73,10 @@ class Replica:
         if len(nodes) > 1:
             rendezvous = await self._ask(0, self.shards[0].host_rendezvous.remote(nodes), STARTING_SILENCE_SECONDS)
         seats = [(rank.node_id, rank.gpu) for rank in self.ranks]
-        sites = {}
+        common, sites = await asyncio.to_thread(Site, nodes, rendezvous), {}
         for shard, rank in zip(self.shards, self.ranks, strict=True):
             shares_gpu = rank.gpu is not None and seats.count((rank.node_id, rank.gpu)) > 1
-            sites[shard] = Site(nodes, rendezvous, rank.gpu or 0, shares_gpu=shares_gpu, address=rank.address)
+            sites[shard] = replace(common, gpu=rank.gpu or 0, shares_gpu=shares_gpu, address=rank.address)
         await self._ask_all(lambda shard: shard.start.remote(settings, sites[shard]))
 
     async def wait_until_ready(self, progress: Callable[[str], None]) -> RankReport:

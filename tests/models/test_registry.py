@@ -1,5 +1,7 @@
 """The index of families, and plug-ins."""
 
+import os
+import pickle
 import pkgutil
 import re
 import sys
@@ -14,7 +16,9 @@ from shardline.models.errors import InputError, ShardlineError
 from shardline.models.families import llama
 from shardline.models.registry import MODULES, find_family
 from shardline.models.sharding import Layout
+from shardline.workers.ranks import make_rank
 from shardline.workers.settings import ReplicaSettings
+from shardline.workers.site import Site
 from tests import reference
 from tests.processes import Replica
 from tests.replica import logits_behind, request
@@ -116,6 +120,44 @@ def test_a_claim_that_cannot_stand_is_refused_before_any_import(install, groups,
 def test_a_plug_in_may_offer_several_versions_of_the_api(install):
     install("mine", LIKE_LLAMA, {V2: {"Mine": "mine:LATER"}, V1: {"Mine": "mine:FAMILY"}})
     assert find_family("Mine").unused == ("mine",)
+
+
+def start_rank(tiny, site):
+    settings = ReplicaSettings(str(tiny.folder), "cpu", max_kv_tokens=64)
+    return make_rank(settings, Layout().ranks()[0], site, lambda line: None)
+
+
+@pytest.mark.parametrize(
+    ("here", "there", "message"),
+    [
+        (False, "mine 1.0", "has no plug-in for LlamaForCausalLM, and .* has the plug-in mine 1.0"),
+        (True, None, "has the plug-in mine 1.0 for LlamaForCausalLM, and .* has no plug-in"),
+        (True, "mine 2.0", "has the plug-in mine 1.0 for LlamaForCausalLM, and .* has the plug-in mine 2.0"),
+    ],
+)
+def test_a_rank_refuses_another_family_than_its_launchers(install, tiny, here, there, message):
+    if here:
+        install("mine", LIKE_LLAMA, {V1: {"LlamaForCausalLM": "mine:FAMILY"}})
+    with pytest.raises(InputError, match=message):
+        start_rank(tiny, Site(plugins=frozenset({("LlamaForCausalLM", there)} if there else ())))
+
+
+def test_a_site_carries_its_launchers_plug_ins_and_only_the_models_own_must_match(install, tiny):
+    install("mine", LIKE_LLAMA, {V1: {"LlamaForCausalLM": "mine:FAMILY"}})
+    sent = pickle.dumps(Site())
+    install("other", LIKE_LLAMA, {V1: {"MistralForCausalLM": "other:FAMILY"}})
+    site = pickle.loads(sent)
+    assert site.plugins == {("LlamaForCausalLM", "mine 1.0")}
+    assert start_rank(tiny, site).report.max_seq_len == 64
+
+
+def test_a_launcher_sees_an_upgrade_that_was_made_while_it_ran(install, tmp_path):
+    install("mine", LIKE_LLAMA, {V1: {"LlamaForCausalLM": "mine:FAMILY"}})
+    find_family("LlamaForCausalLM")
+    upgraded = (tmp_path / "site/mine-1.0.dist-info").rename(tmp_path / "site/mine-2.0.dist-info")
+    (upgraded / "METADATA").write_text("Name: mine\nVersion: 2.0\n")
+    os.utime(upgraded.parent, (0, 0))  # importlib lists a folder again when its time differs.
+    assert Site().plugins == {("LlamaForCausalLM", "mine 2.0")}
 
 
 def write_starcoder2(folder):
