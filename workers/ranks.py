@@ -15,5 +15,6 @@ AnyRank = Rank | EncoderRank
 
 def make_rank(settings: ReplicaSettings, mapping: RankMapping, site: Site, progress: Callable[[str], None]) -> AnyRank:
     config = open_checkpoint(settings.checkpoint, settings.revision).config
-    check_same_plugin(config.architecture, site.plugins)
+    if site.plugins is not None:
+        check_same_plugin(config.architecture, site.plugins)
     return (Rank if config.task == "generate" else EncoderRank)(settings, mapping, site, progress)

@@ -1,10 +1,10 @@
 """Where a rank runs, as its launcher knows it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import psutil
 
-from shardline.models.registry import Claims, installed_claims
+from shardline.models.registry import Claims
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Site:
     """Whether another rank of the replica is on the same GPU."""
     address: str = "127.0.0.1"
     """Where other nodes reach this one."""
-    plugins: Claims = field(default_factory=installed_claims)
-    """Those of the launcher, in whose process a site is made."""
+    plugins: Claims | None = None
+    """The launcher's. None for a rank in the launcher's own process."""
 
 
 def interface_of(address: str) -> str:

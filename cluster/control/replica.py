@@ -16,6 +16,7 @@ from shardline.cluster.control import placement
 from shardline.cluster.control.plan import NAMESPACE, SHOW_ALL_GPUS, ReplicaPlan, application_name, plan_replicas
 from shardline.cluster.control.record import Goal
 from shardline.models.errors import InputError, ShardlineError
+from shardline.models.registry import installed_claims
 from shardline.workers.settings import RankReport
 from shardline.workers.shard import Shard, ShardPeer, ShardStatus, Whereabouts
 from shardline.workers.site import Site
@@ -73,10 +74,11 @@ class Replica:
         if len(nodes) > 1:
             rendezvous = await self._ask(0, self.shards[0].host_rendezvous.remote(nodes), STARTING_SILENCE_SECONDS)
         seats = [(rank.node_id, rank.gpu) for rank in self.ranks]
-        common, sites = await asyncio.to_thread(Site, nodes, rendezvous), {}
+        plugins = await asyncio.to_thread(installed_claims)
+        sites = {}
         for shard, rank in zip(self.shards, self.ranks, strict=True):
             shares_gpu = rank.gpu is not None and seats.count((rank.node_id, rank.gpu)) > 1
-            sites[shard] = replace(common, gpu=rank.gpu or 0, shares_gpu=shares_gpu, address=rank.address)
+            sites[shard] = Site(nodes, rendezvous, rank.gpu or 0, shares_gpu, rank.address, plugins)
         await self._ask_all(lambda shard: shard.start.remote(settings, sites[shard]))
 
     async def wait_until_ready(self, progress: Callable[[str], None]) -> RankReport:

@@ -1,16 +1,19 @@
 """The index of families, and plug-ins."""
 
+import asyncio
 import os
-import pickle
 import pkgutil
 import re
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
 
+from shardline.cluster.control import replica as control
+from shardline.cluster.control.plan import plan_replicas
 from shardline.models import families, registry
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.families import llama
@@ -22,6 +25,7 @@ from shardline.workers.site import Site
 from tests import reference
 from tests.processes import Replica
 from tests.replica import logits_behind, request
+from tests.scripted_replicas import SPEC
 
 GUIDE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 V1, V2 = "shardline.families.v1", "shardline.families.v2"
@@ -122,6 +126,13 @@ def test_a_plug_in_may_offer_several_versions_of_the_api(install):
     assert find_family("Mine").unused == ("mine",)
 
 
+def site_from_a_controller():
+    replica, start = control.Replica(plan_replicas(SPEC, "cuda")[0]), AsyncMock()
+    replica.shards, replica.ranks = [Mock(start=Mock(remote=start))], (Mock(gpu=0),)
+    asyncio.run(replica.start())
+    return start.call_args.args[1]
+
+
 def start_rank(tiny, site):
     settings = ReplicaSettings(str(tiny.folder), "cpu", max_kv_tokens=64)
     return make_rank(settings, Layout().ranks()[0], site, lambda line: None)
@@ -144,9 +155,8 @@ def test_a_rank_refuses_another_family_than_its_launchers(install, tiny, here, t
 
 def test_a_site_carries_its_launchers_plug_ins_and_only_the_models_own_must_match(install, tiny):
     install("mine", LIKE_LLAMA, {V1: {"LlamaForCausalLM": "mine:FAMILY"}})
-    sent = pickle.dumps(Site())
+    site = site_from_a_controller()
     install("other", LIKE_LLAMA, {V1: {"MistralForCausalLM": "other:FAMILY"}})
-    site = pickle.loads(sent)
     assert site.plugins == {("LlamaForCausalLM", "mine 1.0")}
     assert start_rank(tiny, site).report.max_seq_len == 64
 
@@ -157,7 +167,7 @@ def test_a_launcher_sees_an_upgrade_that_was_made_while_it_ran(install, tmp_path
     upgraded = (tmp_path / "site/mine-1.0.dist-info").rename(tmp_path / "site/mine-2.0.dist-info")
     (upgraded / "METADATA").write_text("Name: mine\nVersion: 2.0\n")
     os.utime(upgraded.parent, (0, 0))  # importlib lists a folder again when its time differs.
-    assert Site().plugins == {("LlamaForCausalLM", "mine 2.0")}
+    assert site_from_a_controller().plugins == {("LlamaForCausalLM", "mine 2.0")}
 
 
 def write_starcoder2(folder):
