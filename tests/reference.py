@@ -40,6 +40,11 @@ def logits_of(model, token_ids):
         return model(torch.tensor([list(token_ids)], device=model.device)).logits[0].float().cpu().numpy()
 
 
+def logits_for(model, asked, answer):
+    """[generated tokens, vocabulary]: those from which `model` would have drawn each token of the answer."""
+    return logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])[-len(answer.token_ids) :]
+
+
 def continue_greedily(model, prompt_ids, count, **options):
     import torch
 

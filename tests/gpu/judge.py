@@ -49,10 +49,9 @@ class Judge:
     def error_ratio(self, recorded, requests, answers, summarise=np.sum):
         ours, theirs = [], []
         for asked, answer in zip(requests, answers, strict=True):
-            tokens, count = [*asked.token_ids.tolist(), *answer.token_ids[:-1]], len(answer.token_ids)
-            exact = reference.logits_of(self.exact, tokens)[-count:]
+            exact = reference.logits_for(self.exact, asked, answer)
             ours.extend(np.square(logits_behind(recorded, asked, answer) - exact).sum(axis=1))
-            theirs.extend(np.square(reference.logits_of(self.rounded, tokens)[-count:] - exact).sum(axis=1))
+            theirs.extend(np.square(reference.logits_for(self.rounded, asked, answer) - exact).sum(axis=1))
         ratio = np.sqrt(summarise(ours) / summarise(theirs))
         print(f"error against float32: {ratio:.2f} times transformers' own")
         return ratio

@@ -101,8 +101,7 @@ def divergence(model, recorded, requests, answers):
 
     divergences = []
     for asked, answer in zip(requests, answers, strict=True):
-        exact = reference.logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])
-        exact, ours = exact[-len(answer.token_ids) :], logits_behind(recorded, asked, answer)
+        exact, ours = reference.logits_for(model, asked, answer), logits_behind(recorded, asked, answer)
         exact, ours = log_softmax(exact, axis=1), log_softmax(ours, axis=1)
         divergences.extend((np.exp(exact) * (exact - ours)).sum(axis=1))
     print(f"divergence {np.mean(divergences):.4f}")
@@ -137,7 +136,8 @@ def largest_error(model, recorded, requests, answers):
     """Of a request's logits, in proportion to `model`'s."""
     errors = []
     for asked, answer in zip(requests, answers, strict=True):
-        exact = reference.logits_of(model, [*asked.token_ids.tolist(), *answer.token_ids[:-1]])[-TOKENS:]
+        assert len(answer.token_ids) == TOKENS
+        exact = reference.logits_for(model, asked, answer)
         errors.append(np.linalg.norm(logits_behind(recorded, asked, answer) - exact) / np.linalg.norm(exact))
     print(f"errors {np.round(errors, 3)}")
     return np.max(errors)

@@ -31,8 +31,7 @@ def settings_for(folder, **options):
 
 
 def assert_logits_match(folder, asked, answer, recorded):
-    tokens = [*asked.token_ids.tolist(), *answer.token_ids[:-1]]
-    expected = reference.logits_of(reference.load_model(folder), tokens)[-len(answer.token_ids) :]
+    expected = reference.logits_for(reference.load_model(folder), asked, answer)
     np.testing.assert_allclose(logits_behind(recorded, asked, answer), expected, atol=1e-3)
 
 
