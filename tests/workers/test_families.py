@@ -31,8 +31,9 @@ def settings_for(folder, layout):
 def assert_logits_match(folder, asked, answers, recorded):
     model = reference.load_model(folder)
     for each, answer in zip(asked, answers, strict=True):
-        expected = reference.logits_of(model, [*each.token_ids.tolist(), *answer.token_ids[:-1]])
-        np.testing.assert_allclose(logits_behind(recorded, each, answer), expected[-each.max_tokens :], atol=1e-3)
+        assert len(answer.token_ids) == each.max_tokens
+        expected = reference.logits_for(model, each, answer)
+        np.testing.assert_allclose(logits_behind(recorded, each, answer), expected, atol=1e-3)
 
 
 def requests():

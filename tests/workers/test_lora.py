@@ -53,7 +53,8 @@ def references(folder, adapters):
 
 def assert_logits_match(models, asked, answers, recorded):
     for model, each, answer in zip(models, asked, answers, strict=True):
-        expected = reference.logits_of(model, [*PROMPT, *answer.token_ids[:-1]])[-each.max_tokens :]
+        assert len(answer.token_ids) == each.max_tokens
+        expected = reference.logits_for(model, each, answer)
         np.testing.assert_allclose(logits_behind(recorded, each, answer), expected, atol=1e-3)
     assert len({tuple(answer.token_ids) for answer in answers}) == len(answers)
 
