@@ -24,7 +24,23 @@ class ExpertArrays(NamedTuple):
     share_scale: Floats | None = None
 
 
-def mix_experts(shard: ModelShard, x: Floats, scores: Floats, weights: ExpertArrays, spec: MoESpec) -> Floats:
+class SharedArrays(NamedTuple):
+    """The values of SharedWeights, each [in, out]."""
+
+    up: Floats
+    down: Floats
+    gate: Floats | None = None
+    share: Floats | None = None
+
+
+def mix_experts(
+    shard: ModelShard,
+    x: Floats,
+    scores: Floats,
+    weights: ExpertArrays,
+    spec: MoESpec,
+    shared: SharedArrays | None = None,
+) -> Floats:
     chosen, shares = route(scores, spec, weights.choice_bias)
     shares = shares if weights.share_scale is None else shares * weights.share_scale[chosen]
     down_bias = None if shard.expert_intermediate.start else weights.down_bias  # One of an expert's ranks adds it.
@@ -34,7 +50,7 @@ def mix_experts(shard: ModelShard, x: Floats, scores: Floats, weights: ExpertArr
         own = slice(index * width, (index + 1) * width)
         return rows @ matrix[:, own] if bias is None else rows @ matrix[:, own] + bias[own]
 
-    total = np.zeros_like(x)
+    total = np.zeros_like(x) if shared is None else _shared_expert(x, shared, spec)
     for expert in np.intersect1d(chosen, shard.experts).tolist():
         rows, places = np.nonzero(chosen == expert)
         inner = _activate(project(x[rows], weights.gate_up, weights.gate_up_bias, expert), spec)
@@ -56,6 +72,12 @@ def route(scores: Floats, spec: MoESpec, choice_bias: Floats | None = None) -> t
     chosen = _ranked(groups.reshape(odds.shape))[:, : spec.per_token]
     kept = np.take_along_axis(odds, chosen, axis=1)
     return chosen, kept * router.scale / (kept.sum(axis=1, keepdims=True) + LEAST_TOTAL if spec.renormalises else 1)
+
+
+def _shared_expert(x: Floats, shared: SharedArrays, spec: MoESpec) -> Floats:
+    inner = np.concatenate([x @ matrix for matrix in (shared.gate, shared.up) if matrix is not None], axis=1)
+    output = _activate(inner, spec) @ shared.down
+    return output if shared.share is None else output * sigmoid(x @ shared.share)
 
 
 def _ranked(scores: Floats) -> Ints:
