@@ -1,0 +1,78 @@
+"""The work lists of latent attention.
+
+All heads read the same cache, so a step's queries are one matrix whose row is token x heads + head. A job is up to 64
+rows of one request against their context. The pieces of a split job leave partial results, which are then merged.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.models.arrays import cdiv
+from shardline.workers.backends.cuda.step.shares import Shares, TokenRuns, pieces_of
+from shardline.workers.step_plan import StepPlan
+
+ROWS = 64
+TILE = 64
+"""Contexts are split at multiples of this many tokens."""
+JOB_OVERHEAD = 2
+"""Reading a job's queries and writing its results takes about as long as this many tiles."""
+
+
+@dataclass(frozen=True)
+class LatentWork:
+    max_tokens: int
+    num_slots: int
+    num_heads: int
+    budget: int | None
+    """From this position on, a token sees only that many selected tokens. So it shares no job with another."""
+    num_blocks: int
+
+    @property
+    def max_partial_rows(self) -> int:
+        return 2 * self.num_blocks * ROWS
+
+    @property
+    def fields(self) -> list[tuple[str, type, tuple[int, ...]]]:
+        """Their rows mirror the structs in latent/work.cuh."""
+        if self.budget:
+            max_jobs = self.max_tokens * cdiv(self.num_heads, ROWS)
+        else:
+            max_jobs = self.max_tokens * self.num_heads // ROWS + self.num_slots
+        return [
+            ("latent_bounds", np.int32, (self.num_blocks + 1,)),
+            ("latent_items", np.int32, (max_jobs + self.num_blocks, 7)),
+            ("num_latent_merges", np.int32, (1,)),
+            ("latent_merges", np.int32, (self.num_blocks, 4)),
+        ]
+
+    def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
+        tokens, heads = self._runs(plan), self.num_heads
+        owners, index = pieces_of(cdiv(tokens.lengths * heads, ROWS))
+        skipped, starts = index * ROWS, tokens.starts[owners]
+        first_rows = tokens.first_rows[owners] * heads + skipped
+        num_rows = np.minimum(ROWS, tokens.lengths[owners] * heads - skipped)
+        contexts = (starts + (skipped + num_rows - 1) // heads + 1).clip(max=self.budget)
+
+        jobs, begins, ends, blocks, bounds = Shares.of(cdiv(contexts, TILE), self.num_blocks, JOB_OVERHEAD)
+        num_pieces = np.bincount(jobs)
+        is_partial = num_pieces[jobs] > 1
+        partial_rows = np.where(is_partial, (np.cumsum(is_partial) - 1) * ROWS, -1)
+        of_jobs = np.stack([first_rows, num_rows, tokens.slots[owners], starts + skipped // heads], axis=1)[jobs]
+        items = np.column_stack([of_jobs, begins * TILE, np.minimum(ends * TILE, contexts[jobs]), partial_rows])
+        merges = np.column_stack([of_jobs[:, :2], partial_rows, num_pieces[jobs]])[is_partial & (begins == 0)]
+
+        # Whole jobs go first. The blocks then pass through a long prompt together, and L2 serves all but one of them.
+        record["latent_items"][0, : len(items)] = items[np.lexsort((is_partial, blocks))]
+        record["latent_bounds"][0], record["num_latent_merges"][0] = bounds, len(merges)
+        record["latent_merges"][0, : len(merges)] = merges
+
+    def _runs(self, plan: StepPlan) -> TokenRuns:
+        whole = TokenRuns.of(plan)
+        if self.budget is None:
+            return whole
+        num_dense = self.budget - whole.starts
+        dense, sparse = whole.between(0, num_dense), whole.between(num_dense, whole.lengths).cut(1)
+        return TokenRuns(*map(np.concatenate, zip(dense, sparse, strict=True)))
