@@ -26,8 +26,8 @@ class ComposedOps(ABC, Generic[Tensor]):
         x = x if bias is None else self.sum(x, self.vector(bias))
         return x if addend is None else self.sum(addend, x)
 
-    def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return {"silu": self.silu, "gelu": self.gelu, "gelu_tanh": self.gelu_tanh}[activation](x)
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     @abstractmethod
     def vector(self, weight: Weight) -> Tensor:
@@ -50,16 +50,6 @@ class ComposedOps(ABC, Generic[Tensor]):
 
     @abstractmethod
     def scale(self, x: Tensor, multiplier: float) -> Tensor: ...
-
-    @abstractmethod
-    def silu(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def gelu(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def gelu_tanh(self, x: Tensor) -> Tensor:
-        """Returns GELU's approximation by tanh."""
 
     @abstractmethod
     def tanh(self, x: Tensor) -> Tensor: ...

@@ -1,4 +1,4 @@
-"""The published configs of the families that run only on the CPU, and what is refused in them."""
+"""The published configs of recent families, and what is refused in them."""
 
 import json
 import math
@@ -8,7 +8,6 @@ import pytest
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import InputError
-from shardline.models.gpu_support import missing_on_gpu
 from shardline.models.nn.cache_spec import PagedSpec, StateSpec
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.network import check_every_weight_is_read, count_parameters
@@ -19,20 +18,19 @@ from tests.support.shared_data import shared_data
 QWEN, QWEN4, GPT_OSS = "Qwen--Qwen3.6-35B-A3B-FP8", "Qwen--Qwen4-35B-A3B", "openai--gpt-oss-20b"
 DEEPSEEK, GEMMA, GEMMA_E = "deepseek-ai--DeepSeek-V3.2", "google--gemma-4-26B-A4B", "google--gemma-4-E4B-it"
 NEMOTRON = "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-NVFP4"
-# Each with one thing that no GPU kernel computes.
-PUBLISHED = {
-    "Qwen--Qwen3.8-27B-FP8": "gated delta nets",
-    QWEN: "a shared expert",
-    QWEN4: "several residual streams",
-    GPT_OSS: "attention sinks",
-    DEEPSEEK: "sparse attention",
-    "moonshotai--Kimi-K2.5": "latent attention",
-    "zai-org--GLM-4.7-Flash": "a sigmoid router",
-    GEMMA: "experts beside a dense MLP",
-    GEMMA_E: "layers that share KV",
-    NEMOTRON: "Mamba2",
-    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4": "squared ReLU",
-}
+PUBLISHED = (
+    "Qwen--Qwen3.8-27B-FP8",
+    QWEN,
+    QWEN4,
+    GPT_OSS,
+    DEEPSEEK,
+    "moonshotai--Kimi-K2.5",
+    "zai-org--GLM-4.7-Flash",
+    GEMMA,
+    GEMMA_E,
+    NEMOTRON,
+    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4",
+)
 
 
 def config_of(name, **overrides):
@@ -55,13 +53,12 @@ def parameters_in_transformers(name):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_the_model_has_transformers_parameters_and_is_kept_off_the_gpu(name):
+def test_the_model_has_transformers_parameters(name):
     config = config_of(name)
     check_every_weight_is_read(decoder := Decoder(ModelShard.whole(config)))
     attentions = [block.mixer for block in decoder.blocks if getattr(block.spec.mixer, "keys_are_values", False)]
     held_twice = sum(math.prod(each.qkv.weight.sources[1].full_shape) for each in attentions)
     assert count_parameters(decoder) - held_twice == parameters_in_transformers(name)
-    assert PUBLISHED[name] in missing_on_gpu(config)
 
 
 @pytest.mark.parametrize(

@@ -56,15 +56,6 @@ class NumpyDenseOps(ComposedOps[Floats]):
     def activate(self, x: Floats, activation: Activation) -> Floats:
         return activations.ACTIVATION_FUNCTIONS[activation](x)
 
-    def silu(self, x: Floats) -> Floats:
-        return activations.silu(x)
-
-    def gelu(self, x: Floats) -> Floats:
-        return activations.gelu(x)
-
-    def gelu_tanh(self, x: Floats) -> Floats:
-        return activations.gelu_tanh(x)
-
     def tanh(self, x: Floats) -> Floats:
         return np.tanh(x)
 

@@ -18,7 +18,7 @@ from shardline.workers.settings import ReplicaSettings
 
 KERNELS = Path(__file__).parents[1] / "kernels"
 OUTPUT = "cubin"
-ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh")
+ACTIVATIONS: tuple[Activation | None, ...] = (None, "silu", "gelu", "gelu_tanh", "relu2", "sigmoid")
 """A kernel knows its activation by the index in this."""
 
 

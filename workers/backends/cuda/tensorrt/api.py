@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from shardline.models.config import DType
+from shardline.models.config import Activation, DType
 from shardline.models.errors import ShardlineError
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.quantization.formats import FP8_PER_ROW
@@ -96,8 +96,18 @@ class NetworkOps(ComposedOps[Any]):
     def scale(self, x: Any, multiplier: float) -> Any:
         return self._cast(self.multiply(self._cast(x, trt.float32), self._constant(multiplier)), x.dtype)
 
+    def activate(self, x: Any, activation: Activation) -> Any:
+        return getattr(self, activation)(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        return self._network.add_activation(x, trt.ActivationType.SIGMOID).get_output(0)
+
     def silu(self, x: Any) -> Any:
-        return self.multiply(x, self._network.add_activation(x, trt.ActivationType.SIGMOID).get_output(0))
+        return self.multiply(x, self.sigmoid(x))
+
+    def relu2(self, x: Any) -> Any:
+        positive = self._network.add_activation(x, trt.ActivationType.RELU).get_output(0)
+        return self.multiply(positive, positive)
 
     def gelu(self, x: Any) -> Any:
         wide = self._cast(x, trt.float32)
