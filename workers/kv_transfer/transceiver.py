@@ -20,7 +20,7 @@ from shardline.workers.kv_transfer.routes import Route
 from shardline.workers.kv_transfer.transport import POSTED, BlockBatch, KvPool, Transport, TransportEndpoint
 
 # Raise this when ranks of two versions could no longer exchange blocks.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 
 @dataclass(frozen=True)

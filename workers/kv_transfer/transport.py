@@ -76,7 +76,7 @@ class Packer(Protocol):
         """The most blocks in one message, for each cache group that has layers on the route."""
 
     def pack(self, group: int, blocks: Ints) -> NDArray[Any]:
-        """Returns unsigned integers, [the group's caches on the route, blocks, planes, heads, tokens, size]."""
+        """Returns the group's caches on the route, in a form that the same backend unpacks in any layout."""
 
     def unpack(self, group: int, blocks: Ints, message: NDArray[Any]) -> None: ...
 

@@ -5,7 +5,7 @@ import pytest
 
 from shardline.models.config import Window
 from shardline.models.nn.cache_groups import cache_groups
-from shardline.workers.backends.cuda.kv.rows import PoolRows
+from shardline.workers.backends.cuda.kv.spans import PoolLayout
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.hybrid import make_cache_manager
 from shardline.workers.kv_cache.manager import KVCacheManager
@@ -16,6 +16,7 @@ from tests.support.engine.in_process import Driver, request
 from tests.support.server.serving import wait_for
 
 TOKENS = np.arange(101, dtype=np.int32)
+ON_GPU = ReplicaSettings("", "cuda")
 
 
 def gemma(num_layers, **layout):
@@ -26,16 +27,16 @@ def gemma(num_layers, **layout):
 @pytest.mark.parametrize(("num_layers", "num_groups", "num_rows"), [(48, 6, 8), (62, 13, 5), (34, 7, 5), (26, 13, 2)])
 def test_gemmas_layers_are_grouped_with_little_padding(num_layers, num_groups, num_rows):
     shard = gemma(num_layers)
-    groups, layout = cache_groups(shard.config).paged, PoolRows(shard)
-    assert (layout.num_groups, layout.num_rows) == (num_groups, num_rows)
+    groups, layout = cache_groups(shard.config).paged, PoolLayout(shard, ON_GPU)
+    assert (layout.num_groups, len(layout.spans)) == (num_groups, num_rows)
     assert sorted(key.layer for group in groups for key in group.caches) == list(range(num_layers))
     assert all((key.layer in shard.config.window.layers) == bool(each.window) for each in groups for key in each.caches)
 
 
 def test_a_pipeline_stage_has_rows_for_its_share_of_each_group():
-    layouts = [PoolRows(gemma(48, pp=3, rank=rank)) for rank in range(3)]
-    assert [layout.num_rows for layout in layouts] == [3, 3, 3]
-    assert [len(layers) for layers in layouts[0].layers] == [2, 3, 3, 3, 3, 2]
+    layouts = [PoolLayout(gemma(48, pp=3, rank=rank), ON_GPU) for rank in range(3)]
+    assert [len(layout.spans) for layout in layouts] == [3, 3, 3]
+    assert [len(section.keys) for section in layouts[0].sections] == [2, 3, 3, 3, 3, 2]
 
 
 def computed(cache, slot=0):

@@ -7,7 +7,9 @@ import numpy as np
 
 from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
+from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
+from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
 from shardline.workers.backends.cuda.kv.pool import GpuPool
 from shardline.workers.backends.cuda.loading import LoadedNetwork
@@ -64,6 +66,9 @@ class CudaRunner:
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")
         self._context.pool = self.pool = GpuPool(self._gpu, self._shard, self._settings, num_blocks)
+        if cache_groups(self._shard.config).states:
+            stream = self._context.stream
+            self._copy_blocks = SnapshotCopier(self.pool, self.pool.copy_kernel, stream, self.steps_in_flight)
         for graphs in filter(None, (*self._base, *(self._adapted or ()))):
             graphs.capture()
         forward, _ = self._base
@@ -77,6 +82,8 @@ class CudaRunner:
         self._gpu.activate()
         self._step = next(self._steps)
         self._step.send_inputs(plan)
+        if plan.block_copies is not None:
+            self._copy_blocks(plan.block_copies)
         forward, self._head = self._graphs_for(plan)
         forward.run(plan.bucket)
 

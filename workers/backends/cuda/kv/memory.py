@@ -1,20 +1,18 @@
-"""How the KV cache lies in a GPU's memory."""
+"""The memory of a GPU's KV pool. spans.py says how it is laid out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints
+from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.quantization.policy import check_capability
 from shardline.models.sharding import ModelShard
-from shardline.workers.backends.cuda.kv.rows import PoolRows
-from shardline.workers.backends.cuda.runtime.driver import Address, Gpu, Kernel, Stream
-from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource, compile_kernel, shape_defines
+from shardline.workers.backends.cuda.kv.spans import pool_layout
+from shardline.workers.backends.cuda.runtime.driver import Address, Gpu, Stream
 from shardline.workers.kv_cache.dtype import kv_dtype_of
-from shardline.workers.kv_transfer.routes import Route
 from shardline.workers.settings import ReplicaSettings
 
 
@@ -23,66 +21,65 @@ def check_gpu_has_kv_dtype(gpu: Gpu, settings: ReplicaSettings) -> None:
         check_capability("An FP8 KV cache", gpu.name, gpu.capability, "Leave kv_cache.dtype out.")
 
 
-@dataclass(frozen=True)
-class PoolView:
-    """The layers and heads of one route and cache group, within a pool or a message, as the copy kernel takes them."""
+class Strided(NamedTuple):
+    """Bytes that every block has. Those of block n begin at `address + n * block_stride`."""
 
-    first: Address
-    num_blocks: int
-    num_heads: int
+    address: Address
+    block_stride: int
 
 
 class PoolMemory:
-    """One allocation, [rows, blocks, K or V, KV heads, tokens, head size], so that one IPC handle opens it."""
+    """One allocation, so that one IPC handle opens it. A block may hold anything before it is written, even NaN."""
 
     def __init__(self, gpu: Gpu, shard: ModelShard, settings: ReplicaSettings, num_blocks: int) -> None:
         check_gpu_has_kv_dtype(gpu, settings)
         self.gpu, self.shard, self.block_size, self.num_blocks = gpu, shard, settings.block_size, num_blocks
         self.dtype, self.kv_dtype = settings.compute_dtype(shard.config), kv_dtype_of(settings, shard.config)
-        self.layout = PoolRows(shard)
-        self.bits = np.dtype(f"u{self.kv_dtype.itemsize}")
-        self.head_bytes = self.block_size * shard.config.head_size * self.kv_dtype.itemsize
-        self._block_bytes = 2 * len(shard.kv_heads) * self.head_bytes
-        self.address = gpu.allocate(self.layout.num_rows * num_blocks * self._block_bytes)
-        if settings.transfers_kv or settings.offloads_kv:
-            source = KernelSource.of("memory/kv_copy.cu", self.dtype, **shape_defines(shard, settings))
-            self.copy_kernel = Kernel(gpu, compile_kernel(source, gpu.capability), "copy_kv")
-            self._stream = Stream(gpu)
+        self.layout = pool_layout(shard, settings)
+        self.address = gpu.allocate(num_blocks * self.layout.block_bytes)
+        self.spans = [Strided(self.address + num_blocks * span.start, len(span)) for span in self.layout.spans]
+        self._stream = Stream(gpu)
+
+    def cache(self, key: CacheKey) -> Strided:
+        """Returns where a cache lies. Its group's block table indexes it."""
+        _, span, offset = self.layout.places[key]
+        return Strided(self.address + self.num_blocks * span.start + offset - span.start, len(span))
 
     def layer(self, layer: int) -> Address:
-        """Returns the cache of a layer, given by its number in the whole model. Its group's table indexes it."""
-        return self._row(self.layout.row_of[layer])
+        return self.cache(CacheKey(layer)).address
 
-    def views(self, route: Route) -> dict[int, PoolView]:
-        """Returns a view for each cache group that has layers on the route."""
-        offset, num_heads = self.shard.kv_heads.index(route.kv_heads[0]) * self.head_bytes, len(self.shard.kv_heads)
-        return {
-            group: PoolView(self._row(rows.start) + offset, self.num_blocks, num_heads)
-            for group, rows in self.layout.rows_of(route.layers).items()
-        }
+    def read_cache(self, key: CacheKey) -> NDArray[Any]:
+        """Returns [blocks, planes, heads, tokens, size] once the device is idle, so it is not for use while serving."""
+        section, (address, stride) = self.layout.places[key].section, self.cache(key)
+        starts = range(address, address + self.num_blocks * stride, stride)
+        return np.stack([self.gpu.read(start, section.shape[1:], section.dtype) for start in starts])
+
+    def write_cache(self, key: CacheKey, cells: NDArray[Any]) -> None:
+        """Fills a cache's first blocks with cells in the form that `read_cache` returns."""
+        section, (address, stride) = self.layout.places[key].section, self.cache(key)
+        assert (cells.shape[1:], cells.dtype) == (section.shape[1:], section.dtype) and len(cells) <= self.num_blocks
+        for block, each in enumerate(cells):
+            self.gpu.write(address + block * stride, each)
 
     def read(self, block: int, group: int) -> list[NDArray[Any]]:
-        shard, num_layers = self.shard, len(self.layout.layers[group])
-        bits = np.empty((num_layers, 2, len(shard.kv_heads), self.block_size, shard.config.head_size), self.bits)
+        whole = np.empty(self.layout.block_bytes, np.uint8)
         self.gpu.activate()
-        for index, row in enumerate(bits):
-            self._stream.copy(row.ctypes.data, self._row(index) + block * self._block_bytes, row.nbytes)
+        for span, (address, stride) in zip(self.layout.spans, self.spans, strict=True):
+            self._stream.copy(whole.ctypes.data + span.start, address + block * stride, stride)
         self._stream.wait()
-        return [bits] if num_layers else []
+        places, sections = self.layout.places, self.layout.sections_of(group)
+        return [np.ndarray(each.shape, each.bits, whole, places[each.keys[0]].offset) for each in sections]
 
     def write(self, block: int, group: int, bits: Sequence[NDArray[Any]]) -> None:
-        rows = [row for section in bits for row in np.ascontiguousarray(section)]
+        whole = np.frombuffer(b"".join(each.tobytes() for each in bits).ljust(self.layout.block_bytes, b"\0"), np.uint8)
         self.gpu.activate()
-        for index, row in enumerate(rows):
-            self._stream.copy(self._row(index) + block * self._block_bytes, row.ctypes.data, row.nbytes)
+        for span, (address, stride) in zip(self.layout.spans, self.spans, strict=True):
+            self._stream.copy(address + block * stride, whole.ctypes.data + span.start, stride)
         self._stream.wait()
 
     def zero(self, blocks: Ints) -> None:
         self.gpu.activate()
         for run in np.split(blocks, np.flatnonzero(np.diff(blocks) != 1) + 1):
-            for index in range(self.layout.num_rows):
-                self._stream.zero(self._row(index) + int(run[0]) * self._block_bytes, len(run) * self._block_bytes)
+            for address, stride in self.spans:
+                self._stream.zero(address + int(run[0]) * stride, len(run) * stride)
         self._stream.wait()
-
-    def _row(self, index: int) -> Address:
-        return self.address + index * self.num_blocks * self._block_bytes

@@ -1,17 +1,27 @@
 """The GPU backend's KV cache, with the transports that can reach into it."""
 
-from shardline.workers.backends.cuda.kv.copies import Copier, GpuPacker, Staging
+from shardline.models.nn.cache_groups import cache_groups
+from shardline.models.sharding import ModelShard
+from shardline.workers.backends.cuda.kv.copies import Copier, GpuPacker, Staging, extents_of, load_copy_kernel
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.backends.cuda.kv.transports import IpcReceiver, IpcSender, NcclEndpoint
+from shardline.workers.backends.cuda.runtime.driver import Gpu
 from shardline.workers.kv_transfer.routes import Route
 from shardline.workers.kv_transfer.transport import Transport, TransportEndpoint
+from shardline.workers.settings import ReplicaSettings
 
 
 class GpuPool(PoolMemory):
+    def __init__(self, gpu: Gpu, shard: ModelShard, settings: ReplicaSettings, num_blocks: int) -> None:
+        super().__init__(gpu, shard, settings, num_blocks)
+        if settings.transfers_kv or settings.offloads_kv or cache_groups(shard.config).states:
+            self.copy_kernel = load_copy_kernel(gpu)
+
     def packer(self, route: Route) -> GpuPacker:
-        return GpuPacker(self, route)
+        return GpuPacker(self, self.copy_kernel, extents_of(self, route))
 
     def direct_endpoint(self, transport: Transport, route: Route, is_source: bool) -> TransportEndpoint:
+        extents = extents_of(self, route)
         if transport == "nccl":
-            return NcclEndpoint(Staging(self, route), is_source)
-        return IpcSender(self, route) if is_source else IpcReceiver(Copier(self, route))
+            return NcclEndpoint(Staging(self, self.copy_kernel, extents), is_source)
+        return IpcSender(self, extents) if is_source else IpcReceiver(Copier(self, self.copy_kernel), extents)

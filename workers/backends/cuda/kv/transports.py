@@ -2,15 +2,14 @@
 
 import os
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardline.workers.backends.cuda.kv.copies import Copier, Staging
-from shardline.workers.backends.cuda.kv.memory import PoolMemory, PoolView
+from shardline.workers.backends.cuda.kv.copies import Copier, Extent, Staging
+from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.backends.cuda.runtime.driver import CudaError, Event
 from shardline.workers.kv_transfer.peer import Deadline, TransferError
-from shardline.workers.kv_transfer.routes import Route
 from shardline.workers.kv_transfer.transport import BlockBatch, TransportEndpoint, TransportUnavailable
 
 
@@ -23,30 +22,30 @@ def _this_host() -> str:
 class IpcOffer:
     host: str
     handle: bytes
-    views: dict[int, PoolView]
-    """A view for each cache group. Their addresses count from the start of the pool."""
+    extents: dict[int, list[Extent]]
+    """What the route carries of each cache group. The addresses count from the start of the pool."""
 
 
-def _moved(views: dict[int, PoolView], offset: int) -> dict[int, PoolView]:
-    return {group: replace(view, first=view.first + offset) for group, view in views.items()}
+def _moved(extents: dict[int, list[Extent]], offset: int) -> dict[int, list[Extent]]:
+    return {group: [each._replace(address=each.address + offset) for each in own] for group, own in extents.items()}
 
 
 class IpcSender(TransportEndpoint):
     """Prefill's end, which only exports a handle on its pool. It does nothing for a transfer."""
 
-    def __init__(self, pool: PoolMemory, route: Route) -> None:
+    def __init__(self, pool: PoolMemory, extents: dict[int, list[Extent]]) -> None:
         try:
             handle = pool.gpu.export(pool.address)
         except CudaError as error:
             raise TransportUnavailable(f"This GPU cannot share memory between processes. {error}") from None
-        self.handshake = IpcOffer(_this_host(), handle, _moved(pool.views(route), -pool.address))
+        self.handshake = IpcOffer(_this_host(), handle, _moved(extents, -pool.address))
 
 
 class IpcReceiver(TransportEndpoint):
     """Decode maps prefill's pool, and one kernel reads it into its own. The mapping pins that memory until closed."""
 
-    def __init__(self, copier: Copier) -> None:
-        self._copier = copier
+    def __init__(self, copier: Copier, extents: dict[int, list[Extent]]) -> None:
+        self._copier, self._extents = copier, extents
 
     def connect(self, handshake: IpcOffer, deadline: Deadline) -> None:
         if handshake.host != _this_host():
@@ -55,14 +54,15 @@ class IpcReceiver(TransportEndpoint):
             pool = self._copier.gpu.map(handshake.handle)
         except CudaError as error:
             raise TransportUnavailable(f"The prefill rank's memory cannot be mapped. {error}") from None
-        self._theirs = _moved(handshake.views, pool)
+        theirs = _moved(handshake.extents, pool)
+        self._copies = {group: self._copier.prepare(own, theirs[group]) for group, own in self._extents.items()}
 
     def wait(self, batch: BlockBatch, deadline: Deadline) -> None:
         copier = self._copier
         own_list, their_list = copier.share(batch.target), copier.share(batch.source, side=1)
-        for group, span in batch.chunks(dict.fromkeys(copier.views, copier.pool.num_blocks)):
+        for group, span in batch.chunks(dict.fromkeys(self._copies, copier.pool.num_blocks)):
             offset, count = span.start * batch.target.itemsize, span.stop - span.start
-            copier.copy(group, copier.views[group], own_list + offset, self._theirs[group], their_list + offset, count)
+            self._copies[group](own_list + offset, their_list + offset, count)
         copier.stream.wait()
 
     def close(self) -> None:

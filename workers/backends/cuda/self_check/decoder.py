@@ -24,7 +24,7 @@ from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head
 from shardline.workers.backends.cuda.kernels.moe.launch import MOST_GEMV_TOKENS_PER_EXPERT
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
-from shardline.workers.backends.cuda.kv.rows import PoolRows
+from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.kv_cache.dtype import to_kv_dtype
@@ -89,7 +89,7 @@ class DecoderTrial(Trial):
         self._qkv_width = (len(shard.heads) + 2 * len(shard.kv_heads)) * shard.config.head_size
         slots, blocks_each = np.arange(len(STARTS), dtype=np.int32), cdiv(MAX_CONTEXT, settings.block_size)
         table = self.random.permutation(len(slots) * blocks_each).astype(np.int32).reshape(len(slots), -1)
-        self._tables = np.stack([table] * PoolRows(shard).num_groups)
+        self._tables = np.stack([table] * pool_layout(shard, settings).num_groups)
         in_flight = np.full_like(slots, IN_FLIGHT)
         self._plan = StepPlan(
             slots=slots,

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import cdiv, round_up
+from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.sharding import ALIGNMENT, ModelShard
-from shardline.workers.backends.cuda.kv.rows import PoolRows
+from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.driver import Address, Kernel, Stream
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource, compile_kernel
+from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.sampling.penalties import penalty_state
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import Admission, StepPlan
@@ -35,8 +37,9 @@ class SlotState:
         source = KernelSource.of("memory/memory.cu", settings.compute_dtype(shard.config))
         self._apply_patches = Kernel(gpu, compile_kernel(source, gpu.capability), "apply_patches")
         self._penalty_width = round_up(shard.config.vocab_size, ALIGNMENT)
-        self.table_width = cdiv(settings.max_seq_len or shard.config.max_positions, settings.block_size)
-        self._layout, self._table_bytes = PoolRows(shard), num_slots * self.table_width * 4
+        geometry = CacheGeometry.of(shard.config, settings)
+        self.table_width = geometry.table_width(settings.max_seq_len or shard.config.max_positions)
+        self._layout, self._table_bytes = pool_layout(shard, settings), num_slots * self.table_width * 4
         self._block_tables = gpu.allocate(self._layout.num_groups * self._table_bytes)
         self.last_sampled = gpu.allocate(num_slots * 4)
         self.samplings = gpu.allocate(num_slots * SAMPLING.itemsize)
@@ -44,12 +47,13 @@ class SlotState:
         self.penalty_state = gpu.allocate(settings.penalty_rows * self._penalty_width * 4 if self._samples else 0)
         self.adapters = gpu.allocate(num_slots * 4) if settings.adapters else None
 
-    def block_table(self, layer: int) -> Address:
-        """Returns [slots, table_width] for a layer, given by its number in the whole model.
+    def block_table(self, key: CacheKey | int) -> Address:
+        """Returns [slots, table_width] for a cache's group. Entry n of a state's table is the block of its nth piece.
 
         An entry that lies wholly behind the layer's window is stale: it names a block that another request may hold.
         """
-        return self._block_tables + self._layout.group_of[layer] * self._table_bytes
+        place = self._layout.places[CacheKey(key) if isinstance(key, int) else key]
+        return self._block_tables + place.section.group * self._table_bytes
 
     def update(self, plan: StepPlan, staging: NDArray[np.uint64]) -> None:
         """Queues a plan's changes. `staging` is pinned, and is this step's own until it has finished."""

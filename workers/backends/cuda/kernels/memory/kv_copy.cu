@@ -1,24 +1,34 @@
-// Copies some layers and heads of a list of KV blocks: between two pools, or between a pool and a packed message.
+// Copies the same bytes of each block in a list: within a pool, between two pools, or between a pool and a message.
 //
-// A pool is [row][block][K, V][KV head][token][HEAD_SIZE], and a message is a pool that holds nothing else. The blocks
-// of one launch serve one cache group, whose chosen layers lie in consecutive rows. Within a block, the chosen heads of
-// K are one contiguous run, and those of V another. A thread block copies one such run.
-#include "attention/cache.cuh"
+// A table describes those bytes as segments, each contiguous on both sides. A thread block copies one segment of one
+// block: blockIdx.x is the place in the lists, and blockIdx.y the segment. The lists are in pinned host memory.
+#include "common/common.cuh"
 
-constexpr int HEAD_VECTORS = BLOCK_SIZE * HEAD_SIZE / CELLS;
+constexpr int THREADS = 256, IN_FLIGHT_VECTORS = 4;
 
-// `first` points at the first chosen row and head of block 0. Without a list, blocks are taken in order.
-__device__ inline uint4* run_in(uint4* first, const int* blocks, u64 num_blocks, int num_heads) {
-  const u64 block = blocks ? blocks[blockIdx.x] : blockIdx.x, row = blockIdx.y / 2, kind = blockIdx.y % 2;
-  return first + ((row * num_blocks + block) * 2 + kind) * num_heads * HEAD_VECTORS;
+// The addresses are those in block 0. All five are multiples of 16 bytes.
+struct Segment {
+  char* to;
+  u64 to_stride;
+  const char* from;
+  u64 from_stride, num_bytes;
+};
+
+// Without a list, blocks are taken in order.
+extern "C" __global__ void copy_blocks(const Segment* segments, const int* to_blocks, const int* from_blocks) {
+  const Segment segment = segments[blockIdx.y];
+  char* to = segment.to + (to_blocks ? to_blocks[blockIdx.x] : blockIdx.x) * segment.to_stride;
+  const char* from = segment.from + (from_blocks ? from_blocks[blockIdx.x] : blockIdx.x) * segment.from_stride;
+  const int num_bytes = segment.num_bytes;
+  constexpr int TURN = THREADS * 16;
+  for (int first = threadIdx.x * 16; first < num_bytes; first += IN_FLIGHT_VECTORS * TURN) {
+    uint4 vectors[IN_FLIGHT_VECTORS];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT_VECTORS; i++)
+      if (first + i * TURN < num_bytes) vectors[i] = load_once(from + first + i * TURN);
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT_VECTORS; i++)
+      if (first + i * TURN < num_bytes) store(to + first + i * TURN, vectors[i]);
+  }
 }
-
-extern "C" __global__ void copy_kv(uint4* to, const int* to_blocks, u64 to_num_blocks, int to_num_heads,
-                                   uint4* from, const int* from_blocks, u64 from_num_blocks, int from_num_heads,
-                                   int num_heads) {
-  uint4* __restrict__ target = run_in(to, to_blocks, to_num_blocks, to_num_heads);
-  const uint4* __restrict__ source = run_in(from, from_blocks, from_num_blocks, from_num_heads);
-#pragma unroll 4
-  for (int i = threadIdx.x; i < num_heads * HEAD_VECTORS; i += blockDim.x) target[i] = source[i];
-}
-EXPORT(copy_kv, 256, 0)
+EXPORT(copy_blocks, THREADS, 0)
