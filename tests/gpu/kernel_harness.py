@@ -13,7 +13,7 @@ from shardline.models.quantization.fp8 import E4M3
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
-from shardline.workers.backends.cuda.self_check.decoder import reference_attention
+from shardline.workers.backends.cuda.self_check.attention import reference_attention
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.settings import ReplicaSettings

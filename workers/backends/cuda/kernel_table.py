@@ -6,21 +6,26 @@ and the start's summary all follow from the table.
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 
 from shardline.models.errors import InputError
-from shardline.workers.backends.cuda.graph.ir import Operation, Subgraph, cut
+from shardline.workers.backends.cuda.graph.ir import DENSE_OPERATIONS, Operation, Subgraph, cut
 from shardline.workers.backends.cuda.graph.launch import KernelChoice, Launch, Target
 from shardline.workers.backends.cuda.graph.schedule import Schedule
 from shardline.workers.backends.cuda.kernels.all_reduce import NcclAllReduce
-from shardline.workers.backends.cuda.kernels.attention.launch import PagedAttentionLaunch, QkNorm
-from shardline.workers.backends.cuda.kernels.embedding.launch import TableLookUp
-from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm
-from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
-from shardline.workers.backends.cuda.kernels.moe.launch import MoeGemv, MoeMma, MoeWgmma
-from shardline.workers.backends.cuda.kernels.pooling.launch import PackedAttention, PackedLookUp
-from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass, fuse_row_passes
+from shardline.workers.backends.cuda.kernels.attention import launch as attention
+from shardline.workers.backends.cuda.kernels.embedding import launch as embedding
+from shardline.workers.backends.cuda.kernels.gemm import launch as gemm
+from shardline.workers.backends.cuda.kernels.indexer import launch as indexer
+from shardline.workers.backends.cuda.kernels.latent import launch as latent
+from shardline.workers.backends.cuda.kernels.lora import launch as lora
+from shardline.workers.backends.cuda.kernels.moe import launch as moe
+from shardline.workers.backends.cuda.kernels.pooling import launch as pooling
+from shardline.workers.backends.cuda.kernels.recurrent import launch as recurrent
+from shardline.workers.backends.cuda.kernels.row_pass import launch as row_pass
+from shardline.workers.backends.cuda.kernels.row_pass.launch import fuse_row_passes
+from shardline.workers.backends.cuda.kernels.streams import launch as streams
 from shardline.workers.backends.cuda.programs import Bucketed
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt, TensorRtLaunch
@@ -28,27 +33,23 @@ from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt
 Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
-_GEMMS: Sequence[Row] = (SkinnyMma, SkinnyWgmma, CublasGemm, TENSORRT)
-_ROW_WISE: Sequence[Row] = (RowPass, TENSORRT)
+_PARTS = [
+    each.ROWS
+    for each in (gemm, row_pass, embedding, attention, pooling, moe, recurrent, latent, indexer, streams, lora)
+]
+_PARTS.append({"all_reduce": (NcclAllReduce,)})
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
-    "linear": _GEMMS,
-    "gated_linear": _GEMMS,
-    "norm": _ROW_WISE,
-    "add": _ROW_WISE,
-    "multiply": _ROW_WISE,
-    "scale": _ROW_WISE,
-    "embed": (TableLookUp, PackedLookUp),
-    "look_up": (TableLookUp, PackedLookUp),
-    "qk_norm": (QkNorm,),
-    "attention": (PagedAttentionLaunch, PackedAttention),
-    "moe": (MoeGemv, MoeWgmma, MoeMma),
-    "all_reduce": (NcclAllReduce,),
+    name: [*(row for part in _PARTS for row in part.get(name, ())), *([TENSORRT] if name in DENSE_OPERATIONS else [])]
+    for name in (*DENSE_OPERATIONS, *(name for part in _PARTS for name in part))
 }
 SUMMARISED = {
     "linear": "matmuls",
     "gated_linear": "matmuls",
     "norm": "norms",
     "attention": "attention",
+    "latent_attention": "attention",
+    "delta_rule": "recurrence",
+    "selective_scan": "recurrence",
     "moe": "experts",
 }
 
@@ -75,9 +76,7 @@ def lower(subgraph: Subgraph, target: Target, num_tokens: int, tensorrt_first: b
             launches.append(TensorRtLaunch(cut(taken, read_later), num_tokens))
         else:
             launches += [launch for operation in taken for launch in row.lower(operation, target, num_tokens)]
-    launches = fuse_row_passes(launches, subgraph.outputs)
-    if isinstance(last := launches[-1], SkinnyWgmma):
-        launches[-1] = replace(last, ends_subgraph=True)
+    launches = gemm.mark_last(fuse_row_passes(launches, subgraph.outputs))
     return Schedule(subgraph, num_tokens, target.dtype, launches, [row.name for row in rows])
 
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardline.models.config import DType
-from shardline.models.nn.ops import DenseOps, Projection, Tensor, Weight
+from shardline.models.nn.ops import DenseOps, ExpertVectors, Projection, RecurrentWeights, Tensor, Weight
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
 
 DENSE_OPERATIONS = ("linear", "gated_linear", "norm", "add", "multiply", "scale")
+OPERAND_TUPLES = (Projection, ExpertVectors, RecurrentWeights)
+"""These arguments hold operands."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ def cut(operations: Sequence[Operation], read_later: Container[Operand]) -> Subg
 
 def _operands(arguments: Iterable[object]) -> Iterator[Operand]:
     for argument in arguments:
-        if isinstance(argument, Projection):
+        if isinstance(argument, OPERAND_TUPLES):
             yield from _operands(argument)
         elif isinstance(argument, Operand):
             yield argument
@@ -148,8 +150,8 @@ def _operands(arguments: Iterable[object]) -> Iterator[Operand]:
 
 def _substituted(arguments: Iterable[Any], bound: Mapping[Operand, Any]) -> tuple[Any, ...]:
     def substitute(argument: Any) -> Any:
-        if isinstance(argument, Projection):
-            return Projection(*map(substitute, argument))
+        if isinstance(argument, OPERAND_TUPLES):
+            return type(argument)(*map(substitute, argument))
         return bound[argument] if isinstance(argument, Operand) else argument
 
     return tuple(map(substitute, arguments))

@@ -8,11 +8,20 @@ from typing import Any
 from shardline.models.config import Activation
 from shardline.models.gpu_support import check_gpu_support
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.ops import ExpertVectors, Key, Ops, Projection, Weight
-from shardline.models.nn.spec import AttentionSpec, MoESpec
+from shardline.models.nn.ops import ExpertVectors, Key, Ops, Projection, RecurrentWeights, Weight
+from shardline.models.nn.spec import AttentionSpec, LatentSpec, MoESpec, RecurrentSpec
 from shardline.models.quantization.policy import Formats
 from shardline.models.sharding import ModelShard
-from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Program, SubgraphCall, Value, cut
+from shardline.workers.backends.cuda.graph.ir import (
+    OPERAND_TUPLES,
+    Operand,
+    Operation,
+    Parameter,
+    Program,
+    SubgraphCall,
+    Value,
+    cut,
+)
 
 
 class Recorder:
@@ -53,14 +62,24 @@ class Recorder:
     def qk_norm(
         self, qkv: Value, query_scale: Weight, key_scale: Weight, eps: float, spec: AttentionSpec | None = None
     ) -> Value:
-        assert spec is None or self._is_plain(spec)
-        return self._record("qk_norm", qkv.width, qkv, query_scale, key_scale, eps)
+        return self._record("qk_norm", qkv.width, qkv, query_scale, key_scale, eps, spec)
 
     def attention(
         self, qkv: Value, spec: AttentionSpec, sinks: Weight | None = None, selected: Value | None = None
     ) -> Value:
-        assert self._is_plain(spec) and sinks is None and selected is None
-        return self._record("attention", len(self._shard.heads) * self._shard.config.head_size, qkv, spec)
+        return self._record("attention", len(self._shard.heads) * spec.head_size, qkv, spec, sinks, selected)
+
+    def latent_attention(
+        self, queries: Value, latent: Value, rope_key: Value, up: Weight, spec: LatentSpec, selected: Value | None
+    ) -> Value:
+        width = len(self._shard.heads) * spec.value_size
+        return self._record("latent_attention", width, queries, latent, rope_key, up, spec, selected)
+
+    def delta_rule(self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec) -> Value:
+        return self._record("delta_rule", self._recurrent_width(spec), x, weights, spec)
+
+    def selective_scan(self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec) -> Value:
+        return self._record("selective_scan", self._recurrent_width(spec), x, weights, spec)
 
     def moe(
         self,
@@ -71,8 +90,7 @@ class Recorder:
         spec: MoESpec,
         vectors: ExpertVectors | None = None,
     ) -> Value:
-        assert spec == MoESpec(spec.per_token, spec.renormalises, spec.activation) and vectors is None
-        return self._record("moe", x.width, x, scores, gate_up, down, spec)
+        return self._record("moe", x.width, x, scores, gate_up, down, spec, vectors)
 
     def all_reduce(self, x: Value) -> Value:
         return x if self._shard.mapping.layout.tp == 1 else self._record("all_reduce", x.width, x)
@@ -81,10 +99,8 @@ class Recorder:
         """Stands for the other operations of Ops, which no model that passes `check_gpu_support` uses."""
         raise AttributeError(f"No GPU kernel can run {name}.")
 
-    def _is_plain(self, spec: AttentionSpec) -> bool:
-        """Returns whether it sets only the fields that the kernels read."""
-        heads = self._shard.config.num_kv_heads, self._shard.config.head_size
-        return spec == AttentionSpec(spec.layer, spec.rope, spec.window, spec.scale, *heads)
+    def _recurrent_width(self, spec: RecurrentSpec) -> int:
+        return len(self._shard.own_heads(spec.num_groups)) * spec.heads_per_group * spec.value_size
 
     def _record(self, name: str, width: int, *arguments: object) -> Value:
         result = Value(len(self.operations) + 1, width)
@@ -92,8 +108,8 @@ class Recorder:
         return result
 
     def _operand(self, argument: Any) -> Any:
-        if isinstance(argument, Projection):
-            return Projection(*map(self._operand, argument))
+        if isinstance(argument, OPERAND_TUPLES):
+            return type(argument)(*map(self._operand, argument))
         if not isinstance(argument, Weight):
             return argument
         parameter = Parameter(len(self.parameters), argument.shape(self._shard), self._formats[argument])

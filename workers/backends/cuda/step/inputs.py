@@ -55,10 +55,11 @@ class StepLayout:
         """The record of one step. Each of its rows mirrors a struct of the kernels."""
         return np.dtype(
             [
-                ("counts", np.int32, 5),
+                ("counts", np.int32, 6),
                 ("tokens", np.int32, (self.max_tokens, 3)),
                 ("head_rows", np.int32, (self.max_head_rows, 1)),
                 ("sampled_rows", np.int32, (self.num_slots, 3)),
+                ("entries", np.int32, (self.max_head_rows, 4)),
                 ("decode_items", np.int32, (self.max_decode_items(self.max_tokens), 6)),
                 ("prefill_items", np.int32, (self.prefill_tiles(self.max_tokens) + self.num_slots, 5)),
             ]
@@ -80,6 +81,7 @@ class StepLayout:
             "prefill_items": self._prefill_items(plan, np.flatnonzero(is_run)),
             "head_rows": (plan.head_rows,),
             "sampled_rows": (plan.slots[plan.sampled], plan.ends[plan.sampled], masks),
+            "entries": (plan.first_rows, plan.slots, plan.starts, plan.lengths),
         }
         record["counts"][0] = [len(columns[0]) if columns else 0 for columns in lists.values()]
         for field, columns in lists.items():

@@ -6,7 +6,14 @@ from functools import cache, partial
 from shardline.models.arrays import cdiv
 from shardline.models.nn.rope import frequencies
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Target
+from shardline.workers.backends.cuda.graph.launch import (
+    Addresses,
+    Enqueue,
+    LaunchContext,
+    OperationLaunch,
+    Rows,
+    Target,
+)
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.step.inputs import LARGEST_DECODE_ONLY_BUCKET
 
@@ -55,7 +62,12 @@ class PagedAttentionLaunch(OperationLaunch):
         return sources
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (value, spec), stream, step, bucket = self.operation.arguments, context.stream, context.step, self.num_tokens
+        (value, spec, *_), stream, step, bucket = (
+            self.operation.arguments,
+            context.stream,
+            context.step,
+            self.num_tokens,
+        )
         output, qkv, scratch = at(self.operation.result), at(value), context.shared(AttentionScratch)
         of_rope, of_decode, *of_prefill = self.sources()
         rope = context.kernel(of_rope, "rotate_and_cache", pdl=True)
@@ -95,7 +107,10 @@ class QkNorm(OperationLaunch):
         return [self.target.shaped_source("attention/qk_norm.cu")]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        *operands, eps = self.operation.arguments
+        *operands, eps = self.operation.arguments[:4]
         result, kernel = self.operation.result, context.kernel(self.sources()[0], "qk_norm", pdl=True)
         grid = (self.num_tokens, cdiv(result.width // self.target.shard.config.head_size, NORMED_HEADS_PER_BLOCK))
         return partial(kernel, context.stream, grid, at(result), *map(at, operands), eps)
+
+
+ROWS: Rows = {"qk_norm": (QkNorm,), "attention": (PagedAttentionLaunch,)}

@@ -4,7 +4,14 @@ from functools import partial
 
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Target
+from shardline.workers.backends.cuda.graph.launch import (
+    Addresses,
+    Enqueue,
+    LaunchContext,
+    OperationLaunch,
+    Rows,
+    Target,
+)
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
@@ -41,3 +48,6 @@ def gather_head_rows(context: LaunchContext, num_rows: int, gathered: Address, w
     """Binds a copy of the rows of a step that need logits."""
     kernel, at = context.kernel(context.target.shaped_source(FILE), "gather_head_rows"), context.step.at
     return partial(kernel, context.stream, (num_rows, 1), gathered, whole, width, at["counts"], at["head_rows"])
+
+
+ROWS: Rows = dict.fromkeys(("embed", "look_up"), (TableLookUp,))

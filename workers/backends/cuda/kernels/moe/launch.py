@@ -5,7 +5,14 @@ from typing import ClassVar
 from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Target
+from shardline.workers.backends.cuda.graph.launch import (
+    Addresses,
+    Enqueue,
+    LaunchContext,
+    OperationLaunch,
+    Rows,
+    Target,
+)
 from shardline.workers.backends.cuda.runtime.driver import Address, Blocks
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
 from shardline.workers.backends.cuda.runtime.signature import Argument
@@ -41,7 +48,7 @@ class MoeMma(OperationLaunch):
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
-        *_, down, spec = operation.arguments
+        *_, down, spec = operation.arguments[:5]
         if (width := down.shape[1]) % ALIGNMENT or not width:
             return (
                 f"each rank's part of an expert must be a multiple of {ALIGNMENT} wide, not {width}, "
@@ -52,7 +59,7 @@ class MoeMma(OperationLaunch):
         return None
 
     def sources(self) -> list[KernelSource]:
-        _, scores, *_, spec = self.operation.arguments
+        _, scores, *_, spec = self.operation.arguments[:5]
         defines = {
             "NUM_EXPERTS": scores.width,
             "OWN_EXPERTS": len(self.target.shard.experts),
@@ -62,7 +69,7 @@ class MoeMma(OperationLaunch):
         return [self.target.source(file, **defines) for file in ("moe/routing.cu", self.file)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        x, scores, gate_up_weight, down_weight, spec = self.operation.arguments
+        x, scores, gate_up_weight, down_weight, spec = self.operation.arguments[:5]
         stream, scratch, own, bucket = (
             context.stream,
             context.shared(MoeScratch),
@@ -96,7 +103,7 @@ class MoeMma(OperationLaunch):
 
     def _matmul(self, context: LaunchContext, weights: Address, shape: tuple[int, int]) -> tuple[Blocks, Argument]:
         """Returns a grouped matmul's grid, and its weights as the kernel takes them. `shape` is that of all experts."""
-        num_own, per_token = len(self.target.shard.experts), self.operation.arguments[-1].per_token
+        num_own, per_token = len(self.target.shard.experts), self.operation.arguments[4].per_token
         return (
             most_tiles(self.num_tokens, per_token, num_own, self.tile),
             cdiv(shape[0] // num_own, self.rows),
@@ -125,7 +132,7 @@ class MoeGemv(MoeMma):
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
-        _, scores, *_, spec = operation.arguments
+        _, scores, *_, spec = operation.arguments[:5]
         most = MOST_GEMV_TOKENS_PER_EXPERT * scores.width // spec.per_token
         return (
             f"it takes at most {most} tokens" if num_tokens > most else super().refusal(operation, target, num_tokens)
@@ -137,3 +144,6 @@ def most_tiles(num_tokens: int, per_token: int, num_own: int, tile: int) -> int:
     choices = num_tokens * min(per_token, num_own)
     used = min(choices, num_own)
     return min(used + (choices - used) // tile, used * cdiv(num_tokens, tile))
+
+
+ROWS: Rows = {"moe": (MoeGemv, MoeWgmma, MoeMma)}

@@ -10,7 +10,14 @@ from shardline.models.arrays import Floats, cdiv, runs
 from shardline.models.checkpoint.pooling import MODES, Mode
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Target
+from shardline.workers.backends.cuda.graph.launch import (
+    Addresses,
+    Enqueue,
+    LaunchContext,
+    OperationLaunch,
+    Rows,
+    Target,
+)
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.pooling.batch import Batch
@@ -96,7 +103,7 @@ class PackedAttention(OperationLaunch):
         return [self.target.shaped_source("pooling/attention.cu")]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (qkv, spec), texts = self.operation.arguments, context.shared(PackedTexts)
+        (qkv, spec, *_), texts = self.operation.arguments, context.shared(PackedTexts)
         grid = (len(self.target.shard.heads), cdiv(self.num_tokens, TOKENS_PER_BLOCK))
         scale = spec.scale * math.log2(math.e)
         arguments = (at(self.operation.result), at(qkv), scale, texts.at["num_tiles"], texts.at["tiles"])
@@ -125,3 +132,6 @@ class Pooler:
         self._stream.copy(fetched.ctypes.data, self._pooled, fetched.nbytes)
         self._stream.wait()
         return fetched.copy()
+
+
+ROWS: Rows = {"embed": (PackedLookUp,), "look_up": (PackedLookUp,), "attention": (PackedAttention,)}

@@ -10,7 +10,7 @@ from shardline.models.arrays import cdiv, round_up
 from shardline.models.config import Activation
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Value
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Target
+from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Rows, Target
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
 
 TURNS, MAX_THREADS = 4, 1024
@@ -166,3 +166,6 @@ def _joined(first: Launch, second: Launch, readers: Counter[Operand]) -> RowPass
         first = replace(first, normed=None) if first.normed else replace(first, output=None)
     later = {field.name: getattr(second, field.name) for field in fields(second) if field.default is None}
     return replace(first, **{name: value for name, value in later.items() if value is not None})
+
+
+ROWS: Rows = dict.fromkeys(("norm", "add", "multiply", "scale"), (RowPass,))

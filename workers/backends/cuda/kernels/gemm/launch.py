@@ -1,0 +1,15 @@
+"""The GEMMs' rows of the kernel table."""
+
+from dataclasses import replace
+
+from shardline.workers.backends.cuda.graph.launch import Launch, Rows
+from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm
+from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
+
+ROWS: Rows = dict.fromkeys(("linear", "gated_linear"), (SkinnyMma, SkinnyWgmma, CublasGemm))
+
+
+def mark_last(launches: list[Launch]) -> list[Launch]:
+    """Tells a GEMM that ends its subgraph so."""
+    *earlier, last = launches
+    return [*earlier, replace(last, ends_subgraph=True) if isinstance(last, SkinnyWgmma) else last]

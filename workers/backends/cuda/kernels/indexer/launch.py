@@ -1,0 +1,5 @@
+"""The choice of tokens for sparse attention."""
+
+from shardline.workers.backends.cuda.graph.launch import Rows
+
+ROWS: Rows = {}

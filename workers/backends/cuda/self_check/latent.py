@@ -1,0 +1,5 @@
+"""Compares latent attention and the indexers with NumPy at start."""
+
+from shardline.workers.backends.cuda.self_check.step import Checks
+
+CHECKS: Checks = {}

@@ -1,0 +1,5 @@
+"""Compares the adapters' kernels with NumPy at start."""
+
+from shardline.workers.backends.cuda.self_check.step import Checks
+
+CHECKS: Checks = {}
