@@ -120,6 +120,7 @@ class RecurrentWeights(NamedTuple):
     """[channels, 1, taps]"""
     log_rate: Weight
     step_bias: Weight
+    norm_scale: Weight
     conv_bias: Weight | None = None
     skip: Weight | None = None
     """The share of each head's input that goes straight to its output."""
@@ -221,11 +222,19 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
     def select_blocks(self, queries: Tensor, key: Tensor, key_scale: Weight, eps: float, spec: IndexerSpec) -> Tensor:
         """Does the same for blocks, with equal heads. A block's key is its normed mean, rotated as its first token."""
 
-    def delta_rule(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec) -> Tensor:
-        """Advances a gated delta net. `x` holds queries, keys, values, each value head's beta, and each one's step."""
+    def delta_rule(
+        self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Tensor, gate: Activation
+    ) -> Tensor:
+        """Advances a gated delta net, and returns the RMS norm of each head's output times its activated gate.
 
-    def selective_scan(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec) -> Tensor:
-        """Advances Mamba2. `x` holds the heads' inputs, each group's B, each group's C, and each head's step."""
+        `x` holds queries, keys, values and gates. `rates` holds each value head's beta, and then each one's step.
+        """
+
+    def selective_scan(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Tensor:
+        """Advances Mamba2, multiplies its output by the SiLU of the gates, and returns the RMS norm of each group.
+
+        `x` holds queries (C), keys (B), values, gates, and each head's step.
+        """
 
     def embed_ngrams(self, table: Weight, spec: NgramSpec) -> Tensor:
         """Returns the heads' rows for each token's n-grams, side by side, with zeros in other ranks' columns."""

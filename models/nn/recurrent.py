@@ -2,7 +2,7 @@
 
 from shardline.models.config import DeltaNet, Mamba
 from shardline.models.nn.layers import Band, Layer, Scope, bias_of
-from shardline.models.nn.ops import Ops, RecurrentWeights, Tensor, Weight
+from shardline.models.nn.ops import Ops, RecurrentWeights, Source, Tensor, Weight
 from shardline.models.nn.spec import RecurrentSpec
 from shardline.models.sharding import Axis
 
@@ -17,36 +17,36 @@ class GatedDeltaNet(Layer):
             for path, axis in zip(paths, (keys, keys, values, values, heads, heads), strict=True)
         ]
         query, key, value, gate, beta, step = scope.bands(modules, scope.hidden)
-        self.input, self.gate = scope.fused([query, key, value, beta, step]), scope.fused([gate])
-        self.recurrence = _recurrent_weights(scope, names.module, spec, keys, keys, values)
-        self.norm_scale = scope.tensor(f"{names.module}.norm.weight", Axis(spec.value_size))  # It has no offset.
+        # Quantised checkpoints keep the narrow projections in 16 bits, so those cannot share a weight with the others.
+        self.input, self.rates = scope.fused([query, key, value, gate]), scope.fused([beta, step])
+        conv = _conv_bands(scope, names.module, spec, keys, keys, values)
+        norm_scale = scope.tensor(f"{names.module}.norm.weight", Axis(spec.value_size))  # It has no offset.
+        self.recurrence = _recurrent_weights(scope, names.module, conv, heads, norm_scale)
         self.output = scope.linear(f"{names.module}.out_proj", scope.hidden, values)
-        self.spec, self.eps, self.gate_activation = spec, scope.config.norm_eps, net.gate
+        self.spec, self.eps, self.gate = spec, scope.config.norm_eps, net.gate
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
-        mixed = ops.delta_rule(self.input(ops, x), self.recurrence, self.spec)
-        normed = ops.group_norm(mixed, self.norm_scale, self.spec.value_size, self.eps)
-        return self.output(ops, ops.multiply(normed, self.gate(ops, x, activation=self.gate_activation)), residual)
+        rates = self.rates(ops, x)
+        mixed = ops.delta_rule(self.input(ops, x), self.recurrence, self.spec, self.eps, rates, self.gate)
+        return self.output(ops, mixed, residual)
 
 
 class Mamba2(Layer):
     def __init__(self, scope: Scope, spec: RecurrentSpec, mamba: Mamba) -> None:
         module, (keys, values, heads) = scope.named(scope.names.mamba, "mamba"), _axes(spec)
         modules = [Band(f"{module}.in_proj", axis) for axis in (values, values, keys, keys, heads)]
-        gate, *inputs = scope.bands(modules, scope.hidden)
-        self.input, self.gate = scope.fused(inputs, mamba.has_bias), scope.fused([gate], mamba.has_bias)
-        weights = _recurrent_weights(scope, module, spec, values, keys, keys)
+        # The checkpoint's order is turned into a delta net's, so that the two can share their kernels.
+        gate, value, key, query, step = scope.bands(modules, scope.hidden)
+        self.input = scope.fused([query, key, value, gate, step], mamba.has_bias)
+        conv = _conv_bands(scope, module, spec, values, keys, keys)[::-1]
+        weights = _recurrent_weights(scope, module, conv, heads, scope.norm(f"{module}.norm", values).scale)
         conv_bias = bias_of(weights.conv) if mamba.has_conv_bias else None
         self.recurrence = weights._replace(conv_bias=conv_bias, skip=scope.tensor(f"{module}.D", heads))
-        self.norm = scope.norm(f"{module}.norm", values)
         self.output = scope.linear(f"{module}.out_proj", scope.hidden, values, mamba.has_bias)
-        self.spec = spec
+        self.spec, self.eps = spec, scope.config.norm_eps
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
-        mixed = ops.selective_scan(self.input(ops, x), self.recurrence, self.spec)
-        gated = ops.multiply(mixed, self.gate(ops, x, activation="silu"))
-        normed = self.norm.by_group(ops, gated, self.spec.heads_per_group * self.spec.value_size)
-        return self.output(ops, normed, residual)
+        return self.output(ops, ops.selective_scan(self.input(ops, x), self.recurrence, self.spec, self.eps), residual)
 
 
 def _axes(spec: RecurrentSpec) -> tuple[Axis, ...]:
@@ -55,7 +55,10 @@ def _axes(spec: RecurrentSpec) -> tuple[Axis, ...]:
     return tuple(Axis.heads(spec.num_groups, size) for size in sizes)
 
 
-def _recurrent_weights(scope: Scope, module: str, spec: RecurrentSpec, *channels: Axis) -> RecurrentWeights:
-    conv = scope.bands([Band(f"{module}.conv1d", axis) for axis in channels], Axis(1), Axis(spec.conv_size))
-    log_rate, step_bias = (scope.tensor(f"{module}.{name}", _axes(spec)[2]) for name in ("A_log", "dt_bias"))
-    return RecurrentWeights(Weight(tuple(conv)), log_rate, step_bias)
+def _conv_bands(scope: Scope, module: str, spec: RecurrentSpec, *channels: Axis) -> list[Source]:
+    return scope.bands([Band(f"{module}.conv1d", axis) for axis in channels], Axis(1), Axis(spec.conv_size))
+
+
+def _recurrent_weights(scope: Scope, module: str, conv: list[Source], heads: Axis, norm: Weight) -> RecurrentWeights:
+    log_rate, step_bias = (scope.tensor(f"{module}.{name}", heads) for name in ("A_log", "dt_bias"))
+    return RecurrentWeights(Weight(tuple(conv)), log_rate, step_bias, norm)

@@ -142,11 +142,19 @@ class NumpyOps(NumpyDenseOps):
     def select_blocks(self, queries: Floats, key: Floats, key_scale: Weight, eps: float, spec: IndexerSpec) -> Floats:
         return indexers.select_blocks(self._step, queries, key, partial(self.rms_norm, scale=key_scale, eps=eps), spec)
 
-    def delta_rule(self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec) -> Floats:
-        return recurrent.delta_rule(self._step.cache, x, recurrent.RecurrentArrays(*self._values(weights)), spec)
+    def delta_rule(
+        self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Floats, gate: Activation
+    ) -> Floats:
+        arrays = recurrent.RecurrentArrays(*self._values(weights))
+        channels, gates = np.split(x, [arrays.conv.shape[-1]], axis=1)
+        mixed = recurrent.delta_rule(self._step.cache, channels, rates, arrays, spec)
+        return self.group_norm(mixed, weights.norm_scale, spec.value_size, eps) * self.activate(gates, gate)
 
-    def selective_scan(self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec) -> Floats:
-        return recurrent.selective_scan(self._step.cache, x, recurrent.RecurrentArrays(*self._values(weights)), spec)
+    def selective_scan(self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Floats:
+        arrays = recurrent.RecurrentArrays(*self._values(weights))
+        channels, gates, steps = np.split(x, [arrays.conv.shape[-1], -len(arrays.log_rate)], axis=1)
+        gated = recurrent.selective_scan(self._step.cache, channels, steps, arrays, spec) * self.activate(gates, "silu")
+        return self.group_norm(gated, weights.norm_scale, spec.heads_per_group * spec.value_size, eps)
 
     def embed_ngrams(self, table: Weight, spec: NgramSpec) -> Floats:
         rows, own = ngrams.ngram_rows(self._step.cache, self.token_ids, spec), self.shard.span(table.sources[0].axes[1])

@@ -75,11 +75,13 @@ class Recorder:
         width = len(self._shard.heads) * spec.value_size
         return self._record("latent_attention", width, queries, latent, rope_key, up, spec, selected)
 
-    def delta_rule(self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec) -> Value:
-        return self._record("delta_rule", self._recurrent_width(spec), x, weights, spec)
+    def delta_rule(
+        self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Value, gate: Activation
+    ) -> Value:
+        return self._record("delta_rule", self._recurrent_width(spec), x, weights, spec, eps, rates, gate)
 
-    def selective_scan(self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec) -> Value:
-        return self._record("selective_scan", self._recurrent_width(spec), x, weights, spec)
+    def selective_scan(self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Value:
+        return self._record("selective_scan", self._recurrent_width(spec), x, weights, spec, eps)
 
     def moe(
         self,
