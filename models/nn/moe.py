@@ -6,7 +6,16 @@ from dataclasses import replace
 from shardline.models.config import Experts
 from shardline.models.families.names import ExpertNames
 from shardline.models.nn.layers import Band, Layer, Mlp, Scope, bias_of
-from shardline.models.nn.ops import ExpertSources, ExpertVectors, Ops, Projection, Source, Tensor, Weight
+from shardline.models.nn.ops import (
+    ExpertSources,
+    ExpertVectors,
+    Ops,
+    Projection,
+    SharedProjections,
+    Source,
+    Tensor,
+    Weight,
+)
 from shardline.models.nn.spec import MlpSpec, MoESpec
 from shardline.models.sharding import Axis, Split
 
@@ -35,9 +44,10 @@ class MoE(Layer):
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None, routed_by: Tensor | None = None) -> Tensor:
         scores = ops.linear(x if routed_by is None else routed_by, Projection(self.router, self.router_bias))
         inputs = self.to_latent(ops, x) if self.to_latent else x
-        own = ops.moe(inputs, scores, self.gate_up, self.down, self.spec, self.vectors)
+        joined = self.shared.joining(ops, x, self.gate_up, self.down) if self.shared else None
+        own = ops.moe(inputs, scores, self.gate_up, self.down, self.spec, self.vectors, joined)
         own = self.from_latent(ops, own) if self.from_latent else own
-        total = ops.all_reduce(ops.add(own, self.shared(ops, x)) if self.shared else own)
+        total = ops.all_reduce(ops.add(own, self.shared(ops, x)) if self.shared and not joined else own)
         return total if residual is None else ops.add(total, residual)
 
 
@@ -49,6 +59,23 @@ class SharedExpert(Layer):
         self.gate = None
         if experts.gates_shared:
             self.gate = scope.linear(scope.named(names.shared_gate, "shared_gate"), Axis(1), scope.hidden)
+        own_width = scope.shard.width(Axis(experts.shared_size, Split.INTERMEDIATE))
+        self._is_like_routed = (
+            own_width == len(scope.shard.expert_intermediate)
+            and experts.is_gated == bool(self.mlp.gate_proj)
+            and not (experts.latent_size or experts.clamp or experts.has_bias)
+        )
+
+    def joining(self, ops: Ops[Tensor], x: Tensor, gate_up: Weight, down: Weight) -> SharedProjections[Tensor] | None:
+        """Returns it as one more of the experts with these matrices, if it can be one, which saves launches."""
+        gate, up, own_down = self.mlp.gate_proj, self.mlp.up_proj, self.mlp.down_proj
+        pairs = [(each, like) for each, like in ((gate, gate_up), (up, gate_up), (own_down, down)) if each]
+        if not self._is_like_routed or any(
+            each.lora or not ops.have_one_format(each.weight, like) for each, like in pairs
+        ):
+            return None
+        share = self.gate(ops, x, activation="sigmoid") if self.gate else None
+        return SharedProjections(up.weight, own_down.weight, gate.weight if gate else None, share)
 
     def __call__(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
         """Returns this rank's part, which the routed experts' all-reduce completes."""
@@ -69,10 +96,10 @@ class MlpAndMoE(Layer):
         self.config = scope.config
 
     def __call__(self, ops: Ops[Tensor], hidden: Tensor, residual: Tensor | None) -> Tensor:
-        dense = self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, hidden), None), residual)
+        dense = self.mlp(ops, self.mlp_norm(ops, hidden), None)
         normed = ops.norm(hidden, self.router_scale, None, self.config.norm_eps)
         routed = self.moe(ops, self.moe_norm(ops, hidden), None, ops.scale(normed, self.config.hidden_size**-0.5))
-        return self.moe_output_norm(ops, routed, dense)
+        return self.moe_output_norm(ops, routed, self.mlp_output_norm(ops, dense, residual))
 
 
 def _matrices(scope: Scope, names: ExpertNames, experts: Experts, outer: Axis) -> tuple[Weight, Weight]:

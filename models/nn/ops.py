@@ -113,6 +113,16 @@ class ExpertVectors(NamedTuple):
     """It multiplies each expert's share."""
 
 
+class SharedProjections(NamedTuple, Generic[Tensor]):
+    """A shared expert that is as wide as the others on this rank, and in their formats."""
+
+    up: Weight
+    down: Weight
+    gate: Weight | None = None
+    share: Tensor | None = None
+    """[tokens, 1]. Without it, every token's share is 1."""
+
+
 class RecurrentWeights(NamedTuple):
     """A head's step is the softplus of its input plus `step_bias`. Its state decays by exp(-exp(`log_rate`) * step)."""
 
@@ -187,11 +197,15 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
         down: Weight,
         spec: MoESpec,
         vectors: ExpertVectors | None = None,
+        shared: SharedProjections[Tensor] | None = None,
     ) -> Tensor:
         """Returns this rank's part of the sum of each token's best experts, which the router finds from `scores`.
 
         `gate_up` is [own experts x (gate, up) x intermediate, hidden], and `down` [own experts x hidden, intermediate].
         """
+
+    def have_one_format(self, first: Weight, second: Weight) -> bool:
+        """Returns whether the backend keeps both weights in the same format."""
 
     def lora(self, x: Tensor, weight: Weight, addend: Tensor | None) -> Tensor | None:
         """Returns `addend` plus what each token's loaded adapter adds to the product with `weight`, if any does."""

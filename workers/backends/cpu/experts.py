@@ -25,7 +25,7 @@ class ExpertArrays(NamedTuple):
 
 
 class SharedArrays(NamedTuple):
-    """The values of SharedWeights, each [in, out]."""
+    """The values of SharedProjections. The matrices are [in, out]."""
 
     up: Floats
     down: Floats
@@ -77,7 +77,7 @@ def route(scores: Floats, spec: MoESpec, choice_bias: Floats | None = None) -> t
 def _shared_expert(x: Floats, shared: SharedArrays, spec: MoESpec) -> Floats:
     inner = np.concatenate([x @ matrix for matrix in (shared.gate, shared.up) if matrix is not None], axis=1)
     output = _activate(inner, spec) @ shared.down
-    return output if shared.share is None else output * sigmoid(x @ shared.share)
+    return output if shared.share is None else output * shared.share
 
 
 def _ranked(scores: Floats) -> Ints:

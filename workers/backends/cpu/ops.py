@@ -13,12 +13,12 @@ from shardline.models.config import Activation
 from shardline.models.errors import InputError
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.nn.lora import LoadedAdapters
-from shardline.models.nn.ops import ExpertVectors, Key, RecurrentWeights, Weight
+from shardline.models.nn.ops import ExpertVectors, Key, RecurrentWeights, SharedProjections, Weight
 from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu import activations, indexers, ngrams, recurrent
 from shardline.workers.backends.cpu.attention import PagedAttention
-from shardline.workers.backends.cpu.experts import ExpertArrays, mix_experts
+from shardline.workers.backends.cpu.experts import ExpertArrays, SharedArrays, mix_experts
 from shardline.workers.distributed.mpi_group import MpiGroup
 
 LEAST_MATCH = 1e-6
@@ -107,8 +107,14 @@ class NumpyOps(NumpyDenseOps):
         down: Weight,
         spec: MoESpec,
         vectors: ExpertVectors | None = None,
+        shared: SharedProjections[Floats] | None = None,
     ) -> Floats:
-        return mix_experts(self.shard, x, scores, ExpertArrays(*self._values([gate_up, down, *(vectors or ())])), spec)
+        routed = ExpertArrays(*self._values([gate_up, down, *(vectors or ())]))
+        beside = SharedArrays(*self._values(shared[:-1]))._replace(share=shared.share) if shared else None
+        return mix_experts(self.shard, x, scores, routed, spec, beside)
+
+    def have_one_format(self, first: Weight, second: Weight) -> bool:
+        return True
 
     def lora(self, x: Floats, weight: Weight, addend: Floats | None) -> Floats | None:
         total = addend

@@ -31,7 +31,7 @@ class ForwardGraphs:
     def run(self, bucket: int) -> None:
         """The sends between pipeline stages stay outside of the graph."""
         context, shard = self._context, self._context.target.shard
-        count = bucket * shard.config.hidden_size
+        count = bucket * shard.config.stream_size
         if not shard.mapping.is_first_stage:
             context.collectives.receive_from_previous_stage(self.executor.inputs[0], count)
         self._graphs[bucket]()
@@ -47,7 +47,7 @@ class ForwardGraphs:
     def _time_experts(self, call: SubgraphCall, bucket: int) -> float:
         """Returns the seconds for a full bucket that is routed at random."""
         stream, gpu, num_tokens = self._context.stream, self._context.gpu, self._context.step.at["counts"]
-        (_, scores), finite_in_both_types = call.inputs, (0x3000, 0x4000)
+        (_, scores, *_), finite_in_both_types = call.inputs, (0x3000, 0x4000)
         random_scores = np.random.default_rng(0).integers(*finite_in_both_types, (bucket, scores.width), np.uint16)
         gpu.write(self.executor.buffers[scores], random_scores)
         gpu.write(num_tokens, np.array([bucket], np.int32))

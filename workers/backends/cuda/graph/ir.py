@@ -9,11 +9,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardline.models.config import DType
-from shardline.models.nn.ops import DenseOps, ExpertVectors, Projection, RecurrentWeights, Tensor, Weight
+from shardline.models.nn.ops import (
+    DenseOps,
+    ExpertVectors,
+    Projection,
+    RecurrentWeights,
+    SharedProjections,
+    Tensor,
+    Weight,
+)
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
 
 DENSE_OPERATIONS = ("linear", "gated_linear", "norm", "add", "multiply", "scale")
-OPERAND_TUPLES = (Projection, ExpertVectors, RecurrentWeights)
+OPERAND_TUPLES = (Projection, ExpertVectors, SharedProjections, RecurrentWeights)
 """These arguments hold operands."""
 
 

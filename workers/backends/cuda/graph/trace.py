@@ -8,7 +8,7 @@ from typing import Any
 from shardline.models.config import Activation
 from shardline.models.gpu_support import check_gpu_support
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.ops import ExpertVectors, Key, Ops, Projection, RecurrentWeights, Weight
+from shardline.models.nn.ops import ExpertVectors, Key, Ops, Projection, RecurrentWeights, SharedProjections, Weight
 from shardline.models.nn.spec import AttentionSpec, LatentSpec, MoESpec, RecurrentSpec
 from shardline.models.quantization.policy import Formats
 from shardline.models.sharding import ModelShard
@@ -89,8 +89,12 @@ class Recorder:
         down: Weight,
         spec: MoESpec,
         vectors: ExpertVectors | None = None,
+        shared: SharedProjections[Value] | None = None,
     ) -> Value:
-        return self._record("moe", x.width, x, scores, gate_up, down, spec, vectors)
+        return self._record("moe", x.width, x, scores, gate_up, down, spec, vectors, shared)
+
+    def have_one_format(self, first: Weight, second: Weight) -> bool:
+        return self._formats[first] == self._formats[second]
 
     def all_reduce(self, x: Value) -> Value:
         return x if self._shard.mapping.layout.tp == 1 else self._record("all_reduce", x.width, x)
