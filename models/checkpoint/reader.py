@@ -19,7 +19,7 @@ from shardline.models.errors import InputError, ShardlineError
 from shardline.models.families.registry import find_family
 from shardline.models.nn.network import Network, constants_of, network_of
 from shardline.models.nn.ops import Source, Weight
-from shardline.models.quantization.formats import NUMPY_DTYPES, Parts, WeightFormat, rows_of
+from shardline.models.quantization.formats import NUMPY_DTYPES, Fp8Block, Int4, Parts, WeightFormat, rows_of
 from shardline.models.quantization.stored import within_cover
 from shardline.models.sharding import ModelShard, Split
 
@@ -105,22 +105,41 @@ class WeightReader:
         return result
 
     def quantized_format(self, weight: Weight) -> WeightFormat | None:
-        """Returns the quantised format that all of a weight is stored in. Transposing a matrix would lose it."""
-        stored = (self._stored[source.name].quantized for source in weight.sources)
-        first, *others = {each.format if each else None for each in stored}
-        return None if others or any(each.is_transposed or each.rounds > 1 for each in weight.sources) else first
+        """Returns the quantised format that all of a weight is stored in.
 
-    def read_parts(self, weight: Weight) -> Parts:
+        Transposing a matrix would lose it, as would stacking matrices whose columns are sorted in different orders.
+        """
+        stored = [self._stored[source.name] for source in weight.sources]
+        first, *others = {each.quantized.format if each.quantized else None for each in stored}
+        places = (each.joined or source for each, source in zip(stored, weight.sources, strict=True))
+        if others or any(place.is_transposed for place in places):
+            return None
+        has_order = isinstance(first, Int4) and first.has_order
+        return None if has_order and len({each.tensors["group"].read().tobytes() for each in stored}) > 1 else first
+
+    def read_parts(self, weight: Weight, group_size: int | None = None) -> Parts:
         """Returns a weight in its `quantized_format`, with the very values that are stored.
 
-        The rank's columns must be whole granules of the format, and with act-order the weight must have one source.
+        The rank's columns must start at a group, or else at a smaller `group_size`, for which the scales are repeated.
+        With act-order they must be all columns.
         """
-        bands = []
+        (num_rows, width), row = weight.shape(self._shard), 0
+        parts: dict[str, NDArray[Any]] = {}
         for source in weight.sources:
             stored = self._stored[source.name]
-            place = stored.joined or source
-            bands.append(rows_of(_parts(stored, *own_slices(self._shard, place)), own_rows(self._shard, place)))
-        return {role: np.concatenate([band[role] for band in bands]) for role in bands[0]}
+            rows, columns = own_slices(self._shard, place := stored.joined or source)
+            band = dict(rows_of(_parts(stored, rows, columns), own_rows(self._shard, place)))
+            assert stored.quantized is not None
+            if group_size and isinstance(format := stored.quantized.format, Fp8Block | Int4):
+                groups = (columns.start % format.group_size + np.arange(0, width, group_size)) // format.group_size
+                band |= {role: band[role][:, groups] for role in band.keys() & {"scale", "zero"}}
+            for role, part in band.items():
+                if role not in parts:
+                    parts[role] = part if role == "order" else np.zeros((num_rows, part.shape[1]), part.dtype)
+                if role != "order":
+                    parts[role][row : row + len(part)] = part
+            row += self._shard.width(source.axes[0])
+        return parts
 
     def are_copies(self, embedding: Weight, head: Weight) -> bool:
         """Returns whether the rank reads both tables, and its slices of them are the same unquantised bytes."""

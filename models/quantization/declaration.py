@@ -112,7 +112,7 @@ def _fp8(section: Mapping[str, Any]) -> Iterator[StoredFormat]:
 def _fp8_block(raw: RawConfig, key: str, scale_name: str) -> StoredFormat:
     if len(block := raw.listed(key, int)) != 2 or min(block) < 1:
         raise InputError(f"config.json: '{key}' should be two numbers above 0, and is {block}.")
-    return StoredFp8Block(Fp8Block(block[1]), block[0], scale_name)
+    return StoredFp8Block(Fp8Block(block[1], block[0]), scale_name)
 
 
 def _int4(group_size: int, has_zeros: bool, has_order: bool) -> Iterator[Int4]:

@@ -106,6 +106,7 @@ class Fp8Block:
     """
 
     group_size: int
+    block_rows: int
     name = "block FP8"
 
     @property

@@ -1,46 +1,59 @@
 """Which format a GPU keeps each weight in.
 
-The projections of a dense decoder's layers may be FP8. Embeddings, the head, norms, biases and adapters have 16 bits.
+A decoder's projections, experts and head stay in the format that they are stored in, and `quantization: fp8` rounds
+its projections and experts. All else has 16 bits: tables, routers, small gates, vectors, adapters, and the matrix that
+expands a latent vector. Only the bias by which experts are chosen has 32.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from shardline.models.config import DType
 from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.layers import Linear, Mlp
+from shardline.models.nn.moe import MoE
 from shardline.models.nn.network import Network
-from shardline.models.nn.ops import Weight
-from shardline.models.quantization.formats import FP8_PER_ROW, Dense, WeightFormat
-from shardline.models.sharding import FP8_ALIGNMENT, ModelShard
+from shardline.models.nn.ops import ExpertSources, Source, Weight
+from shardline.models.quantization.formats import FP8_PER_ROW, WHOLE_ROW, Dense, Fp4, Fp8Block, Int4, WeightFormat
+from shardline.models.quantization.gpu_formats import BAND_ROWS, BLOCK_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
+from shardline.models.sharding import ALIGNMENT, FP8_ALIGNMENT, ModelShard
 
 MIN_FP8_COMPUTE_CAPABILITY = 89
+FEWEST_ROWS = 128
+"""A projection with fewer outputs than this, and than the hidden size, is a gate. Rounding it would save nothing."""
 
 Formats = Mapping[Weight, WeightFormat]
+StoredFormats = Callable[[Weight], WeightFormat | None]
+"""Returns the quantised format that all of a weight is stored in, if there is one."""
 
 
 def projections(network: Network) -> list[Weight]:
-    """Returns the matrices of the layers that may be FP8. An encoder or a mixture of experts has none."""
-    if not isinstance(network, Decoder) or network.shard.config.experts:
-        return []
-    plain = (weight for block in network.blocks for weight in block.weights() if type(weight) is Weight)
-    return [weight for weight in plain if len(weight.sources[0].axes) == 2]
+    """Returns the matrices of a decoder's layers that may be quantised, apart from the experts."""
+    fewest = min(FEWEST_ROWS, network.shard.config.hidden_size)
+    weights = (part.weight for part in _layer_parts(network) if isinstance(part, Linear))
+    return [weight for weight in weights if sum(source.axes[0].size for source in weight.sources) >= fewest]
+
+
+def expert_matrices(network: Network) -> list[Weight]:
+    return [each for part in _layer_parts(network) if isinstance(part, MoE) for each in (part.gate_up, part.down)]
 
 
 def formats_on_gpu(
-    network: Network,
-    dtype: DType,
-    quantization: str | None,
-    stored_format: Callable[[Weight], WeightFormat | None] = lambda _: None,
+    network: Network, dtype: DType, quantization: str | None, stored_format: StoredFormats = lambda _: None
 ) -> Formats:
-    """Returns the format of every weight of a rank.
-
-    Without a `quantization`, a projection that is stored in FP8 by row stays so. That spares the layers which the
-    checkpoint's makers spared. No kernel takes the other quantised formats, so they are dequantised as they load.
-    """
+    """Returns the format of every weight of a rank. The layers that a checkpoint's makers spared stay 16-bit."""
     formats: dict[Weight, WeightFormat] = dict.fromkeys(network.weights(), Dense(dtype))
-    for weight in projections(network) if quantization != "none" else []:
-        if quantization == "fp8" or stored_format(weight) == FP8_PER_ROW:
-            formats[weight] = FP8_PER_ROW
+    for moe in (part for part in _layer_parts(network) if isinstance(part, MoE)):
+        if moe.vectors and moe.vectors.choice_bias:  # Its entries are large and differ little.
+            formats[moe.vectors.choice_bias] = Dense("float32")
+    if quantization == "fp8":
+        return formats | dict.fromkeys([*projections(network), *expert_matrices(network)], FP8_PER_ROW)
+    for weights in _multiplied_together(network) if quantization is None else ():
+        whole = Weight(tuple(each for weight in weights for each in weight.sources)) if weights[1:] else weights[0]
+        if (stored := stored_format(whole)) and (packed := _packed(stored, weights, network.shard, dtype)):
+            formats |= dict.fromkeys(weights, packed)
     return formats
 
 
@@ -71,3 +84,60 @@ def check_shapes(shard: ModelShard, formats: Formats) -> None:
 def weight_bytes(shard: ModelShard, formats: Formats) -> int:
     parts = (part for weight, format in formats.items() for part in format.parts(weight.shape(shard)).values())
     return sum(part.num_bytes for part in parts)
+
+
+def _layer_parts(network: Network) -> Iterator[object]:
+    for block in network.blocks if isinstance(network, Decoder) else ():
+        yield from block.parts()
+
+
+def _multiplied_together(network: Network) -> list[tuple[Weight, ...]]:
+    """Returns the weights that may stay packed. One kernel takes an MLP's gate and up, so they share their fate."""
+    mlps = (part for part in _layer_parts(network) if isinstance(part, Mlp))
+    pairs = [(mlp.gate_proj.weight, mlp.up_proj.weight) for mlp in mlps if mlp.gate_proj]
+    pair_of = {weight: pair for pair in pairs for weight in pair}
+    weights = [*projections(network), *expert_matrices(network)]
+    if isinstance(network, Decoder) and network.shard.mapping.is_last_stage and network.head != network.embedding:
+        weights.append(network.head)
+    return list(dict.fromkeys(pair_of.get(weight, (weight,)) for weight in weights))
+
+
+def _packed(stored: WeightFormat, weights: tuple[Weight, ...], shard: ModelShard, dtype: DType) -> WeightFormat | None:
+    """Returns how a GPU keeps a rank's slices of such weights, or None if they cannot stay packed."""
+    reads, (rows, width) = weights[0].sources[0].axes[1], weights[0].shape(shard)
+    start = shard.span(reads).start
+    if rows % ALIGNMENT or math.gcd(start, width) % (
+        CHUNK_COLUMNS if isinstance(stored, Int4 | Fp4) else FP8_ALIGNMENT
+    ):
+        return None
+    if not isinstance(stored, Fp8Block | Int4 | Fp4):
+        return None if rows % FP8_ALIGNMENT else stored
+    group_size = WHOLE_ROW if stored.group_size == WHOLE_ROW else math.gcd(stored.group_size, start, WHOLE_ROW)
+    if group_size < FP8_ALIGNMENT:
+        return None
+    if isinstance(stored, Fp8Block):
+        block_rows = math.gcd(
+            stored.block_rows, BLOCK_ROWS, *(each for weight in weights for each in _cuts(weight, shard))
+        )
+        return GpuFp8Block(block_rows, group_size) if block_rows >= BAND_ROWS else None
+    if isinstance(stored, Fp4):
+        return Gpu4Bit(stored)
+    # Act-order scatters a group's columns over all ranks, and gives each expert an order of its own.
+    if stored.has_order and (width < reads.size or isinstance(weights[0].sources, ExpertSources)):
+        return None
+    return Gpu4Bit(replace(stored, group_size=group_size, scale_dtype=dtype))
+
+
+def _cuts(weight: Weight, shard: ModelShard) -> Iterator[int]:
+    """Yields offsets of rows, in the stored tensors and in memory, at which runs of adjacent rows begin."""
+    sources: tuple[Source, ...]
+    if isinstance(weight.sources, ExpertSources):
+        sources = followed = weight.sources.templates
+    else:
+        sources, followed = weight.sources, weight.sources[:-1]
+    yield from (shard.width(source.axes[0]) for source in followed)
+    for place in (each for source in sources for each in (source, source.joined) if each):
+        yield shard.span(place.axes[0]).start
+        yield sum(axis.size for axis in place.above) // place.rounds
+        if place.rounds > 1:
+            yield from (place.axes[0].size // place.rounds, place.full_shape[0] // place.rounds)

@@ -126,7 +126,6 @@ class StoredFp8Block:
     """FP8 with a scale for each block. The scale multiplies, even where it is called `weight_scale_inv`."""
 
     format: Fp8Block
-    block_rows: int
     scale_name: str
 
     @property
@@ -134,15 +133,16 @@ class StoredFp8Block:
         return {"data": "weight", "scale": self.scale_name}
 
     def specs(self, rows: int, columns: int) -> dict[str, StoredSpec]:
-        blocks = cdiv(rows, self.block_rows), cdiv(columns, self.format.group_size)
+        blocks = cdiv(rows, self.format.block_rows), cdiv(columns, self.format.group_size)
         return {
             "data": StoredSpec.of((STORED_FP8,), rows, columns),
             "scale": StoredSpec.of((*FLOATS, "F8_E8M0"), *blocks),
         }
 
     def read(self, tensors: Tensors, rows: slice, columns: slice) -> Parts:
-        scales = tensors["scale"].read(_cover(rows, self.block_rows), _cover(columns, self.format.group_size))
-        of_rows = scales.astype(np.float32).repeat(self.block_rows, 0)[within_cover(rows, self.block_rows)]
+        height = self.format.block_rows
+        scales = tensors["scale"].read(_cover(rows, height), _cover(columns, self.format.group_size))
+        of_rows = scales.astype(np.float32).repeat(height, 0)[within_cover(rows, height)]
         return {"data": tensors["data"].read(rows, columns), "scale": of_rows}
 
 

@@ -12,7 +12,8 @@ from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.reader import weight_files
 from shardline.models.errors import InputError
-from shardline.models.quantization.formats import FP8_PER_ROW, Dense, PartSpec
+from shardline.models.quantization.formats import FP8_PER_ROW, NVFP4, Dense, PartSpec
+from shardline.models.quantization.gpu_formats import Gpu4Bit
 from shardline.models.quantization.policy import formats_on_gpu
 from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings, ReplicaSettings
@@ -76,12 +77,12 @@ def test_parts_lie_as_their_format_says(pair):
         assert parts == reader.quantized_format(weight).parts(weight.shape(decoder.shard))
 
 
-def test_a_gpu_keeps_the_fp8_layers_of_a_mixed_checkpoint_and_dequantises_the_rest(tmp_path):
+def test_a_gpu_keeps_each_layer_of_a_mixed_checkpoint_in_its_own_format(tmp_path):
     original = reference.write_llama(tmp_path / "llama", num_hidden_layers=1, intermediate_size=64, head_dim=8)
     checkpoint, _ = write_quantized(original, tmp_path, "mixed modelopt")
     decoder, reader, _ = open_rank(checkpoint.folder)
     formats = formats_on_gpu(decoder, "bfloat16", None, reader.quantized_format)
-    assert set(formats.values()) == {Dense("bfloat16"), FP8_PER_ROW}
+    assert set(formats.values()) == {Dense("bfloat16"), FP8_PER_ROW, Gpu4Bit(NVFP4)}
     assert {reader.quantized_format(each) for each in formats if formats[each] == FP8_PER_ROW} == {FP8_PER_ROW}
     assert "NVFP4 are dequantised as they load, so they save no memory" in checkpoint.notes[0]
 

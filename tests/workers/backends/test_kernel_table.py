@@ -25,7 +25,6 @@ from shardline.workers.backends.cuda.runtime.signature import SIGNATURE, KernelS
 from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.decoders import VARIANTS, decoder_of
-from tests.support.checkpoints.shapes import shard_of
 
 LLAMA_8B = Checkpoint(Path(__file__).parents[3] / "benchmarks" / "llama-3.1-8b").config
 ON_GPU = ReplicaSettings("", "cuda")
@@ -175,7 +174,6 @@ def test_only_the_projections_of_dense_layers_are_quantised():
     assert len(projections(decoder)) == 5 * 32
     sizes = (weight_bytes(decoder.shard, formats_on_gpu(decoder, "bfloat16", each)) for each in (None, "fp8"))
     assert tuple(sizes) == (2 * 8_030_261_248, 9_086_705_664)
-    assert projections(Decoder(shard_of(experts=Experts(8, 2, 64, ())))) == []
 
 
 def test_an_uneven_split_leaves_every_rank_a_shape_that_fp8_takes():

@@ -6,20 +6,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Lock
 
+import numpy as np
+
 from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.checkpoint.reader import WeightReader, random_spread
 from shardline.models.errors import InputError
 from shardline.models.nn.ops import Weight
-from shardline.models.quantization.formats import Dense
+from shardline.models.quantization.formats import FP8_PER_ROW, Dense, Parts, Shape, WeightFormat
+from shardline.models.quantization.gpu_formats import CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.policy import Formats
+from shardline.models.quantization.random_weights import random_parts
 from shardline.workers.backends.cuda.graph.ir import Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor, LaunchContext
 from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass, RowTerm
-from shardline.workers.backends.cuda.runtime.driver import Address
+from shardline.workers.backends.cuda.runtime.driver import Address, Gpu
 from shardline.workers.backends.cuda.runtime.packing import Packing
+from shardline.workers.backends.cuda.runtime.signature import Argument
 
 READERS = 4
 """Each holds one weight in host memory at a time."""
+REPEATED_ROWS = 16
 
 
 def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader | None) -> dict[Weight, DeviceTensor]:
@@ -28,37 +34,68 @@ def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader 
     shapes = {weight: weight.shape(target.shard) for weight in formats}
     packing = Packing({weight: format.parts(shapes[weight]) for weight, format in formats.items()})
     tensors, on_the_stream = packing.at(gpu.allocate(packing.num_bytes)), Lock()
-    quantized = [weight for weight, format in formats.items() if not isinstance(format, Dense)]
-    to_quantize = {weight for weight in quantized if not reader or reader.quantized_format(weight) != formats[weight]}
-
-    def put_dense(weight: Weight, address: Address) -> None:
-        if reader:
-            return gpu.write(address, reader.read(weight, target.dtype))
-        seed = zlib.crc32(weight.sources[0].name.encode())
-        return fill_random(context, address, math.prod(shapes[weight]), seed, *random_spread(weight))
+    if reader is None:
+        for weight, format in formats.items():
+            seed = zlib.crc32(weight.sources[0].name.encode())
+            make_up(context, tensors[weight], format, shapes[weight], seed, *random_spread(weight))
+        context.stream.wait()
+        return tensors
+    in_fp8 = (weight for weight, format in formats.items() if format == FP8_PER_ROW)
+    to_quantize = {weight for weight in in_fp8 if reader.quantized_format(weight) != FP8_PER_ROW}
 
     def load(weight: Weight) -> None:
-        if weight in to_quantize:
+        format, tensor = formats[weight], tensors[weight]
+        if isinstance(format, Dense):
+            gpu.write(tensor["data"], reader.read(weight, format.dtype))
+        elif weight in to_quantize:
+            matrix = reader.read(weight, target.dtype)
             with on_the_stream:
-                put_dense(weight, staging)
-                quantize_rows(context, tensors[weight], staging, *shapes[weight])
+                gpu.write(staging, matrix)
+                quantize_rows(context, tensor, staging, *shapes[weight])
                 context.stream.wait()
-        elif reader and weight in quantized:
-            for role, part in reader.read_parts(weight).items():
-                gpu.write(tensors[weight][role], part)
+        elif isinstance(format, GpuFp8Block | Gpu4Bit):
+            _write(gpu, tensor, format.arrange(reader.read_parts(weight, format.group_size)))
         else:
-            put_dense(weight, tensors[weight]["data"])
+            _write(gpu, tensor, reader.read_parts(weight))
 
-    with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS if reader else 1, initializer=gpu.activate) as pool:
+    with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
         staging = scope.allocate(max((math.prod(shapes[weight]) for weight in to_quantize), default=0) * ELEMENT_BYTES)
         list(pool.map(load, formats))
-        context.stream.wait()
+    for weight in (weight for weight, format in formats.items() if isinstance(format, Gpu4Bit)):
+        interleave(context, tensors[weight]["data"], math.prod(shapes[weight]))
+    context.stream.wait()
     return tensors
 
 
+def make_up(
+    context: LaunchContext,
+    tensor: DeviceTensor,
+    format: WeightFormat,
+    shape: Shape,
+    seed: int,
+    mean: float,
+    deviation: float,
+) -> None:
+    """Fills a weight with random values. A quantised one has a mean of 0, and repeats the scales of its first rows."""
+    if format == Dense(context.target.dtype):
+        return fill_random(context, tensor["data"], math.prod(shape), seed, mean, deviation)
+    specs, random = format.parts(shape), np.random.default_rng(seed)
+    if isinstance(format, Dense):
+        return context.gpu.write(tensor["data"], random.normal(mean, deviation, shape).astype(specs["data"].dtype))
+    for role, part in random_parts(format, (REPEATED_ROWS, shape[1]), random, deviation).items():
+        if role != "data":
+            context.stream.write_repeated(tensor[role], part, specs[role].shape[0])
+    arguments = tensor["data"], specs["data"].num_bytes // 8, seed, not isinstance(format, Gpu4Bit)
+    return _over_all(context, "gemm/packing.cu", "fill_packed", *arguments)
+
+
 def fill_random(context: LaunchContext, address: Address, count: int, seed: int, mean: float, deviation: float) -> None:
-    kernel = context.kernel(context.target.source("memory/memory.cu"), "fill_random")
-    kernel(context.stream, (context.gpu.num_multiprocessors * 8, 1), address, count, seed, mean, deviation)
+    _over_all(context, "memory/memory.cu", "fill_random", address, count, seed, mean, deviation)
+
+
+def interleave(context: LaunchContext, data: Address, count: int) -> None:
+    """Puts `count` 4-bit values in the order of Gpu4Bit."""
+    _over_all(context, "gemm/packing.cu", "interleave", data, count // CHUNK_COLUMNS)
 
 
 def quantize_rows(context: LaunchContext, to: DeviceTensor, matrix: Address, rows: int, width: int) -> None:
@@ -68,3 +105,14 @@ def quantize_rows(context: LaunchContext, to: DeviceTensor, matrix: Address, row
     plain, quantized = Value(0, width), Value(0, width, "fp8")
     row_pass = RowPass(context.target, rows, RowTerm(plain), quantized=quantized)
     row_pass.bind(context, Addresses({plain: {"data": matrix}, quantized: to}))()
+
+
+def _write(gpu: Gpu, tensor: DeviceTensor, parts: Parts) -> None:
+    for role, part in parts.items():
+        gpu.write(tensor[role], part)
+
+
+def _over_all(context: LaunchContext, file: str, name: str, *arguments: Argument) -> None:
+    """Launches a kernel whose threads stride over its data."""
+    kernel = context.kernel(context.target.source(file), name)
+    kernel(context.stream, (context.gpu.num_multiprocessors * 8, 1), *arguments)

@@ -20,8 +20,15 @@ def _driver() -> CDLL:
     return CDLL("libcuda.so.1")
 
 
-def tensor_map(address: Address, shape: tuple[int, int], box_rows: int, element_bytes: int = ELEMENT_BYTES) -> bytes:
-    """Returns a CUtensorMap. The rows of a box land swizzled. Outside the matrix it reads zeros."""
+def tensor_map(
+    address: Address,
+    shape: tuple[int, int],
+    box_rows: int,
+    element_bytes: int = ELEMENT_BYTES,
+    box_row_bytes: int = BOX_ROW_BYTES,
+) -> bytes:
+    """Returns a CUtensorMap. Rows of 128 bytes land swizzled, and shorter ones plain. Past an edge it reads zeros."""
+    swizzle = "128B" if box_row_bytes == BOX_ROW_BYTES else "NONE"
     room = create_string_buffer(2 * MAP_BYTES)
     aligned = c_void_p(round_up(addressof(room), MAP_BYTES))
     status = _driver().cuTensorMapEncodeTiled(
@@ -31,10 +38,10 @@ def tensor_map(address: Address, shape: tuple[int, int], box_rows: int, element_
         c_void_p(address),
         (c_uint64 * 2)(*reversed(shape)),
         (c_uint64 * 1)(shape[1] * element_bytes),
-        (c_uint32 * 2)(BOX_ROW_BYTES // element_bytes, box_rows),
+        (c_uint32 * 2)(box_row_bytes // element_bytes, box_rows),
         (c_uint32 * 2)(1, 1),
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
         int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
         int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from shardline.models.arrays import Floats
+from shardline.models.arrays import Floats, cdiv, round_up
 from shardline.models.errors import ShardlineError
 from shardline.models.quantization.formats import NUMPY_DTYPES, Dense
+from shardline.models.quantization.gpu_formats import BLOCK_ROWS
 from shardline.workers.backends.cpu.ops import NumpyDenseOps
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.ir import Parameter, SubgraphCall
@@ -106,7 +107,7 @@ class _DeviceWeight:
 
     def __rmatmul__(self, x: Floats) -> Floats:
         num_rows, width = self.parameter.shape
-        band = max(BAND_ELEMENTS // width, 1)
+        band = round_up(cdiv(BAND_ELEMENTS, width), 1 if isinstance(self.parameter.format, Dense) else BLOCK_ROWS)
         with ThreadPoolExecutor(READERS, initializer=self.gpu.activate) as pool:
             products = pool.map(lambda start: self.read(slice(start, start + band)) @ x.T, range(0, num_rows, band))
             return np.concatenate(list(products)).T
@@ -115,8 +116,9 @@ class _DeviceWeight:
         (num_rows, *rest), format = self.parameter.shape, self.parameter.format
         own = range(num_rows)[rows]
         above, specs = format.parts((own.start, *rest)), format.parts((len(own), *rest))
+        starts = {role: 0 if role == "order" else spec.num_bytes for role, spec in above.items()}
         parts = {
-            role: self.gpu.read(self.tensor[role] + above[role].num_bytes, spec.shape, spec.dtype)
+            role: self.gpu.read(self.tensor[role] + starts[role], spec.shape, spec.dtype)
             for role, spec in specs.items()
         }
         return format.dequantize(parts).astype(np.float32, copy=False)

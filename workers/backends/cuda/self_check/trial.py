@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from shardline.models.arrays import Floats
 from shardline.models.errors import ShardlineError
-from shardline.models.quantization.formats import NUMPY_DTYPES, Dense, Parts, WeightFormat
+from shardline.models.quantization.formats import NUMPY_DTYPES, Dense, Parts, Shape, WeightFormat
+from shardline.models.quantization.random_weights import random_parts
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Value, cut
 from shardline.workers.backends.cuda.graph.launch import DeviceTensor, Enqueue, LaunchContext
 from shardline.workers.backends.cuda.kernel_table import lower
@@ -42,6 +43,9 @@ class Trial:
 
     def weight(self, values: NDArray[Any]) -> Parameter:
         return self.weight_of(Dense(self.context.target.dtype), {"data": values.astype(self.element)})
+
+    def random_weight(self, format: WeightFormat, shape: Shape, deviation: float = 1.0) -> Parameter:
+        return self.weight_of(format, random_parts(format, shape, self.random, deviation))
 
     def weight_of(self, format: WeightFormat, parts: Parts) -> Parameter:
         values = format.dequantize(parts).astype(np.float32)
