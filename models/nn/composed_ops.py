@@ -8,7 +8,7 @@ from shardline.models.nn.ops import Projection, Tensor, Weight
 
 
 class ComposedOps(ABC, Generic[Tensor]):
-    """Implements DenseOps."""
+    """Implements those of DenseOps that NumPy and TensorRT compose alike."""
 
     def linear(self, x: Tensor, projection: Projection[Tensor], activation: Activation | None = None) -> Tensor:
         y = self.add(self.matmul(x, projection.weight), projection.addend, projection.bias)
@@ -25,6 +25,9 @@ class ComposedOps(ABC, Generic[Tensor]):
     def add(self, x: Tensor, addend: Tensor | None, bias: Weight | None = None) -> Tensor:
         x = x if bias is None else self.sum(x, self.vector(bias))
         return x if addend is None else self.sum(addend, x)
+
+    def scale_by(self, x: Tensor, multiplier: Weight) -> Tensor:
+        return self.multiply(x, self.vector(multiplier))
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...

@@ -26,7 +26,7 @@ class DecoderLayer(Layer):
             norms_itself = isinstance(self.spec.mlp, MoESpec) and config.experts and config.experts.beside_mlp
             self.around_mlp = _residual(scope, None if norms_itself else names.mlp_norm, names.mlp_output_norm)
         self.mlp = _feed_forward(scope, layer, self.spec.mlp) if self.spec.mlp else None
-        self.per_layer_input = PerLayerInput(scope, layer) if config.per_layer_embedding_size else None
+        self.per_layer_input = PerLayerInput(scope) if config.per_layer_embedding_size else None
         self.scale = (
             scope.tensor(scope.named(names.layer_scale, "layer_scale"), Axis(1)) if config.scales_layers else None
         )
@@ -63,11 +63,11 @@ class Decoder:
     def forward(self, ops: Ops[Tensor], received: Tensor | None) -> Tensor:
         """Returns the hidden states after this stage. `received` is the previous stage's output, if there is one."""
         hidden = self._embed(ops) if received is None else received
-        per_layer = self.per_layer(ops, hidden if received is None else self._embed(ops)) if self.per_layer else None
-        if received is None and self.shard.config.streams:
-            hidden = ops.write_streams(hidden, None)
-        for block in self.blocks:
-            hidden = block(ops, hidden, per_layer)
+        per_layer = self.per_layer(ops, hidden if received is None else self._embed(ops)) if self.per_layer else []
+        if received is None and (streams := self.shard.config.streams):
+            hidden = ops.write_streams(hidden, None, streams.count)
+        for index, block in enumerate(self.blocks):
+            hidden = block(ops, hidden, per_layer[index] if per_layer else None)
         return hidden
 
     def logits(self, ops: Ops[Tensor], hidden: Tensor) -> Tensor:

@@ -17,26 +17,28 @@ class PerLayerEmbedding(Layer):
         self.table = Weight.table(f"{names.embedding}.weight", Axis(config.vocab_size, Split.VOCABULARY), by_layer)
         self.projection = scope.linear(names.projection, by_layer, scope.hidden)
         self.norm = scope.norm(names.norm, Axis(self.size))
+        self.spans = [range(index * self.size, (index + 1) * self.size) for index in range(len(scope.shard.layers))]
 
-    def __call__(self, ops: Ops[Tensor], embedded: Tensor) -> Tensor:
-        projected = ops.scale(self.projection(ops, embedded), self.hidden_size**-0.5)
+    def __call__(self, ops: Ops[Tensor], embedded: Tensor) -> list[Tensor]:
+        """Returns each layer's vector. They are cut apart here, so that the layers stay alike and share kernels."""
         looked_up = ops.scale(ops.all_reduce(ops.embed(self.table)), self.size**0.5)
-        return ops.scale(ops.add(self.norm.by_group(ops, projected, self.size), looked_up), 0.5**0.5)
+        projected = ops.scale(self.projection(ops, embedded), self.hidden_size**-0.5)
+        joined = ops.scale(ops.add(self.norm.by_group(ops, projected, self.size), looked_up), 0.5**0.5)
+        return [ops.columns(joined, span) for span in self.spans]
 
 
 class PerLayerInput(Layer):
-    """Adds a layer's own columns of the PerLayerEmbedding to the residual stream, through a gate."""
+    """Adds a layer's own vector from the PerLayerEmbedding to the residual stream, through a gate."""
 
-    def __init__(self, scope: Scope, layer: int) -> None:
+    def __init__(self, scope: Scope) -> None:
         names, size = scope.named(scope.names.per_layer, "per_layer"), scope.config.per_layer_embedding_size
         self.gate = scope.linear(names.gate, Axis(size), scope.hidden)
         self.output = scope.linear(names.output, scope.hidden, Axis(size))
         self.output_norm = scope.norm(names.output_norm)
-        first = scope.shard.layers.index(layer) * size
-        self.columns, self.activation = range(first, first + size), scope.config.activation
+        self.activation = scope.config.activation
 
     def __call__(self, ops: Ops[Tensor], hidden: Tensor, per_layer: Tensor) -> Tensor:
-        gated = ops.multiply(self.gate(ops, hidden, activation=self.activation), ops.columns(per_layer, self.columns))
+        gated = ops.multiply(self.gate(ops, hidden, activation=self.activation), per_layer)
         return self.output_norm(ops, self.output(ops, gated), hidden)
 
 
@@ -71,7 +73,7 @@ class NgramEmbedding(Layer):
     def __call__(self, ops: Ops[Tensor], hidden: Tensor) -> Tensor:
         embedded, size = ops.all_reduce(ops.embed_ngrams(self.table, self.spec)), self.hidden_size
         keys = self.key_norm.by_group(ops, self.key(ops, embedded), size)
-        gates = ops.match_streams(self.query_norm.by_group(ops, hidden, size), keys)
-        values = ops.write_streams(self.value(ops, embedded), gates)
+        gates = ops.match_streams(self.query_norm.by_group(ops, hidden, size), keys, size)
+        values = ops.multiply(ops.write_streams(self.value(ops, embedded), None, self.spec.stream_size // size), gates)
         smoothed = ops.dilated_conv(self.conv_norm.by_group(ops, values, size), self.conv, self.spec)
         return ops.add(ops.add(values, smoothed), hidden)

@@ -12,6 +12,8 @@ Tensor = TypeVar("Tensor")
 Item = TypeVar("Item")
 Key = Literal["position", "segment", "adapter"]
 """What is known of each token, beside its id. Positions count from the config's first, and adapters from 1."""
+LEAST_MATCH = 1e-6
+"""`match_streams` bounds a product away from 0 before it takes the root."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ class RecurrentWeights(NamedTuple):
 class DenseOps(Protocol[Tensor]):
     """The operations that compute each row by itself, which TensorRT can express. Every tensor is [tokens, width].
 
-    Each is as large as a kernel, so that a backend picks a kernel for it without matching patterns.
+    Each is as large as a kernel or a step of the row pass, so that a backend picks one without matching patterns.
     """
 
     def linear(self, x: Tensor, projection: Projection[Tensor], activation: Activation | None = None) -> Tensor: ...
@@ -154,9 +156,32 @@ class DenseOps(Protocol[Tensor]):
 
     def add(self, x: Tensor, addend: Tensor | None, bias: Weight | None = None) -> Tensor: ...
 
-    def multiply(self, x: Tensor, factor: Tensor) -> Tensor: ...
+    def group_norm(self, x: Tensor, scale: Weight, size: int, eps: float) -> Tensor:
+        """Takes the RMS norm of each run of `size` columns. The scale is as wide as one run, or as all."""
+
+    def centre(self, x: Tensor) -> Tensor:
+        """Returns each row less its mean."""
+
+    def multiply(self, x: Tensor, factor: Tensor) -> Tensor:
+        """The factor is as wide as `x`, or has one column."""
 
     def scale(self, x: Tensor, multiplier: float) -> Tensor: ...
+
+    def scale_by(self, x: Tensor, multiplier: Weight) -> Tensor: ...
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Returns `cap * tanh(x / cap)`."""
+
+    def columns(self, x: Tensor, span: range) -> Tensor: ...
+
+    def read_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        """Returns the sum of `count` residual streams, each multiplied by its own columns of `gates`."""
+
+    def write_streams(self, x: Tensor, gates: Tensor | None, count: int) -> Tensor:
+        """Returns a copy of `x` for each of `count` residual streams, times that stream's one column of `gates`."""
+
+    def match_streams(self, queries: Tensor, keys: Tensor, size: int) -> Tensor:
+        """Fills each stream of `size` columns with the sigmoid of the signed root of its scaled dot product."""
 
 
 class RowOps(DenseOps[Tensor], Protocol[Tensor]):
@@ -164,12 +189,9 @@ class RowOps(DenseOps[Tensor], Protocol[Tensor]):
 
     def tanh(self, x: Tensor) -> Tensor: ...
 
-    def centre(self, x: Tensor) -> Tensor:
-        """Returns each row less its mean."""
-
 
 class Ops(RowOps[Tensor], Protocol[Tensor]):
-    """Adds the operations that depend on the step or on other ranks, and those that only NumPy has so far."""
+    """Adds the operations that depend on the step or on other ranks."""
 
     def embed(self, table: Weight) -> Tensor:
         """Returns the rows of the step's token ids, and zeros for ids outside this rank's vocabulary."""
@@ -214,8 +236,6 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum over the tensor-parallel group."""
 
-    # No GPU kernel runs the operations below. gpu_support.py refuses the models that need them.
-
     def latent_attention(
         self, queries: Tensor, latent: Tensor, rope_key: Tensor, up: Weight, spec: LatentSpec, selected: Tensor | None
     ) -> Tensor:
@@ -255,22 +275,3 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
 
     def dilated_conv(self, x: Tensor, taps: Weight, spec: NgramSpec) -> Tensor:
         """Returns the SiLU of a causal convolution of each column, whose taps lie an n-gram apart."""
-
-    def group_norm(self, x: Tensor, scale: Weight, size: int, eps: float) -> Tensor:
-        """Takes the RMS norm of each run of `size` columns. The scale is as wide as one run, or as all."""
-
-    def columns(self, x: Tensor, span: range) -> Tensor: ...
-
-    def scale_by(self, x: Tensor, multiplier: Weight) -> Tensor: ...
-
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        """Returns `cap * tanh(x / cap)`."""
-
-    def read_streams(self, streams: Tensor, gates: Tensor) -> Tensor:
-        """Returns the sum of the residual streams, each multiplied by its own columns of `gates`."""
-
-    def write_streams(self, x: Tensor, gates: Tensor | None) -> Tensor:
-        """Returns a copy of `x` for each residual stream, times that stream's one column of `gates`."""
-
-    def match_streams(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Returns a gate for each stream: the sigmoid of the signed root of its query and key's scaled dot product."""

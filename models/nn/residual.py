@@ -42,7 +42,7 @@ class StreamReader(Layer):
 
     def read(self, ops: Ops[Tensor], shares: Tensor) -> Tensor:
         gates = self.up(ops, self.down(ops, shares, activation="silu"), activation="sigmoid")
-        return ops.read_streams(shares, gates)
+        return ops.read_streams(shares, gates, self.count)
 
 
 class GatedResidual(Layer):
@@ -55,5 +55,6 @@ class GatedResidual(Layer):
 
     def __call__(self, ops: Ops[Tensor], hidden: Tensor, sublayer: Sublayer[Tensor]) -> Tensor:
         shares = self.reader.shares(ops, hidden)
-        gates = ops.scale(self.write(ops, shares, activation="sigmoid"), 2.0)
-        return ops.add(ops.write_streams(sublayer(ops, self.reader.read(ops, shares), None), gates), hidden)
+        output = sublayer(ops, self.reader.read(ops, shares), None)
+        written = ops.write_streams(output, self.write(ops, shares, activation="sigmoid"), self.reader.count)
+        return ops.add(ops.scale(written, 2.0), hidden)

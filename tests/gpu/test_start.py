@@ -46,7 +46,7 @@ def tensorrt_keeps_nothing(monkeypatch):
             "skinny mma .* 1 token ",
         ),
         ("llama-yarn", "gemm/skinny_mma.cu", "*= total(row + 8)", "*= total(row)", "skinny mma .* 1 token "),
-        ("llama-yarn", "row_pass/row_pass.cu", "activate(values[i]) *", "values[i] *", "cuBLASLt .* tokens "),
+        ("llama-yarn", "row_pass/row_pass.cu", "activate<KIND>(x.at[turn][i])", "x.at[turn][i]", "cuBLASLt .* tokens "),
         ("gpt2", "embedding/rows.cu", ": token.position", ": token.slot", "look-up by position kernel"),
         ("qwen3", "attention/qk_norm.cu", "query_scale : key_scale", "key_scale : query_scale", "head norm kernel"),
         ("mistral", "attention/decode.cu", ">= first_visible", "> first_visible", "sliding-window attention kernel"),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Experts, Window
+from shardline.models.config import Experts, NgramTable, Streams, Window
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
 from shardline.workers.backends.cuda.graph.launch import Target
@@ -22,11 +22,23 @@ VARIANTS = {
     "adapters": {},
     "gemma-adapters": {"architecture": "Gemma3ForCausalLM", "activation": "gelu_tanh", **BIASES},
 }
+GEMMA4 = {"architecture": "Gemma4ForCausalLM", "activation": "gelu_tanh", "scales_layers": True, "logit_cap": 3.0}
+ROW_VARIANTS = {
+    "per-layer inputs": GEMMA4 | {"per_layer_embedding_size": 16},
+    "experts beside an MLP": GEMMA4 | {"experts": Experts(8, 2, 64, (0, 1, 2), beside_mlp=True)},
+    "streams": {
+        "architecture": "Qwen4MoeForCausalLM",
+        "streams": Streams(3, 16),
+        "experts": Experts(8, 2, 64, (0, 1, 2), shared_size=96, gates_shared=True),
+        "ngram_tables": (NgramTable(1, (3, 5, 7), (11, 13, 17, 19), 64, 2, 16, 4, 2),),
+    },
+}
+"""These have long chains of row-wise operations."""
 
 
 def decoder_of(variant, tp=1, **changes):
     """A variant with adapters has two of them on every projection."""
-    shard = shard_of(tp, **VARIANTS[variant] | changes)
+    shard = shard_of(tp, **(VARIANTS | ROW_VARIANTS)[variant] | changes)
     names = [source.name for weight in Decoder(shard).weights() for source in weight.sources]
     return Decoder(shard, Lora([dict.fromkeys(names, 4), dict.fromkeys(names, 9)]) if "adapters" in variant else None)
 

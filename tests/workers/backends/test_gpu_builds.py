@@ -27,6 +27,7 @@ from shardline.workers.backends.cuda.tensorrt.api import build_plan
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.decoders import decoder_of
 from tests.support.checkpoints.families import FAMILIES
+from tests.support.checkpoints.row_operations import every_row_operation
 from tests.support.checkpoints.shapes import shard_of
 
 ROOT = Path(__file__).parents[3]
@@ -90,6 +91,10 @@ def test_plans_build_for_every_rank_and_hold_no_weights():
 def test_fp8_plans_build(tp, dtype):
     subgraphs = dense_subgraphs(decoder_of("biases", tp), replace(ON_GPU, quantization="fp8"))
     assert min(build_all([(each, 64, dtype) for each in subgraphs])) > 0
+
+
+def test_the_plans_of_every_row_wise_operation_build():
+    assert min(build_all([(every_row_operation(48, "bfloat16"), 4, "bfloat16")])) > 0
 
 
 def test_the_gpu_extra_brings_cublas():

@@ -1,5 +1,6 @@
 """Which kernel runs what, and that lowering and fusing keep an operation's meaning. It needs no GPU."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from shardline.models.quantization.policy import formats_on_gpu, projections, we
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.backends.cpu.ops import NumpyDenseOps
 from shardline.workers.backends.cuda import autotune
-from shardline.workers.backends.cuda.graph.ir import cut
-from shardline.workers.backends.cuda.graph.launch import OperationLaunch, Target
+from shardline.workers.backends.cuda.graph.ir import Value, cut
+from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import lower, select_kernels
 from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm
 from shardline.workers.backends.cuda.kernels.gemm.skinny import choose_cluster
@@ -24,7 +25,7 @@ from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.signature import SIGNATURE, KernelSignature
 from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
 from shardline.workers.settings import ReplicaSettings
-from tests.support.checkpoints.decoders import VARIANTS, decoder_of
+from tests.support.checkpoints.decoders import ROW_VARIANTS, VARIANTS, decoder_of
 from tests.support.checkpoints.shapes import shard_of
 
 LLAMA_8B = Checkpoint(Path(__file__).parents[3] / "benchmarks" / "llama-3.1-8b").config
@@ -69,7 +70,7 @@ def test_no_kind_of_layer_falls_off_the_fast_kernels(variant, tp):
 
 
 def test_an_operation_that_our_kernels_refuse_goes_to_tensorrt_alone():
-    selection = selection_of(decoder_of("experts", experts=Experts(5, 2, 64, (0, 1, 2))))
+    selection = selection_of(decoder_of("experts", experts=Experts(13, 2, 64, (0, 1, 2))))
     assert {tuple(each.name for each in subgraph.operations) for subgraph, _ in selection.engines} == {("linear",)}
     assert "TensorRT at 32 to 4096 tokens" in selection.summary()
 
@@ -100,26 +101,24 @@ def interpret(launch, ops, values):
     """Does with NumPy what a launch does. A value's FP8 form stands for the value itself."""
     if isinstance(launch, CublasGemm):
         values[launch.product] = ops.matmul(values[launch.x], launch.weight)
-    elif isinstance(launch, OperationLaunch):
-        call = cut([launch.operation], launch.writes)
-        [values[call.outputs[0]]] = call.subgraph.replay(ops, [values[each] for each in call.inputs], call.parameters)
-    else:
-        assert isinstance(launch, RowPass)
-
-        def term(each):
-            return ops.add(values[each.value], each.addend and values[each.addend], each.bias)
-
-        row = ops.activate(term(launch.source), launch.activation) if launch.activation else term(launch.source)
-        row = row * (term(launch.factor) if launch.factor else launch.multiplier or 1)
-        row = values[launch.output] = (
-            ops.norm(row, *launch.inner_norm, values[launch.residual]) if launch.inner_norm else row
-        )
-        values[launch.normed] = values[launch.quantized] = ops.norm(row, *launch.norm) if launch.norm else row
+        return
+    held = {each: values[each] for each in launch.reads if isinstance(each, Value)}
+    for operation in launch.operations if isinstance(launch, RowPass) else [launch.operation]:
+        if operation.name == "quantize":
+            held[operation.result] = held[operation.arguments[0]]
+        elif operation.name == "epilogue":
+            _, activation, *terms = operation.arguments
+            first, *factors = (ops.add(held[each.value], held.get(each.addend), each.bias) for each in terms)
+            held[operation.result] = math.prod([ops.activate(first, activation) if activation else first, *factors])
+        else:
+            call = cut([operation], [operation.result])
+            [held[operation.result]] = call.subgraph.replay(ops, [held[each] for each in call.inputs], call.parameters)
+    values.update({each: held[each] for each in launch.writes})
 
 
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("settings", [ON_GPU, IN_FP8], ids=["16 bits", "fp8"])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | ROW_VARIANTS)
 def test_fused_launches_compute_what_the_operations_do(variant, settings, tp):
     decoder, random = decoder_of(variant, tp), np.random.default_rng(0)
     subgraphs = {each for part in programs_of(settings, decoder).bucketed for each in part.program.subgraphs}
@@ -146,12 +145,25 @@ def test_one_row_pass_lies_between_two_fp8_matmuls(variant):
     assert sum(isinstance(launch, RowPass) for launch in launches) == 5
 
 
+@pytest.mark.parametrize("size", [1, 512])
+def test_two_row_passes_do_all_the_norms_of_a_layer_with_experts_beside_its_mlp(size):
+    decoder = decoder_of("experts beside an MLP")
+    calls = programs_of(ON_GPU, decoder).base.forward.program.calls
+    first, second = [index for index, call in enumerate(calls) if call.subgraph.operations[0].name == "attention"][:2]
+    dense = [call.subgraph for call in calls[first:second] if call.subgraph.is_dense]
+    launches = [launch for each in dense for launch in lower(each, Target(decoder.shard, ON_GPU, 90), size).launches]
+    norms = [
+        sum(each.name == "norm" for each in launch.operations) for launch in launches if isinstance(launch, RowPass)
+    ]
+    assert [count for count in norms if count] == [4, 4]
+
+
 @pytest.mark.parametrize(
     ("decoder", "settings", "message"),
     [
         (decoder_of("llama", head_size=80), ON_GPU, "attention .*head size .* not 80.* Use --device cpu"),
         (decoder_of("llama"), replace(ON_GPU, block_size=8), "block_size must be a multiple of 16, not 8"),
-        (decoder_of("llama", hidden_size=60), ON_GPU, "hidden size must be a multiple of 8"),
+        (decoder_of("llama", hidden_size=60), ON_GPU, "width must be a multiple of 8, not 60"),
         (
             decoder_of("experts", 2, experts=Experts(8, 2, 12, (0,))),
             ON_GPU,

@@ -13,16 +13,13 @@ from shardline.models.config import Activation
 from shardline.models.errors import InputError
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.nn.lora import LoadedAdapters
-from shardline.models.nn.ops import ExpertVectors, Key, RecurrentWeights, SharedProjections, Weight
+from shardline.models.nn.ops import LEAST_MATCH, ExpertVectors, Key, RecurrentWeights, SharedProjections, Weight
 from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu import activations, indexers, ngrams, recurrent
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.experts import ExpertArrays, SharedArrays, mix_experts
 from shardline.workers.distributed.mpi_group import MpiGroup
-
-LEAST_MATCH = 1e-6
-"""The model bounds a match away from 0 before it takes the root."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +59,29 @@ class NumpyDenseOps(ComposedOps[Floats]):
     def centre(self, x: Floats) -> Floats:
         centred: Floats = x - x.mean(axis=-1, keepdims=True)
         return centred
+
+    def group_norm(self, x: Floats, scale: Weight, size: int, eps: float) -> Floats:
+        normed = _unit_rms(_runs(x, size), eps)
+        normed *= self.weights[scale].reshape(-1, size)
+        return normed.reshape(x.shape)
+
+    def soft_cap(self, x: Floats, cap: float) -> Floats:
+        return self.scale(np.tanh(self.scale(x, 1 / cap)), cap)
+
+    def columns(self, x: Floats, span: range) -> Floats:
+        return x[:, span.start : span.stop]
+
+    def read_streams(self, streams: Floats, gates: Floats, count: int) -> Floats:
+        total: Floats = _runs(streams * gates, streams.shape[1] // count).sum(axis=1)
+        return total
+
+    def write_streams(self, x: Floats, gates: Floats | None, count: int) -> Floats:
+        return np.tile(x, count) if gates is None else (gates[:, :, None] * x[:, None]).reshape(len(x), -1)
+
+    def match_streams(self, queries: Floats, keys: Floats, size: int) -> Floats:
+        products = np.vecdot(_runs(queries, size), _runs(keys, size)) * size**-0.5
+        roots = np.sign(products) * np.sqrt(np.maximum(np.abs(products), LEAST_MATCH))
+        return activations.sigmoid(roots).repeat(size, axis=1)
 
 
 @dataclass(frozen=True)
@@ -171,33 +191,6 @@ class NumpyOps(NumpyDenseOps):
     def dilated_conv(self, x: Floats, taps: Weight, spec: NgramSpec) -> Floats:
         return ngrams.dilated_conv(self._step.cache, x, self.weights[taps], spec)
 
-    def group_norm(self, x: Floats, scale: Weight, size: int, eps: float) -> Floats:
-        normed = _unit_rms(x.reshape(len(x), -1, size), eps)
-        normed *= self.weights[scale].reshape(-1, size)
-        return normed.reshape(x.shape)
-
-    def columns(self, x: Floats, span: range) -> Floats:
-        return x[:, span.start : span.stop]
-
-    def scale_by(self, x: Floats, multiplier: Weight) -> Floats:
-        return x * self.weights[multiplier]
-
-    def soft_cap(self, x: Floats, cap: float) -> Floats:
-        return self.scale(np.tanh(self.scale(x, 1 / cap)), cap)
-
-    def read_streams(self, streams: Floats, gates: Floats) -> Floats:
-        total: Floats = self._by_stream(streams * gates).sum(axis=1)
-        return total
-
-    def write_streams(self, x: Floats, gates: Floats | None) -> Floats:
-        if gates is None:
-            return np.tile(x, self.shard.config.stream_size // x.shape[1])
-        return (gates[:, :, None] * x[:, None]).reshape(len(x), -1)
-
-    def match_streams(self, queries: Floats, keys: Floats) -> Floats:
-        products = np.vecdot(self._by_stream(queries), self._by_stream(keys)) * self.shard.config.hidden_size**-0.5
-        return activations.sigmoid(np.sign(products) * np.sqrt(np.maximum(np.abs(products), LEAST_MATCH)))
-
     @property
     def _step(self) -> PagedAttention:
         assert self.paged is not None
@@ -206,8 +199,9 @@ class NumpyOps(NumpyDenseOps):
     def _values(self, weights: Iterable[Weight | None]) -> list[Any]:
         return [self.weights[each] if each else None for each in weights]
 
-    def _by_stream(self, x: Floats) -> Floats:
-        return x.reshape(len(x), -1, self.shard.config.hidden_size)
+
+def _runs(x: Floats, size: int) -> Floats:
+    return x.reshape(len(x), -1, size)
 
 
 def _unit_rms(x: Floats, eps: float) -> Floats:

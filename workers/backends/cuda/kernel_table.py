@@ -35,7 +35,7 @@ TENSORRT = TensorRt()
 
 _PARTS = [
     each.ROWS
-    for each in (gemm, row_pass, embedding, attention, pooling, moe, recurrent, latent, indexer, streams, lora)
+    for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, streams, lora)
 ]
 _PARTS.append({"all_reduce": (NcclAllReduce,)})
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {

@@ -14,7 +14,7 @@ from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import Formats
 from shardline.workers.backends.cuda.graph.ir import Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor, LaunchContext
-from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass, RowTerm
+from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.packing import Packing
 
@@ -66,5 +66,5 @@ def quantize_rows(context: LaunchContext, to: DeviceTensor, matrix: Address, row
     if width > MAX_ROW:
         raise InputError(f"Rows of {width} weights are too long to quantise as they load: {MAX_ROW} fit. Raise tp.")
     plain, quantized = Value(0, width), Value(0, width, "fp8")
-    row_pass = RowPass(context.target, rows, RowTerm(plain), quantized=quantized)
+    row_pass = RowPass.quantize(context.target, rows, plain, quantized)
     row_pass.bind(context, Addresses({plain: {"data": matrix}, quantized: to}))()

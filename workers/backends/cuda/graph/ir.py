@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from shardline.models.arrays import cdiv
 from shardline.models.config import DType
 from shardline.models.nn.ops import (
     DenseOps,
@@ -18,11 +19,13 @@ from shardline.models.nn.ops import (
     Tensor,
     Weight,
 )
-from shardline.models.quantization.formats import FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
+from shardline.models.quantization.formats import FLOAT32, FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
 
-DENSE_OPERATIONS = ("linear", "gated_linear", "norm", "add", "multiply", "scale")
+DENSE_OPERATIONS = tuple(name for name in vars(DenseOps) if not name.startswith("_"))
 OPERAND_TUPLES = (Projection, ExpertVectors, SharedProjections, RecurrentWeights)
 """These arguments hold operands."""
+FP8_GROUP = 128
+"""In the form `fp8_groups`, so many columns of a row share a scale."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,14 @@ class Value:
 
     number: int
     width: int
-    form: Literal["plain", "fp8", "product", "up_product"] = "plain"
+    form: Literal["plain", "fp8", "fp8_groups", "product", "up_product"] = "plain"
     """Kernels may keep a value in FP8 as well, or keep the raw products that it is made from."""
 
     def parts(self, num_tokens: int, dtype: DType) -> dict[str, PartSpec]:
-        return (FP8_PER_ROW if self.form == "fp8" else Dense(dtype)).parts((num_tokens, self.width))
+        shape = num_tokens, self.width
+        if self.form == "fp8_groups":
+            return FP8_PER_ROW.parts(shape) | {"scale": PartSpec((num_tokens, cdiv(self.width, FP8_GROUP)), FLOAT32)}
+        return (FP8_PER_ROW if self.form == "fp8" else Dense(dtype)).parts(shape)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from shardline.models.arrays import round_up
 from shardline.models.config import Activation
 from shardline.models.gpu_support import check_gpu_support
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.ops import ExpertVectors, Key, Ops, Projection, RecurrentWeights, SharedProjections, Weight
-from shardline.models.nn.spec import AttentionSpec, LatentSpec, MoESpec, RecurrentSpec
+from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
 from shardline.models.quantization.policy import Formats
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import (
@@ -51,8 +52,38 @@ class Recorder:
     def scale(self, x: Value, multiplier: float) -> Value:
         return self._record("scale", x.width, x, multiplier)
 
+    def scale_by(self, x: Value, multiplier: Weight) -> Value:
+        return self._record("scale_by", x.width, x, multiplier)
+
+    def group_norm(self, x: Value, scale: Weight, size: int, eps: float) -> Value:
+        return self._record("group_norm", x.width, x, scale, size, eps)
+
+    def centre(self, x: Value) -> Value:
+        return self._record("centre", x.width, x)
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return self._record("soft_cap", x.width, x, cap)
+
+    def columns(self, x: Value, span: range) -> Value:
+        return self._record("columns", len(span), x, span)
+
+    def read_streams(self, streams: Value, gates: Value, count: int) -> Value:
+        return self._record("read_streams", streams.width // count, streams, gates, count)
+
+    def write_streams(self, x: Value, gates: Value | None, count: int) -> Value:
+        return self._record("write_streams", x.width * count, x, gates, count)
+
+    def match_streams(self, queries: Value, keys: Value, size: int) -> Value:
+        return self._record("match_streams", queries.width, queries, keys, size)
+
     def embed(self, table: Weight) -> Value:
-        return self._record("embed", self._shard.config.hidden_size, table)
+        return self._record("embed", table.shape(self._shard)[1], table)
+
+    def embed_ngrams(self, table: Weight, spec: NgramSpec) -> Value:
+        return self._record("embed_ngrams", len(spec.table.head_rows) * spec.table.head_size, table, spec)
+
+    def dilated_conv(self, x: Value, taps: Weight, spec: NgramSpec) -> Value:
+        return self._record("dilated_conv", x.width, x, taps, spec)
 
     def look_up(self, table: Weight, key: Key) -> Value:
         if (table, key) not in self._looked_up:
@@ -69,11 +100,20 @@ class Recorder:
     ) -> Value:
         return self._record("attention", len(self._shard.heads) * spec.head_size, qkv, spec, sinks, selected)
 
+    def bucketed_attention(self, qkv: Value, spec: AttentionSpec, bias: Weight) -> Value:
+        return self._record("bucketed_attention", len(self._shard.heads) * spec.head_size, qkv, spec, bias)
+
     def latent_attention(
         self, queries: Value, latent: Value, rope_key: Value, up: Weight, spec: LatentSpec, selected: Value | None
     ) -> Value:
         width = len(self._shard.heads) * spec.value_size
         return self._record("latent_attention", width, queries, latent, rope_key, up, spec, selected)
+
+    def select_tokens(self, queries: Value, key: Value, head_weights: Value, spec: IndexerSpec) -> Value:
+        return self._record("select_tokens", _selection_width(spec), queries, key, head_weights, spec)
+
+    def select_blocks(self, queries: Value, key: Value, key_scale: Weight, eps: float, spec: IndexerSpec) -> Value:
+        return self._record("select_blocks", _selection_width(spec), queries, key, key_scale, eps, spec)
 
     def delta_rule(
         self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Value, gate: Activation
@@ -122,11 +162,16 @@ class Recorder:
         return self.parameters.setdefault(argument, parameter)
 
 
+def _selection_width(spec: IndexerSpec) -> int:
+    """Returns the width of a value that holds positions. Each is an int32, and so takes two columns."""
+    return 2 * round_up(spec.indexer.budget + spec.indexer.block_size - 1, 4)
+
+
 def trace(shard: ModelShard, formats: Formats, function: Callable[[Ops[Value], Any], Value]) -> Program:
     """Traces `function`, which is given the previous stage's hidden states, or None on the first stage."""
     check_gpu_support(shard.config)
     recorder = Recorder(shard, formats)
-    received = None if shard.mapping.is_first_stage else Value(0, shard.config.hidden_size)
+    received = None if shard.mapping.is_first_stage else Value(0, shard.config.stream_size)
     output = function(recorder, received)
 
     # Look-ups read no activation. They go first, where they cut no subgraph in two.

@@ -29,6 +29,8 @@ class KernelSource:
     file: str
     """Its path within kernels/."""
     defines: tuple[tuple[str, int], ...]
+    appendix: str = ""
+    """Generated code that follows the file."""
 
     @classmethod
     def of(cls, file: str, dtype: DType, **defines: int) -> Self:
@@ -58,7 +60,7 @@ def compile_kernels(sources: Iterable[KernelSource], capability: int) -> dict[Ke
 
 def compile_kernel(source: KernelSource, capability: int) -> bytes:
     includable = [path.read_bytes() for path in sorted(KERNELS.rglob("*.cuh"))]
-    code = (KERNELS / source.file).read_text(encoding="utf-8")
+    code = (KERNELS / source.file).read_text(encoding="utf-8") + source.appendix
     entry = CacheEntry("kernels", code, includable, source.defines, capability, OUTPUT, nvrtc.nvrtcVersion())
     return entry.read_or_make(lambda: _compile(source, code, capability))
 

@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import reduce
 from hashlib import sha256
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,6 +21,7 @@ import numpy as np
 from shardline.models.config import Activation, DType
 from shardline.models.errors import ShardlineError
 from shardline.models.nn.composed_ops import ComposedOps
+from shardline.models.nn.ops import LEAST_MATCH
 from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.models.quantization.fp8 import LARGEST
 from shardline.models.quantization.policy import MIN_FP8_COMPUTE_CAPABILITY
@@ -84,8 +86,8 @@ class NetworkOps(ComposedOps[Any]):
 
     def layer_norm(self, x: Any, scale: Any, bias: Any, eps: float) -> Any:
         wide, wide_scale, wide_bias = (self._cast(each, trt.float32) for each in (x, scale, bias))
-        centred = self._network.add_elementwise(wide, self._mean(wide), trt.ElementWiseOperation.SUB).get_output(0)
-        return self._cast(self.sum(self.multiply(self._normalise(centred, eps), wide_scale), wide_bias), x.dtype)
+        normed = self._normalise(self._centre(wide), eps)
+        return self._cast(self.sum(self.multiply(normed, wide_scale), wide_bias), x.dtype)
 
     def sum(self, a: Any, b: Any) -> Any:
         return self._network.add_elementwise(a, b, trt.ElementWiseOperation.SUM).get_output(0)
@@ -95,6 +97,44 @@ class NetworkOps(ComposedOps[Any]):
 
     def scale(self, x: Any, multiplier: float) -> Any:
         return self._cast(self.multiply(self._cast(x, trt.float32), self._constant(multiplier)), x.dtype)
+
+    def group_norm(self, x: Any, scale: Any, size: int, eps: float) -> Any:
+        normed = self._cast(self._normalise(self._cast(self._reshape(x, size), trt.float32), eps), x.dtype)
+        return self._reshape(self.multiply(self._reshape(normed, scale.shape[1]), scale), x.shape[1])
+
+    def centre(self, x: Any) -> Any:
+        return self._cast(self._centre(self._cast(x, trt.float32)), x.dtype)
+
+    def soft_cap(self, x: Any, cap: float) -> Any:
+        return self._cast(self.scale(self.tanh(self.scale(self._cast(x, trt.float32), 1 / cap)), cap), x.dtype)
+
+    def columns(self, x: Any, span: range) -> Any:
+        return self._network.add_slice(x, (0, span.start), (x.shape[0], len(span)), (1, 1)).get_output(0)
+
+    def read_streams(self, streams: Any, gates: Any, count: int) -> Any:
+        gated, size = self._cast(self.multiply(streams, gates), trt.float32), streams.shape[1] // count
+        total = reduce(
+            self.sum, (self.columns(gated, range(index * size, (index + 1) * size)) for index in range(count))
+        )
+        return self._cast(total, streams.dtype)
+
+    def write_streams(self, x: Any, gates: Any, count: int) -> Any:
+        factors = (self.columns(gates, range(index, index + 1)) for index in range(count))
+        layer = self._network.add_concatenation(
+            [x] * count if gates is None else [self.multiply(x, each) for each in factors]
+        )
+        layer.axis = 1
+        return layer.get_output(0)
+
+    def match_streams(self, queries: Any, keys: Any, size: int) -> Any:
+        terms = self.multiply(*(self._cast(self._reshape(each, size), trt.float32) for each in (queries, keys)))
+        products = self.scale(self._mean(terms), math.sqrt(size))
+        bounded = self._network.add_elementwise(
+            self._unary(products, "ABS"), self._constant(LEAST_MATCH), trt.ElementWiseOperation.MAX
+        ).get_output(0)
+        gates = self.sigmoid(self.multiply(self._unary(products, "SIGN"), self._unary(bounded, "SQRT")))
+        filled = self.multiply(gates, self._constant(1.0, (1, size)))
+        return self._reshape(self._cast(filled, queries.dtype), queries.shape[1])
 
     def activate(self, x: Any, activation: Activation) -> Any:
         return getattr(self, activation)(x)
@@ -111,8 +151,8 @@ class NetworkOps(ComposedOps[Any]):
 
     def gelu(self, x: Any) -> Any:
         wide = self._cast(x, trt.float32)
-        erf = self._network.add_unary(self.multiply(wide, self._constant(math.sqrt(0.5))), trt.UnaryOperation.ERF)
-        return self._cast(self._gate(wide, erf.get_output(0)), x.dtype)
+        erf = self._unary(self.multiply(wide, self._constant(math.sqrt(0.5))), "ERF")
+        return self._cast(self._gate(wide, erf), x.dtype)
 
     def gelu_tanh(self, x: Any) -> Any:
         wide, slope = self._cast(x, trt.float32), math.sqrt(2 / math.pi)
@@ -126,7 +166,7 @@ class NetworkOps(ComposedOps[Any]):
     def _fp8_matmul(self, x: Any, weight: Any, scales: Any) -> Any:
         """TensorRT multiplies in FP8 only where the scales are constant, so the real ones are applied around it."""
         wide, columns, one = self._cast(x, trt.float32), 1 << 1, self._constant(1.0, shape=())
-        sizes = self._network.add_unary(wide, trt.UnaryOperation.ABS).get_output(0)
+        sizes = self._unary(wide, "ABS")
         largest = self._network.add_reduce(sizes, trt.ReduceOperation.MAX, columns, True).get_output(0)
         scale = self.sum(self.multiply(largest, self._constant(1 / LARGEST)), self._constant(1e-30))
         scaled = self._network.add_elementwise(wide, scale, trt.ElementWiseOperation.DIV).get_output(0)
@@ -140,15 +180,26 @@ class NetworkOps(ComposedOps[Any]):
 
     def _normalise(self, wide: Any, eps: float) -> Any:
         padded = self.sum(self._mean(self.multiply(wide, wide)), self._constant(eps))
-        root = self._network.add_unary(padded, trt.UnaryOperation.SQRT).get_output(0)
+        root = self._unary(padded, "SQRT")
         return self._network.add_elementwise(wide, root, trt.ElementWiseOperation.DIV).get_output(0)
+
+    def _centre(self, wide: Any) -> Any:
+        return self._network.add_elementwise(wide, self._mean(wide), trt.ElementWiseOperation.SUB).get_output(0)
+
+    def _unary(self, x: Any, operation: str) -> Any:
+        return self._network.add_unary(x, getattr(trt.UnaryOperation, operation)).get_output(0)
+
+    def _reshape(self, x: Any, width: int) -> Any:
+        layer = self._network.add_shuffle(x)
+        layer.reshape_dims = (math.prod(x.shape) // width, width)
+        return layer.get_output(0)
 
     def _mean(self, x: Any) -> Any:
         columns = 1 << 1
         return self._network.add_reduce(x, trt.ReduceOperation.AVG, columns, True).get_output(0)
 
     def _constant(self, value: float, shape: tuple[int, ...] = (1, 1)) -> Any:
-        self._constants.append(array := np.full((1, 1), value, np.float32))
+        self._constants.append(array := np.full(shape or 1, value, np.float32))
         return self._network.add_constant(shape, trt.Weights(array)).get_output(0)
 
     def _cast(self, x: Any, dtype: Any) -> Any:

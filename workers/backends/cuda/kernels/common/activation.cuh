@@ -1,16 +1,17 @@
-// The activation that the compiler names in ACTIVATION.
+// The activations. By default, a kernel gets the one that the compiler names in ACTIVATION.
 #pragma once
 
 enum Activation { IDENTITY, SILU, GELU, GELU_TANH, RELU2, SIGMOID };  // In the order of ACTIVATIONS in nvrtc.py.
 
 __device__ inline float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
 
+template <int KIND = ACTIVATION>
 __device__ inline float activate(float x) {
-  if (ACTIVATION == SILU) return times_sigmoid(x, x);
-  if (ACTIVATION == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
+  if (KIND == SILU) return times_sigmoid(x, x);
+  if (KIND == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
   // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-  if (ACTIVATION == GELU_TANH) return times_sigmoid(x, 2 * 0.79788456f * x * (1 + 0.044715f * x * x));
-  if (ACTIVATION == RELU2) return x < 0 ? 0 : x * x;
-  if (ACTIVATION == SIGMOID) return times_sigmoid(1, x);
+  if (KIND == GELU_TANH) return times_sigmoid(x, 2 * 0.79788456f * x * (1 + 0.044715f * x * x));
+  if (KIND == RELU2) return x < 0 ? 0 : x * x;
+  if (KIND == SIGMOID) return times_sigmoid(1, x);
   return x;
 }

@@ -27,26 +27,27 @@ class TableLookUp(OperationLaunch):
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
         if target.shard.config.task != "generate":
             return "it is for decoders"
-        return f"the hidden size must be a multiple of {ALIGNMENT}" if operation.result.width % ALIGNMENT else None
+        width = operation.result.width
+        return f"a table's width must be a multiple of {ALIGNMENT}, not {width}" if width % ALIGNMENT else None
 
     def sources(self) -> list[KernelSource]:
-        return [self.target.shaped_source(FILE)]
+        return [self.target.source(FILE)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (table, *key), result, step = self.operation.arguments, self.operation.result, context.step
         kernel = context.kernel(self.sources()[0], self.operation.name)
-        launch = partial(kernel, context.stream, (self.num_tokens, 1), at(result), at(table))
+        launch = partial(kernel, context.stream, (self.num_tokens, 1), at(result), at(table), result.width)
         tokens, own = (step.at["counts"], step.at["tokens"]), self.target.shard.vocabulary
         if self.operation.name == "embed":
             return partial(launch, own.start, len(own), *tokens, step.slots.last_sampled)
         row_of_slot = step.slots.adapters if key == ["adapter"] else 0
         assert row_of_slot is not None, "The settings name no adapter."
-        return partial(launch, result.width, *tokens, row_of_slot)
+        return partial(launch, *tokens, row_of_slot)
 
 
 def gather_head_rows(context: LaunchContext, num_rows: int, gathered: Address, whole: Address, width: int) -> Enqueue:
     """Binds a copy of the rows of a step that need logits."""
-    kernel, at = context.kernel(context.target.shaped_source(FILE), "gather_head_rows"), context.step.at
+    kernel, at = context.kernel(context.target.source(FILE), "gather_head_rows"), context.step.at
     return partial(kernel, context.stream, (num_rows, 1), gathered, whole, width, at["counts"], at["head_rows"])
 
 

@@ -2,7 +2,7 @@
 #include "common/common.cuh"
 
 // Rows of padding, and tokens of another rank's vocabulary, become zeros.
-extern "C" __global__ void embed(Element* hidden, const Element* table, int first_id, int num_ids,
+extern "C" __global__ void embed(Element* output, const Element* table, int width, int first_id, int num_ids,
                                  const Counts* counts, const Token* tokens, const int* last_sampled) {
   int own = -1;
   if (blockIdx.x < counts->tokens) {
@@ -10,8 +10,8 @@ extern "C" __global__ void embed(Element* hidden, const Element* table, int firs
     own = (token.id == IN_FLIGHT ? last_sampled[token.slot] : token.id) - first_id;
   }
   const bool is_own = own >= 0 && own < num_ids;
-  for (int i = threadIdx.x * VECTOR; i < HIDDEN; i += blockDim.x * VECTOR)
-    store(hidden + u64(blockIdx.x) * HIDDEN + i, is_own ? load(table + u64(own) * HIDDEN + i) : uint4{});
+  for (int i = threadIdx.x * VECTOR; i < width; i += blockDim.x * VECTOR)
+    store(output + u64(blockIdx.x) * width + i, is_own ? load(table + u64(own) * width + i) : uint4{});
 }
 EXPORT(embed, 256, 0)
 

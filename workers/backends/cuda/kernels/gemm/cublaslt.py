@@ -10,7 +10,8 @@ from typing import ClassVar
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.gemm.operands import input_of, is_fp8, tiled_refusal
-from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass, RowTerm
+from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass
+from shardline.workers.backends.cuda.kernels.row_pass.writer import RowTerm
 from shardline.workers.backends.cuda.runtime.cublaslt import Cublas
 
 
@@ -38,13 +39,10 @@ class CublasGemm(Launch):
             RowTerm(product, each.bias, each.addend, each.weight if fp8_input else None)
             for each, product in zip(projections, products, strict=False)
         ]
-        epilogue = RowPass(
-            target, num_tokens, terms[0], fp8_input, activation, terms[1] if terms[1:] else None, output=result
-        )
-        if not epilogue.has_epilogue:
+        if not activation and not any(terms[0][1:]):
             return [cls(num_tokens, x, projections[0].weight, result)]
         launches += [cls(num_tokens, x, each.weight, term.value) for each, term in zip(projections, terms, strict=True)]
-        return [*launches, epilogue]
+        return [*launches, RowPass.epilogue(target, num_tokens, terms, fp8_input, activation, result)]
 
     @property
     def reads(self) -> tuple[Operand, ...]:

@@ -6,7 +6,7 @@ from shardline.models.quantization.formats import FP8_PER_ROW, Dense
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.graph.launch import Launch, Target
-from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass, RowTerm
+from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass
 
 
 def is_fp8(operation: Operation) -> bool:
@@ -35,4 +35,4 @@ def input_of(operation: Operation, target: Target, num_tokens: int) -> tuple[Val
     x = operation.arguments[0]
     if not is_fp8(operation):
         return x, []
-    return (quantized := replace(x, form="fp8")), [RowPass(target, num_tokens, RowTerm(x), quantized=quantized)]
+    return (quantized := replace(x, form="fp8")), [RowPass.quantize(target, num_tokens, x, quantized)]

@@ -1,171 +1,177 @@
-"""Launches row_pass.cu, and fuses passes that follow each other."""
+"""Launches row passes, and fuses those that share a row."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from functools import partial
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import ClassVar, Self
 
 from shardline.models.arrays import cdiv, round_up
 from shardline.models.config import Activation
+from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.ir import DENSE_OPERATIONS, Operand, Operation, Parameter, Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Rows, Target
-from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
+from shardline.workers.backends.cuda.kernels.row_pass.writer import PassWriter, RowTerm
+from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
-TURNS, MAX_THREADS = 4, 1024
-MAX_ROW = TURNS * MAX_THREADS * ALIGNMENT
+TURNS, LONG_ROW_TURNS, MAX_THREADS = 2, 4, 1024
+MAX_ROW = LONG_ROW_TURNS * MAX_THREADS * ALIGNMENT
 """A norm or quantising needs its whole row in one block, which holds this many elements."""
-FEW_ROWS = 256
-"""Up to this many rows leave the GPU part empty, so a row is spread over twice the threads."""
-
-
-class RowNorm(NamedTuple):
-    scale: Parameter
-    bias: Parameter | None
-    eps: float
-
-
-class RowTerm(NamedTuple):
-    """A row with what is added to it. If it is an FP8 product, it is first given the scales of its `fp8_weight`."""
-
-    value: Value
-    bias: Parameter | None = None
-    addend: Value | None = None
-    fp8_weight: Parameter | None = None
+FREE_SPAN = 4096
+"""A block takes this many columns where no step needs a whole row."""
+MAX_POINTERS = 29
+"""A kernel's signature has room for so many."""
 
 
 @dataclass(frozen=True)
 class RowPass(Launch):
-    """The stages of row_pass.cu, in their order. The class is a row of the kernel table."""
+    """Operations on rows of one width, in one kernel. The class is a row of the kernel table.
+
+    Beside the dense operations it knows `epilogue` and `quantize`, with which other rows complete their matmuls.
+    """
 
     name: ClassVar[str] = "row pass"
     target: Target
     num_tokens: int
-    source: RowTerm
-    fp8_input: Value | None = None
-    """If the source is an FP8 product, this is the input of its matmul, which has the tokens' scales."""
-    activation: Activation | None = None
-    factor: RowTerm | None = None
-    multiplier: float | None = None
-    inner_norm: RowNorm | None = None
-    residual: Value | None = None
-    output: Value | None = None
-    norm: RowNorm | None = None
-    normed: Value | None = None
-    quantized: Value | None = None
+    width: int
+    operations: tuple[Operation, ...]
+    unread: frozenset[Value] = frozenset()
+    """The results that nothing reads afterwards, which are not stored."""
 
     @staticmethod
     def refusal(operation: Operation, target: Target, num_tokens: int) -> str | None:
-        if (width := operation.result.width) % ALIGNMENT:
-            return f"a row of {width} is not a multiple of {ALIGNMENT}"
-        return f"a row of {width} is longer than {MAX_ROW}" if operation.name == "norm" and width > MAX_ROW else None
+        width = _width(operation)
+        if operation.name == "linear" and operation.result.width >= ALIGNMENT:
+            return f"it takes fewer than {ALIGNMENT} outputs"
+        if any(isinstance(each, Parameter) and each.format != Dense(target.dtype) for each in operation.operands):
+            return "it takes 16-bit weights"
+        for size in (width, *_offsets(operation)):
+            if size % ALIGNMENT:
+                return f"{size} columns are not a multiple of {ALIGNMENT}"
+        span = max(PassWriter([operation], width, ()).spans, default=0)
+        return f"a row of {span} is longer than {MAX_ROW}" if span > MAX_ROW else None
 
     @classmethod
     def lower(cls, operation: Operation, target: Target, num_tokens: int) -> list[Launch]:
-        row_pass, result = partial(cls, target, num_tokens), operation.result
-        match operation.name, operation.arguments:
-            case "norm", (x, scale, bias, eps, None):
-                return [row_pass(RowTerm(x), norm=RowNorm(scale, bias, eps), normed=result)]
-            case "norm", (x, scale, bias, eps, addend):
-                return [row_pass(RowTerm(x), inner_norm=RowNorm(scale, bias, eps), residual=addend, output=result)]
-            case "add", (x, addend, bias):
-                return [row_pass(RowTerm(x, bias, addend), output=result)]
-            case "multiply", (x, factor):
-                return [row_pass(RowTerm(x), factor=RowTerm(factor), output=result)]
-            case "scale", (x, multiplier):
-                return [row_pass(RowTerm(x), multiplier=multiplier, output=result)]
-        raise NotImplementedError(operation.name)
+        return [cls(target, num_tokens, _width(operation), (operation,))]
 
-    @property
-    def has_epilogue(self) -> bool:
-        return any((*self.source[1:], self.activation, self.factor, self.multiplier is not None))
+    @classmethod
+    def epilogue(
+        cls,
+        target: Target,
+        num_tokens: int,
+        terms: Sequence[RowTerm],
+        fp8_input: Value | None,
+        activation: Activation | None,
+        result: Value,
+    ) -> Self:
+        """Activates the first term, and multiplies it by the second if there is one.
 
-    @property
-    def stages(self) -> list[int]:
-        used = (self.has_epilogue, self.inner_norm, self.norm, self.quantized)
-        return [stage for stage, is_used in enumerate(used) if is_used]
+        If the terms are FP8 products, `fp8_input` is the input of their matmuls, which has the tokens' scales.
+        """
+        return cls(target, num_tokens, result.width, (Operation("epilogue", (fp8_input, activation, *terms), result),))
+
+    @classmethod
+    def quantize(cls, target: Target, num_tokens: int, x: Value, quantized: Value) -> Self:
+        """The form of `quantized` says whether a scale is for a row or for a group of its columns."""
+        return cls(target, num_tokens, x.width, (Operation("quantize", (x,), quantized),))
+
+    @cached_property
+    def _writer(self) -> PassWriter:
+        return PassWriter(self.operations, self.width, {each.result for each in self.operations} - self.unread)
 
     @property
     def reads(self) -> tuple[Operand, ...]:
-        terms = (*self.source, self.fp8_input, *(self.factor or ()), self.residual)
-        norms = (each for norm in (self.inner_norm, self.norm) if norm for each in (norm.scale, norm.bias))
-        return tuple(filter(None, (*terms, *norms)))
+        return tuple(self._writer.reads)
 
     @property
     def writes(self) -> tuple[Value, ...]:
-        return tuple(filter(None, (self.output, self.normed, self.quantized)))
+        return tuple(self._writer.writes)
+
+    def followed_by(self, other: "RowPass") -> "RowPass | None":
+        """Returns one pass for both, if they share a value and one kernel can do them."""
+        own = (each for each in (*self.reads, *self.writes) if isinstance(each, Value))
+        if self.width != other.width or set(own).isdisjoint(other.reads):
+            return None
+        both = replace(self, operations=self.operations + other.operations)
+        writer = both._writer
+        spans_agree = len(writer.spans) <= 1 and all(
+            span == self.width or span % group == 0 for span in writer.spans for group in writer.groups
+        )
+        reads_own_result = not set(both.writes).isdisjoint(both.reads)  # Other blocks may not have written it yet.
+        return both if spans_agree and not reads_own_result and len(writer.pointers) <= MAX_POINTERS else None
+
+    @property
+    def _span(self) -> int:
+        return max(self._writer.spans, default=min(self.width, FREE_SPAN))
+
+    @property
+    def _turns(self) -> int:
+        return TURNS if self._span <= TURNS * MAX_THREADS * ALIGNMENT else LONG_ROW_TURNS
+
+    @property
+    def _threads(self) -> int:
+        return round_up(cdiv(self._span, self._turns * ALIGNMENT), 32)
 
     def sources(self) -> list[KernelSource]:
-        given = {f"HAS_{name.upper()}": bool(operand) for name, (operand, _) in self._pointers().items()}
-        activation = ACTIVATIONS.index(self.activation)
-        return [
-            self.target.source("row_pass/row_pass.cu", ACTIVATION=activation, HAS_EPILOGUE=self.has_epilogue, **given)
-        ]
+        bound = round_up(self._threads, MAX_THREADS // 2)  # Half the threads may have twice the registers.
+        source = self.target.source("row_pass/row_pass.cu", TURNS=self._turns, MAX_THREADS=bound)
+        return [replace(source, appendix=self._writer.code)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        kernel, width = context.kernel(self.sources()[0], "row_pass", pdl=True), self.source.value.width
-        turns = TURNS // 2 if self.num_tokens <= FEW_ROWS else TURNS
-        threads = min(round_up(cdiv(width, turns * ALIGNMENT), 32), MAX_THREADS)
-        pointers = (at(operand, role) for operand, role in self._pointers().values())
-        epsilons = (norm.eps if norm else 0.0 for norm in (self.inner_norm, self.norm))
-        numbers = (width, 1.0 if self.multiplier is None else self.multiplier, *epsilons)
-        return partial(
-            kernel, context.stream, (self.num_tokens, cdiv(width, MAX_ROW)), *pointers, *numbers, threads=threads
-        )
+        kernel, span = context.kernel(self.sources()[0], "row_pass", pdl=True), self._span
+        grid, pointers = (self.num_tokens, cdiv(self.width, span)), (at(*each) for each in self._writer.pointers)
+        return partial(kernel, context.stream, grid, self.width, span, *pointers, threads=self._threads)
 
-    def _pointers(self) -> dict[str, tuple[Operand | None, str]]:
-        """Returns the kernel's pointers in order, by name, each as an operand and the role of its part."""
-        source, factor, inner, norm = self.source, self.factor, self.inner_norm, self.norm
-        return {
-            "source": (source.value, "data"),
-            "token_scales": (self.fp8_input, "scale"),
-            "source_scales": (source.fp8_weight, "scale"),
-            "bias": (source.bias, "data"),
-            "addend": (source.addend, "data"),
-            "factor": (factor.value if factor else None, "data"),
-            "factor_scales": (factor.fp8_weight if factor else None, "scale"),
-            "factor_bias": (factor.bias if factor else None, "data"),
-            "factor_addend": (factor.addend if factor else None, "data"),
-            "inner_scale": (inner.scale if inner else None, "data"),
-            "inner_bias": (inner.bias if inner else None, "data"),
-            "residual": (self.residual, "data"),
-            "output": (self.output, "data"),
-            "norm_scale": (norm.scale if norm else None, "data"),
-            "norm_bias": (norm.bias if norm else None, "data"),
-            "normed": (self.normed, "data"),
-            "quantized": (self.quantized, "data"),
-            "quantized_scales": (self.quantized, "scale"),
-        }
+
+def _width(operation: Operation) -> int:
+    """Returns the width of the row that the pass goes over."""
+    value: Value = operation.arguments[0] if operation.name == "linear" else operation.result
+    return value.width
+
+
+def _offsets(operation: Operation) -> tuple[int, ...]:
+    """Returns the numbers of columns by which it steps within a row."""
+    match operation.name, operation.arguments:
+        case "columns", (x, span):
+            return x.width, span.start
+        case ("group_norm", (_, _, size, _)) | ("match_streams", (_, _, size)):
+            return (size,)
+        case "write_streams", (x, *_):
+            return (x.width,)
+    return ()
 
 
 def fuse_row_passes(launches: Sequence[Launch], outputs: Sequence[Value]) -> list[Launch]:
-    """Joins each pass to the one before it, if it reads that one's result and uses only later stages.
-
-    A value that nothing else reads is then never stored.
-    """
-    readers = Counter([*outputs, *(operand for launch in launches for operand in launch.reads)])
+    """Joins passes that share a value, even across other launches. A value that nothing else reads is not stored."""
     fused: list[Launch] = []
     for launch in launches:
-        if fused and (joined := _joined(fused[-1], launch, readers)):
-            fused[-1] = joined
-        else:
+        if not isinstance(launch, RowPass):
             fused.append(launch)
-    return fused
+        elif not any(launch.writes[0] in each.writes for each in fused):  # Several matmuls may quantise one input.
+            _add_pass(fused, launch)
+    read = {*outputs, *(operand for launch in fused for operand in launch.reads)}
+    return [
+        replace(each, unread=frozenset(each.writes) - read) if isinstance(each, RowPass) else each for each in fused
+    ]
 
 
-def _joined(first: Launch, second: Launch, readers: Counter[Operand]) -> RowPass | None:
-    if not isinstance(first, RowPass) or not isinstance(second, RowPass):
-        return None
-    is_read_elsewhere = readers[second.source.value] > 1
-    if second.source.value != first.writes[-1] or second.stages[0] <= first.stages[-1]:
-        return None
-    if second.output and is_read_elsewhere:
-        return None  # There is only one `output` to store.
-    if not is_read_elsewhere:
-        first = replace(first, normed=None) if first.normed else replace(first, output=None)
-    later = {field.name: getattr(second, field.name) for field in fields(second) if field.default is None}
-    return replace(first, **{name: value for name, value in later.items() if value is not None})
+def _add_pass(launches: list[Launch], new: RowPass) -> None:
+    """Appends the pass, and joins it with each earlier one that it can move up to, or that can move down to it."""
+    place = len(launches)
+    launches.append(new)
+    for index in reversed(range(place)):
+        earlier, between = launches[index], launches[index + 1 : place]
+        if not isinstance(earlier, RowPass) or not (both := earlier.followed_by(new)):
+            continue
+        if not any(_feeds(each, new) for each in between):
+            launches[index : place + 1], place, new = [both, *between], index, both
+        elif not any(_feeds(earlier, each) for each in between):
+            launches[index : place + 1], place, new = [*between, both], place - 1, both
 
 
-ROWS: Rows = dict.fromkeys(("norm", "add", "multiply", "scale"), (RowPass,))
+def _feeds(first: Launch, second: Launch) -> bool:
+    return not set(first.writes).isdisjoint(second.reads)
+
+
+ROWS: Rows = {name: (RowPass,) for name in DENSE_OPERATIONS if name != "gated_linear"}

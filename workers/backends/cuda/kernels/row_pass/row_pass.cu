@@ -1,73 +1,61 @@
-// Everything that lies between two matmuls, in one pass over each row. It also quantises weights as they load.
+// The steps of a row pass, which does all that lies between two matmuls. It also quantises weights as they load.
+// writer.py appends the kernel itself, which calls the steps of one pass in order.
 //
-// A block takes one row, which stays in registers in 16 bits: a thread holds up to TURNS vectors. A pass with no norm
-// and no quantising may split a row between the blocks along y. For each pointer the compiler defines HAS_<NAME>, and
-// so selects among these stages, which run in order:
-//   1. The epilogue of a matmul: scale an FP8 product, add a bias and an addend, activate, and multiply by a factor,
-//      which may be a second such product.
-//   2. An inner norm, to which the residual is added. The row is then stored in `output`.
-//   3. A norm, which is stored in `normed`. A norm with a bias is a layer norm, and one without is an RMS norm.
-//   4. Quantising to e4m3, with the scale that puts the row's largest value at the end of the range.
+// The grid is (rows, spans). A block takes `span` columns of one row, which are the whole row if a step reduces over
+// it. They stay in registers as floats from step to step: a thread holds TURNS vectors, a block's threads apart.
+#define ACTIVATION IDENTITY
 #include "common/activation.cuh"
 #include "common/common.cuh"
 
-constexpr int TURNS = 4, MAX_THREADS = 1024;
 constexpr float LARGEST = 448, UNSHRINK = 1 << 18;  // See SHRINK in runtime/cublaslt.py.
+constexpr float LEAST_SCALE = 1e-30f, LEAST_MATCH = 1e-6f;
 
-// Visits this thread's vectors, by turn and by first column.
-template <class Visit>
-__device__ inline void for_own(int width, Visit visit) {
+// A thread's share of a row.
+struct Row {
+  float at[TURNS][VECTOR];
+};
+
+// Makes a row from a function of the turn and of the index within the vector.
+template <class Make>
+__device__ inline Row row_of(Make make) {
+  Row row;
 #pragma unroll
-  for (int turn = 0; turn < TURNS; turn++)
-    if (const int at = ((blockIdx.y * TURNS + turn) * blockDim.x + threadIdx.x) * VECTOR; at < width) visit(turn, at);
+  for (int i = 0; i < TURNS * VECTOR; i++) row.at[i / VECTOR][i % VECTOR] = make(i / VECTOR, i % VECTOR);
+  return row;
 }
 
-// Every thread gets the sum, or the largest of numbers that are not negative. Each call needs its own `of_warp`.
-template <bool IS_SUM>
-__device__ inline float over_block(float x, float* of_warp) {
-  auto over_warp = [&] {
+__device__ inline Row filled(float number) {
+  return row_of([&](int, int) { return number; });
+}
+
+__device__ inline Row operator+(const Row& a, const Row& b) {
+  return row_of([&](int turn, int i) { return a.at[turn][i] + b.at[turn][i]; });
+}
+
+__device__ inline Row operator*(const Row& a, const Row& b) {
+  return row_of([&](int turn, int i) { return a.at[turn][i] * b.at[turn][i]; });
+}
+
+template <int KIND>
+__device__ inline Row activated(const Row& x) {
+  return row_of([&](int turn, int i) { return activate<KIND>(x.at[turn][i]); });
+}
+
+__device__ inline Row soft_cap(const Row& x, float cap) {
+  return row_of([&](int turn, int i) { return cap * tanhf(x.at[turn][i] * (1 / cap)); });
+}
+
+// A reduction takes the sum, or the largest magnitude.
+enum Reduction { SUM, LARGEST_MAGNITUDE };
+
+template <Reduction KIND>
+__device__ inline float join(float a, float b) { return KIND == SUM ? a + b : fmaxf(a, fabsf(b)); }
+
+template <Reduction KIND, int LANES>
+__device__ inline float over_lanes(float x) {
 #pragma unroll
-    for (int step = 16; step; step /= 2) {
-      const float other = __shfl_xor_sync(ALL_LANES, x, step);
-      x = IS_SUM ? x + other : fmaxf(x, other);
-    }
-  };
-  const int lane = threadIdx.x % 32;
-  over_warp();
-  if (lane == 0) of_warp[threadIdx.x / 32] = x;
-  __syncthreads();
-  x = lane < blockDim.x / 32 ? of_warp[lane] : 0;
-  over_warp();
+  for (int step = LANES / 2; step; step /= 2) x = join<KIND>(x, __shfl_xor_sync(ALL_LANES, x, step));
   return x;
-}
-
-template <bool IS_LAYER_NORM>
-__device__ inline void normalize(uint4 (&held)[TURNS], int width, const Element* scale, const Element* bias, float eps,
-                                 float (&of_warp)[2][32]) {
-  uint4 scales[TURNS];
-  float values[VECTOR], factors[VECTOR], mean = 0, squares = 0;
-  for_own(width, [&](int turn, int at) { scales[turn] = load(scale + at); });
-  if (IS_LAYER_NORM) {
-    for_own(width, [&](int turn, int) {
-      unpack(held[turn], values);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) mean += values[i];
-    });
-    mean = over_block<true>(mean, of_warp[0]) / width;
-  }
-  for_own(width, [&](int turn, int) {
-    unpack(held[turn], values);
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) squares += (values[i] - mean) * (values[i] - mean);
-  });
-  const float inverse = rsqrtf(over_block<true>(squares, of_warp[1]) / width + eps);
-  for_own(width, [&](int turn, int at) {
-    unpack(held[turn], values), unpack(scales[turn], factors);
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) values[i] = (values[i] - mean) * inverse * factors[i];
-    if (IS_LAYER_NORM) add_vector(values, load(bias + at));
-    held[turn] = pack(values);
-  });
 }
 
 __device__ inline u32 to_e4m3(const float* four, float factor) {
@@ -78,74 +66,129 @@ __device__ inline u32 to_e4m3(const float* four, float factor) {
   return halves[0] | u32(halves[1]) << 16;
 }
 
-__device__ inline void quantize(const uint4 (&held)[TURNS], int width, unsigned char* row, float* row_scale, float* of_warp) {
-  float values[VECTOR], largest = 0;
-  for_own(width, [&](int turn, int) {
-    unpack(held[turn], values);
+// A block's columns of its row. Steps with a GROUP reduce over runs of so many columns, which lie within one warp, or
+// over the whole span if it is 0.
+struct Span {
+  int width, span;
+  int num_reductions = 0;
+
+  __device__ int column(int turn) const { return blockIdx.y * span + (turn * blockDim.x + threadIdx.x) * VECTOR; }
+  __device__ bool owns(int turn) const { return column(turn) < min(int(blockIdx.y + 1) * span, width); }
+
+  // Makes a row from a function that fetches the vector at a column.
+  template <class Fetch>
+  __device__ Row fetch(Fetch vector_at) const {
+    Row row;
 #pragma unroll
-    for (int i = 0; i < VECTOR; i++) largest = fmaxf(largest, fabsf(values[i]));
-  });
-  const float scale = fmaxf(over_block<false>(largest, of_warp) / LARGEST, 1e-30f), inverse = 1 / scale;
-  if (threadIdx.x == 0) *row_scale = scale;
-  for_own(width, [&](int turn, int at) {
-    unpack(held[turn], values);
-    *reinterpret_cast<uint2*>(row + at) = {to_e4m3(values, inverse), to_e4m3(values + 4, inverse)};
-  });
-}
+    for (int turn = 0; turn < TURNS; turn++) unpack(owns(turn) ? vector_at(column(turn)) : uint4{}, row.at[turn]);
+    return row;
+  }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS)
-row_pass(const Element* source, const float* token_scales, const float* source_scales, const Element* bias,
-         const Element* addend, const Element* factor, const float* factor_scales, const Element* factor_bias,
-         const Element* factor_addend, const Element* inner_scale, const Element* inner_bias, const Element* residual,
-         Element* output, const Element* norm_scale, const Element* norm_bias, Element* normed, unsigned char* quantized,
-         float* quantized_scales, int width, float multiplier, float inner_eps, float eps) {
-  let_next_kernel_start();
-  for_own(width, [&](int, int at) {
-    if (HAS_INNER_SCALE) asm volatile("prefetch.global.L1 [%0];" ::"l"(inner_scale + at));
-    if (HAS_NORM_SCALE) asm volatile("prefetch.global.L1 [%0];" ::"l"(norm_scale + at));
-  });
-  await_previous_kernel();
+  __device__ Row columns(const Element* x, int x_width, int first) const {
+    return fetch([&](int at) { return load_once(x + u64(blockIdx.x) * x_width + first + at); });
+  }
 
-  // The source and one more row are fetched at once. Only adapters bring further rows, which are fetched when needed.
-  const u64 row = u64(blockIdx.x) * width;
-  const Element* second = HAS_FACTOR ? factor : HAS_ADDEND ? addend : residual;
-  uint4 held[TURNS], seconds[TURNS];
-  for_own(width, [&](int turn, int at) {
-    held[turn] = load_once(source + row + at);
-    if (HAS_FACTOR || HAS_ADDEND || HAS_RESIDUAL) seconds[turn] = load_once(second + row + at);
-  });
+  __device__ Row read(const Element* x) const { return columns(x, width, 0); }
 
-  __shared__ float of_warp[3][2][32];
-  float values[VECTOR], factors[VECTOR];
-  if (HAS_EPILOGUE) {
-    const float token_scale = HAS_TOKEN_SCALES ? token_scales[blockIdx.x] * UNSHRINK : 1;
-    for_own(width, [&](int turn, int at) {
-      unpack(held[turn], values);
-      if (HAS_SOURCE_SCALES) scale_product(values, token_scale, source_scales + at);
-      if (HAS_BIAS) add_vector(values, load(bias + at));
-      if (HAS_ADDEND) add_vector(values, HAS_FACTOR ? load_once(addend + row + at) : seconds[turn]);
-      if (HAS_FACTOR) unpack(seconds[turn], factors);
-      if (HAS_FACTOR_SCALES) scale_product(factors, token_scale, factor_scales + at);
-      if (HAS_FACTOR_BIAS) add_vector(factors, load(factor_bias + at));
-      if (HAS_FACTOR_ADDEND) add_vector(factors, load_once(factor_addend + row + at));
+  __device__ Row vector(const Element* weight) const {
+    return fetch([&](int at) { return load(weight + at); });
+  }
+
+  __device__ void prefetch(const Element* weight) const {
 #pragma unroll
-      for (int i = 0; i < VECTOR; i++) values[i] = activate(values[i]) * (HAS_FACTOR ? factors[i] : multiplier);
-      held[turn] = pack(values);
-    });
+    for (int turn = 0; turn < TURNS; turn++)
+      if (owns(turn)) asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column(turn)));
   }
-  if (HAS_INNER_SCALE) {
-    normalize<HAS_INNER_BIAS>(held, width, inner_scale, inner_bias, inner_eps, of_warp[0]);
-    for_own(width, [&](int turn, int at) {
-      unpack(held[turn], values);
-      add_vector(values, HAS_FACTOR || HAS_ADDEND ? load_once(residual + row + at) : seconds[turn]);
-      held[turn] = pack(values);
-    });
+
+  // The same `period` numbers, over and over.
+  __device__ Row repeated(const Element* numbers, int period) const {
+    return fetch([&](int at) { return load(numbers + at % period); });
   }
-  if (HAS_OUTPUT) for_own(width, [&](int turn, int at) { store(output + row + at, held[turn]); });
-  if (HAS_NORM_SCALE) normalize<HAS_NORM_BIAS>(held, width, norm_scale, norm_bias, eps, of_warp[1]);
-  if (HAS_NORMED) for_own(width, [&](int turn, int at) { store(normed + row + at, held[turn]); });
-#if HAS_QUANTIZED
-  quantize(held, width, quantized + row, quantized_scales + blockIdx.x, of_warp[2][0]);
-#endif
-}
-EXPORT(row_pass, MAX_THREADS, 0)
+
+  // Each of the `count` columns of `x`, over an equal run of the row.
+  __device__ Row spread(const Element* x, int count) const {
+    const Element* own = x + u64(blockIdx.x) * count;
+    return row_of([&](int turn, int) { return float(own[count > 1 && owns(turn) ? column(turn) * count / width : 0]); });
+  }
+
+  __device__ void write(Element* output, const Row& x) const {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++)
+      if (owns(turn)) store(output + u64(blockIdx.x) * width + column(turn), pack(x.at[turn]));
+  }
+
+  // Gives every column the result of its group.
+  template <Reduction KIND, int GROUP>
+  __device__ Row reduce(const Row& x) {
+    float of_turn[TURNS] = {}, own = 0;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+#pragma unroll
+      for (int i = 0; i < VECTOR; i++) of_turn[turn] = join<KIND>(of_turn[turn], x.at[turn][i]);
+      of_turn[turn] = over_lanes<KIND, GROUP / VECTOR>(owns(turn) ? of_turn[turn] : 0);
+      own = join<KIND>(own, of_turn[turn]);
+    }
+    if (GROUP) return row_of([&](int turn, int) { return of_turn[turn]; });
+
+    __shared__ float buffers[2][32];  // Reductions take them in turn, so that one barrier each is enough.
+    float* of_warp = buffers[num_reductions++ % 2];
+    const int lane = threadIdx.x % 32;
+    own = over_lanes<KIND, 32>(own);
+    if (lane == 0) of_warp[threadIdx.x / 32] = own;
+    __syncthreads();
+    return filled(over_lanes<KIND, 32>(lane < blockDim.x / 32 ? of_warp[lane] : 0));
+  }
+
+  __device__ Row centre(const Row& x) { return x + reduce<SUM, 0>(x) * filled(-1.f / span); }
+
+  template <int GROUP = 0>
+  __device__ Row rms_norm(const Row& x, const Row& scale, float eps) {
+    const float share = 1.f / (GROUP ? GROUP : span);
+    const Row squares = reduce<SUM, GROUP>(x * x);
+    return x * row_of([&](int turn, int) { return rsqrtf(squares.at[turn][0] * share + eps); }) * scale;
+  }
+
+  __device__ Row match(const Row& queries, const Row& keys) {
+    const float product = reduce<SUM, 0>(queries * keys).at[0][0] * rsqrtf(span);
+    const float root = product == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(product), LEAST_MATCH)), product);
+    return filled(activate<SIGMOID>(root));
+  }
+
+  // Stores a linear layer's few outputs, and returns the last in every column. The bias and the addend may be null.
+  template <int OUTPUTS, int KIND>
+  __device__ Row project(Element* output, const Row& x, const Element* weight, const Element* bias, const Element* addend) {
+    float value;
+#pragma unroll
+    for (int i = 0; i < OUTPUTS; i++) {
+      const u64 at = u64(blockIdx.x) * OUTPUTS + i;
+      const float terms = (bias ? float(bias[i]) : 0.f) + (addend ? float(addend[at]) : 0.f);
+      value = activate<KIND>(reduce<SUM, 0>(x * vector(weight + i * width)).at[0][0] + terms);
+      if (threadIdx.x == 0) output[at] = Element(value);
+    }
+    return filled(value);
+  }
+
+  // Gives an FP8 product the scale of its token, and those of its weight's rows.
+  __device__ Row rescale(Row product, const float* token_scales, const float* weight_scales) const {
+    const float of_token = token_scales[blockIdx.x] * UNSHRINK;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++)
+      if (owns(turn)) scale_product(product.at[turn], of_token, weight_scales + column(turn));
+    return product;
+  }
+
+  // Stores the row in e4m3, with the scales that put each group's largest value at the end of the range.
+  template <int GROUP>
+  __device__ void quantize(unsigned char* bytes, float* scales, const Row& x) {
+    const Row largest = reduce<LARGEST_MAGNITUDE, GROUP>(x);
+    const int size = GROUP ? GROUP : width;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      if (!owns(turn)) continue;
+      const int at = column(turn);
+      const float scale = fmaxf(largest.at[turn][0] / LARGEST, LEAST_SCALE), inverse = 1 / scale;
+      if (GROUP ? at % size == 0 : at == 0) scales[GROUP ? u64(blockIdx.x) * ((width + size - 1) / size) + at / size : blockIdx.x] = scale;
+      *reinterpret_cast<uint2*>(bytes + u64(blockIdx.x) * width + at) = {to_e4m3(x.at[turn], inverse), to_e4m3(x.at[turn] + 4, inverse)};
+    }
+  }
+};
