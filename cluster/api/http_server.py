@@ -68,14 +68,20 @@ class _Listener:
     """The state that the connections of one server share."""
 
     limits: Callable[[], ApiLimits]
-    idle: "OrderedDict[LimitedProtocol, None]" = field(default_factory=OrderedDict)
+    idle: OrderedDict[asyncio.BaseTransport, None] = field(default_factory=OrderedDict)
     """The connections that have yet to send a whole request, the oldest first."""
     reads: _ReadQueue = field(default_factory=_ReadQueue)
+
+    def add_idle(self, transport: asyncio.BaseTransport) -> None:
+        self.idle[transport] = None
+        self.idle.move_to_end(transport)
+        while len(self.idle) > self.limits().idle_connections:
+            self.idle.popitem(last=False)[0].close()
 
 
 def http_server(app: ASGIApp, limits: Callable[[], ApiLimits], tls: ssl.SSLContext | None = None) -> uvicorn.Server:
     """Returns a server for the app, which follows `limits` as they change. Serve runs the app's lifespan."""
-    protocol = partial(LimitedProtocol, _Listener(limits))
+    protocol = partial(SilentProtocol, _Listener(limits))
     config = uvicorn.Config(
         app,
         http=cast(type[asyncio.Protocol], protocol),
@@ -88,6 +94,39 @@ def http_server(app: ASGIApp, limits: Callable[[], ApiLimits], tls: ssl.SSLConte
     config.load()
     config.ssl = tls  # uvicorn's own settings take files, which it reads only once.
     return uvicorn.Server(config)
+
+
+class SilentProtocol(asyncio.Protocol):
+    """A connection until its first byte, when it becomes a LimitedProtocol.
+
+    This is much cheaper to make, so a flood of silent connections does not overflow the kernel's backlog. Each overflow
+    makes some other client wait a second for its connection.
+    """
+
+    def __init__(self, listener: _Listener, **options: Any) -> None:
+        self._listener, self._options = listener, options
+        self._connections = options["server_state"].connections
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+        self._timer = asyncio.get_running_loop().call_later(self._listener.limits().idle_s, transport.abort)
+        self._connections.add(self)
+        self._listener.add_idle(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._listener.idle.pop(self._transport, None)
+        self._connections.discard(self)
+        self._timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self.connection_lost(None)
+        self._transport.set_protocol(protocol := LimitedProtocol(self._listener, **self._options))
+        protocol.connection_made(self._transport)
+        protocol.data_received(data)
+
+    def shutdown(self) -> None:
+        """uvicorn calls this as the server stops."""
+        self._transport.close()
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -114,7 +153,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._idle.pop(self, None)
+        self._idle.pop(self.transport, None)
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
@@ -141,7 +180,7 @@ class LimitedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         if self._is_answering:
-            self._idle.pop(self, None)
+            self._idle.pop(self.transport, None)
 
     def on_response_complete(self) -> None:
         self.timeout_keep_alive = math.ceil(self._limits().idle_s)
@@ -168,10 +207,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def _become_idle(self) -> None:
         self._start_timer()
-        self._idle[self] = None
-        self._idle.move_to_end(self)
-        while len(self._idle) > self._limits().idle_connections:
-            self._idle.popitem(last=False)[0].transport.close()
+        self._listener.add_idle(self.transport)
 
     def _start_timer(self) -> None:
         self._stop_timer()
