@@ -113,6 +113,16 @@ class ExpertVectors(NamedTuple):
     """It multiplies each expert's share."""
 
 
+class SharedProjections(NamedTuple, Generic[Tensor]):
+    """A shared expert that is as wide as the others on this rank, and in their formats."""
+
+    up: Weight
+    down: Weight
+    gate: Weight | None = None
+    share: Tensor | None = None
+    """[tokens, 1]. Without it, every token's share is 1."""
+
+
 class RecurrentWeights(NamedTuple):
     """A head's step is the softplus of its input plus `step_bias`. Its state decays by exp(-exp(`log_rate`) * step)."""
 
@@ -120,6 +130,7 @@ class RecurrentWeights(NamedTuple):
     """[channels, 1, taps]"""
     log_rate: Weight
     step_bias: Weight
+    norm_scale: Weight
     conv_bias: Weight | None = None
     skip: Weight | None = None
     """The share of each head's input that goes straight to its output."""
@@ -187,11 +198,15 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
         down: Weight,
         spec: MoESpec,
         vectors: ExpertVectors | None = None,
+        shared: SharedProjections[Tensor] | None = None,
     ) -> Tensor:
         """Returns this rank's part of the sum of each token's best experts, which the router finds from `scores`.
 
         `gate_up` is [own experts x (gate, up) x intermediate, hidden], and `down` [own experts x hidden, intermediate].
         """
+
+    def have_one_format(self, first: Weight, second: Weight) -> bool:
+        """Returns whether the backend keeps both weights in the same format."""
 
     def lora(self, x: Tensor, weight: Weight, addend: Tensor | None) -> Tensor | None:
         """Returns `addend` plus what each token's loaded adapter adds to the product with `weight`, if any does."""
@@ -221,11 +236,19 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
     def select_blocks(self, queries: Tensor, key: Tensor, key_scale: Weight, eps: float, spec: IndexerSpec) -> Tensor:
         """Does the same for blocks, with equal heads. A block's key is its normed mean, rotated as its first token."""
 
-    def delta_rule(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec) -> Tensor:
-        """Advances a gated delta net. `x` holds queries, keys, values, each value head's beta, and each one's step."""
+    def delta_rule(
+        self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Tensor, gate: Activation
+    ) -> Tensor:
+        """Advances a gated delta net, and returns the RMS norm of each head's output times its activated gate.
 
-    def selective_scan(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec) -> Tensor:
-        """Advances Mamba2. `x` holds the heads' inputs, each group's B, each group's C, and each head's step."""
+        `x` holds queries, keys, values and gates. `rates` holds each value head's beta, and then each one's step.
+        """
+
+    def selective_scan(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Tensor:
+        """Advances Mamba2, multiplies its output by the SiLU of the gates, and returns the RMS norm of each group.
+
+        `x` holds queries (C), keys (B), values, gates, and each head's step.
+        """
 
     def embed_ngrams(self, table: Weight, spec: NgramSpec) -> Tensor:
         """Returns the heads' rows for each token's n-grams, side by side, with zeros in other ranks' columns."""

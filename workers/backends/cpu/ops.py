@@ -13,12 +13,12 @@ from shardline.models.config import Activation
 from shardline.models.errors import InputError
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.nn.lora import LoadedAdapters
-from shardline.models.nn.ops import ExpertVectors, Key, RecurrentWeights, Weight
+from shardline.models.nn.ops import ExpertVectors, Key, RecurrentWeights, SharedProjections, Weight
 from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu import activations, indexers, ngrams, recurrent
 from shardline.workers.backends.cpu.attention import PagedAttention
-from shardline.workers.backends.cpu.experts import ExpertArrays, mix_experts
+from shardline.workers.backends.cpu.experts import ExpertArrays, SharedArrays, mix_experts
 from shardline.workers.distributed.mpi_group import MpiGroup
 
 LEAST_MATCH = 1e-6
@@ -107,8 +107,14 @@ class NumpyOps(NumpyDenseOps):
         down: Weight,
         spec: MoESpec,
         vectors: ExpertVectors | None = None,
+        shared: SharedProjections[Floats] | None = None,
     ) -> Floats:
-        return mix_experts(self.shard, x, scores, ExpertArrays(*self._values([gate_up, down, *(vectors or ())])), spec)
+        routed = ExpertArrays(*self._values([gate_up, down, *(vectors or ())]))
+        beside = SharedArrays(*self._values(shared[:-1]))._replace(share=shared.share) if shared else None
+        return mix_experts(self.shard, x, scores, routed, spec, beside)
+
+    def have_one_format(self, first: Weight, second: Weight) -> bool:
+        return True
 
     def lora(self, x: Floats, weight: Weight, addend: Floats | None) -> Floats | None:
         total = addend
@@ -142,11 +148,19 @@ class NumpyOps(NumpyDenseOps):
     def select_blocks(self, queries: Floats, key: Floats, key_scale: Weight, eps: float, spec: IndexerSpec) -> Floats:
         return indexers.select_blocks(self._step, queries, key, partial(self.rms_norm, scale=key_scale, eps=eps), spec)
 
-    def delta_rule(self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec) -> Floats:
-        return recurrent.delta_rule(self._step.cache, x, recurrent.RecurrentArrays(*self._values(weights)), spec)
+    def delta_rule(
+        self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Floats, gate: Activation
+    ) -> Floats:
+        arrays = recurrent.RecurrentArrays(*self._values(weights))
+        channels, gates = np.split(x, [arrays.conv.shape[-1]], axis=1)
+        mixed = recurrent.delta_rule(self._step.cache, channels, rates, arrays, spec)
+        return self.group_norm(mixed, weights.norm_scale, spec.value_size, eps) * self.activate(gates, gate)
 
-    def selective_scan(self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec) -> Floats:
-        return recurrent.selective_scan(self._step.cache, x, recurrent.RecurrentArrays(*self._values(weights)), spec)
+    def selective_scan(self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Floats:
+        arrays = recurrent.RecurrentArrays(*self._values(weights))
+        channels, gates, steps = np.split(x, [arrays.conv.shape[-1], -len(arrays.log_rate)], axis=1)
+        gated = recurrent.selective_scan(self._step.cache, channels, steps, arrays, spec) * self.activate(gates, "silu")
+        return self.group_norm(gated, weights.norm_scale, spec.heads_per_group * spec.value_size, eps)
 
     def embed_ngrams(self, table: Weight, spec: NgramSpec) -> Floats:
         rows, own = ngrams.ngram_rows(self._step.cache, self.token_ids, spec), self.shard.span(table.sources[0].axes[1])

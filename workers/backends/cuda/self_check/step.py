@@ -9,7 +9,7 @@ from shardline.models.arrays import cdiv
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
-from shardline.workers.backends.cuda.kv.rows import PoolRows
+from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.requests import SamplingParams
@@ -35,7 +35,7 @@ class StepTrial(Trial):
         shard, settings = self.shard, context.target.settings
         slots, blocks_each = np.arange(len(STARTS), dtype=np.int32), cdiv(MAX_CONTEXT, settings.block_size)
         table = self.random.permutation(len(slots) * blocks_each).astype(np.int32).reshape(len(slots), -1)
-        self.tables = np.stack([table] * PoolRows(shard).num_groups)
+        self.tables = np.stack([table] * pool_layout(shard, settings).num_groups)
         in_flight = np.full_like(slots, IN_FLIGHT)
         self.plan = StepPlan(
             slots=slots,
