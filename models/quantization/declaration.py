@@ -1,17 +1,20 @@
 """Reads how a checkpoint says that it is quantised, and refuses by name what cannot be read.
 
-A declaration lists the ways in which weights may be stored, and each weight's own tensors tell which it has. So the
-libraries' patterns for the layers that they target or ignore need not be interpreted.
+A declaration lists the ways in which weights may be stored, and each weight's own tensors tell which it has. The
+libraries' lists of the layers that they target or ignore serve only where there are no tensors: in a plan, and for
+random weights.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from shardline.models.errors import InputError
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHOLE_ROW, Fp8Block, Int4, WeightFormat
+from shardline.models.quantization.modules import ModuleList
 from shardline.models.quantization.stored import (
     STORED_FLOATS,
     WORD,
@@ -42,6 +45,7 @@ UNUSED_TENSORS = (
     "*.weight_shape",
 )
 """Shell patterns for the scales of activations and of the KV cache, and for a shape that the config gives too."""
+IGNORED_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 ANY_8_BITS = "FP8 from compressed-tensors or ModelOpt, or with quant_method fp8"
 ANY_4_BITS = "4-bit AWQ, GPTQ or compressed-tensors"
 
@@ -53,6 +57,8 @@ class Declaration:
     stored: tuple[StoredFormat, ...] = ()
     unused: tuple[str, ...] = ()
     """Shell patterns for tensors that may be stored, and play no part."""
+    section: Mapping[str, Any] = field(default_factory=dict)
+    """The part of the config that declares them."""
 
     @property
     def formats(self) -> set[WeightFormat]:
@@ -67,6 +73,17 @@ class Declaration:
                 "against an unquantised checkpoint. Loading them has not been run on a GPU."
             ]
         return [fp8.NOTE] if self.stored else []
+
+    def expected_format(self, module: str, is_table: bool) -> WeightFormat | None:
+        """Returns the format that the lists give a module. A table, as the head is, must be named in one."""
+        for modules, format in self._rules:
+            if module in modules or (not is_table and "Linear" in modules):
+                return format
+        return None
+
+    @cached_property
+    def _rules(self) -> list[tuple[ModuleList, WeightFormat | None]]:
+        return [(ModuleList(modules), format) for modules, format in _rules(self.section, self.stored)]
 
     def tensor_names(self, names: set[str]) -> set[str]:
         """Returns the name of every tensor that could be a part of these weights."""
@@ -86,7 +103,27 @@ def read_declaration(config: RawConfig, modelopt_file: Mapping[str, Any]) -> Dec
     if not (read := METHODS.get("modelopt" if method.startswith("modelopt") else method)):
         raise _unsupported(method, f"{ANY_4_BITS}; {ANY_8_BITS}")
     # AutoGPTQ gives a bias of zeros to the layers that have none.
-    return Declaration(tuple(dict.fromkeys(read(section))), UNUSED_TENSORS + (("*.bias",) if method == "gptq" else ()))
+    unused = UNUSED_TENSORS + (("*.bias",) if method == "gptq" else ())
+    return Declaration(tuple(dict.fromkeys(read(section))), unused, section)
+
+
+def _rules(
+    section: Mapping[str, Any], stored: tuple[StoredFormat, ...]
+) -> Iterator[tuple[list[str], WeightFormat | None]]:
+    """Yields lists of modules with their format, of which the first that fits counts. `Linear` stands for any."""
+    raw = RawConfig({**section, **RawConfig(section).section("quantization")})
+    yield [each for key in IGNORED_KEYS for each in raw.listed(key, str)], None
+    yield raw.listed("modules_to_convert", str), FP8_PER_ROW
+    if raw.get("quant_algo", str, "") == "MIXED_PRECISION":
+        layers = raw.section("quantized_layers")
+        for algorithm, each in MODELOPT_ALGORITHMS.items():
+            yield [name for name, layer in layers.items() if layer["quant_algo"].upper() == algorithm], each.format
+    elif raw.is_among("quant_method", "compressed-tensors"):
+        groups = [group for group in map(RawConfig, _subsections(raw, "config_groups")) if "weights" in group]
+        for group in sorted(groups, key=lambda group: "Linear" in group.listed("targets", str)):
+            yield group.listed("targets", str), _compressed_weights(RawConfig(group.section("weights")))[1][0].format
+    elif stored:
+        yield ["Linear"], stored[0].format
 
 
 def _unsupported(what: str, nearest: str) -> InputError:

@@ -1,8 +1,8 @@
 """Which format a GPU keeps each weight in.
 
-A decoder's projections, experts and head stay in the format that they are stored in, and `quantization: fp8` rounds
-its projections and experts. All else has 16 bits: tables, routers, small gates, vectors, adapters, and the matrix that
-expands a latent vector. Only the bias by which experts are chosen has 32.
+A decoder's projections, experts, n-gram tables and head stay in the format that they are stored in, and
+`quantization: fp8` rounds all but the head. All else has 16 bits: other tables, routers, small gates, vectors,
+adapters, and the matrix that expands a latent vector. Only the bias by which experts are chosen has 32.
 """
 
 import math
@@ -12,10 +12,12 @@ from dataclasses import replace
 from shardline.models.config import DType
 from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.embeddings import NgramEmbedding
 from shardline.models.nn.layers import Linear, Mlp
 from shardline.models.nn.moe import MoE
 from shardline.models.nn.network import Network
 from shardline.models.nn.ops import ExpertSources, Source, Weight
+from shardline.models.quantization.declaration import Declaration
 from shardline.models.quantization.formats import FP8_PER_ROW, WHOLE_ROW, Dense, Fp4, Fp8Block, Int4, WeightFormat
 from shardline.models.quantization.gpu_formats import BAND_ROWS, BLOCK_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
 from shardline.models.sharding import ALIGNMENT, FP8_ALIGNMENT, ModelShard
@@ -48,13 +50,35 @@ def formats_on_gpu(
     for moe in (part for part in _layer_parts(network) if isinstance(part, MoE)):
         if moe.vectors and moe.vectors.choice_bias:  # Its entries are large and differ little.
             formats[moe.vectors.choice_bias] = Dense("float32")
+    if quantization == "none":
+        return formats
+    tables = [part.table for part in _layer_parts(network) if isinstance(part, NgramEmbedding)]
     if quantization == "fp8":
-        return formats | dict.fromkeys([*projections(network), *expert_matrices(network)], FP8_PER_ROW)
-    for weights in _multiplied_together(network) if quantization is None else ():
+        return formats | dict.fromkeys([*projections(network), *expert_matrices(network), *tables], FP8_PER_ROW)
+    formats |= {table: FP8_PER_ROW for table in tables if stored_format(table) == FP8_PER_ROW}
+    for weights in _multiplied_together(network):
         whole = Weight(tuple(each for weight in weights for each in weight.sources)) if weights[1:] else weights[0]
         if (stored := stored_format(whole)) and (packed := _packed(stored, weights, network.shard, dtype)):
             formats |= dict.fromkeys(weights, packed)
     return formats
+
+
+def expected_formats(declaration: Declaration) -> StoredFormats:
+    """Stands in for a checkpoint's tensors, by what its config says of them. The first expert speaks for all."""
+
+    def expected(weight: Weight) -> WeightFormat | None:
+        sources = weight.sources
+        told = (
+            [sources[index] for index in range(len(sources.templates))]
+            if isinstance(sources, ExpertSources)
+            else sources
+        )
+        first, *others = {
+            declaration.expected_format(each.name.removesuffix(".weight"), each.is_table) for each in told
+        }
+        return None if others or sources[0].is_transposed else first
+
+    return expected
 
 
 def computes_in_fp8(network: Network, quantization: str | None, stores_fp8: bool) -> bool:
@@ -74,7 +98,8 @@ def check_capability(subject: str, gpu_name: str, capability: int, remedy: str) 
 
 def check_shapes(shard: ModelShard, formats: Formats) -> None:
     for weight, format in formats.items():
-        if format == FP8_PER_ROW and any(size % FP8_ALIGNMENT for size in weight.shape(shard)):
+        is_multiplied = format == FP8_PER_ROW and not weight.sources[0].is_table
+        if is_multiplied and any(size % FP8_ALIGNMENT for size in weight.shape(shard)):
             raise InputError(
                 f"{format.name} needs each side of a rank's matrices to be a multiple of {FP8_ALIGNMENT}, and its "
                 f"part of {weight.sources[0].name} is {weight.shape(shard)}. Change tp, or set quantization to none."

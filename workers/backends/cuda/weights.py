@@ -2,9 +2,11 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from shardline.models.quantization.formats import FP8_PER_ROW, Dense, Parts, Sha
 from shardline.models.quantization.gpu_formats import CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.policy import Formats
 from shardline.models.quantization.random_weights import random_parts
+from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor, LaunchContext
 from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass
@@ -26,6 +29,12 @@ from shardline.workers.backends.cuda.runtime.signature import Argument
 READERS = 4
 """Each holds one weight in host memory at a time."""
 REPEATED_ROWS = 16
+
+
+class _Piece(NamedTuple):
+    weight: Weight
+    format: WeightFormat
+    tensor: DeviceTensor
 
 
 def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader | None) -> dict[Weight, DeviceTensor]:
@@ -40,18 +49,19 @@ def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader 
             make_up(context, tensors[weight], format, shapes[weight], seed, *random_spread(weight))
         context.stream.wait()
         return tensors
-    in_fp8 = (weight for weight, format in formats.items() if format == FP8_PER_ROW)
+    pieces = [piece for weight in formats for piece in _pieces(target.shard, weight, formats[weight], tensors[weight])]
+    in_fp8 = (piece.weight for piece in pieces if piece.format == FP8_PER_ROW)
     to_quantize = {weight for weight in in_fp8 if reader.quantized_format(weight) != FP8_PER_ROW}
 
-    def load(weight: Weight) -> None:
-        format, tensor = formats[weight], tensors[weight]
+    def load(piece: _Piece) -> None:
+        weight, format, tensor = piece
         if isinstance(format, Dense):
             gpu.write(tensor["data"], reader.read(weight, format.dtype))
         elif weight in to_quantize:
             matrix = reader.read(weight, target.dtype)
             with on_the_stream:
                 gpu.write(staging, matrix)
-                quantize_rows(context, tensor, staging, *shapes[weight])
+                quantize_rows(context, tensor, staging, *matrix.shape)
                 context.stream.wait()
         elif isinstance(format, GpuFp8Block | Gpu4Bit):
             _write(gpu, tensor, format.arrange(reader.read_parts(weight, format.group_size)))
@@ -59,8 +69,9 @@ def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader 
             _write(gpu, tensor, reader.read_parts(weight))
 
     with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
-        staging = scope.allocate(max((math.prod(shapes[weight]) for weight in to_quantize), default=0) * ELEMENT_BYTES)
-        list(pool.map(load, formats))
+        largest = max((math.prod(weight.shape(target.shard)) for weight in to_quantize), default=0)
+        staging = scope.allocate(largest * ELEMENT_BYTES)
+        list(pool.map(load, pieces))
     for weight in (weight for weight, format in formats.items() if isinstance(format, Gpu4Bit)):
         interleave(context, tensors[weight]["data"], math.prod(shapes[weight]))
     context.stream.wait()
@@ -105,6 +116,15 @@ def quantize_rows(context: LaunchContext, to: DeviceTensor, matrix: Address, row
     plain, quantized = Value(0, width), Value(0, width, "fp8")
     row_pass = RowPass.quantize(context.target, rows, plain, quantized)
     row_pass.bind(context, Addresses({plain: {"data": matrix}, quantized: to}))()
+
+
+def _pieces(shard: ModelShard, weight: Weight, format: WeightFormat, tensor: DeviceTensor) -> Iterator[_Piece]:
+    """Yields what is read at one time. A table of several tensors may take tens of gigabytes, so each is a piece."""
+    (_, *rest), row = weight.shape(shard), 0
+    for piece in (Weight((source,)) for source in weight.sources) if weight.sources[0].is_table else [weight]:
+        above = format.parts((row, *rest)) if row else {}
+        yield _Piece(piece, format, {**tensor, **{role: tensor[role] + spec.num_bytes for role, spec in above.items()}})
+        row += piece.shape(shard)[0]
 
 
 def _write(gpu: Gpu, tensor: DeviceTensor, parts: Parts) -> None:

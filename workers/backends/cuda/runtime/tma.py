@@ -27,8 +27,7 @@ def tensor_map(
     element_bytes: int = ELEMENT_BYTES,
     box_row_bytes: int = BOX_ROW_BYTES,
 ) -> bytes:
-    """Returns a CUtensorMap. Rows of 128 bytes land swizzled, and shorter ones plain. Past an edge it reads zeros."""
-    swizzle = "128B" if box_row_bytes == BOX_ROW_BYTES else "NONE"
+    """Returns a CUtensorMap. The rows of a box land swizzled over their length. Outside the matrix it reads zeros."""
     room = create_string_buffer(2 * MAP_BYTES)
     aligned = c_void_p(round_up(addressof(room), MAP_BYTES))
     status = _driver().cuTensorMapEncodeTiled(
@@ -41,7 +40,7 @@ def tensor_map(
         (c_uint32 * 2)(box_row_bytes // element_bytes, box_rows),
         (c_uint32 * 2)(1, 1),
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+        int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_row_bytes}B")),
         int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
         int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

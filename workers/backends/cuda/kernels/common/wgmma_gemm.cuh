@@ -28,7 +28,8 @@ struct alignas(64) Matrix {
   }
 };
 
-#define NAMES_32 "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
+#define NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
+#define NAMES_32 NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define NAMES_64 NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
 #define NAMES_128                                                                             \
   NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
@@ -39,7 +40,8 @@ struct alignas(64) Matrix {
 #define NAMES_256                                                                                            \
   NAMES_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
             ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
-#define SUMS_32(i) FOUR(i), FOUR(i + 1), FOUR(i + 2), FOUR(i + 3)
+#define SUMS_16(i) FOUR(i), FOUR(i + 1)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 16)
@@ -59,6 +61,21 @@ struct alignas(64) Matrix {
                  : "+l"(a), "+l"(b), SUMS_##n(0));                                                             \
   }
 START_PRODUCT(32) START_PRODUCT(64) START_PRODUCT(128) START_PRODUCT(256)
+
+// The same in 16 bits with `a` in registers, as a warp's 16 rows of an mma. Its registers must keep their values until
+// the product has been awaited. The operands after the sums have the numbers in `a_names`.
+#define START_REGISTER_PRODUCT(n, a_names)                                                                         \
+  __device__ inline void start_product(float (&c)[n / 8][4], const uint4& a, u64 b) {                              \
+    u64 first = b;                                                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." MMA_TYPE "." MMA_TYPE " {" NAMES_##n "}, "      \
+                 "{" a_names "}, %1, 1, 1, 1, 0;"                                                                  \
+                 : "+l"(first), "+l"(b), SUMS_##n(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                    \
+  }
+START_REGISTER_PRODUCT(16, "%10, %11, %12, %13")
+START_REGISTER_PRODUCT(32, "%18, %19, %20, %21")
+START_REGISTER_PRODUCT(64, "%34, %35, %36, %37")
+START_REGISTER_PRODUCT(128, "%66, %67, %68, %69")
+START_REGISTER_PRODUCT(256, "%130, %131, %132, %133")
 
 // Starts c += a b^T over whole rows of two panels, as one group of products.
 template <int N>
