@@ -5,6 +5,7 @@ import pytest
 
 from shardline.cluster.precheck.pair import part
 from tests.gpu.logits_check import LogitsCheck
+from tests.support.checkpoints.cache_kinds import CACHE_KINDS, write_config
 from tests.support.checkpoints.families import WINDOW, write_family
 from tests.support.engine import faults
 from tests.support.engine.in_process import Driver, logits_behind, request
@@ -85,6 +86,17 @@ def test_every_cache_group_crosses_unequal_tp_on_every_transport(tmp_path, num_g
             pair.prefill.on(0, Driver.cancel, held)
             assert check.error_ratio(fetch_logits(), continued, answers) < 2
             assert pair.decode.load().transfers_completed == seed + 1
+
+
+@pytest.mark.parametrize("kind", CACHE_KINDS)
+def test_every_kind_of_cache_passes_the_precheck_between_unequal_layouts(tmp_path, num_gpus, kind):
+    folder = write_config(tmp_path, kind)
+    options = SMALL | {"loads_weights": False, "random_weights": True, "max_seq_len": 256, "num_gpus": num_gpus}
+    with paired(start(folder, "wide", 2, **options), start(folder, "deep", 1, 2, first_gpu=2, **options)) as pair:
+        for each in (pair, Pair(pair.decode, pair.prefill)):
+            for transport in TRANSPORTS:
+                report = each.precheck(transport=transport)
+                assert (report.verdict, report.transport) == ("PASS", transport), report
 
 
 def test_auto_takes_ipc_on_one_host(unequal):

@@ -1,25 +1,29 @@
 """Opens the tiers that a replica's settings ask for."""
 
-import fcntl
+import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from hashlib import blake2b
-from itertools import count
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 import shardline.models
 import shardline.workers
+from shardline.models.arrays import cdiv
 from shardline.models.errors import InputError
 from shardline.models.families.registry import find_plugin, package_of
 from shardline.models.sharding import ModelShard
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.layout import BlockLayout
+from shardline.workers.kv_offload.folders import FINGERPRINT_BYTES, delete_abandoned, own_folder
 from shardline.workers.kv_offload.stores import BlockStore, DiskStore, HostStore
 from shardline.workers.kv_offload.worker import OffloadWorker
 from shardline.workers.kv_transfer.transceiver import Transceiver
 from shardline.workers.settings import ReplicaSettings
+
+DISK_BUFFER_BYTES = 64 << 20
 
 
 def open_offload(
@@ -31,21 +35,26 @@ def open_offload(
     pool = transceiver.pool
     shards = [ModelShard.of(pool.shard.config, each) for each in settings.layout.ranks()]
     block_bytes = [BlockLayout(shard, pool.block_size, pool.kv_dtype).block_bytes for shard in shards]
-    stores: list[BlockStore] = []
+    stores: list[BlockStore[Any]] = []
     if settings.host_cache_bytes:
-        stores.append(HostStore(_capacity("kv_cache.host_gb", settings.host_cache_bytes, sum(block_bytes))))
+        capacity = _capacity("kv_cache.host_gb", settings.host_cache_bytes, sum(block_bytes))
         here = (size for size, node in zip(block_bytes, nodes, strict=True) if node == nodes[group.mapping.rank])
-        _check_host_memory(stores[0].capacity * sum(here))
+        # Pinned memory is taken at once, so every rank must have looked at what is free before any takes its share.
+        _check_host_memory(capacity * sum(here), group.gather(psutil.virtual_memory().available)[group.mapping.rank])
+        stores.append(HostStore(pool.host_memory(capacity)))
     if settings.disk_cache_path:
         capacity = _capacity("kv_cache.disk.gb", settings.disk_cache_bytes, sum(block_bytes))
         fingerprint = _fingerprint(
             settings, pool.shard.config.architecture, group.gather(transceiver.fingerprint().terms)
         )
         try:
-            folder = _own_folder(Path(settings.disk_cache_path), fingerprint, group, owner)
+            folder = own_folder(path := Path(settings.disk_cache_path), fingerprint, group, owner)
         except OSError as error:
             raise InputError(f"kv_cache.disk.path cannot be used: {error}. Name a folder that is writable.") from None
-        stores.append(DiskStore(capacity, folder, fingerprint + group.mapping.rank.to_bytes(2)))
+        threading.Thread(target=delete_abandoned, args=[path], name="kv-cleanup", daemon=True).start()
+        buffers = pool.host_memory(2 * cdiv(DISK_BUFFER_BYTES, max(block_bytes)))
+        disk = DiskStore(capacity, folder, fingerprint + group.mapping.rank.to_bytes(2), buffers)
+        stores.append(owner.enter_context(closing(disk)))
     worker = OffloadWorker(pool, stores)
     owner.callback(worker.close)
     return worker
@@ -57,8 +66,8 @@ def _capacity(key: str, num_bytes: int, block_bytes: int) -> int:
     return num_bytes // block_bytes
 
 
-def _check_host_memory(num_bytes: int) -> None:
-    if num_bytes > (available := psutil.virtual_memory().available):
+def _check_host_memory(num_bytes: int, available: int) -> None:
+    if num_bytes > available:
         raise InputError(
             f"This node's share of kv_cache.host_gb is {num_bytes / 1e9:.1f} GB, "
             f"and it has {available / 1e9:.1f} GB free. Lower it."
@@ -73,7 +82,7 @@ def _fingerprint(settings: ReplicaSettings, architecture: str, terms_by_rank: li
     own = settings.device, settings.layout, settings.quantization, settings.random_weights, settings.max_seq_len
     code = _source_digest(), (plugin := find_plugin(architecture)) and package_of(plugin)
     facts = own, code, [sorted(terms.items()) for terms in terms_by_rank]
-    return blake2b(repr(facts).encode(), digest_size=16).digest()
+    return blake2b(repr(facts).encode(), digest_size=FINGERPRINT_BYTES).digest()
 
 
 def _source_digest() -> bytes:
@@ -84,26 +93,3 @@ def _source_digest() -> bytes:
             if path.suffix in (".py", ".cu", ".cuh"):
                 digest.update(path.read_bytes())
     return digest.digest()
-
-
-def _own_folder(path: Path, fingerprint: bytes, group: MpiGroup, owner: ExitStack) -> Path:
-    """Returns PATH/FINGERPRINT/REPLICA/RANK, where REPLICA is the first number that is free on every rank's node."""
-    model, rank = path / fingerprint.hex(), group.mapping.rank
-    path.mkdir(parents=True, exist_ok=True)
-    model.mkdir(mode=0o700, exist_ok=True)  # A prompt can be worked out from its KV.
-    for number in count():
-        with ExitStack() as lock:
-            if all(group.gather(_lock(model / f"{number}-{rank}.lock", lock))):
-                owner.push(lock.pop_all())
-                break
-    folder = model / str(number) / str(rank)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _lock(path: Path, owner: ExitStack) -> bool:
-    file = owner.enter_context(path.open("w"))
-    with suppress(BlockingIOError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False

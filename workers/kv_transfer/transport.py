@@ -83,6 +83,16 @@ class Packer(Protocol):
     def close(self) -> None: ...
 
 
+class HostCopier(Protocol):
+    """Copies whole blocks between a pool and rows of its `host_memory`, for one thread. Each call waits for its end."""
+
+    def to_host(self, blocks: Ints, memory: NDArray[np.uint8], rows: Ints) -> None: ...
+
+    def from_host(self, blocks: Ints, memory: NDArray[np.uint8], rows: Ints) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class KvPool(Protocol):
     """A rank's KV cache, seen from outside the step. It is used only on blocks that no step is using."""
 
@@ -111,6 +121,11 @@ class KvPool(Protocol):
     def zero(self, blocks: Ints) -> None: ...
 
     def packer(self, route: Route) -> Packer: ...
+
+    def host_memory(self, num_blocks: int) -> NDArray[np.uint8]:
+        """Returns [blocks, bytes] that a HostCopier reaches at full speed. It lasts as long as the pool."""
+
+    def host_copier(self) -> HostCopier: ...
 
     def direct_endpoint(self, transport: Transport, route: Route, is_source: bool) -> TransportEndpoint:
         """Returns an end of a transport other than `host`, or raises TransportUnavailable."""

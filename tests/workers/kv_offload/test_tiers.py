@@ -1,6 +1,9 @@
 """KV that comes back from host memory or disk gives the same answer, and a bad store costs only a recompute."""
 
+import fcntl
+import os
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +13,15 @@ import pytest
 
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
+from shardline.workers.backends.cpu.kv_pool import CpuHostCopier
+from shardline.workers.kv_cache.offload import KeyedBlock
+from shardline.workers.kv_offload.folders import delete_abandoned
 from shardline.workers.kv_offload.stores import DiskStore, HostStore
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.families import write_family
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.threads import threaded_replica
+from tests.support.server.serving import wait_for
 
 PROMPT, *OTHERS = np.random.default_rng(0).integers(3, 500, (4, 100)).tolist()
 WHOLE = 96
@@ -124,32 +131,87 @@ def test_replicas_on_one_node_keep_apart(tiny, tmp_path):
     assert [len(list(tmp_path.glob(f"*/{replica}/0/*.kv"))) for replica in range(2)] == [6, 6]
 
 
+class FourBytePool(CpuHostCopier):
+    """A pool of one block, through which entries are saved and loaded."""
+
+    def __init__(self, store):
+        self.store, self.memory = store, np.zeros((1, 4), np.uint8)
+        super().__init__(self.memory)
+
+    def put(self, key, data):
+        self.memory[0] = list(data)
+        self.store.save([KeyedBlock(key, 0)], self)
+
+    def get(self, key):
+        return self.memory.tobytes() if self.store.load([KeyedBlock(key, 0)], self) else None
+
+
+def on_host(capacity, folder=None):
+    return FourBytePool(HostStore(np.zeros((capacity, 4), np.uint8)))
+
+
+def on_disk(capacity, folder):
+    return FourBytePool(DiskStore(capacity, folder, b"model", np.zeros((2, 4), np.uint8)))
+
+
 def test_a_full_disk_loses_entries_and_leaves_no_part_of_one(tmp_path, caplog):
-    store = DiskStore(10, tmp_path, b"model")
-    store.put((0, b"a"), b"first")
+    pool = on_disk(10, tmp_path)
+    pool.put((0, b"a"), b"1111")
     (tmp_path / f"0-{b'b'.hex()}.kv").symlink_to("/dev/full")
-    store.put((0, b"b"), b"second")
-    store.put((0, b"c"), b"third")
+    pool.put((0, b"b"), b"2222")
+    pool.put((0, b"c"), b"3333")
     assert "No space left on device" in caplog.text
-    assert [store.get((0, key)) for key in (b"a", b"b", b"c")] == [None, None, b"third"]
+    assert [pool.get((0, key)) for key in (b"a", b"b", b"c")] == [None, None, b"3333"]
     assert len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.mark.parametrize("make", [lambda folder: HostStore(2), lambda folder: DiskStore(2, folder, b"model")])
+@pytest.mark.parametrize("make", [on_host, on_disk])
 def test_a_store_evicts_what_was_used_longest_ago(tmp_path, make):
-    store = make(tmp_path)
-    store.put((0, b"a"), b"1")
-    store.put((1, b"a"), b"2")
-    store.touch((0, b"a"))
-    store.put((0, b"c"), b"3")
-    assert [store.get(key) for key in [(0, b"a"), (1, b"a"), (0, b"c")]] == [b"1", None, b"3"]
+    pool = make(2, tmp_path)
+    pool.put((0, b"a"), b"1111")
+    pool.put((1, b"a"), b"2222")
+    pool.store.touch((0, b"a"))
+    pool.put((0, b"c"), b"3333")
+    assert [pool.get(key) for key in [(0, b"a"), (1, b"a"), (0, b"c")]] == [b"1111", None, b"3333"]
+
+
+def test_a_host_entry_whose_row_is_written_while_it_loads_does_not_count():
+    class Interrupted(FourBytePool):
+        def from_host(self, *arguments):
+            saver.put((0, b"b"), b"2222")
+            super().from_host(*arguments)
+            saver.put((0, b"a"), b"1111")
+
+    saver = on_host(1)
+    saver.put((0, b"a"), b"1111")
+    assert Interrupted(saver.store).get((0, b"a")) is None
+    assert saver.get((0, b"a")) == b"1111"
 
 
 def test_the_disk_tier_goes_on_after_its_folder_is_deleted(tmp_path):
-    store = DiskStore(10, folder := tmp_path / "gone", b"model")
+    pool = on_disk(10, folder := tmp_path / "gone")
     for key in (b"a", b"b"):
-        store.put((0, key), b"data")
-    assert (store.get((0, b"b")), folder.stat().st_mode & 0o777) == (b"data", 0o700)
+        pool.put((0, key), b"data")
+    assert (pool.get((0, b"b")), folder.stat().st_mode & 0o777) == (b"data", 0o700)
+
+
+def test_only_a_fingerprint_that_has_been_unused_for_a_day_loses_its_folder(tiny, tmp_path):
+    def leave(name, hours_ago, lock="0-0.lock"):
+        (rank := tmp_path / name / "0" / "0").mkdir(parents=True)
+        for path in (rank / "0-00.kv", tmp_path / name / lock, rank):
+            path.touch()
+            os.utime(path, (time.time() - 3600 * hours_ago,) * 2)
+        return tmp_path / name
+
+    kept = {leave("a" * 32, 23), leave("b" * 32, 25, "notes"), leave("mine", 25), held := leave("c" * 32, 25)}
+    with (held / "0-0.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        leave("d" * 32, 25)
+        delete_abandoned(tmp_path)
+        assert set(tmp_path.iterdir()) == kept
+    abandoned = leave("e" * 32, 25)
+    with Driver(settings_of(tiny.folder, tmp_path)):
+        wait_for(lambda: not abandoned.exists())
 
 
 def test_the_host_tier_of_all_ranks_on_a_node_must_fit_together(tiny):

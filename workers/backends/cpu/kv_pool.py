@@ -51,6 +51,12 @@ class CpuPool:
     def packer(self, route: Route) -> "CpuPacker":
         return CpuPacker(self, route)
 
+    def host_memory(self, num_blocks: int) -> NDArray[np.uint8]:
+        return np.empty((num_blocks, self.layout.block_bytes), np.uint8)
+
+    def host_copier(self) -> "CpuHostCopier":
+        return CpuHostCopier(self.memory)
+
     def direct_endpoint(self, transport: Transport, route: Route, is_source: bool) -> TransportEndpoint:
         raise TransportUnavailable(f"{transport} joins GPUs, and this model runs on the CPU.")
 
@@ -79,3 +85,19 @@ class CpuPacker:
 
     def close(self) -> None:
         """Does nothing, since the packer holds only views of the pool."""
+
+
+class CpuHostCopier:
+    def __init__(self, pool: NDArray[np.uint8]) -> None:
+        self._pool = pool
+
+    def to_host(self, blocks: Ints, memory: NDArray[np.uint8], rows: Ints) -> None:
+        for block, row in zip(blocks, rows, strict=True):
+            memory[row] = self._pool[block]
+
+    def from_host(self, blocks: Ints, memory: NDArray[np.uint8], rows: Ints) -> None:
+        for block, row in zip(blocks, rows, strict=True):
+            self._pool[block] = memory[row]
+
+    def close(self) -> None:
+        """Does nothing, since the copier holds only the pool."""

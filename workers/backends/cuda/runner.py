@@ -10,6 +10,7 @@ from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
+from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
 from shardline.workers.backends.cuda.kv.pool import GpuPool
 from shardline.workers.backends.cuda.loading import LoadedNetwork
@@ -61,7 +62,8 @@ class CudaRunner:
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings
         share = gpu.total_bytes * settings.gpus_per_rank * settings.gpu_memory_fraction
-        return int(min(share - gpu.allocated_bytes - OVERHEAD_BYTES, gpu.free_bytes() - LATER_BYTES))
+        free = int(min(share - gpu.allocated_bytes - OVERHEAD_BYTES, gpu.free_bytes() - LATER_BYTES))
+        return free - TIER_STAGING_BYTES * settings.offloads_kv
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")

@@ -105,12 +105,16 @@ class Gpu:
         check(cu.cuStreamSynchronize(0))
         return int(address)
 
+    def pinned_memory(self, num_bytes: int) -> NDArray[np.uint8]:
+        """Returns host memory that the device can reach at the same address. It may hold anything."""
+        address = self.own(check(cu.cuMemAllocHost(num_bytes)), cu.cuMemFreeHost)
+        return np.frombuffer(memoryview((ctypes.c_byte * num_bytes).from_address(address)), np.uint8)
+
     def pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
-        """Returns zeroed host memory that the device can reach at the same address."""
-        size = count * np.dtype(dtype).itemsize
-        address = self.own(check(cu.cuMemAllocHost(size)), cu.cuMemFreeHost)
-        ctypes.memset(address, 0, size)
-        return np.frombuffer(memoryview((ctypes.c_byte * size).from_address(address)), dtype)
+        """Returns an array of zeros in pinned memory."""
+        memory = self.pinned_memory(count * np.dtype(dtype).itemsize)
+        memory.fill(0)
+        return memory.view(dtype)
 
     def write(self, address: Address, array: NDArray[Any]) -> None:
         """Copies to the device and waits for it, so it is not for use while serving."""
