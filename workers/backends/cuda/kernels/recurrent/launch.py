@@ -1,5 +1,148 @@
-"""The gated delta rule and Mamba2."""
+"""Launches the gated delta rule and Mamba2. Grids are sized for a bucket, and the work lists are on the device."""
 
-from shardline.workers.backends.cuda.graph.launch import Rows
+import struct
+from functools import cache
+from typing import NamedTuple
 
-ROWS: Rows = {}
+from shardline.models.arrays import ELEMENT_BYTES
+from shardline.models.config import Activation
+from shardline.models.nn.cache_spec import CacheKey
+from shardline.models.nn.spec import RecurrentSpec
+from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.launch import (
+    Addresses,
+    Enqueue,
+    LaunchContext,
+    OperationLaunch,
+    Rows,
+    Target,
+)
+from shardline.workers.backends.cuda.kv.spans import pool_layout
+from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
+from shardline.workers.backends.cuda.step.recurrent_work import CHUNK, LONGEST_STEPPED, RecurrentWork
+
+SIZES = (64, 128)
+"""Of keys and of values."""
+PANEL_COLUMNS = 64
+MAX_GROUP_WIDTH = 2048
+MAX_DECODE_ROWS, MAX_SCAN_ROWS = 64, 8
+"""The grids' heights. Their blocks take several entries in turn, since a block without work takes time too."""
+STATE_CACHE = struct.Struct("<2Q2I")
+LAYER = struct.Struct(f"<11Q{STATE_CACHE.size}sf4x")
+"""They mirror the structs in state.cuh and recurrent.cuh."""
+
+
+def state_cache(context: LaunchContext, key: CacheKey) -> bytes:
+    """Returns the argument by which a kernel finds a layer's states. The pool must exist."""
+    (address, block_stride), slots = context.pool.cache(key), context.step.slots
+    return STATE_CACHE.pack(address, slots.block_table(key), block_stride, slots.table_width)
+
+
+class RecurrentArguments(NamedTuple):
+    """The arguments of either operation."""
+
+    x: Value
+    weights: tuple[Parameter | None, ...]
+    spec: RecurrentSpec
+    eps: float
+    rates: Value | None = None
+    gate: Activation = "silu"
+
+
+class RecurrentScratch:
+    """Holds the prepared chunks, and the counters by which the heads of a group find the last of them."""
+
+    def __init__(self, context: LaunchContext) -> None:
+        gpu, settings = context.gpu, context.target.settings
+        work = RecurrentWork(settings.step_tokens, settings.num_slots)
+        self.chunks = cache(lambda chunk_bytes: gpu.allocate(work.max_chunks(work.max_tokens) * chunk_bytes))
+        self.arrivals = cache(lambda num_groups: gpu.allocate(work.num_slots * num_groups * 4))
+
+
+class RecurrentLaunch(OperationLaunch):
+    """Prepares and scans the chunks of long runs, steps through the other entries, and norms and gates the outputs.
+
+    In a small bucket the decode kernel does all of a delta net's work.
+    """
+
+    name = "recurrent kernels"
+
+    @classmethod
+    def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
+        x, _, spec, *_ = RecurrentArguments(*operation.arguments)
+        if spec.key_size not in SIZES or spec.value_size not in SIZES:
+            return f"the sizes of keys and values must be among {SIZES}, not {spec.key_size} and {spec.value_size}"
+        if (width := spec.heads_per_group * spec.value_size) > MAX_GROUP_WIDTH:
+            return f"the values of a group of heads may be {MAX_GROUP_WIDTH} wide, not {width}"
+        if not 2 <= spec.conv_size <= LONGEST_STEPPED:
+            return f"the convolution must have 2 to {LONGEST_STEPPED} taps, not {spec.conv_size}"
+        num_heads = operation.result.width // spec.value_size
+        return f"each rank must have a multiple of 4 heads, not {num_heads}" if x.width % 4 else None
+
+    @property
+    def _work(self) -> RecurrentWork:
+        return RecurrentWork(self.target.settings.step_tokens, self.target.settings.num_slots)
+
+    @property
+    def _is_delta(self) -> bool:
+        return self.operation.name == "delta_rule"
+
+    def sources(self) -> list[KernelSource]:
+        return list(self._sources().values())
+
+    def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        x, weights, spec, eps, rates, _ = RecurrentArguments(*self.operation.arguments)
+        stream, step, bucket, key = context.stream, context.step, self.num_tokens, CacheKey(spec.layer)
+        width, scratch = self.operation.result.width, context.shared(RecurrentScratch)
+        num_heads, max_runs = width // spec.value_size, self._work.max_runs(bucket)
+        num_groups = num_heads // spec.heads_per_group
+        chunks = scratch.chunks(num_groups * _group_chunk_bytes(spec, self._is_delta))
+        decode_grid = (num_heads, min(bucket, self._work.num_slots, MAX_DECODE_ROWS))
+        launches = {
+            "prepare_chunks": ((num_groups, self._work.max_chunks(bucket)), step.at["recurrent_chunks"], chunks),
+            "scan_chunks": ((width // PANEL_COLUMNS, min(max_runs, MAX_SCAN_ROWS)), chunks),
+            "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), int(max_runs > 0)),
+            "gated_norm": ((bucket, 1), step.at["counts"]),
+        }
+        kernels = {name: context.kernel(source, name, pdl=True) for name, source in self._sources().items()}
+        operands = [at(each) for each in (self.operation.result, x, rates, *weights)]
+        lists = step.at["recurrent_counts"], step.at["recurrent_entries"]
+
+        def enqueue() -> None:
+            layer = LAYER.pack(*operands, *lists, state_cache(context, key), eps)
+            for name, kernel in kernels.items():
+                grid, *arguments = launches[name]
+                kernel(stream, grid, layer, *arguments)
+
+        return enqueue
+
+    def _sources(self) -> dict[str, KernelSource]:
+        """Returns the file of each kernel that runs, by the kernel's name and in their order."""
+        _, _, spec, *_, gate = RecurrentArguments(*self.operation.arguments)
+        has_runs = self._work.max_runs(self.num_tokens) > 0
+        files = {"prepare_chunks": "prepare", "scan_chunks": "scan"} if has_runs else {}
+        files["recurrent_decode"] = "decode"
+        if has_runs or not self._is_delta:
+            files["gated_norm"] = "gated_norm"
+        section = pool_layout(self.target.shard, self.target.settings).places[CacheKey(spec.layer)].section
+        defines = {
+            "IS_DELTA": self._is_delta,
+            "GROUPS": len(section.heads),
+            "GROUP_HEADS": spec.heads_per_group,
+            "KEY_SIZE": spec.key_size,
+            "VALUE_SIZE": spec.value_size,
+            "CONV_SIZE": spec.conv_size,
+            "PIECE": section.size,
+            "ACTIVATION": ACTIVATIONS.index(gate),
+        }
+        return {name: self.target.source(f"recurrent/{file}.cu", **defines) for name, file in files.items()}
+
+
+def _group_chunk_bytes(spec: RecurrentSpec, is_delta: bool) -> int:
+    """Returns the size of `struct GroupChunk` in chunk.cuh."""
+    triangles, decays = (1 + is_delta) * CHUNK * ELEMENT_BYTES, 4 + ELEMENT_BYTES
+    of_head = spec.value_size * ELEMENT_BYTES + triangles + decays
+    return CHUNK * (2 * spec.key_size * ELEMENT_BYTES + spec.heads_per_group * of_head)
+
+
+ROWS: Rows = dict.fromkeys(("delta_rule", "selective_scan"), (RecurrentLaunch,))
