@@ -39,7 +39,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         check(cu.cuInit(0))
-        device = check(cu.cuDeviceGet(ordinal))
+        self._device = device = check(cu.cuDeviceGet(ordinal))
         self._context = check(cu.cuDevicePrimaryCtxRetain(device))
         self.activate()
 
@@ -54,6 +54,10 @@ class Gpu:
         self.total_bytes: int = check(cu.cuDeviceTotalMem(device))
         self._sizes = _ALLOCATION_SIZES[ordinal]
         self._owned = ExitStack()
+
+    @property
+    def uuid(self) -> str:
+        return bytes(check(cu.cuDeviceGetUuid(self._device)).bytes).hex()
 
     @property
     def allocated_bytes(self) -> int:
@@ -176,6 +180,10 @@ class Stream:
 
     def record(self, event: Event) -> None:
         check(cu.cuEventRecord(event.handle, self.handle))
+
+    def wait_for(self, event: Event) -> None:
+        """Has what follows on the stream wait for the event. The host does not wait."""
+        check(cu.cuStreamWaitEvent(self.handle, event.handle, 0))
 
     def wait(self) -> None:
         check(cu.cuStreamSynchronize(self.handle))
