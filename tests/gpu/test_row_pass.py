@@ -61,7 +61,7 @@ def test_each_group_of_columns_is_quantised_with_its_own_scale(stream, width):
     }
     row_pass = RowPass.quantize(harness.context.target, NUM_TOKENS, x, quantized)
     row_pass.bind(harness.context, Addresses(harness.tensors | {quantized: parts}))()
-    scales = harness.gpu.read(parts["scale"], (len(groups), 1), np.float32)
+    scales = harness.gpu.read(parts["scale"], (width // FP8_GROUP, NUM_TOKENS), np.float32).T.reshape(-1, 1)
     np.testing.assert_allclose(scales[:, 0], abs(groups).max(axis=1) / fp8.LARGEST, rtol=1e-6)
     values = harness.gpu.read(parts["data"], groups.shape, fp8.E4M3).astype(np.float32)
     np.testing.assert_allclose(values, groups / scales, rtol=1 / 15, atol=0.002)

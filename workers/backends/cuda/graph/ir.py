@@ -34,13 +34,15 @@ class Value:
 
     number: int
     width: int
-    form: Literal["plain", "fp8", "fp8_groups", "product", "up_product"] = "plain"
-    """Kernels may keep a value in FP8 as well, or keep the raw products that it is made from."""
+    form: Literal["plain", "fp8", "fp8_groups", "product", "up_product", "gathered", "widened"] = "plain"
+    """Kernels may keep a value in FP8 as well, or gathered into a weight's order of columns. They may also keep what it
+    is made from: the raw products, and a weight that is widened to 16 bits.
+    """
 
     def parts(self, num_tokens: int, dtype: DType) -> dict[str, PartSpec]:
         shape = num_tokens, self.width
         if self.form == "fp8_groups":
-            return FP8_PER_ROW.parts(shape) | {"scale": PartSpec((num_tokens, cdiv(self.width, FP8_GROUP)), FLOAT32)}
+            return FP8_PER_ROW.parts(shape) | {"scale": PartSpec((cdiv(self.width, FP8_GROUP), num_tokens), FLOAT32)}
         return (FP8_PER_ROW if self.form == "fp8" else Dense(dtype)).parts(shape)
 
 

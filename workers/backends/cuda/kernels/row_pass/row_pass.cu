@@ -177,17 +177,17 @@ struct Span {
     return product;
   }
 
-  // Stores the row in e4m3, with the scales that put each group's largest value at the end of the range.
+  // Stores the row in e4m3, with scales, [groups, rows], that put each group's largest value at the end of the range.
   template <int GROUP>
   __device__ void quantize(unsigned char* bytes, float* scales, const Row& x) {
     const Row largest = reduce<LARGEST_MAGNITUDE, GROUP>(x);
-    const int size = GROUP ? GROUP : width;
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       if (!owns(turn)) continue;
       const int at = column(turn);
       const float scale = fmaxf(largest.at[turn][0] / LARGEST, LEAST_SCALE), inverse = 1 / scale;
-      if (GROUP ? at % size == 0 : at == 0) scales[GROUP ? u64(blockIdx.x) * ((width + size - 1) / size) + at / size : blockIdx.x] = scale;
+      const int group = GROUP ? at / GROUP : 0;
+      if (at == group * GROUP) scales[group * gridDim.x + blockIdx.x] = scale;
       *reinterpret_cast<uint2*>(bytes + u64(blockIdx.x) * width + at) = {to_e4m3(x.at[turn], inverse), to_e4m3(x.at[turn] + 4, inverse)};
     }
   }
