@@ -1,0 +1,151 @@
+"""The kernels of the gated delta rule and of Mamba2, against a float64 reference that takes one token at a time."""
+
+import numpy as np
+import pytest
+
+from shardline.models.config import DeltaNet, Mamba
+from shardline.models.nn.cache_spec import CacheKey
+from shardline.models.nn.ops import RecurrentWeights
+from shardline.models.nn.spec import layer_spec
+from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.self_check.recurrent import StateTrial
+from shardline.workers.settings import ReplicaSettings
+from tests.support.checkpoints.shapes import shard_of
+
+EPS = 1e-6
+TOLERANCES = {"bfloat16": 0.02, "float16": 0.003}
+"""For the worst token of a request."""
+MIXERS = {
+    "delta net": DeltaNet((0,), 2, 4, 128, 128, 4),
+    "narrow delta net": DeltaNet((0,), 3, 9, 64, 64, 3, gate="sigmoid"),
+    "Mamba2": Mamba((0,), 2, 8, 128, 64, 4),
+    "Mamba2 with one group": Mamba((0,), 1, 12, 64, 128, 2, has_conv_bias=False),
+}
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def unit_rms(x, size):
+    heads = x.reshape(len(x), -1, size)
+    return (heads / np.sqrt(np.mean(heads**2, axis=2, keepdims=True) + EPS)).reshape(x.shape)
+
+
+class Recurrence(StateTrial):
+    """One layer, whose heads range from one that forgets within a token to one that never does."""
+
+    def __init__(self, stream, mixer, num_slots, dtype="bfloat16", step_tokens=512):
+        self.is_delta, self.mixer, self.tolerance = isinstance(mixer, DeltaNet), mixer, TOLERANCES[dtype]
+        shard = shard_of(**{"delta_net" if self.is_delta else "mamba": mixer})
+        settings = ReplicaSettings("", "cuda", dtype=dtype, max_running=num_slots, max_step_tokens=step_tokens)
+        super().__init__(LaunchContext(stream, shard, settings), [CacheKey(0)], num_slots)
+        self.spec = spec = layer_spec(shard.config, 0).mixer
+        self.num_heads = heads = spec.num_groups * spec.heads_per_group
+        self.width = heads * spec.value_size
+        self.channels = 2 * spec.num_groups * spec.key_size + self.width
+        self.weights = RecurrentWeights(
+            self.weight(self.normal(self.channels, 1, spec.conv_size, spread=0.5)),
+            self.weight(np.linspace(3, -12, heads)),
+            self.weight(self.normal(heads)),
+            self.weight(1 + self.normal(spec.value_size if self.is_delta else self.width, spread=0.3)),
+            self.weight(self.normal(self.channels)) if getattr(mixer, "has_conv_bias", False) else None,
+            None if self.is_delta else self.weight(self.normal(heads)),
+        )
+
+    def inputs(self, num_tokens):
+        """Each row ends with its betas and its steps, or in Mamba2 with its steps alone."""
+        return self.normal(num_tokens, self.channels + self.width + (1 + self.is_delta) * self.num_heads)
+
+    def check(self, steps, inputs=None):
+        """Each step is a bucket and a length for each slot. Padding holds NaN."""
+        lengths = np.array([each for _, each in steps])
+        inputs, starts = inputs or [self.inputs(each) for each in lengths.sum(axis=0)], lengths.cumsum(axis=0) - lengths
+        outputs = []
+        for (bucket, own_lengths), own_starts in zip(steps, starts, strict=True):
+            self.begin(bucket, own_lengths)
+            rows = [each[start:][:length] for each, start, length in zip(inputs, own_starts, own_lengths, strict=True)]
+            rows = np.concatenate([*rows, np.full((bucket - sum(own_lengths), rows[0].shape[1]), np.nan)])
+            outputs.append(np.split(self._run(rows), np.cumsum(own_lengths)))
+        for slot, each in enumerate(inputs):
+            got, expected = np.concatenate([step[slot] for step in outputs]), self._reference(each.astype(np.float64))
+            errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+            print(f"slot {slot}: the mean error is {errors.mean():.4f}, and the worst {errors.max():.4f}")
+            assert errors.max() < self.tolerance, (slot, np.flatnonzero(~(errors < self.tolerance)))
+
+    def _run(self, rows):
+        shape, common = (len(rows), self.width), (self.weights, self.spec, EPS)
+        if not self.is_delta:
+            return self.run("selective_scan", shape, self.value(rows), *common)
+        x, rates = map(self.value, np.split(rows, [self.channels + self.width], axis=1))
+        return self.run("delta_rule", shape, x, *common, rates, self.mixer.gate)
+
+    def _reference(self, x):
+        spec, count = self.spec, len(x)
+        conv, log_rate, step_bias, scale, bias, skip = (self.host_weights.get(each, 0) for each in self.weights)
+        padded = np.pad(x[:, : self.channels], ((spec.conv_size - 1, 0), (0, 0)))
+        mixed = bias + sum(tap * padded[index:][:count] for index, tap in enumerate(conv))
+        *raw, values = np.split(mixed * sigmoid(mixed), np.array([1, 2]) * spec.num_groups * spec.key_size, axis=1)
+        queries, keys = (each.reshape(count, -1, spec.key_size).repeat(spec.heads_per_group, axis=1) for each in raw)
+        values, gates = values.reshape(count, self.num_heads, -1), x[:, self.channels :][:, : self.width]
+        rates = steps = np.logaddexp(0, x[:, -self.num_heads :] + step_bias)
+        if self.is_delta:
+            queries, keys = (each / np.sqrt(np.vecdot(each, each) + 1e-6)[..., None] for each in (queries, keys))
+            queries, rates = queries * spec.key_size**-0.5, sigmoid(x[:, -2 * self.num_heads : -self.num_heads])
+        matrices, outputs = np.zeros((self.num_heads, spec.key_size, spec.value_size)), np.empty_like(values)
+        for token, decay in enumerate(np.exp(-np.exp(log_rate) * steps)):
+            matrices *= decay[:, None, None]
+            recalled = np.vecmat(keys[token], matrices) if self.is_delta else 0
+            matrices += keys[token][:, :, None] * (rates[token][:, None] * (values[token] - recalled))[:, None]
+            outputs[token] = np.vecmat(queries[token], matrices)
+        if self.is_delta:
+            normed = unit_rms(outputs.reshape(count, -1), spec.value_size) * np.tile(scale, self.num_heads)
+            return normed * sigmoid(gates) * (gates if self.mixer.gate == "silu" else 1)
+        gated = (outputs + skip[:, None] * values).reshape(count, -1) * gates * sigmoid(gates)
+        return unit_rms(gated, spec.heads_per_group * spec.value_size) * scale
+
+
+RAGGED = [
+    (512, (1, 2, 16, 17, 64, 65, 200, 0)),
+    (32, (1, 20, 0, 3, 1, 1, 1, 2)),
+    (1, (0, 0, 0, 0, 1, 0, 0, 0)),
+    (256, (129, 0, 63, 1, 5, 1, 1, 33)),
+    (64, (1,) * 8),
+]
+
+
+@pytest.mark.parametrize("name", ["delta net", "Mamba2"])
+def test_steps_that_mix_runs_and_decodes(stream, each_generation, name):
+    Recurrence(stream, MIXERS[name], num_slots=8).check(RAGGED)
+
+
+@pytest.mark.parametrize("name", ["narrow delta net", "Mamba2 with one group"])
+def test_other_shapes_in_float16(stream, name):
+    Recurrence(stream, MIXERS[name], num_slots=8, dtype="float16").check(RAGGED)
+
+
+def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream):
+    lengths = [17 + slot % 3 for slot in range(70)]
+    recurrence = Recurrence(stream, MIXERS["delta net"], len(lengths), step_tokens=1280)
+    recurrence.check([(1280, lengths), (128, [1] * len(lengths))])
+
+
+def test_a_token_that_repeats_is_corrected_for(stream):
+    """Equal keys with betas near 1 are the hardest case for the substitution, since every update undoes the last."""
+    recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=1)
+    inputs = np.tile(recurrence.inputs(1), (300, 1))
+    inputs[:, -2 * recurrence.num_heads : -recurrence.num_heads] = 6
+    recurrence.check([(512, [300])], [inputs])
+
+
+def test_a_request_with_nan_harms_no_other(stream):
+    recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=4)
+    inputs = [recurrence.inputs(each) for each in (31, 2, 71, 2)]
+    inputs[2][:], inputs[3][:] = np.nan, np.nan
+    with pytest.raises(AssertionError, match=r"^\(2, "):
+        recurrence.check([(128, (30, 1, 70, 1)), (4, (1, 1, 1, 1))], inputs)
+
+
+@pytest.mark.parametrize("name", ["delta net", "Mamba2"])
+def test_the_error_does_not_grow_over_32k_tokens(stream, name):
+    Recurrence(stream, MIXERS[name], num_slots=1, step_tokens=4096).check([(4096, [4096])] * 8 + [(1, [1])] * 4)
