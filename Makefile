@@ -9,6 +9,9 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3
 # CUDA 13 needs driver 580. An older driver gets CUDA 12, and the server says so if it is too old for that as well.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -1)
 EXTRA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12),cpu)
+# TensorRT-RTX lists no data-centre GPU such as the A100, H100 or B200. For those, TensorRT is tried first.
+CAPABILITY := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | head -1)
+TRIES_TENSORRT := $(if $(filter file,$(origin EXTRA)),$(filter-out 7.5 8.6 8.9 12.%,$(CAPABILITY)))
 
 ABOUT_cpu = no GPU libraries
 ABOUT_cu13 = CUDA 13 with TensorRT-RTX, the combination that has been run on a GPU
@@ -30,9 +33,20 @@ CUDA12 := cuda-bindings==12.9.11 nvidia-cuda-cccl-cu12==12.9.27 nvidia-cuda-nvcc
 .PHONY: serve test lint wheel
 .PRECIOUS: %/bin/pip
 
+ifdef TRIES_TENSORRT
+serve: .venv/chosen-$(EXTRA)
+	@exec $(MAKE) --no-print-directory serve EXTRA=$$(cat $<)
+
+.venv/chosen-$(EXTRA): $(INSTALL_INPUTS)
+	@mkdir -p .venv
+	@if $(MAKE) --no-print-directory .venv/$(EXTRA)-tensorrt/installed-$(EXTRA)-tensorrt EXTRA=$(EXTRA)-tensorrt; \
+	then echo $(EXTRA)-tensorrt > $@; echo "TensorRT lists this GPU. To use TensorRT-RTX instead, add EXTRA=$(EXTRA)."; \
+	else echo $(EXTRA) > $@; echo "TensorRT did not install, so TensorRT-RTX is used, which does not list this GPU."; fi
+else
 serve: $(SERVE_ENV)/installed-$(EXTRA)
 	@echo "$(if $(DRIVER),NVIDIA driver $(DRIVER),No NVIDIA driver) found. Using EXTRA=$(EXTRA): $(ABOUT_$(EXTRA))."
 	@exec $(SERVE_ENV)/bin/shardline serve "$(MODEL)" $(ARGS)
+endif
 
 # The tests start hundreds of processes, each of which would compile the source where Python writes no bytecode.
 # They run in two processes, since much of their time goes on waiting for servers.

@@ -19,7 +19,6 @@ from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
 from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
-from shardline.workers.backends.cuda.weights import load_weights
 from shardline.workers.settings import ReplicaSettings
 
 
@@ -34,8 +33,7 @@ def main() -> None:
     whole = ModelShard.whole(open_checkpoint(options.model).config)
     shard = replace(whole, layers=whole.layers[: TIMED_CALLS + 1])
     context, programs = LaunchContext(Stream(Gpu(0)), shard, settings), programs_of(settings, Decoder(shard))
-    weights = load_weights(context, programs.formats, None)
-    seconds = time_dense_operations(context.gpu, context.target, programs, weights, lambda _: None, options.rounds)
+    seconds = time_dense_operations(context.gpu, context.target, programs, lambda _: None, options.rounds)
     print(f"{context.gpu.name}, {LIBRARY}")
     print_table(
         ["Tokens", "TensorRT, µs", "Others, µs", "Ratio", "TensorRT keeps it"],

@@ -1,7 +1,8 @@
 # From the root of the checkout: docker build -f helm/Dockerfile -t shardline:0.1.0 .
 # The CUDA libraries come with the extra, and the driver from the node. EXTRA= leaves them out.
+# By default it takes TensorRT, which lists every GPU, or TensorRT-RTX where that does not install.
 FROM python:3.12-slim-bookworm
-ARG EXTRA=cu13
+ARG EXTRA=auto
 
 # KubeRay's own probes may call wget. NCCL loads the verbs libraries for RDMA.
 RUN apt-get update \
@@ -9,7 +10,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 RUN --mount=target=/source \
-    pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRA:+[$EXTRA]}"
+    take() { pip install --no-cache-dir --constraint /source/constraints.txt "/source${1:+[$1]}"; }; \
+    if [ "$EXTRA" != auto ]; then take "$EXTRA"; \
+    elif take cu13-tensorrt; then echo "Chose cu13-tensorrt, which has not been run on a GPU. EXTRA=cu13 has."; \
+    else take cu13 && echo "Chose cu13, which has been run on an H100, though TensorRT-RTX does not list that GPU."; fi
 
 RUN useradd --create-home --uid 1000 shardline
 USER 1000

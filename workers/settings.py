@@ -55,6 +55,8 @@ class ReplicaSettings:
     """Without it, KV is kept in the dtype that the model computes in."""
     tensorrt_only: bool = False
     """Use TensorRT for every dense operation that it can express, even where other kernels are faster."""
+    symmetric_memory: bool = False
+    """Try NCCL's symmetric memory at start, and use it for small all-reduces if it is correct and faster."""
     layout: Layout = field(default_factory=Layout)
     gpus_per_rank: float = 1.0
     gpu_memory_fraction: float = 0.96

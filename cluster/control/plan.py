@@ -19,7 +19,7 @@ MODEL_APPLICATION_PREFIX = "shardline-model-"
 
 SAME_VERSION: dict[str, Any] = {
     **dict.fromkeys(("workers", "prefill", "decode", "transfer", "speculation"), True),
-    **dict.fromkeys(("device", "gpu_memory_fraction", "tensorrt_only"), True),
+    **dict.fromkeys(("device", "gpu_memory_fraction", "tensorrt_only", "symmetric_memory"), True),
     **dict.fromkeys(("aliases", "chat_template", "tool_parser", "reasoning_parser"), True),
     **dict.fromkeys(("chat_template_kwargs", "generation_defaults"), True),
     "kv_cache": {"max_tokens", "prefix_cache", "host_gb", "disk"},

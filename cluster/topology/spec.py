@@ -92,6 +92,8 @@ class ModelSpec(Section):
     """How much of its share of a GPU a rank may fill."""
     tensorrt_only: bool = False
     """Use TensorRT for every dense operation that it can express, even where other kernels are faster."""
+    symmetric_memory: bool = False
+    """Try NCCL's symmetric memory at start, and use it for small all-reduces if it is correct and faster."""
     chat_template: Text | None = None
     """A Jinja file, relative to this file, to use in place of the checkpoint's chat template."""
     tool_parser: ToolParser = "auto"
@@ -187,6 +189,7 @@ class ModelSpec(Section):
             gpus_per_rank=pool.gpus_per_rank,
             gpu_memory_fraction=self.gpu_memory_fraction,
             tensorrt_only=self.tensorrt_only,
+            symmetric_memory=self.symmetric_memory,
             max_seq_len=self.max_seq_len,
             block_size=self.kv_cache.block_size,
             max_kv_tokens=self.kv_cache.max_tokens,

@@ -29,7 +29,7 @@ class CollectiveSpeeds:
     all_reduce_gbps: float | None = None
     """The bus bandwidth of a large all-reduce: what each rank of a ring would have to send."""
     send_gbps: float | None = None
-    """From each rank to the next stage, while all ranks of its stage send."""
+    """From a stage to the next, for a message that each of its ranks holds."""
 
 
 class CollectiveTimer(Protocol):
@@ -63,14 +63,16 @@ class NcclTimer:
 
     def __init__(self, group: MpiGroup, settings: ReplicaSettings, placement: RankPlacement) -> None:
         from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
-        from shardline.workers.backends.cuda.runtime.nccl import Collectives, configure_nccl
+        from shardline.workers.backends.cuda.runtime.nccl import Collectives, MessageSizes, configure_nccl
 
         configure_nccl(settings, placement)
         self._stream = Stream(Gpu(placement.gpu))
         self._buffer = self._stream.gpu.allocate(LARGE_BYTES)
         with group.under_deadline("NCCL's start"):
             self._collectives = Collectives(self._stream, group, "bfloat16")
-            self._collectives.time_all_reduce()
+        counts, mapping = [LARGE_BYTES // ELEMENT_BYTES], group.mapping
+        received, sent = ([] if is_end else counts for is_end in (mapping.is_first_stage, mapping.is_last_stage))
+        self._collectives.warm(MessageSizes([], [], received, sent))
 
     def all_reduce(self, num_bytes: int, repeats: int) -> float:
         def enqueue() -> None:
@@ -88,7 +90,7 @@ class NcclTimer:
         return self._time_transfer(self._collectives.receive_from_previous_stage)
 
     def _time_transfer(self, transfer: Callable[[int, int], None]) -> float:
-        return self._stream.time(partial(transfer, self._buffer, LARGE_BYTES // ELEMENT_BYTES))
+        return _time(lambda: (transfer(self._buffer, LARGE_BYTES // ELEMENT_BYTES), self._collectives.wait()))
 
 
 def time_collectives(settings: ReplicaSettings, mapping: RankMapping, placement: RankPlacement) -> CollectiveSpeeds:

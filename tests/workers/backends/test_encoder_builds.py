@@ -33,5 +33,5 @@ def test_layers_share_plans_that_build(tp, dtype, bucket, num_plans):
     encoder = Encoder(ModelShard.of(open_checkpoint(EMBEDDER).config, Layout(tp).ranks()[0]))
     forward = programs_of(ReplicaSettings(EMBEDDER, "cuda"), encoder).base.forward
     dense = (each for each in forward.program.subgraphs if each.is_dense)
-    plans = [build_plan(each, forward.buckets[bucket], dtype, for_current_gpu=False) for each in dense]
+    plans = [build_plan(each, forward.buckets[bucket], dtype, gpu_name=None) for each in dense]
     assert len(plans) == num_plans and all(0 < len(plan) < 1 << 20 for plan in plans)

@@ -67,7 +67,7 @@ def test_every_kernel_compiles_with_the_pip_packages_alone(cuda, tmp_path):
 
 def build_all(wanted):
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda each: len(build_plan(*each, for_current_gpu=False)), wanted))
+        return list(pool.map(lambda each: len(build_plan(*each, gpu_name=None)), wanted))
 
 
 def dense_subgraphs(decoder, settings=ON_GPU):

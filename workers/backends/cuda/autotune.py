@@ -12,15 +12,15 @@ from contextlib import closing
 from typing import NamedTuple
 
 from shardline.models.sharding import ModelShard
-from shardline.workers.backends.cuda.executor import DeviceWeights, Executor, LoadedKernels
+from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
 from shardline.workers.backends.cuda.kernel_table import select_kernels
 from shardline.workers.backends.cuda.programs import Bucketed, RankPrograms
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
 from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH, LIBRARY
-from shardline.workers.backends.cuda.tensorrt.engines import TensorRtEngines
-from shardline.workers.backends.cuda.weights import fill_random
+from shardline.workers.backends.cuda.tensorrt.building import load_engines
+from shardline.workers.backends.cuda.weights import fill_random, load_weights
 from shardline.workers.settings import ReplicaSettings
 
 EVERY_SIZE = range(sys.maxsize)
@@ -57,11 +57,9 @@ def known_sizes(
     return None if cached is None else frozenset(json.loads(cached))
 
 
-def tune(
-    context: LaunchContext, programs: RankPrograms, weights: DeviceWeights, progress: Callable[[str], None]
-) -> frozenset[int]:
+def tune(context: LaunchContext, programs: RankPrograms, progress: Callable[[str], None]) -> frozenset[int]:
     """Times both choices, and returns and caches the sizes that are TensorRT's."""
-    seconds = time_dense_operations(context.gpu, context.target, programs, weights, progress)
+    seconds = time_dense_operations(context.gpu, context.target, programs, progress)
     sizes = [size for size, each in seconds.items() if each.tensorrt_keeps]
     _cache_entry(programs, context.gpu.name).write(json.dumps(sizes).encode())
     return frozenset(sizes)
@@ -71,23 +69,24 @@ def time_dense_operations(
     gpu: Gpu,
     target: Target,
     programs: RankPrograms,
-    weights: DeviceWeights,
     progress: Callable[[str], None],
     rounds: int = ROUNDS,
 ) -> dict[int, DenseSeconds]:
-    """Times a few layers at each bucket, on the real weights and random inputs. It leaves nothing behind on the GPU."""
+    """Times a few layers at each bucket, on random weights and inputs. It leaves nothing behind on the GPU."""
     sample, executors = _sample(programs), []
     with closing(gpu.scope()) as scope:
-        stream = Stream(scope)
+        stream, formats = (
+            Stream(scope),
+            {weight: programs.formats[weight] for weight in sample.program.weights.values()},
+        )
+        weights = load_weights(LaunchContext(stream, target.shard, target.settings), formats, None)
         for tensorrt_sizes in (frozenset(sample.buckets), frozenset[int]()):
             context, selection = (
                 LaunchContext(stream, target.shard, target.settings),
                 select_kernels([sample], target, tensorrt_sizes),
             )
             context.compile(selection.sources)
-            context.shared(TensorRtEngines).load(
-                selection.engines, {}, lambda line: progress(f"timing kernels: {line}")
-            )
+            load_engines(context, selection.engines, {}, lambda line: progress(f"timing kernels: {line}"))
             executors.append(
                 executor := Executor(
                     LoadedKernels(context, selection, weights, scope.allocate(selection.scratch_bytes)), sample

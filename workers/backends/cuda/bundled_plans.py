@@ -47,7 +47,7 @@ def write_plans(
     say(f"building {len(wanted)} engine plans with {LIBRARY}, for {', '.join(gpus)}")
 
     def write(key: tuple[Subgraph, int, DType]) -> None:
-        (folder / plan_name(*key)).write_bytes(build_plan(*key, for_current_gpu=gpu is not None))
+        (folder / plan_name(*key)).write_bytes(build_plan(*key, gpu.name if gpu else None))
 
     (folder / PLANS_FOLDER).mkdir()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=gpu.activate if gpu else None) as pool:

@@ -11,7 +11,7 @@ from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.models.quantization.policy import check_capability, weight_bytes
 from shardline.workers.backends.cuda.autotune import known_sizes, tune
 from shardline.workers.backends.cuda.bundled_plans import find_plans
-from shardline.workers.backends.cuda.executor import DeviceWeights, LoadedKernels
+from shardline.workers.backends.cuda.executor import LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernel_table import KernelSelection, select_kernels
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
@@ -19,15 +19,16 @@ from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.driver import Stream
 from shardline.workers.backends.cuda.runtime.nccl import Collectives, configure_nccl
 from shardline.workers.backends.cuda.self_check.subgraphs import check_subgraphs
-from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
-from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRtEngines
+from shardline.workers.backends.cuda.tensorrt.api import IS_RTX, LIBRARY
+from shardline.workers.backends.cuda.tensorrt.building import load_engines
+from shardline.workers.backends.cuda.tensorrt.engines import EngineKey
 from shardline.workers.backends.cuda.weights import load_weights
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 
 
 class LoadedNetwork:
-    """Making one is collective. Where the choice of kernels is known, they are built while the weights load."""
+    """Making one is collective. Kernels are compiled while the weights load."""
 
     def __init__(
         self,
@@ -51,39 +52,39 @@ class LoadedNetwork:
         if group.mapping.layout.size > 1:
             with group.under_deadline("NCCL's start"):
                 context.collectives = Collectives(stream, group, target.dtype)
+            context.collectives.warm(programs.message_sizes(group.mapping))
+        if settings.symmetric_memory and group.mapping.layout.tp > 1:
+            self._notes.append(context.collectives.try_symmetric_memory())
 
-        # Rank 0 chooses for its replica. Until it has, this selection serves to refuse what no kernel can run.
-        tensorrt_sizes = group.gather(known_sizes(settings, network.shard, programs, gpu.name))[0]
-        selection = select_kernels(programs.bucketed, target, tensorrt_sizes or frozenset())
-        if tensorrt_sizes is None:
-            weights = self._load_weights(reader)
-            tuned = tune(context, programs, weights, progress) if group.mapping.rank == 0 else frozenset[int]()
-            selection = select_kernels(programs.bucketed, target, group.gather(tuned)[0])
-            self._load_engines(selection)
-            self._compile(selection)
-        else:
-            with ThreadPoolExecutor(2, initializer=gpu.activate) as background:
-                building = [
-                    background.submit(self._load_engines, selection),
-                    background.submit(self._compile, selection),
-                ]
-                weights = self._load_weights(reader)
-                for each in building:
-                    each.result()
+        selection = self._select(group)
+        with ThreadPoolExecutor(2, initializer=gpu.activate) as background:
+            building = [background.submit(self._load_engines, selection), background.submit(self._compile, selection)]
+            if not IS_RTX:
+                building[0].result()  # `tensorrt` builds on the GPU, and needs its memory.
+            progress("loading weights")
+            weights = load_weights(context, programs.formats, reader)
+            for each in building:
+                each.result()
 
         self.detail = "; ".join([self._notes[0], selection.summary(), *self._notes[1:]])
         self.kernels = LoadedKernels(context, selection, weights, gpu.allocate(selection.scratch_bytes))
         progress("checking kernels")
         check_subgraphs(self.kernels, programs.bucketed)
 
+    def _select(self, group: MpiGroup) -> KernelSelection:
+        """Rank 0 decides for its replica at which sizes TensorRT goes first."""
+        context, programs, target = self.context, self.programs, self.context.target
+        sizes = group.gather(known_sizes(target.settings, target.shard, programs, context.gpu.name))[0]
+        if sizes is None:
+            select_kernels(programs.bucketed, target, frozenset())  # It refuses at once what no kernel can run.
+            tuned = tune(context, programs, self._progress) if group.mapping.rank == 0 else frozenset[int]()
+            sizes = group.gather(tuned)[0]
+        return select_kernels(programs.bucketed, target, sizes)
+
     def _compile(self, selection: KernelSelection) -> None:
         """Compiles the sampler beside the rest, though it is in no trace, so that its first use need not wait."""
         samples = self.programs.base.head is not None
         self.context.compile([*selection.sources, *(Sampler.sources(self.context.target) if samples else [])])
-
-    def _load_weights(self, reader: WeightReader | None) -> DeviceWeights:
-        self._progress("loading weights")
-        return load_weights(self.context, self.programs.formats, reader)
 
     def _load_engines(self, selection: KernelSelection) -> None:
         gpu, target, wanted = self.context.gpu, self.context.target, selection.engines
@@ -92,4 +93,4 @@ class LoadedNetwork:
             plans, note = find_plans(bundle, wanted, target.dtype, gpu.name, gpu.capability)
             self._progress(note)
             self._notes.append(note)
-        self.context.shared(TensorRtEngines).load(wanted, plans, self._progress)
+        load_engines(self.context, wanted, plans, self._progress)

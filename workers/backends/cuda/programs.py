@@ -8,8 +8,10 @@ from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder
 from shardline.models.nn.network import Network
 from shardline.models.quantization.policy import Formats, check_shapes, formats_on_gpu
-from shardline.workers.backends.cuda.graph.ir import Program
+from shardline.models.sharding import RankMapping
+from shardline.workers.backends.cuda.graph.ir import Program, Value
 from shardline.workers.backends.cuda.graph.trace import trace, trace_decoder
+from shardline.workers.backends.cuda.runtime.nccl import MessageSizes
 from shardline.workers.pooling.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
@@ -42,6 +44,20 @@ class RankPrograms:
     @property
     def bucketed(self) -> list[Bucketed]:
         return [each for stage in (self.base, self.adapted) if stage for each in (stage.forward, stage.head) if each]
+
+    def message_sizes(self, mapping: RankMapping) -> MessageSizes:
+        forward, head = self.base.forward, self.base.head
+        sums = [call.outputs[0] for call in forward.program.calls if call.subgraph.operations[0].name == "all_reduce"]
+
+        def extremes(values: Sequence[Value], buckets: Sequence[int]) -> list[int]:
+            return sorted({rows * value.width for value in values for rows in (buckets[0], buckets[-1])})
+
+        return MessageSizes(
+            all_reduce=extremes(sums, forward.buckets),
+            all_gather=extremes(head.program.outputs, head.buckets) if head else [],
+            received=extremes(forward.program.inputs, forward.buckets),
+            sent=[] if mapping.is_last_stage else extremes(forward.program.outputs, forward.buckets),
+        )
 
 
 def buckets_up_to(largest: int, usual: tuple[int, ...]) -> list[int]:

@@ -1,8 +1,10 @@
 """Compiled kernels and engine plans, kept between starts. Deleting the folder is always safe."""
 
+import fcntl
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from pathlib import Path
 
@@ -35,6 +37,22 @@ class CacheEntry:
                 part.replace(self.path)
         except OSError as error:
             logger.warning("Cannot write to the cache, so the next start will build again: %s", error)
+
+    @contextmanager
+    def lock(self, wait: bool = True) -> Iterator[bool]:
+        """Keeps other threads and processes out, and yields False if it would have had to `wait` for one.
+
+        Where the cache cannot be written there is nothing to share, and so nothing is locked.
+        """
+        with ExitStack() as held:
+            is_free = True
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                file = held.enter_context(self.path.with_suffix(".lock").open("w"))
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                is_free = not isinstance(error, BlockingIOError)
+            yield is_free
 
     def read_or_make(self, make: Callable[[], bytes]) -> bytes:
         if (content := self.read()) is None:

@@ -7,8 +7,8 @@ compiles its kernels when a plan is loaded; the calls behind `IS_RTX` are for th
 import logging
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from hashlib import sha256
 from importlib import import_module
@@ -55,7 +55,9 @@ class Log(trt.ILogger):  # type: ignore[misc]
 
     def require(self, result: Any, doing: str) -> Any:
         if result is None or result is False:
-            raise ShardlineError(f"{LIBRARY} failed to {doing}: {self.errors[0] if self.errors else 'no reason given'}")
+            reason = self.errors[0] if self.errors else "no reason given"
+            remedy = " (On a data-centre GPU, which it does not list, try the extra cu13-tensorrt.)" if IS_RTX else ""
+            raise ShardlineError(f"{LIBRARY} failed to {doing}: {reason}{remedy}")
         return result
 
 
@@ -211,11 +213,18 @@ def _tensor_name(operand: int, role: str = "data") -> str:
     return f"{role}{operand}"
 
 
-_PORTABLE_BUILD = threading.Lock()
-"""Portable plans are built one at a time. Two at once, for different lists of GPUs, can fail inside TensorRT-RTX."""
+_ONE_BUILD = threading.Lock()
+"""Only RTX can build several plans at once, and only if all are for the current GPU."""
+WORKSPACE_BYTES = 1 << 30
+"""An engine's scratch memory is held for as long as it serves, and `tensorrt` would allow it the whole GPU."""
 
 
-def build_plan(subgraph: Subgraph, num_tokens: int, dtype: DType, for_current_gpu: bool) -> bytes:
+def plan_entry(subgraph: Subgraph, num_tokens: int, dtype: DType, gpu_name: str) -> CacheEntry:
+    return CacheEntry("plans", ENGINE_EPOCH, LIBRARY, gpu_name, dtype, num_tokens, subgraph)
+
+
+def build_plan(subgraph: Subgraph, num_tokens: int, dtype: DType, gpu_name: str | None) -> bytes:
+    """Builds for the calling thread's GPU, which has this name. With None it builds for PORTABLE_CAPABILITIES."""
     builder = trt.Builder(LOG)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     places, ops = count(), NetworkOps(network)
@@ -241,12 +250,24 @@ def build_plan(subgraph: Subgraph, num_tokens: int, dtype: DType, for_current_gp
         portable = [
             _TARGETS[each] for each in PORTABLE_CAPABILITIES if each >= MIN_FP8_COMPUTE_CAPABILITY or not is_fp8
         ]
-        targets = [trt.ComputeCapability.CURRENT] if for_current_gpu else portable
+        targets = [trt.ComputeCapability.CURRENT] if gpu_name else portable
         config.num_compute_capabilities = len(targets)
         for index, target in enumerate(targets):
             config.set_compute_capability(target, index)
-    with nullcontext() if for_current_gpu else _PORTABLE_BUILD:
+    with nullcontext() if IS_RTX and gpu_name else _ONE_BUILD, nullcontext() if IS_RTX else _timed(config, gpu_name):
         return bytes(LOG.require(builder.build_serialized_network(network, config), "build an engine"))
+
+
+@contextmanager
+def _timed(config: Any, gpu_name: str | None) -> Iterator[None]:
+    """Gives a build its workspace and the timings of earlier builds, and afterwards adds its own to those."""
+    entry = CacheEntry("tactic-timings", LIBRARY, gpu_name)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE_BYTES)
+    config.set_timing_cache(timings := config.create_timing_cache(entry.read() or b""), ignore_mismatch=False)
+    yield
+    with entry.lock():  # Other ranks have added theirs meanwhile.
+        timings.combine(config.create_timing_cache(entry.read() or b""), ignore_mismatch=False)
+        entry.write(bytes(timings.serialize()))
 
 
 class TensorRtEngine:
@@ -254,13 +275,13 @@ class TensorRtEngine:
 
     def __init__(self, subgraph: Subgraph, num_tokens: int, dtype: DType, gpu_name: str, plan: bytes | None) -> None:
         """Without a `plan`, one is taken from the cache, or built."""
-        key = (ENGINE_EPOCH, LIBRARY, gpu_name, dtype, num_tokens, subgraph)
-        plan = plan or CacheEntry("plans", *key).read_or_make(lambda: build_plan(subgraph, num_tokens, dtype, True))
+        key = subgraph, num_tokens, dtype, gpu_name
+        plan = plan or plan_entry(*key).read_or_make(lambda: build_plan(*key))
         self._runtime = trt.Runtime(LOG)
         self._engine = LOG.require(self._runtime.deserialize_cuda_engine(plan), "load an engine")
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         context = (
-            self._compile(strategy, CacheEntry("plan-kernels", *key, sha256(plan).digest()))
+            self._compile(strategy, CacheEntry("plan-kernels", LIBRARY, gpu_name, sha256(plan).digest()))
             if IS_RTX
             else self._engine.create_execution_context(strategy)
         )
