@@ -39,7 +39,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         check(cu.cuInit(0))
-        device = check(cu.cuDeviceGet(ordinal))
+        self._device = device = check(cu.cuDeviceGet(ordinal))
         self._context = check(cu.cuDevicePrimaryCtxRetain(device))
         self.activate()
 
@@ -54,6 +54,10 @@ class Gpu:
         self.total_bytes: int = check(cu.cuDeviceTotalMem(device))
         self._sizes = _ALLOCATION_SIZES[ordinal]
         self._owned = ExitStack()
+
+    @property
+    def uuid(self) -> str:
+        return bytes(check(cu.cuDeviceGetUuid(self._device)).bytes).hex()
 
     @property
     def allocated_bytes(self) -> int:
@@ -105,12 +109,16 @@ class Gpu:
         check(cu.cuStreamSynchronize(0))
         return int(address)
 
+    def pinned_memory(self, num_bytes: int) -> NDArray[np.uint8]:
+        """Returns host memory that the device can reach at the same address. It may hold anything."""
+        address = self.own(check(cu.cuMemAllocHost(num_bytes)), cu.cuMemFreeHost)
+        return np.frombuffer(memoryview((ctypes.c_byte * num_bytes).from_address(address)), np.uint8)
+
     def pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
-        """Returns zeroed host memory that the device can reach at the same address."""
-        size = count * np.dtype(dtype).itemsize
-        address = self.own(check(cu.cuMemAllocHost(size)), cu.cuMemFreeHost)
-        ctypes.memset(address, 0, size)
-        return np.frombuffer(memoryview((ctypes.c_byte * size).from_address(address)), dtype)
+        """Returns an array of zeros in pinned memory."""
+        memory = self.pinned_memory(count * np.dtype(dtype).itemsize)
+        memory.fill(0)
+        return memory.view(dtype)
 
     def write(self, address: Address, array: NDArray[Any]) -> None:
         """Copies to the device and waits for it, so it is not for use while serving."""
@@ -172,6 +180,10 @@ class Stream:
 
     def record(self, event: Event) -> None:
         check(cu.cuEventRecord(event.handle, self.handle))
+
+    def wait_for(self, event: Event) -> None:
+        """Has what follows on the stream wait for the event. The host does not wait."""
+        check(cu.cuStreamWaitEvent(self.handle, event.handle, 0))
 
     def wait(self) -> None:
         check(cu.cuStreamSynchronize(self.handle))
