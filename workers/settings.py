@@ -128,8 +128,6 @@ class ReplicaSettings:
             return
         if config.task != "generate":
             cause = f"is for decoders, and {config.architecture} is an encoder"
-        elif config.experts:
-            cause = f"is for dense models, and {config.architecture} is a mixture of experts"
         elif self.device == "cpu":
             cause = "needs a GPU, and the CPU backend computes in float32"
         else:

@@ -5,7 +5,6 @@ import pytest
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.target import resolve_target
 from shardline.models.errors import InputError
-from tests.cluster.topology.conftest import LLAMA_8B
 
 TWO_MODELS = """\
 version: 1
@@ -52,7 +51,6 @@ def test_the_device_flag_applies_to_every_model_of_a_file():
         ("checkpoints/small", {"replicas": 0}, "--replicas: 0 is not allowed. Use 1 or more."),
         ("topology.yaml", {"kv_dtype": "int8"}, "--kv-dtype: 'int8' is not allowed. Use 'auto' or 'fp8'."),
         ("checkpoints/small", {"quantization": "fp8", "device": "cpu"}, "--quantization: fp8 quantization needs a GPU"),
-        (str(LLAMA_8B.with_name("qwen3-30b-a3b")), {"quantization": "fp8"}, "is a mixture of experts"),
         ("checkpoints/small", {"tp": 33}, "32 attention heads"),
         ("checkpoints/small", {"max_seq_len": 200_000}, "--max-seq-len: 200000 is more than the model's 131072"),
         ("checkpoints/small/config.json", {}, "Give the checkpoint's folder"),

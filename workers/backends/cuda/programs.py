@@ -7,7 +7,7 @@ from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder
 from shardline.models.nn.network import Network
-from shardline.models.quantization.policy import Formats, check_shapes, formats_on_gpu
+from shardline.models.quantization.policy import Formats, StoredFormats, check_shapes, expected_formats, formats_on_gpu
 from shardline.models.sharding import RankMapping
 from shardline.workers.backends.cuda.graph.ir import Program, Value
 from shardline.workers.backends.cuda.graph.trace import trace, trace_decoder
@@ -65,8 +65,15 @@ def buckets_up_to(largest: int, usual: tuple[int, ...]) -> list[int]:
     return [*(size for size in (*usual, *beyond) if size < largest), largest]
 
 
+def stored_formats(settings: ReplicaSettings, reader: WeightReader | None) -> StoredFormats:
+    """Random weights take the formats that the config declares."""
+    if reader:
+        return reader.quantized_format
+    return expected_formats(settings.open_checkpoint().quantization) if settings.random_weights else lambda _: None
+
+
 def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReader | None = None) -> RankPrograms:
-    shard, stored_format = network.shard, reader.quantized_format if reader else lambda _: None
+    shard, stored_format = network.shard, stored_formats(settings, reader)
     formats = formats_on_gpu(network, settings.compute_dtype(shard.config), settings.quantization, stored_format)
     check_shapes(shard, formats)
     if isinstance(network, Encoder):
