@@ -55,6 +55,8 @@ class ReplicaSettings:
     """Without it, KV is kept in the dtype that the model computes in."""
     tensorrt_only: bool = False
     """Use TensorRT for every dense operation that it can express, even where other kernels are faster."""
+    symmetric_memory: bool = False
+    """Try NCCL's symmetric memory at start, and use it for small all-reduces if it is correct and faster."""
     layout: Layout = field(default_factory=Layout)
     gpus_per_rank: float = 1.0
     gpu_memory_fraction: float = 0.96
@@ -126,8 +128,6 @@ class ReplicaSettings:
             return
         if config.task != "generate":
             cause = f"is for decoders, and {config.architecture} is an encoder"
-        elif config.experts:
-            cause = f"is for dense models, and {config.architecture} is a mixture of experts"
         elif self.device == "cpu":
             cause = "needs a GPU, and the CPU backend computes in float32"
         else:
