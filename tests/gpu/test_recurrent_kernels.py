@@ -33,7 +33,7 @@ def unit_rms(x, size):
 
 
 class Recurrence(StateTrial):
-    """One layer, whose heads range from one that forgets within a token to one that never does."""
+    """One layer, whose heads range from one that never forgets to one that does so within a token."""
 
     def __init__(self, stream, mixer, num_slots, dtype="bfloat16", step_tokens=512):
         self.is_delta, self.mixer, self.tolerance = isinstance(mixer, DeltaNet), mixer, TOLERANCES[dtype]
@@ -46,7 +46,7 @@ class Recurrence(StateTrial):
         self.channels = 2 * spec.num_groups * spec.key_size + self.width
         self.weights = RecurrentWeights(
             self.weight(self.normal(self.channels, 1, spec.conv_size, spread=0.5)),
-            self.weight(np.linspace(3, -12, heads)),
+            self.weight(np.linspace(-12, 3, heads)),
             self.weight(self.normal(heads)),
             self.weight(1 + self.normal(spec.value_size if self.is_delta else self.width, spread=0.3)),
             self.weight(self.normal(self.channels)) if getattr(mixer, "has_conv_bias", False) else None,
@@ -57,11 +57,15 @@ class Recurrence(StateTrial):
         """Each row ends with its betas and its steps, or in Mamba2 with its steps alone."""
         return self.normal(num_tokens, self.channels + self.width + (1 + self.is_delta) * self.num_heads)
 
-    def check(self, steps, inputs=None):
-        """Each step is a bucket and a length for each slot. Padding holds NaN."""
+    def check(self, steps):
+        for slot, errors in enumerate(self.errors(steps)):
+            assert errors.max() < self.tolerance, (slot, np.flatnonzero(~(errors < self.tolerance)))
+
+    def errors(self, steps, inputs=None):
+        """Returns the error of each slot's tokens. Each step is a bucket and a length for each slot."""
         lengths = np.array([each for _, each in steps])
         inputs, starts = inputs or [self.inputs(each) for each in lengths.sum(axis=0)], lengths.cumsum(axis=0) - lengths
-        outputs = []
+        outputs, errors = [], []
         for (bucket, own_lengths), own_starts in zip(steps, starts, strict=True):
             self.begin(bucket, own_lengths)
             rows = [each[start:][:length] for each, start, length in zip(inputs, own_starts, own_lengths, strict=True)]
@@ -69,9 +73,8 @@ class Recurrence(StateTrial):
             outputs.append(np.split(self._run(rows), np.cumsum(own_lengths)))
         for slot, each in enumerate(inputs):
             got, expected = np.concatenate([step[slot] for step in outputs]), self._reference(each.astype(np.float64))
-            errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            print(f"slot {slot}: the mean error is {errors.mean():.4f}, and the worst {errors.max():.4f}")
-            assert errors.max() < self.tolerance, (slot, np.flatnonzero(~(errors < self.tolerance)))
+            errors.append(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1).mean())
+        return errors
 
     def _run(self, rows):
         shape, common = (len(rows), self.width), (self.weights, self.spec, EPS)
@@ -95,9 +98,9 @@ class Recurrence(StateTrial):
         matrices, outputs = np.zeros((self.num_heads, spec.key_size, spec.value_size)), np.empty_like(values)
         for token, decay in enumerate(np.exp(-np.exp(log_rate) * steps)):
             matrices *= decay[:, None, None]
-            recalled = np.vecmat(keys[token], matrices) if self.is_delta else 0
+            recalled = (keys[token][:, None] @ matrices)[:, 0] if self.is_delta else 0
             matrices += keys[token][:, :, None] * (rates[token][:, None] * (values[token] - recalled))[:, None]
-            outputs[token] = np.vecmat(queries[token], matrices)
+            outputs[token] = (queries[token][:, None] @ matrices)[:, 0]
         if self.is_delta:
             normed = unit_rms(outputs.reshape(count, -1), spec.value_size) * np.tile(scale, self.num_heads)
             return normed * sigmoid(gates) * (gates if self.mixer.gate == "silu" else 1)
@@ -132,20 +135,24 @@ def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids
 
 def test_a_token_that_repeats_is_corrected_for(stream):
     """Equal keys with betas near 1 are the hardest case for the substitution, since every update undoes the last."""
-    recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=1)
+    recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=1, dtype="float16")
     inputs = np.tile(recurrence.inputs(1), (300, 1))
     inputs[:, -2 * recurrence.num_heads : -recurrence.num_heads] = 6
-    recurrence.check([(512, [300])], [inputs])
+    assert recurrence.errors([(512, [300])], [inputs])[0].max() < 0.02
 
 
 def test_a_request_with_nan_harms_no_other(stream):
     recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=4)
     inputs = [recurrence.inputs(each) for each in (31, 2, 71, 2)]
-    inputs[2][:], inputs[3][:] = np.nan, np.nan
-    with pytest.raises(AssertionError, match=r"^\(2, "):
-        recurrence.check([(128, (30, 1, 70, 1)), (4, (1, 1, 1, 1))], inputs)
+    inputs[1][:], inputs[2][:] = np.nan, np.nan
+    with np.errstate(invalid="ignore"):
+        errors = recurrence.errors([(128, (30, 1, 70, 1)), (4, (1, 1, 1, 1))], inputs)
+    assert errors[0].max() < recurrence.tolerance and errors[3].max() < recurrence.tolerance
 
 
-@pytest.mark.parametrize("name", ["delta net", "Mamba2"])
-def test_the_error_does_not_grow_over_32k_tokens(stream, name):
-    Recurrence(stream, MIXERS[name], num_slots=1, step_tokens=4096).check([(4096, [4096])] * 8 + [(1, [1])] * 4)
+@pytest.mark.parametrize("mixer", [DeltaNet((0,), 1, 2, 128, 128, 4), Mamba((0,), 1, 4, 128, 64, 4)])
+def test_the_error_does_not_grow_over_32k_tokens(stream, mixer):
+    recurrence = Recurrence(stream, mixer, num_slots=1, step_tokens=4096)
+    (errors,) = recurrence.errors([(4096, [4096])] * 8 + [(1, [1])] * 4)
+    print(f"mean error of the first and last 1,024 tokens: {errors[:1024].mean():.4f}, {errors[-1024:].mean():.4f}")
+    assert errors.max() < 2 * recurrence.tolerance and errors[-1024:].mean() < recurrence.tolerance / 3

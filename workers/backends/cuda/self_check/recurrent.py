@@ -12,7 +12,7 @@ from shardline.models.nn.ops import RecurrentWeights
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.step_cache import CacheView, StepCache
-from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernels.recurrent.launch import RecurrentArguments
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
@@ -75,8 +75,13 @@ def check_recurrence(step_trial: StepTrial, operation: Operation) -> None:
     target = step_trial.context.target
     context = step_trial.context.on(step_trial.gpu, target.shard, target.settings)
     trial = StateTrial(context, [CacheKey(spec.layer)], num_slots=2)
-    made_up = RecurrentWeights(*(_weight_like(trial, *each) for each in zip(RecurrentWeights._fields, weights)))
+    # The decay is slow enough for a token to depend on the chunks before its own.
+    means = {weights.log_rate: -4}
+    made_up = RecurrentWeights(
+        *(each and trial.weight(means.get(each, 0) + trial.normal(*each.shape, spread=0.5)) for each in weights)
+    )
     arguments = [made_up if each is weights else each for each in operation.arguments]
+    num_heads = operation.result.width // spec.value_size
     for bucket, lengths in STEPS:
         numpy = trial.begin(bucket, lengths)
         rows: dict[Any, Floats] = {
@@ -87,12 +92,9 @@ def check_recurrence(step_trial: StepTrial, operation: Operation) -> None:
         )
         got = trial.run(operation.name, (bucket, operation.result.width), *padded)
         expected = getattr(numpy, operation.name)(*(rows.get(each, each) for each in arguments))
-        trial.compare(operation.name.replace("_", " "), got, expected)
-
-
-def _weight_like(trial: Trial, name: str, served: Parameter | None) -> Any:
-    """The decay is slow enough for a token to depend on the chunk before its own."""
-    return served and trial.weight(trial.normal(*served.shape, spread=0.5) - (4 if name == "log_rate" else 0))
+        # A token whose query is at right angles to its key has little but rounding, so heads are compared, not tokens.
+        got, expected = (np.stack(np.hsplit(each[: len(expected)], num_heads)) for each in (got, expected))
+        trial.compare(operation.name.replace("_", " "), got.reshape(num_heads, -1), expected.reshape(num_heads, -1))
 
 
 CHECKS: Checks = dict.fromkeys(("delta_rule", "selective_scan"), check_recurrence)

@@ -2,13 +2,13 @@
 
 import struct
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.config import Activation
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import RecurrentSpec
-from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.graph.launch import (
     Addresses,
     Enqueue,
@@ -42,7 +42,8 @@ class RecurrentArguments(NamedTuple):
     """The arguments of either operation."""
 
     x: Value
-    weights: tuple[Parameter | None, ...]
+    weights: Any
+    """RecurrentWeights, with parameters in place of weights."""
     spec: RecurrentSpec
     eps: float
     rates: Value | None = None
