@@ -1,18 +1,16 @@
-"""Where the GPU's time goes in one workload, and how fast cuBLAS multiplies the same shapes on the same card.
+"""Where the GPU's time goes in a workload, by kernel, and at what power and clock.
 
-    python benchmarks/gpu_profile.py [WORKLOAD]
+    python benchmarks/gpu_profile.py [WORKLOAD ...] [--model FOLDER] [--fp8]
 
-At Llama-3.1-8B's shapes in bfloat16, by default for 2048x128/128. It needs a CUDA build of torch, for its profiler and
-its cuBLAS, and nvidia-ml-py. A card at its power limit soon lowers its clock, so cuBLAS is timed over seconds.
+The weights are random. It needs a CUDA build of torch for its profiler, and nvidia-ml-py.
 """
 
-import math
+import argparse
 import statistics
-import sys
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from threading import Event, Thread
 
@@ -21,28 +19,16 @@ from comparison.tables import print_table
 
 from shardline.cluster.bench.in_process import Driver
 from shardline.cluster.bench.workload import Workload
-from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.nn.decoder import Decoder
-from shardline.models.sharding import ModelShard, RankMapping
-from shardline.workers.backends.cuda.graph.ir import SubgraphCall
-from shardline.workers.backends.cuda.programs import programs_of
+from shardline.models.sharding import RankMapping
 from shardline.workers.engine.rank import Rank
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 
-MODEL = Path(__file__).with_name("llama-3.1-8b").resolve()
-SETTINGS = ReplicaSettings(str(MODEL), "cuda", random_weights=True, max_seq_len=4096)
-PARTS = {
-    **dict.fromkeys(("matMul", "gemm", "nvjet"), "Matmuls"),
-    "decode_attention": "Decode attention",
-    "prefill_attention": "Prefill attention",
-    "rotate_and_cache": "RoPE and the cache write",
-}
-"""By what a kernel's name contains."""
-CUBLAS_SECONDS = 2.0
+IDLE = "(idle)"
+LEAST_SHARE = 0.003
 
 
 @contextmanager
-def watching_power(label: str) -> Iterator[None]:
+def watching_power() -> Iterator[None]:
     def watch() -> None:
         while not is_over.wait(0.1):
             readings.append((torch.cuda.power_draw() / 1000, torch.cuda.clock_rate()))
@@ -55,76 +41,53 @@ def watching_power(label: str) -> Iterator[None]:
     watcher.join()
     if readings:
         watts, megahertz = map(statistics.median, zip(*readings, strict=True))
-        print(f"{label}: {watts:.0f} W at {megahertz:.0f} MHz")
+        print(f"{watts:.0f} W at {megahertz:.0f} MHz")
 
 
-def seconds_by_part(profile: torch.profiler.profile) -> Counter[str]:
-    """Where two kernels overlap, the time is that of the one that ends first."""
+def by_kernel(profile: torch.profiler.profile) -> tuple[Counter[str], Counter[str]]:
+    """Returns the seconds and the launches. Where two kernels overlap, the time is that of the one that ends first."""
     events = (each for each in profile.profiler.kineto_results.events() if each.device_type().name == "CUDA")
     spans = sorted((each.end_ns(), each.start_ns(), each.name()) for each in events)
-    seconds, reached = Counter[str](), spans[0][1]
+    seconds, launches, reached = Counter[str](), Counter[str](), spans[0][1]
     for end, start, name in spans:
-        part = next((part for mark, part in PARTS.items() if mark in name), "Norms, sampling and the rest")
-        seconds[part] += (end - max(start, reached)) / 1e9
-        seconds["Idle"] += max(start - reached, 0) / 1e9
+        kernel = "cuBLASLt" if "nvjet" in name or "xmma" in name else name[:40]
+        seconds[kernel] += (end - max(start, reached)) / 1e9
+        seconds[IDLE] += max(start - reached, 0) / 1e9
+        launches.update((kernel, IDLE) if start > reached else (kernel,))
         reached = end
-    return seconds
+    return seconds, launches
 
 
-def matrices_of(calls: Iterable[SubgraphCall]) -> list[tuple[int, ...]]:
-    return [each.shape for call in calls if call.subgraph.is_dense for each in call.parameters if len(each.shape) == 2]
-
-
-def operations_per_row(shapes: Iterable[tuple[int, ...]]) -> int:
-    return 2 * sum(map(math.prod, shapes))
-
-
-def cublas_rate(shapes: list[tuple[int, ...]], num_tokens: int) -> float:
-    """Operations a second, for matmuls alone."""
-
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-    factors = [(normal(num_tokens, shape[1]), 0.02 * normal(*shape).T) for shape in shapes]
-    for seconds in (CUBLAS_SECONDS / 2, CUBLAS_SECONDS):  # The first lets the clock settle.
-        began, rounds = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - began) < seconds:
-            for x, weight in factors:
-                torch.mm(x, weight)
-            torch.cuda.synchronize()
-            rounds += 1
-    return rounds * num_tokens * operations_per_row(shapes) / elapsed
+def profile_workload(driver: Driver, workload: Workload) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, watching_power():
+        total = driver.run(workload).seconds
+        print(f"\n{workload}: {total:.3f} s")
+    seconds, launches = by_kernel(profile)
+    print_table(
+        ["Kernel", "Share", "Launches", "µs each"],
+        (
+            [kernel, f"{each / total:.1%}", f"{launches[kernel]:,}", f"{1e6 * each / launches[kernel]:.1f}"]
+            for kernel, each in seconds.most_common()
+            if each > LEAST_SHARE * total
+        ),
+    )
 
 
 def main() -> None:
-    workload, checkpoint = Workload.parse(sys.argv[1] if sys.argv[1:] else "2048x128/128"), Checkpoint(MODEL)
-    forward, head = (
-        each.program.calls for each in programs_of(SETTINGS, Decoder(ModelShard.whole(checkpoint.config))).bucketed
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", type=Workload.parse, default=[Workload.parse("2048x128/128")])
+    parser.add_argument("--model", type=Path, default=Path(__file__).with_name("llama-3.1-8b"))
+    parser.add_argument("--fp8", action="store_true", help="for the layers and the cache")
+    options = parser.parse_args()
+    longest = max(each.input_tokens + each.output_tokens for each in options.workloads)
+    settings = ReplicaSettings(str(options.model.resolve()), "cuda", random_weights=True, max_seq_len=longest)
+    settings = replace(settings, quantization="fp8", kv_dtype="fp8") if options.fp8 else settings
     torch.cuda.synchronize()
-    with closing(Rank(SETTINGS, RankMapping(SETTINGS.layout, 0), RankPlacement(), lambda _: None)) as rank:
-        driver = Driver(rank, checkpoint)
-        driver.run(workload.warm_up())
-        with (
-            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
-            watching_power(str(workload)),
-        ):
-            total = driver.run(workload).seconds
-    seconds = seconds_by_part(profile)
-    print_table(
-        ["", "Seconds", "Share"], ([part, f"{each:.2f}", f"{each / total:.1%}"] for part, each in seconds.most_common())
-    )
-
-    sampled = workload.requests * workload.output_tokens
-    computed = sampled + workload.requests * (workload.input_tokens - 1)
-    operations = computed * operations_per_row(matrices_of(forward)) + sampled * operations_per_row(matrices_of(head))
-    print(
-        f"\nIn {total:.2f} s. Without padding, the matmuls ran at {operations / seconds['Matmuls'] / 1e12:.0f} TFLOP/s."
-    )
-    for num_tokens in (1024, 4096):
-        with watching_power("cuBLAS"):
-            rate = cublas_rate(matrices_of(forward[3:19]), num_tokens)
-        print(f"cuBLAS, eight layers' matmuls alone at {num_tokens} tokens: {rate / 1e12:.0f} TFLOP/s")
+    with closing(Rank(settings, RankMapping(settings.layout, 0), RankPlacement(), lambda _: None)) as rank:
+        driver = Driver(rank, settings.open_checkpoint())
+        driver.run(options.workloads[0].warm_up())
+        for workload in options.workloads:
+            profile_workload(driver, workload)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from shardline.cluster.commands.options import KvDtype, Quantization
+from shardline.cluster.commands.options import Device, KvDtype, MaxSeqLen, Pp, Quantization, Replicas, Tp
 from shardline.models.errors import InputError, ShardlineError
 
 
@@ -20,13 +20,13 @@ def batch(
     api_key: Annotated[str | None, Option(envvar="SHARDLINE_API_KEY", help="The key of the server at --url.")] = None,
     concurrency: Annotated[int, Option(min=1, help="Requests under way at one time.")] = 256,
     name: Annotated[str | None, Option(help="What the requests have as `model`. By default, TARGET as typed.")] = None,
-    tp: Annotated[int | None, Option(help="Ranks that each layer is split over.")] = None,
-    pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
-    replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
-    device: Annotated[str | None, Option(help="auto, cuda or cpu. auto takes GPUs where there are any.")] = None,
+    tp: Tp = None,
+    pp: Pp = None,
+    replicas: Replicas = None,
+    device: Device = None,
     quantization: Quantization = None,
     kv_dtype: KvDtype = None,
-    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
+    max_seq_len: MaxSeqLen = None,
 ) -> None:
     """Answer a file of requests in the format of OpenAI's Batch API.
 

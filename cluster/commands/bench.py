@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from shardline.cluster.commands.options import KvDtype, Quantization
+from shardline.cluster.commands.options import KvDtype, MaxSeqLen, Quantization
 from shardline.models.errors import InputError
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def bench(
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, Option(help="What to compute in.")] = None,
     quantization: Quantization = None,
     kv_dtype: KvDtype = None,
-    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
+    max_seq_len: MaxSeqLen = None,
     max_step_tokens: Annotated[int | None, Option(min=1, help="Tokens that the engine computes in one step.")] = None,
     max_running: Annotated[int | None, Option(min=1, help="Requests that the engine runs at one time.")] = None,
     url: Annotated[str | None, Option(help="Measure this OpenAI server instead of a TARGET.")] = None,

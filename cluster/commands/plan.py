@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from shardline.cluster.commands.options import KvDtype, Quantization
+from shardline.cluster.commands.options import KvDtype, MaxSeqLen, Pp, Quantization, Replicas, Tp
 from shardline.models.errors import InputError
 
 DEFAULT_GPU_TYPE = "H100"
@@ -17,13 +17,13 @@ DEFAULT_TOKENS = 1000
 def plan(
     target: Annotated[str, Argument(metavar="TARGET", help="A Hub id, a checkpoint folder or a topology file.")],
     name: Annotated[str | None, Option(help="The served name.  [default: TARGET]")] = None,
-    tp: Annotated[int | None, Option(help="Ranks that each layer is split over.")] = None,
-    pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
-    replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
+    tp: Tp = None,
+    pp: Pp = None,
+    replicas: Replicas = None,
     device: Annotated[str | None, Option(help="auto, cuda or cpu. auto is planned as cuda.")] = None,
     quantization: Quantization = None,
     kv_dtype: KvDtype = None,
-    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
+    max_seq_len: MaxSeqLen = None,
     gpu_type: Annotated[str, Option(help="H100, H200, B200, A100-80GB, A100-40GB, L40S or L4.")] = DEFAULT_GPU_TYPE,
     gpus: Annotated[int | None, Option(min=1, help="Rank the layouts for this many GPUs, and plan the best.")] = None,
     isl: Annotated[int | None, Option(min=1, help=f"A request's prompt tokens.  [default: {DEFAULT_TOKENS}]")] = None,

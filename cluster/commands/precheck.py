@@ -4,13 +4,13 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from shardline.cluster.commands.options import KvDtype, Quantization
+from shardline.cluster.commands.options import Device, KvDtype, Quantization
 from shardline.models.errors import InputError
 
 
 def precheck(
     target: Annotated[str, Argument(metavar="TARGET", help="A topology file with prefill and decode pools.")],
-    device: Annotated[str | None, Option(help="auto, cuda or cpu. auto takes GPUs where there are any.")] = None,
+    device: Device = None,
     quantization: Quantization = None,
     kv_dtype: KvDtype = None,
     address: Annotated[str | None, Option(help="A Ray cluster to join, instead of starting a private one.")] = None,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
-from shardline.cluster.commands.options import KvDtype, Quantization
+from shardline.cluster.commands.options import Device, KvDtype, MaxSeqLen, Pp, Quantization, Replicas, Tp
 from shardline.cluster.commands.vllm_flags import Translation, translate
 from shardline.models.errors import InputError, ShardlineError
 
@@ -41,13 +41,13 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     name: Annotated[str | None, Option(help="What clients send as `model`. By default, TARGET as typed.")] = None,
-    tp: Annotated[int | None, Option(help="Ranks that each layer is split over.")] = None,
-    pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
-    replicas: Annotated[int | None, Option(help="Copies of the model.")] = None,
-    device: Annotated[str | None, Option(help="auto, cuda or cpu. auto takes GPUs where there are any.")] = None,
+    tp: Tp = None,
+    pp: Pp = None,
+    replicas: Replicas = None,
+    device: Device = None,
     quantization: Quantization = None,
     kv_dtype: KvDtype = None,
-    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its answer together.")] = None,
+    max_seq_len: MaxSeqLen = None,
     api_key: Annotated[list[str] | None, Option(help="A key that clients must send. Repeat it for several.")] = None,
     api_key_env: Annotated[
         str | None, Option(help="A variable that holds such a key, which keeps it out of the list of processes.")
