@@ -1,1 +1,66 @@
-"""Whole hybrid models on the GPU, with every feature that keeps, copies or moves their states."""
+"""Whole hybrid models on the GPU, with the features that keep, copy or move their states."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from shardline.models.hub import open_checkpoint
+from shardline.workers.kv_cache.geometry import CacheGeometry
+from tests.gpu.logits_check import LogitsCheck, settings_for
+from tests.support.checkpoints.cpu_families import write_cpu_family
+from tests.support.engine.in_process import Driver, request
+from tests.support.engine.pairs import paired
+from tests.support.engine.threads import ThreadReplica
+
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 64}
+SHAPES = {
+    "qwen3.5": HEADS | DELTA_NET | {"linear_value_head_dim": 64},
+    "nemotron-h": HEADS | MAMBA | {"hybrid_override_pattern": "M*-M"},
+}
+PROMPT = np.random.default_rng(0).integers(3, 500, 150).tolist()
+OPTIONS = {"max_step_tokens": 128, "max_seq_len": 256, "max_running": 8}
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return cache(lambda name: write_cpu_family(tmp_path_factory.mktemp(name), name, **SHAPES[name]))
+
+
+def room_for(folder, num_states, num_tokens):
+    geometry = CacheGeometry.of(open_checkpoint(str(folder), None).config, settings_for(folder, **OPTIONS))
+    return settings_for(folder, **OPTIONS, max_kv_tokens=num_states * geometry.state_tokens + num_tokens)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_snapshots_and_preemption_leave_the_logits_as_they_were(folder_of, name):
+    check = LogitsCheck(folder_of(name), "bfloat16")
+    with Driver(room_for(folder_of(name), 4, 256)) as driver:
+        recorded = driver.record_logits()
+
+        def ask(*requests):
+            answers = driver.ask(requests)
+            assert check.error_ratio(recorded, requests, answers) < 2
+            return answers
+
+        (first,) = ask(request(PROMPT, 6, seed=1))
+        (next_turn,) = ask(request([*PROMPT, *first.token_ids, *PROMPT[:30]], 4, seed=2))
+        assert next_turn.num_cached_tokens == len(PROMPT) + 5
+        ask(request(PROMPT[::-1], 2, seed=3))
+        choices = ask(*(request(PROMPT[::-1], 6, seed=seed, temperature=1.0) for seed in (4, 5)))
+        assert [each.num_cached_tokens for each in choices] == [128, 128]
+        ask(*(request([seed] * 40, 30, seed=seed) for seed in range(6, 10)))
+        assert driver.rank.load().preemptions > 0
+
+
+def test_states_cross_from_prefill_to_decode(folder_of):
+    settings = settings_for(folder_of("qwen3.5"), **OPTIONS, max_kv_tokens=16384, transfers_kv=True)
+    with paired(ThreadReplica(settings, "prefill"), ThreadReplica(settings, "decode")) as pair:
+        assert pair.precheck(transport="host").verdict == "PASS"
+        recorded = pair.decode.record_logits()()
+        _, requests = pair.run_prefill([request(PROMPT, 8, seed=1), request(PROMPT[5:2:-1], 8, seed=2)])
+        answers = pair.decode.ask(requests)
+        assert pair.decode.load().transfers_completed == 2
+    assert LogitsCheck(folder_of("qwen3.5"), "bfloat16").error_ratio(recorded, requests, answers) < 2

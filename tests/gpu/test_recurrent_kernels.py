@@ -5,10 +5,9 @@ import pytest
 
 from shardline.models.config import DeltaNet, Mamba
 from shardline.models.nn.cache_spec import CacheKey
-from shardline.models.nn.ops import RecurrentWeights
 from shardline.models.nn.spec import layer_spec
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
-from shardline.workers.backends.cuda.self_check.recurrent import StateTrial
+from shardline.workers.backends.cuda.self_check.recurrent import StateTrial, random_recurrent_weights
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import shard_of
 
@@ -44,14 +43,9 @@ class Recurrence(StateTrial):
         self.num_heads = heads = spec.num_groups * spec.heads_per_group
         self.width = heads * spec.value_size
         self.channels = 2 * spec.num_groups * spec.key_size + self.width
-        self.weights = RecurrentWeights(
-            self.weight(self.normal(self.channels, 1, spec.conv_size, spread=0.5)),
-            self.weight(np.linspace(-12, 3, heads)),
-            self.weight(self.normal(heads)),
-            self.weight(1 + self.normal(spec.value_size if self.is_delta else self.width, spread=0.3)),
-            self.weight(self.normal(self.channels)) if getattr(mixer, "has_conv_bias", False) else None,
-            None if self.is_delta else self.weight(self.normal(heads)),
-        )
+        weights = random_recurrent_weights(self, spec, self.is_delta)
+        weights = weights._replace(log_rate=self.weight(np.linspace(-12, 3, heads)))
+        self.weights = weights if self.is_delta or mixer.has_conv_bias else weights._replace(conv_bias=None)
 
     def inputs(self, num_tokens):
         """Each row ends with its betas and its steps, or in Mamba2 with its steps alone."""

@@ -9,6 +9,7 @@ import numpy as np
 from shardline.models.arrays import Floats, cdiv
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.ops import RecurrentWeights
+from shardline.models.nn.spec import RecurrentSpec
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.step_cache import CacheView, StepCache
@@ -70,16 +71,28 @@ class StateTrial(Trial):
         return NumpyOps(self.host_weights, self.shard, plan.token_ids, {}, paged, cast(Any, None))
 
 
+def random_recurrent_weights(trial: Trial, spec: RecurrentSpec, is_delta: bool) -> Any:
+    """Returns RecurrentWeights of parameters. They decay slowly enough for a token to depend on earlier chunks."""
+    num_groups = len(trial.shard.own_heads(spec.num_groups))
+    num_heads = num_groups * spec.heads_per_group
+    width = num_heads * spec.value_size
+    channels = 2 * num_groups * spec.key_size + width
+
+    def weight(mean: float, *shape: int) -> Any:
+        return trial.weight(mean + trial.normal(*shape, spread=0.5))
+
+    common = weight(0, channels, 1, spec.conv_size), weight(-4, num_heads), weight(0, num_heads)
+    if is_delta:
+        return RecurrentWeights(*common, weight(1, spec.value_size))
+    return RecurrentWeights(*common, weight(1, width), weight(0, channels), weight(1, num_heads))
+
+
 def check_recurrence(step_trial: StepTrial, operation: Operation) -> None:
     _, weights, spec, *_ = RecurrentArguments(*operation.arguments)
     target = step_trial.context.target
     context = step_trial.context.on(step_trial.gpu, target.shard, target.settings)
     trial = StateTrial(context, [CacheKey(spec.layer)], num_slots=2)
-    # The decay is slow enough for a token to depend on the chunks before its own.
-    means = {weights.log_rate: -4}
-    made_up = RecurrentWeights(
-        *(each and trial.weight(means.get(each, 0) + trial.normal(*each.shape, spread=0.5)) for each in weights)
-    )
+    made_up = random_recurrent_weights(trial, spec, is_delta=operation.name == "delta_rule")
     arguments = [made_up if each is weights else each for each in operation.arguments]
     num_heads = operation.result.width // spec.value_size
     for bucket, lengths in STEPS:
