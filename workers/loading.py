@@ -1,15 +1,15 @@
 """Opens the files of one rank's share of a model, fetching those that its node lacks."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.reader import WeightReader, tensor_names
+from shardline.models.config import ModelConfig
 from shardline.models.hub import fetch_weights, hub_commit, missing_files, open_adapter
-from shardline.models.lora.peft import Adapter
-from shardline.models.lora.reader import AdaptedReader, adapter_digests
+from shardline.models.lora.peft import Adapter, adaptable_shapes
+from shardline.models.lora.reader import adapter_digests
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.lora import Lora, SlotLora
+from shardline.models.nn.lora import Lora
 from shardline.models.nn.network import Network, check_every_weight_is_read
 from shardline.models.sharding import ModelShard, RankMapping
 from shardline.workers.settings import ReplicaSettings
@@ -18,24 +18,33 @@ Digests = dict[str, str]
 """What identifies a rank's weights, by name. They are taken at start, as the files may be replaced later."""
 
 
+def open_adapters(settings: ReplicaSettings, config: ModelConfig) -> dict[str, Adapter]:
+    """Returns the adapters that are loaded at start, by name, in the order of their slots."""
+    return {each.name: Adapter(open_adapter(each.checkpoint, each.revision), config) for each in settings.adapters}
+
+
 def open_decoder(
-    settings: ReplicaSettings, checkpoint: Checkpoint, mapping: RankMapping, progress: Callable[[str], None]
+    settings: ReplicaSettings,
+    checkpoint: Checkpoint,
+    mapping: RankMapping,
+    progress: Callable[[str], None],
+    adapters: Mapping[str, Adapter] | None = None,
 ) -> tuple[Decoder, WeightReader | None, Digests]:
+    """A caller that will read the `adapters` has opened them already."""
     config = checkpoint.config
-    adapters = {each.name: Adapter(open_adapter(each.checkpoint, each.revision), config) for each in settings.adapters}
-    lora = SlotLora() if settings.lora else Lora([adapter.ranks for adapter in adapters.values()])
-    decoder = Decoder(ModelShard.of(config, mapping), lora)
-    reader, digests = open_weights(settings, decoder, progress, partial(AdaptedReader, adapters=adapters))
+    adapters = adapters or open_adapters(settings, config)
+    ranks = [adapter.ranks for adapter in adapters.values()]
+    if settings.lora:
+        ranks = [dict.fromkeys(adaptable_shapes(config), settings.lora.max_rank)] * settings.lora.max_loaded
+    decoder = Decoder(ModelShard.of(config, mapping), Lora(ranks))
+    reader, digests = open_weights(settings, decoder, progress)
     if reader and settings.loads_weights and reader.are_copies(decoder.embedding, decoder.head):
         decoder.head = decoder.embedding
     return decoder, reader, digests | adapter_digests(adapters)
 
 
 def open_weights(
-    settings: ReplicaSettings,
-    network: Network,
-    progress: Callable[[str], None],
-    make_reader: Callable[[Checkpoint, Network], WeightReader] = WeightReader,
+    settings: ReplicaSettings, network: Network, progress: Callable[[str], None]
 ) -> tuple[WeightReader | None, Digests]:
     """There is no reader for random weights, nor for a precheck on a node that lacks the files."""
     check_every_weight_is_read(network)
@@ -49,5 +58,5 @@ def open_weights(
         return None, digests  # The commit says what a download would bring.
     if settings.loads_weights:  # A bundle's files are then read through for their checksums, which a precheck skips.
         checkpoint = fetch_weights(source, revision, names, progress, network.shard.mapping, settings.config_overrides)
-    reader = make_reader(checkpoint, network)
+    reader = WeightReader(checkpoint, network)
     return reader, digests | reader.digests()

@@ -114,13 +114,6 @@ class ReplicaSettings:
     def max_head_rows(self) -> int:
         return min(self.num_slots + PROMPT_SCORING_ROWS, self.step_tokens)
 
-    def check_lora(self) -> None:
-        if self.lora and self.device == "cuda":
-            raise InputError(
-                "lora loads adapters while serving, for which there is no GPU kernel. "
-                "Remove it, and the listed adapters are loaded at start."
-            )
-
     def check_quantization(self, config: ModelConfig) -> None:
         if self.quantization != "fp8":
             return

@@ -125,7 +125,6 @@ def _desired_states(topology: Topology, devices: Mapping[str, Device]) -> list[D
     for model in topology.models:
         if devices[model.name] == "cuda":
             check_gpu_support(model.open_checkpoint().config)
-            model.replica_settings(next(iter(model.pools())), "cuda").check_lora()
     return [DesiredState.as_stored(model, devices[model.name]) for model in topology.models]
 
 

@@ -27,7 +27,7 @@ class AdapterSpec(Section):
 
 
 class LoraSpec(Section):
-    """Load adapters as requests need them, so that they come and go with no replica restarted. CPUs only."""
+    """Load adapters as requests need them, so that they come and go with no replica restarted."""
 
     model_config = ConfigDict(title="Lora")
 

@@ -118,13 +118,8 @@ def _check_adapters(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
 
 
 def _check_lora(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
-    """Yields what rules lora out. `auto` is taken for a CPU, and is checked again once the device is known."""
     if model.lora and config.task != "generate":
         yield Problem(("lora",), "lora is for models that generate text. Remove it.")
-    try:
-        model.replica_settings(next(iter(model.pools())), "cuda" if model.device == "cuda" else "cpu").check_lora()
-    except InputError as error:
-        yield Problem(("lora",), str(error))
 
 
 def _check_draft(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]:

@@ -60,7 +60,7 @@ class Adapter:
         _refuse_variants(folder / CONFIG_FILE, self._options)
         self.deltas: dict[str, LoraDelta] = {}
         """What it adds to each matrix, by the name of the model's tensor."""
-        family, shapes = find_family(config.architecture), _adaptable_shapes(config)
+        family, shapes = find_family(config.architecture), adaptable_shapes(config)
         halves: dict[str, dict[str, StoredTensor]] = {}
         problems = []
         for stored in read_header(self.path):
@@ -123,7 +123,7 @@ def _refuse_variants(path: Path, options: dict[str, Any]) -> None:
         )
 
 
-def _adaptable_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def adaptable_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Returns the [out, in] shape of each matrix that an adapter may change, by its name."""
     blocks = Decoder(ModelShard.whole(config)).blocks
     linears = (part for block in blocks for part in block.parts() if isinstance(part, Linear))

@@ -2,8 +2,8 @@
 
 from shardline.models.nn.attention import LatentAttention, SelfAttention
 from shardline.models.nn.embeddings import NgramEmbedding, PerLayerEmbedding, PerLayerInput
-from shardline.models.nn.layers import Layer, Mlp, Scope
-from shardline.models.nn.lora import AnyLora
+from shardline.models.nn.layers import Layer, Linear, Mlp, Scope
+from shardline.models.nn.lora import Lora, LoraRanks
 from shardline.models.nn.moe import MlpAndMoE, MoE
 from shardline.models.nn.ops import Ops, Projection, Tensor, Weight
 from shardline.models.nn.recurrent import GatedDeltaNet, Mamba2
@@ -15,7 +15,7 @@ from shardline.models.sharding import Axis, ModelShard, Split
 class DecoderLayer(Layer):
     """A mixer, then an MLP or experts, each added to the residual stream. A layer may have only one of the two."""
 
-    def __init__(self, shard: ModelShard, layer: int, lora: AnyLora | None) -> None:
+    def __init__(self, shard: ModelShard, layer: int, lora: Lora | None) -> None:
         scope, self.spec = Scope(shard, layer, lora), layer_spec(shard.config, layer)
         config, names = scope.config, scope.names
         self.ngrams = NgramEmbedding(scope, self.spec.ngrams) if self.spec.ngrams else None
@@ -46,7 +46,7 @@ class DecoderLayer(Layer):
 class Decoder:
     """The part of a model that one rank computes."""
 
-    def __init__(self, shard: ModelShard, lora: AnyLora | None = None) -> None:
+    def __init__(self, shard: ModelShard, lora: Lora | None = None) -> None:
         scope, config = Scope(shard, None), shard.config
         names, vocabulary = scope.names, Axis(config.vocab_size, Split.VOCABULARY)
         positions = Axis(config.first_position + config.max_positions)
@@ -82,6 +82,11 @@ class Decoder:
         layers = (weight for layer in (self.per_layer, *self.blocks) if layer for weight in layer.weights())
         last = [*self.final_norm.weights(), self.head] if self.shard.mapping.is_last_stage else []
         return list(dict.fromkeys([*first, *layers, *last]))
+
+    def lora_ranks(self) -> dict[Weight, LoraRanks]:
+        """Returns the weights of this rank that adapters may change, with the room that those have."""
+        linears = (part for block in self.blocks for part in block.parts() if isinstance(part, Linear))
+        return {linear.weight: linear.lora for linear in linears if linear.lora}
 
     def key_biases(self) -> list[Weight]:
         """Returns the biases of the keys that this rank caches."""

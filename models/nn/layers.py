@@ -8,7 +8,7 @@ from shardline.models.config import Activation, ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.names import MlpNames
 from shardline.models.families.registry import find_family
-from shardline.models.nn.lora import AnyLora, LoraSlots, LoraWeights
+from shardline.models.nn.lora import Lora, LoraRanks
 from shardline.models.nn.ops import (
     ExpertSources,
     ExpertVectors,
@@ -47,8 +47,6 @@ class Layer:
         for part in self.parts():
             if isinstance(part, Weight):
                 yield part
-            elif isinstance(part, LoraWeights):
-                yield from part.weights()
             elif isinstance(part, ExpertVectors | RecurrentWeights):
                 yield from filter(None, part)
 
@@ -57,7 +55,7 @@ class Layer:
 class Linear(Layer):
     weight: Weight
     bias: Weight | None
-    lora: LoraWeights | LoraSlots | None
+    lora: LoraRanks | None
     is_partial: bool
     """Whether its input is split between ranks, so that each rank computes a part of the sum."""
 
@@ -75,7 +73,7 @@ class Linear(Layer):
         return ops.linear(x, self.projection(ops, x)._replace(bias=None))
 
     def projection(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None = None) -> Projection[Tensor]:
-        return Projection(self.weight, self.bias, self.lora.delta(ops, x, residual) if self.lora else residual)
+        return Projection(self.weight, self.bias, ops.lora(x, self.weight, residual) if self.lora else residual)
 
 
 class Norm(Layer):
@@ -95,7 +93,7 @@ class Norm(Layer):
 class Scope:
     """Makes the parts of one of a model's numbered layers, from their names within it."""
 
-    def __init__(self, shard: ModelShard, layer: int | None, lora: AnyLora | None = None) -> None:
+    def __init__(self, shard: ModelShard, layer: int | None, lora: Lora | None = None) -> None:
         """With no layer, it makes the parts that lie outside the layers, from their whole names."""
         family = find_family(shard.config.architecture)
         self.shard, self.config, self.names = shard, shard.config, family.names
@@ -130,7 +128,7 @@ class Scope:
     def fused(self, bands: Sequence[Source], has_bias: bool = False) -> Linear:
         """Makes one matmul of these bands."""
         weight = Weight(tuple(bands))
-        lora = self._lora.weights_for(weight) if self._lora else None
+        lora = self._lora.ranks_on(weight) if self._lora else None
         is_partial = bands[0].axes[1].is_tensor_parallel and self.shard.mapping.layout.tp > 1
         return Linear(weight, bias_of(weight) if has_bias else None, lora, is_partial)
 

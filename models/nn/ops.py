@@ -10,8 +10,8 @@ from shardline.models.sharding import Axis, ModelShard
 
 Tensor = TypeVar("Tensor")
 Item = TypeVar("Item")
-Key = Literal["position", "segment", "adapter"]
-"""What is known of each token, beside its id. Positions count from the config's first, and adapters from 1."""
+Key = Literal["position", "segment"]
+"""What is known of each token, beside its id. Positions count from the config's first."""
 LEAST_MATCH = 1e-6
 """`match_streams` bounds a product away from 0 before it takes the root."""
 

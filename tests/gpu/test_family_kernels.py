@@ -8,10 +8,7 @@ import pytest
 from shardline.models.config import Experts, Window
 from shardline.models.nn.spec import MoESpec
 from shardline.models.sharding import Layout, ModelShard
-from shardline.workers.requests import SamplingParams
-from shardline.workers.settings import AdapterSettings
-from shardline.workers.step_plan import Admission
-from tests.gpu.kernel_harness import NO_HISTORY, KernelHarness
+from tests.gpu.kernel_harness import KernelHarness
 from tests.support.checkpoints.shapes import SMALL, plan_of, shard_of
 
 
@@ -34,16 +31,13 @@ def test_attention_with_windows_and_other_head_sizes(stream, heads, kv_heads, he
     KernelHarness(stream, shard, dtype, block_size).check_ragged_attention(window)
 
 
-def test_look_ups_follow_positions_and_each_slots_latest_adapter(stream):
-    harness = KernelHarness(stream, shard_of(pp=2), adapters=(AdapterSettings("any", ""),))
-    table, plan = harness.normal(20, 1048), plan_of([(17, 3), (0, 1), (5, 2)])
-    for adapters, expected in (({0: 2, 1: 0, 2: 1}, [2, 2, 2, 0, 1, 1]), ({0: 0, 1: 3}, [0, 0, 0, 3, 1, 1])):
-        admissions = [Admission(slot, SamplingParams(), NO_HISTORY, 0, adapter) for slot, adapter in adapters.items()]
-        harness.begin(replace(plan, admissions=admissions))
-        for key, rows in (("adapter", expected), ("position", [17, 18, 19, 0, 5, 6])):
-            got = harness.run("look_up", (8, 1048), harness.weight(table), key)
-            assert (got[:6] == table[rows]).all()
-            assert (got[6:] == 0).all()
+def test_look_ups_follow_positions(stream):
+    harness = KernelHarness(stream, shard_of(pp=2))
+    table = harness.normal(20, 1048)
+    harness.begin(plan_of([(17, 3), (0, 1), (5, 2)]))
+    got = harness.run("look_up", (8, 1048), harness.weight(table), "position")
+    assert (got[:6] == table[[17, 18, 19, 0, 5, 6]]).all()
+    assert (got[6:] == 0).all()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 4, 128), (3, 1, 256), (1, 1, 64), (12, 12, 96)])

@@ -3,12 +3,13 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from shardline.models.config import DType
 from shardline.models.errors import InputError
 from shardline.models.hub import open_adapter
 from shardline.models.lora.peft import Adapter, content_digest
-from shardline.models.lora.reader import read_alone
+from shardline.models.lora.reader import read_adapter
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.lora import LoadedAdapters
+from shardline.workers.backends.runner import Runner
 from shardline.workers.requests import AdapterSettings
 
 
@@ -19,8 +20,8 @@ class AdapterJob:
 
 
 class AdapterLoader:
-    def __init__(self, decoder: Decoder, loaded: LoadedAdapters, max_rank: int) -> None:
-        self._decoder, self._loaded, self._max_rank = decoder, loaded, max_rank
+    def __init__(self, decoder: Decoder, runner: Runner, dtype: DType, max_rank: int) -> None:
+        self._decoder, self._runner, self._dtype, self._max_rank = decoder, runner, dtype, max_rank
         self._thread = ThreadPoolExecutor(1, "adapters")
 
     def start(self, job: AdapterJob) -> Future[str | None]:
@@ -35,11 +36,11 @@ class AdapterLoader:
         try:
             adapter = Adapter(open_adapter(source.checkpoint, source.revision), self._decoder.shard.config)
             adapter.check_rank(self._max_rank)
-            matrices = read_alone(self._decoder, adapter)
+            matrices = read_adapter(self._decoder, adapter, self._dtype)
             # After the reading, so that files which were replaced meanwhile are noticed too.
             if content_digest(adapter.path.parent) != source.digest:
                 raise InputError("Its files have changed since the topology was applied. Apply the topology again.")
         except Exception as error:  # The slot is untouched, so whatever went wrong concerns this adapter alone.
             return f"The adapter {source.name} cannot be loaded. {error}"
-        self._loaded[job.number] = matrices
+        self._runner.load_adapter(job.number, matrices)
         return None

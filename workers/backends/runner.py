@@ -1,9 +1,9 @@
 """The seam between the engine loop and a backend."""
 
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from shardline.models.arrays import Floats, Masks
-from shardline.models.nn.lora import LoadedAdapters
+from shardline.models.nn.lora import AdapterMatrices
 from shardline.workers.kv_transfer.transport import KvPool
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.step_plan import StepPlan, StepResult
@@ -16,13 +16,6 @@ class Step(Protocol):
 
     def result(self) -> StepResult:
         """Waits for the step."""
-
-
-@runtime_checkable
-class LoadsAdapters(Protocol):
-    """A runner that computes with whichever adapters are put in its slots."""
-
-    loaded_adapters: LoadedAdapters
 
 
 class Runner(Protocol):
@@ -41,6 +34,9 @@ class Runner(Protocol):
     @property
     def pool(self) -> KvPool:
         """The KV pool, which exists once the cache is open."""
+
+    def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
+        """Puts an adapter in a slot that no step in flight uses. Steps may run meanwhile, on another thread."""
 
     def free_bytes(self) -> int:
         """Returns the memory that this rank can give to its KV pool."""

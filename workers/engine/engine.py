@@ -81,9 +81,6 @@ class Engine:
         is_idle = False
         while not self.commands.is_closed:
             self._read_commands(wait=is_idle)
-            if self._gate:
-                self._gate.retry()
-                self._publish_finishes()
             plan = self._scheduler.schedule()
             self._stopwatch.note_admissions(self._scheduler.take_started())
             if pulls := self._scheduler.slots.take_pulls():
@@ -131,6 +128,8 @@ class Engine:
 
     def _read_commands(self, wait: bool) -> None:
         self.commands.read(wait)
+        if self._gate:
+            self._gate.retry()
         self._publish_finishes()
 
     def _publish_finishes(self) -> None:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from shardline.models.config import ModelConfig
+from shardline.models.lora.reader import read_adapter
 from shardline.models.nn.decoder import Decoder
 from shardline.models.sharding import ModelShard, RankMapping
 from shardline.workers.adapters.loader import AdapterJob, AdapterLoader
 from shardline.workers.backends.factory import make_runner
-from shardline.workers.backends.runner import LoadsAdapters, Runner
+from shardline.workers.backends.runner import Runner
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.distributed.rank_jobs import JobFollower, JobLeader, JobStarters
 from shardline.workers.engine.base_rank import Deliver, RunningRank
@@ -24,7 +25,7 @@ from shardline.workers.kv_offload.factory import open_offload
 from shardline.workers.kv_offload.worker import DiscardJob, OffloadWorker
 from shardline.workers.kv_transfer.pulling import PullingTransceiver
 from shardline.workers.kv_transfer.transceiver import Transceiver
-from shardline.workers.loading import open_decoder
+from shardline.workers.loading import open_adapters, open_decoder
 from shardline.workers.sampling.masks import Grammar
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.chunked_prefill import Chunker, break_even_context
@@ -44,16 +45,18 @@ class Rank(RunningRank[Engine]):
         checkpoint = settings.open_checkpoint()
         config = checkpoint.config
         settings.check_quantization(config)
-        settings.check_lora()
         if settings.speculation:
             check_speculation(config)
         if checkpoint.read_json("generation_config.json").get("repetition_penalty") not in (None, 1):
             settings = replace(settings, max_penalized=settings.running_limit)  # Every request has that penalty.
-        decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress)
+        adapters = open_adapters(settings, config)
+        decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress, adapters)
         self.digests = digests
         with ExitStack() as runners:
             self.runner = make_runner(settings, decoder, reader, self._group, placement, progress)
             runners.callback(self.runner.close)
+            for number, adapter in enumerate(adapters.values() if settings.loads_weights else (), 1):
+                self.runner.load_adapter(number, read_adapter(decoder, adapter, settings.compute_dtype(config)))
             drafter = open_drafter(settings, checkpoint, placement, progress, runners) if mapping.rank == 0 else None
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
             shards = [ModelShard.of(config, each) for each in mapping.layout.ranks()]
@@ -107,9 +110,9 @@ def _job_starters(
     starters: JobStarters = (
         {LoadJob: offload.load, StoreJob: offload.store, DiscardJob: offload.discard} if offload else {}
     )
-    if settings.lora and isinstance(runner, LoadsAdapters):
-        loader = owner.enter_context(closing(AdapterLoader(decoder, runner.loaded_adapters, settings.lora.max_rank)))
-        return {**starters, AdapterJob: loader.start}
+    if settings.lora:
+        loader = AdapterLoader(decoder, runner, settings.compute_dtype(decoder.shard.config), settings.lora.max_rank)
+        return {**starters, AdapterJob: owner.enter_context(closing(loader)).start}
     return starters
 
 

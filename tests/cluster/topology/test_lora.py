@@ -48,7 +48,6 @@ def test_under_a_serve_config_one_missing_adapter_leaves_the_others_their_digest
     ("keys", "words"),
     [
         ({"lora": {"max_rank": 2}}, "has rank 4, and lora.max_rank is 2"),
-        ({"device": "cuda"}, "no GPU kernel"),
         ({"lora": None, "digest": "abc"}, "Only lora checks digests"),
     ],
 )

@@ -116,12 +116,10 @@ def test_the_plans_of_every_family_and_of_adapters_build(configs, tp, dtype, buc
     assert min(build_all([(each, bucket, dtype) for each in subgraphs])) > 0
 
 
-def test_adapters_cut_no_subgraph_and_are_left_out_of_the_base_models_steps():
+def test_layers_share_their_adapters_launches_and_the_base_models_steps_have_none():
     programs = programs_of(ON_GPU, decoder_of("adapters"))
-    adapted, base = (
-        [call.subgraph.is_dense for call in each.forward.program.calls] for each in (programs.adapted, programs.base)
-    )
-    assert adapted == [False] * (len(adapted) - len(base)) + base
+    calls = [call for call in programs.adapted.forward.program.calls if call.subgraph.operations[0].name == "lora"]
+    assert (len(calls), len({call.subgraph for call in calls})) == (15, 4)
     assert programs.base == programs_of(ON_GPU, decoder_of("llama")).base
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,8 @@ class NumpyOps(NumpyDenseOps):
     """The step's attention and cache. The GPU's check at start needs none."""
     group: MpiGroup
     adapters: LoadedAdapters = field(default_factory=dict, kw_only=True)
+    adapter_rows: Mapping[int, NDArray[np.intp]] = field(default_factory=dict, kw_only=True)
+    """The step's rows that use each adapter."""
 
     def embed(self, table: Weight) -> Floats:
         vocabulary = self.shard.vocabulary
@@ -138,18 +140,13 @@ class NumpyOps(NumpyDenseOps):
 
     def lora(self, x: Floats, weight: Weight, addend: Floats | None) -> Floats | None:
         total = addend
-        for number, rows in self._rows_by_adapter.items():
-            if matrices := self.adapters[number].get(weight):
-                shrink, expand = matrices
+        for number, rows in self.adapter_rows.items():
+            for band in self.adapters[number].get(weight, ()):
                 if total is None or total is addend:
-                    total = np.zeros((len(x), len(expand)), np.float32) if addend is None else addend.copy()
-                total[rows] += x[rows] @ shrink.T @ expand.T
+                    shape = len(x), weight.shape(self.shard)[0]
+                    total = np.zeros(shape, np.float32) if addend is None else addend.copy()
+                total[rows, band.columns] += x[rows] @ band.shrink.T @ band.expand.T
         return total
-
-    @cached_property
-    def _rows_by_adapter(self) -> dict[int, NDArray[np.intp]]:
-        numbers = self.keys["adapter"]
-        return {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
 
     def all_reduce(self, x: Floats) -> Floats:
         return self.group.sum_over_stage(x)

@@ -9,7 +9,7 @@ import psutil
 from shardline.models.arrays import Floats, Ints, Masks
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.lora import LoadedAdapters
+from shardline.models.nn.lora import AdapterMatrices, LoadedAdapters
 from shardline.models.nn.network import count_parameters
 from shardline.models.nn.ops import Key
 from shardline.workers.backends.cpu.attention import PagedAttention
@@ -64,10 +64,13 @@ class CpuRunner:
         self._weights = load_weights(decoder, reader)
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
         self._adapters = np.zeros(settings.num_slots, np.int32)
-        self.loaded_adapters: LoadedAdapters = {}
+        self._loaded_adapters: LoadedAdapters = {}
         self._sampling: dict[int, tuple[SamplingParams, int | None]] = {}
         """Each slot's sampling and penalty row."""
         self._penalties: dict[int | None, PenaltyState] = {}
+
+    def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
+        self._loaded_adapters[number] = matrices
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here)
@@ -87,9 +90,13 @@ class CpuRunner:
         shard, group = self._shard, self._group
         cache = StepCache(self.pool.views, self._block_tables, plan)
         token_ids = np.where(plan.token_ids == IN_FLIGHT, self._last_sampled[cache.slots], plan.token_ids)
-        keys: dict[Key, Ints] = {"position": cache.positions, "adapter": self._adapters[cache.slots]}
+        keys: dict[Key, Ints] = {"position": cache.positions}
+        numbers = self._adapters[cache.slots]
+        rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
         attention = PagedAttention(shard, cache, self._settings.max_seq_len)
-        ops = NumpyOps(self._weights, shard, token_ids, keys, attention, group, adapters=self.loaded_adapters)
+        ops = NumpyOps(
+            self._weights, shard, token_ids, keys, attention, group, adapters=self._loaded_adapters, adapter_rows=rows
+        )
         shape = (len(token_ids), shard.config.stream_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
         hidden = self._decoder.forward(ops, received)

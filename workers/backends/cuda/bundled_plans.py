@@ -79,7 +79,7 @@ def _engines_of(
     """
     network = network_of(ModelShard.of(checkpoint.config, mapping))
     reader = WeightReader(checkpoint, network)
-    if settings.adapters:
+    if settings.adapters or settings.lora:
         network = open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
     programs = programs_of(settings, network, reader)
     if gpu is None or (sizes := known_sizes(settings, network.shard, programs, gpu.name)) is None:

@@ -68,4 +68,4 @@ def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReade
     assert isinstance(network, Decoder)
     base = Decoder(shard)
     base.head = network.head
-    return RankPrograms(formats, traced(base), traced(network) if len(formats) > len(base.weights()) else None)
+    return RankPrograms(formats, traced(base), traced(network) if network.lora_ranks() else None)

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from itertools import cycle
 
-import numpy as np
-
 from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.lora import AdapterMatrices
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -17,6 +16,7 @@ from shardline.workers.backends.cuda.loading import LoadedNetwork
 from shardline.workers.backends.cuda.programs import StagePrograms
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
 from shardline.workers.backends.cuda.self_check.decoder import check_decoder_kernels
+from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, AdapterSlots
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
 from shardline.workers.distributed.mpi_group import MpiGroup
@@ -48,6 +48,15 @@ class CudaRunner:
         loaded = LoadedNetwork(Stream(self._gpu), settings, decoder, reader, group, placement, progress)
         self._context, self.detail, self.weight_bytes = loaded.context, loaded.detail, loaded.weight_bytes
         check_decoder_kernels(loaded.context, loaded.kernels.selection)
+        self.steps_in_flight = max(2, group.mapping.layout.pp)
+        self._address_of = {weight: loaded.kernels.weights[weight]["data"] for weight in decoder.lora_ranks()}
+        if loaded.programs.adapted:
+            shapes = {
+                self._address_of[weight]: AdaptedShape.of(self._shard, weight, ranks)
+                for weight, ranks in decoder.lora_ranks().items()
+            }
+            self._context.step.adapters = AdapterSlots(self._context.stream, settings, shapes, self.steps_in_flight)
+            self.weight_bytes += self._context.step.adapters.num_bytes
 
         def graphs_of(programs: StagePrograms) -> tuple[ForwardGraphs, HeadGraphs | None]:
             forward = ForwardGraphs(loaded.kernels, programs.forward)
@@ -55,9 +64,12 @@ class CudaRunner:
 
         self._base = graphs_of(loaded.programs.base)
         self._adapted = graphs_of(loaded.programs.adapted) if loaded.programs.adapted else None
-        self._has_adapter = np.zeros(settings.num_slots, np.bool_)
-        self.steps_in_flight = max(2, group.mapping.layout.pp)
         self._steps = cycle([GpuStep(self._context.stream, self._context.step) for _ in range(self.steps_in_flight)])
+
+    def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
+        if self._adapted:
+            by_address = {self._address_of[weight]: bands for weight, bands in matrices.items()}
+            self._context.step.adapters.load(number, by_address)
 
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings
@@ -106,8 +118,4 @@ class CudaRunner:
 
     def _graphs_for(self, plan: StepPlan) -> tuple[ForwardGraphs, HeadGraphs | None]:
         """A step pays for the adapters only if one of its requests uses one."""
-        if self._adapted is None:
-            return self._base
-        for admission in plan.admissions:
-            self._has_adapter[admission.slot] = admission.adapter
-        return self._adapted if self._has_adapter[plan.slots].any() else self._base
+        return self._adapted if self._adapted and self._context.step.adapters.tiles.send(plan) else self._base

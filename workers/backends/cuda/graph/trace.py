@@ -135,6 +135,9 @@ class Recorder:
     ) -> Value:
         return self._record("moe", x.width, x, scores, gate_up, down, spec, vectors, shared)
 
+    def lora(self, x: Value, weight: Weight, addend: Value | None) -> Value:
+        return self._record("lora", weight.shape(self._shard)[0], x, weight, addend)
+
     def have_one_format(self, first: Weight, second: Weight) -> bool:
         return self._formats[first] == self._formats[second]
 

@@ -46,7 +46,7 @@ class StepTrial(Trial):
             sampled=slots,
             bucket=BUCKET,
             admissions=tuple(
-                Admission(slot, each, slots[:0], 0, adapter=slot + 1, penalty_row=0 if each.adjusts_logits else None)
+                Admission(slot, each, slots[:0], 0, adapter=slot, penalty_row=0 if each.adjusts_logits else None)
                 for slot, each in enumerate(SAMPLINGS)
             ),
             new_blocks=np.array([(*place, block) for place, block in np.ndenumerate(self.tables)], np.int32),

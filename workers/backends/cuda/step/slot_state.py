@@ -1,4 +1,4 @@
-"""What the device remembers of each slot: its block tables, adapter and sampling, and the token it sampled last."""
+"""What the device remembers of each slot: its block tables and sampling, and the token it sampled last."""
 
 from typing import Any
 
@@ -45,7 +45,6 @@ class SlotState:
         self.samplings = gpu.allocate(num_slots * SAMPLING.itemsize)
         self._num_penalty_rows = settings.penalty_rows
         self.penalty_state = gpu.allocate(settings.penalty_rows * self._penalty_width * 4 if self._samples else 0)
-        self.adapters = gpu.allocate(num_slots * 4) if settings.adapters else None
 
     def block_table(self, key: CacheKey | int) -> Address:
         """Returns [slots, table_width] for a cache's group. Entry n of a state's table is the block of its nth piece.
@@ -59,9 +58,6 @@ class SlotState:
         """Queues a plan's changes. `staging` is pinned, and is this step's own until it has finished."""
         groups, slots, indices, blocks = plan.new_blocks.T.astype(np.int64)
         changes = [(self._block_tables + groups * self._table_bytes + 4 * (slots * self.table_width + indices), blocks)]
-        if self.adapters and plan.admissions:
-            admitted, adapters = np.array([(each.slot, each.adapter) for each in plan.admissions], np.int64).T
-            changes.append((self.adapters + 4 * admitted, adapters))
         if self._samples and plan.admissions:
             changes.append(self._sampling_changes(plan.admissions))
             changes += [self._penalty_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]

@@ -3,12 +3,16 @@
 from shardline.models.arrays import cdiv
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.runtime.driver import Address, Stream
+from shardline.workers.backends.cuda.step.adapter_slots import AdapterSlots
 from shardline.workers.backends.cuda.step.inputs import StepLayout
 from shardline.workers.backends.cuda.step.slot_state import SlotState
 from shardline.workers.settings import ReplicaSettings
 
 
 class StepState:
+    adapters: AdapterSlots
+    """It is set once the weights have their addresses, if adapters may change any."""
+
     def __init__(self, stream: Stream, shard: ModelShard, settings: ReplicaSettings) -> None:
         gpu, num_slots = stream.gpu, settings.num_slots
         self.layout = StepLayout.of(shard, settings, gpu.num_multiprocessors)

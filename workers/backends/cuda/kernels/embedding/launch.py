@@ -19,7 +19,7 @@ FILE = "embedding/rows.cu"
 
 
 class TableLookUp(OperationLaunch):
-    """Gives each token the row of its id, its position or its adapter."""
+    """Gives each token the row of its id or its position."""
 
     name = "look-up"
 
@@ -34,15 +34,13 @@ class TableLookUp(OperationLaunch):
         return [self.target.source(FILE)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (table, *key), result, step = self.operation.arguments, self.operation.result, context.step
+        (table, *_), result, step = self.operation.arguments, self.operation.result, context.step
         kernel = context.kernel(self.sources()[0], self.operation.name)
         launch = partial(kernel, context.stream, (self.num_tokens, 1), at(result), at(table), result.width)
         tokens, own = (step.at["counts"], step.at["tokens"]), self.target.shard.vocabulary
         if self.operation.name == "embed":
             return partial(launch, own.start, len(own), *tokens, step.slots.last_sampled)
-        row_of_slot = step.slots.adapters if key == ["adapter"] else 0
-        assert row_of_slot is not None, "The settings name no adapter."
-        return partial(launch, *tokens, row_of_slot)
+        return partial(launch, *tokens)
 
 
 def gather_head_rows(context: LaunchContext, num_rows: int, gathered: Address, whole: Address, width: int) -> Enqueue:

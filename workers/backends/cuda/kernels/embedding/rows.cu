@@ -24,14 +24,10 @@ extern "C" __global__ void gather_head_rows(Element* gathered, const Element* wh
 }
 EXPORT(gather_head_rows, 256, 0)
 
-// Gives each token the row of its position or, with `row_of_slot`, that of its request. Rows of padding become zeros.
+// Gives each token the row of its position. Rows of padding become zeros.
 extern "C" __global__ void look_up(Element* output, const Element* table, int width, const Counts* counts,
-                                   const Token* tokens, const int* row_of_slot) {
-  int row = -1;
-  if (blockIdx.x < counts->tokens) {
-    const Token token = tokens[blockIdx.x];
-    row = row_of_slot ? row_of_slot[token.slot] : token.position;
-  }
+                                   const Token* tokens) {
+  const int row = blockIdx.x < counts->tokens ? tokens[blockIdx.x].position : -1;
   for (int i = threadIdx.x * VECTOR; i < width; i += blockDim.x * VECTOR)
     store(output + u64(blockIdx.x) * width + i, row >= 0 ? load(table + u64(row) * width + i) : uint4{});
 }
