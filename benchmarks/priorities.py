@@ -20,8 +20,6 @@ from shardline.workers.requests import Output, Request, SamplingParams
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 
 URGENT_TOKENS, FLOOD_ANSWER_TOKENS = 128, 256
-STEPS_BETWEEN = 3
-"""The flood gets this many steps to itself after each urgent request."""
 
 
 class Client:
@@ -37,7 +35,8 @@ class Client:
         self._flood |= {self._submit(self._flood_tokens, FLOOD_ANSWER_TOKENS, priority=1) for _ in range(requests)}
 
     def urgent_seconds(self) -> float:
-        for _ in range(STEPS_BETWEEN if self._flood else 0):
+        """Under a flood, the request is sent just as a step has ended and the next is queued, so it waits longest."""
+        if self._flood:
             self._read()
         began, urgent = time.perf_counter(), self._submit(URGENT_TOKENS, 1, priority=0)
         while urgent not in self._read():
@@ -80,7 +79,10 @@ def main() -> None:
     finally:
         rank.close()
     print(f"First token, p50 / p90 / p99: idle {Percentiles.in_ms(idle)} ms, flooded {Percentiles.in_ms(flooded)} ms.")
-    print(f"A step of the flood takes {1000 * np.median(np.diff(client.stamps)):,.0f} ms at the median.")
+    steps = np.diff(client.stamps)
+    print(f"A step of the flood, p50 / p90 / p99: {Percentiles.in_ms(steps)} ms.")
+    bound = 2 * np.percentile(idle, 99) + 3 * np.median(steps)
+    print(f"Twice the idle p99 and three median steps come to {1000 * bound:,.1f} ms.")
 
 
 if __name__ == "__main__":

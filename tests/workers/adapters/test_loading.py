@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardline.models.errors import InputError
 from shardline.models.lora.peft import content_digest
 from shardline.models.sharding import Layout
 from shardline.workers.requests import AdapterSettings
@@ -100,11 +99,6 @@ def test_a_request_that_waits_for_a_slot_is_counted_and_can_be_cancelled(tiny, a
         driver.cancel([held, endless])
         assert [answer.finish.reason for answer in driver.collect([held, endless])] == ["cancelled"] * 2
         assert driver.rank.load().waiting == 0
-
-
-def test_a_gpu_refuses_it_by_name(tiny):
-    with pytest.raises(InputError, match="lora loads adapters while serving, for which there is no GPU kernel"):
-        Driver(ReplicaSettings(str(tiny.folder), "cuda", lora=LoraSettings()))
 
 
 def test_an_urgent_request_takes_the_slot_of_a_lower_class_which_then_goes_on(tiny, adapters):

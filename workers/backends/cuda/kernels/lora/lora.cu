@@ -40,20 +40,26 @@ struct Matrices {
 __device__ inline uint4 load_part(const Element* matrix, int row, int column, int width) {
   if (row < 0 || column >= width) return {};
   const Element* from = matrix + u64(row) * width + column;
-  if (IS_ALIGNED) return load_once(from);
+#if IS_ALIGNED
+  return load_once(from);
+#else
   float values[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) values[i] = column + i < width ? float(from[i]) : 0.f;
   return pack(values);
+#endif
 }
 
 __device__ inline void store_part(Element* matrix, int row, int column, int width, const float (&values)[VECTOR]) {
   if (row < 0 || column >= width) return;
   Element* to = matrix + u64(row) * width + column;
-  if (IS_ALIGNED) return store(to, pack(values));
+#if IS_ALIGNED
+  store(to, pack(values));
+#else
 #pragma unroll
   for (int i = 0; i < VECTOR; i++)
     if (column + i < width) to[i] = Element(values[i]);
+#endif
 }
 
 __device__ inline void prefetch(const Element* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
@@ -156,13 +162,6 @@ expand(Element* output, const Element* addend, int width, const float* sums, int
   }
   await_previous_kernel();
 
-  uint4 added[OWN_ROWS][GROUPS];
-#pragma unroll
-  for (int i = 0; i < OWN_ROWS; i++)
-#pragma unroll
-    for (int group = 0; group < GROUPS; group++)
-      added[i][group] = load_part(addend, addend ? rows[i] : -1, first + group * GROUP + t * VECTOR, width);
-
   // Column n of a group's jth mma is the group's column n / 2 * 8 + 2j + n % 2, so a lane ends with eight neighbours.
   float c[OWN_ROWS / 2][GROUPS][4][4] = {};
   __shared__ __align__(8) u32 shrunk[2][TILE_ROWS * STRIP / 2];
@@ -195,6 +194,12 @@ expand(Element* output, const Element* addend, int width, const float* sums, int
     }
   }
 
+  uint4 added[OWN_ROWS][GROUPS];
+#pragma unroll
+  for (int i = 0; i < OWN_ROWS; i++)
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++)
+      added[i][group] = load_part(addend, addend ? rows[i] : -1, first + group * GROUP + t * VECTOR, width);
 #pragma unroll
   for (int i = 0; i < OWN_ROWS; i++)
 #pragma unroll
