@@ -7,9 +7,11 @@ from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder
 from shardline.models.nn.network import Network
-from shardline.models.quantization.policy import Formats, check_shapes, formats_on_gpu
-from shardline.workers.backends.cuda.graph.ir import Program
+from shardline.models.quantization.policy import Formats, StoredFormats, check_shapes, expected_formats, formats_on_gpu
+from shardline.models.sharding import RankMapping
+from shardline.workers.backends.cuda.graph.ir import Program, Value
 from shardline.workers.backends.cuda.graph.trace import trace, trace_decoder
+from shardline.workers.backends.cuda.runtime.nccl import MessageSizes
 from shardline.workers.pooling.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
@@ -43,14 +45,35 @@ class RankPrograms:
     def bucketed(self) -> list[Bucketed]:
         return [each for stage in (self.base, self.adapted) if stage for each in (stage.forward, stage.head) if each]
 
+    def message_sizes(self, mapping: RankMapping) -> MessageSizes:
+        forward, head = self.base.forward, self.base.head
+        sums = [call.outputs[0] for call in forward.program.calls if call.subgraph.operations[0].name == "all_reduce"]
+
+        def extremes(values: Sequence[Value], buckets: Sequence[int]) -> list[int]:
+            return sorted({rows * value.width for value in values for rows in (buckets[0], buckets[-1])})
+
+        return MessageSizes(
+            all_reduce=extremes(sums, forward.buckets),
+            all_gather=extremes(head.program.outputs, head.buckets) if head else [],
+            received=extremes(forward.program.inputs, forward.buckets),
+            sent=[] if mapping.is_last_stage else extremes(forward.program.outputs, forward.buckets),
+        )
+
 
 def buckets_up_to(largest: int, usual: tuple[int, ...]) -> list[int]:
     beyond = range(2 * usual[-1], largest, usual[-1])
     return [*(size for size in (*usual, *beyond) if size < largest), largest]
 
 
+def stored_formats(settings: ReplicaSettings, reader: WeightReader | None) -> StoredFormats:
+    """Random weights take the formats that the config declares."""
+    if reader:
+        return reader.quantized_format
+    return expected_formats(settings.open_checkpoint().quantization) if settings.random_weights else lambda _: None
+
+
 def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReader | None = None) -> RankPrograms:
-    shard, stored_format = network.shard, reader.quantized_format if reader else lambda _: None
+    shard, stored_format = network.shard, stored_formats(settings, reader)
     formats = formats_on_gpu(network, settings.compute_dtype(shard.config), settings.quantization, stored_format)
     check_shapes(shard, formats)
     if isinstance(network, Encoder):
