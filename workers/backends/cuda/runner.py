@@ -86,7 +86,6 @@ class CudaRunner:
         for graphs in filter(None, (*self._base, *(self._adapted or ()))):
             graphs.capture()
         forward, _ = self._base
-        forward.run(forward.executor.buckets[0])  # NCCL connects two ranks at their first send.
         return Buckets({bucket: forward.time(bucket) for bucket in forward.executor.buckets})
 
     def time_all_reduce(self) -> float:
