@@ -1,8 +1,18 @@
 """What can be shown of the recurrent kernels without a GPU: their work lists, and what they refuse."""
 
-import numpy as np
+from dataclasses import replace
 
+import numpy as np
+import pytest
+
+from shardline.models.config import DeltaNet, Mamba
+from shardline.models.errors import InputError
+from shardline.workers.backends.cuda.graph.launch import Target
+from shardline.workers.backends.cuda.kernel_table import select_kernels
+from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.step.recurrent_work import RecurrentWork
+from shardline.workers.settings import ReplicaSettings
+from tests.support.checkpoints.decoders import decoder_of
 from tests.support.checkpoints.shapes import plan_of
 
 
@@ -32,3 +42,33 @@ def test_a_small_bucket_has_no_chunks():
 def test_the_shortest_runs_are_stepped_through_when_the_chunks_have_no_room():
     runs, stepped, chunks = lists_of([20] * 150 + [1000], bucket=4096)
     assert (runs[0][3], len(runs), len(chunks), stepped) == (1000, 81, 96, [20] * 70)
+
+
+def files_for(bucket, mixer):
+    if isinstance(mixer, DeltaNet):
+        decoder = decoder_of("llama", architecture="Qwen3_5ForCausalLM", delta_net=mixer)
+    else:
+        decoder = decoder_of("llama", architecture="NemotronHForCausalLM", mamba=mixer, mlp_layers=(1,))
+    target = Target(decoder.shard, settings := ReplicaSettings("", "cuda"), 90)
+    forward = replace(programs_of(settings, decoder).base.forward, buckets=[bucket])
+    sources = select_kernels([forward], target, frozenset()).sources
+    return sorted(each.file.removeprefix("recurrent/") for each in sources if each.file.startswith("recurrent/"))
+
+
+def test_a_delta_net_is_one_kernel_in_a_small_step():
+    assert files_for(32, DeltaNet((0,), 2, 4, 128, 128, 4)) == ["decode.cu"]
+    assert files_for(32, Mamba((0,), 2, 8, 128, 64, 4)) == ["decode.cu", "gated_norm.cu"]
+
+
+@pytest.mark.parametrize(
+    ("mixer", "reason"),
+    [
+        (DeltaNet((0,), 2, 4, 96, 128, 4), "not 96 and 128"),
+        (DeltaNet((0,), 2, 4, 128, 128, 1), "taps, not 1"),
+        (Mamba((0,), 1, 64, 128, 64, 4), "2048 wide, not 4096"),
+        (Mamba((0,), 2, 6, 128, 64, 4), "multiple of 4 heads, not 6"),
+    ],
+)
+def test_other_shapes_are_refused_with_the_reason(mixer, reason):
+    with pytest.raises(InputError, match=reason):
+        files_for(32, mixer)
