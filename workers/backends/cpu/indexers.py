@@ -8,20 +8,37 @@ from collections.abc import Callable
 import numpy as np
 
 from shardline.models.arrays import Floats, Ints
+from shardline.models.config import Indexer
 from shardline.models.nn.spec import IndexerSpec
 from shardline.workers.backends.cpu.attention import PagedAttention
+from shardline.workers.backends.cpu.step_cache import StepCache
+
+Scores = list[Floats]
+"""[tokens, keys] for each entry of the step. A token's scores for the keys that come after it mean nothing."""
 
 
 def select_tokens(
     attention: PagedAttention, queries: Floats, key: Floats, head_weights: Floats, spec: IndexerSpec
 ) -> Floats:
-    attention.cache.append(spec.key, attention.rotate(key[:, None], spec.rope)[:, None])
-    return _select(attention, queries, head_weights, spec, lambda keys: keys)
+    return select(attention.cache, score_tokens(attention, queries, key, head_weights, spec), spec.indexer)
 
 
 def select_blocks(
     attention: PagedAttention, queries: Floats, key: Floats, norm: Callable[[Floats], Floats], spec: IndexerSpec
 ) -> Floats:
+    return select(attention.cache, score_blocks(attention, queries, key, norm, spec), spec.indexer)
+
+
+def score_tokens(
+    attention: PagedAttention, queries: Floats, key: Floats, head_weights: Floats, spec: IndexerSpec
+) -> Scores:
+    attention.cache.append(spec.key, attention.rotate(key[:, None], spec.rope)[:, None])
+    return _score(attention, queries, head_weights, spec, lambda keys: keys)
+
+
+def score_blocks(
+    attention: PagedAttention, queries: Floats, key: Floats, norm: Callable[[Floats], Floats], spec: IndexerSpec
+) -> Scores:
     """The cache holds each token's own key, so that it needs no state for a block that is not yet whole."""
     attention.cache.append(spec.key, key[:, None, None])
     size = spec.indexer.block_size
@@ -31,26 +48,30 @@ def select_blocks(
         means = keys[: len(starts) * size].reshape(len(starts), size, keys.shape[1]).mean(axis=1)
         return attention.rotate(norm(means)[:, None], spec.rope, starts)[:, 0]
 
-    return _select(attention, queries, np.ones((len(key), spec.indexer.num_heads), np.float32), spec, keys_of_blocks)
+    return _score(attention, queries, np.ones((len(key), spec.indexer.num_heads), np.float32), spec, keys_of_blocks)
 
 
-def _select(
+def select(cache: StepCache, scores: Scores, indexer: Indexer) -> Floats:
+    selected = np.full((len(cache.positions), indexer.budget + indexer.block_size - 1), -1, np.float32)
+    for entry, own in zip(cache.entries, scores, strict=True):
+        best = _best_positions(own, cache.positions[entry.rows], indexer.budget, indexer.block_size)
+        selected[entry.rows, : best.shape[1]] = best
+    return selected
+
+
+def _score(
     attention: PagedAttention,
     queries: Floats,
     head_weights: Floats,
     spec: IndexerSpec,
     keys_of_blocks: Callable[[Floats], Floats],
-) -> Floats:
+) -> Scores:
     """Factors that are the same for all scores are left out, since only their order counts."""
-    indexer, cache = spec.indexer, attention.cache
-    heads = attention.rotate(queries.reshape(len(queries), indexer.num_heads, -1), spec.rope)
-    selected = np.full((len(queries), indexer.budget + indexer.block_size - 1), -1, np.float32)
-    for entry in cache.entries:
-        keys = keys_of_blocks(cache.context(spec.key, entry)[:, 0, 0])
-        scores = (head_weights[entry.rows, None] @ np.maximum(heads[entry.rows] @ keys.T, 0))[:, 0]
-        best = _best_positions(scores, cache.positions[entry.rows], indexer.budget, indexer.block_size)
-        selected[entry.rows, : best.shape[1]] = best
-    return selected
+    heads, scores = attention.rotate(queries.reshape(len(queries), spec.indexer.num_heads, -1), spec.rope), []
+    for entry in attention.cache.entries:
+        keys = keys_of_blocks(attention.cache.context(spec.key, entry)[:, 0, 0])
+        scores.append((head_weights[entry.rows, None] @ np.maximum(heads[entry.rows] @ keys.T, 0))[:, 0])
+    return scores
 
 
 def _best_positions(scores: Floats, positions: Ints, budget: int, block_size: int) -> Ints:

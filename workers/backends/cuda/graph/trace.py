@@ -110,10 +110,10 @@ class Recorder:
         return self._record("latent_attention", width, queries, latent, rope_key, up, spec, selected)
 
     def select_tokens(self, queries: Value, key: Value, head_weights: Value, spec: IndexerSpec) -> Value:
-        return self._record("select_tokens", _selection_width(spec), queries, key, head_weights, spec)
+        return self._record("select_tokens", selection_width(spec), queries, key, head_weights, spec)
 
     def select_blocks(self, queries: Value, key: Value, key_scale: Weight, eps: float, spec: IndexerSpec) -> Value:
-        return self._record("select_blocks", _selection_width(spec), queries, key, key_scale, eps, spec)
+        return self._record("select_blocks", selection_width(spec), queries, key, key_scale, eps, spec)
 
     def delta_rule(
         self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Value, gate: Activation
@@ -162,7 +162,7 @@ class Recorder:
         return self.parameters.setdefault(argument, parameter)
 
 
-def _selection_width(spec: IndexerSpec) -> int:
+def selection_width(spec: IndexerSpec) -> int:
     """Returns the width of a value that holds positions. Each is an int32, and so takes two columns."""
     return 2 * round_up(spec.indexer.budget + spec.indexer.block_size - 1, 4)
 

@@ -18,8 +18,8 @@ from shardline.workers.step_plan import StepPlan
 MAX_SCORES = 1 << 26
 QUERY_ELEMENTS = 1 << 15
 """A block keeps this many elements of queries in shared memory."""
-TILE = 128
-"""A job's keys are split at multiples of this many."""
+TILE_TOKENS = 256
+"""A job's context is split at multiples of about this many tokens, which the warps of a block take in one turn."""
 JOB_OVERHEAD = 1
 
 
@@ -33,8 +33,8 @@ class IndexerWork:
 
     @property
     def max_keys(self) -> int:
-        """The length of a token's row of scores."""
-        return round_up(cdiv(self.max_context, self.indexer.block_size), TILE)
+        """The length of a token's row of scores, which is read in vectors."""
+        return round_up(cdiv(self.max_context, self.indexer.block_size), 4)
 
     @property
     def tokens_per_pass(self) -> int:
@@ -55,16 +55,16 @@ class IndexerWork:
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
         whole, size = TokenRuns.of(plan), self.indexer.block_size
-        first_scored = (self.indexer.budget // size + 1) * size - 1
+        tile, first_scored = cdiv(TILE_TOKENS, size), (self.indexer.budget // size + 1) * size - 1
         scored, num_items = whole.between(first_scored - whole.starts, whole.lengths), 0
         record["indexer_bounds"] = 0
         for number in range(self.num_passes(len(plan.token_ids)) if len(scored.slots) else 0):
             skipped = number * self.tokens_per_pass - scored.first_rows
             tokens = scored.between(skipped, skipped + self.tokens_per_pass).cut(tokens_per_job(self.indexer))
             num_keys = (tokens.starts + tokens.lengths) // size
-            jobs, begins, ends, _, bounds = Shares.of(cdiv(num_keys, TILE), self.num_blocks, JOB_OVERHEAD)
+            jobs, begins, ends, _, bounds = Shares.of(cdiv(num_keys, tile), self.num_blocks, JOB_OVERHEAD)
             of_jobs = tokens.first_rows[jobs], tokens.lengths[jobs], tokens.slots[jobs]
-            items = np.stack([*of_jobs, begins * TILE, np.minimum(ends * TILE, num_keys[jobs])], axis=1)
+            items = np.stack([*of_jobs, begins * tile, np.minimum(ends * tile, num_keys[jobs])], axis=1)
             record["indexer_items"][0, num_items : num_items + len(items)] = items
             record["indexer_bounds"][0, number] = num_items + bounds
             num_items += len(items)

@@ -8,7 +8,8 @@
 // dimensions of each pair that it has to rotate.
 #include "indexer/indexer.cuh"
 
-constexpr int WARPS = 8, VECTORS = HEAD_SIZE / VECTOR, TURNS = (VECTORS + 7) / 8;  // A turn is a unit for each lane.
+// Averaging takes more registers than eight warps have.
+constexpr int WARPS = AVERAGES_KEYS ? 4 : 8, VECTORS = HEAD_SIZE / VECTOR, TURNS = (VECTORS + 7) / 8;  // A turn is a unit for each lane.
 constexpr int BANDS = AVERAGES_KEYS || TURNS > 2 ? 1 : 2;
 constexpr int ROTATED_UNITS = AVERAGES_KEYS ? PAIRS / VECTOR : 0, PLAIN_UNITS = (VECTORS + 1) / 2 - ROTATED_UNITS;
 constexpr int TILES = (TOKENS_PER_ITEM * PADDED_HEADS + 7) / 8;  // Of 8 columns.
@@ -60,41 +61,51 @@ __device__ inline void add_operands(float (&sums)[VECTOR], const uint4& operands
 #endif
 }
 
+// Reorders a vector's dimensions, for keys and queries alike. Without it, the assembler would keep the keys as they were
+// loaded, and move them into fragments again for every product.
+__device__ inline uint4 crossed(const uint4& v) {
+  return {__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.x, v.y, 0x7632), __byte_perm(v.z, v.w, 0x5410), __byte_perm(v.z, v.w, 0x7632)};
+}
+
+// Returns a unit of the mean of a key's tokens, with the scale of its norm and rotated, and adds to its sum of squares.
+__device__ inline void average(uint4 (&unit)[2], float& squares, const Cell* row, int position, int turn, const Averaging& averaging) {
+  const int t = threadIdx.x % 4;
+  float x[2][VECTOR] = {};
+#pragma unroll
+  for (int side = 0; side < 2; side++) {
+    const int dimension = dimension_of(turn, side, t);
+#pragma unroll
+    for (int token = 0; token < KEY_TOKENS; token++) add_operands(x[side], load_operands(row + token * HEAD_SIZE, dimension));
+    float scale[VECTOR];
+    unpack(is_inside(dimension) ? load(averaging.scale + dimension) : uint4{}, scale);
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) {
+      const float mean = x[side][i] * (1.f / KEY_TOKENS);
+      squares += mean * mean, x[side][i] = mean * scale[i];
+    }
+  }
+  if (4 * turn + t < ROTATED_UNITS) {
+    const float4* own = reinterpret_cast<const float4*>(averaging.frequencies + VECTOR * (4 * turn + t));
+    const float4 low = own[0], high = own[1];
+    const float frequencies[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) {
+      const float2 two = Turn(position, frequencies[i], averaging.amplitude)(x[0][i], x[1][i]);
+      x[0][i] = two.x, x[1][i] = two.y;
+    }
+  }
+  unit[0] = to_operands(x[0]), unit[1] = to_operands(x[1]);
+}
+
 // Reads the lane's part of a key. The factor of its norm is positive, so it is returned to be applied to the scores.
 __device__ inline float read_key(uint4 (&key)[TURNS][2], const Cell* row, int position, const Averaging& averaging) {
-  const int t = threadIdx.x % 4;
   float squares = 0;
 #pragma unroll
   for (int j = 0; j < TURNS; j++) {
-    if (!AVERAGES_KEYS) {
-      key[j][0] = load_operands(row, dimension_of(j, 0, t)), key[j][1] = load_operands(row, dimension_of(j, 1, t));
-      continue;
-    }
-    float x[2][VECTOR] = {};
+    if (AVERAGES_KEYS) average(key[j], squares, row, position, j, averaging);
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-      const int dimension = dimension_of(j, side, t);
-#pragma unroll
-      for (int token = 0; token < KEY_TOKENS; token++) add_operands(x[side], load_operands(row + token * HEAD_SIZE, dimension));
-      float scale[VECTOR];
-      unpack(is_inside(dimension) ? load(averaging.scale + dimension) : uint4{}, scale);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) {
-        const float mean = x[side][i] * (1.f / KEY_TOKENS);
-        squares += mean * mean, x[side][i] = mean * scale[i];
-      }
-    }
-    if (4 * j + t < ROTATED_UNITS) {
-      const float4* own = reinterpret_cast<const float4*>(averaging.frequencies + VECTOR * (4 * j + t));
-      const float4 low = own[0], high = own[1];
-      const float frequencies[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) {
-        const float2 two = Turn(position, frequencies[i], averaging.amplitude)(x[0][i], x[1][i]);
-        x[0][i] = two.x, x[1][i] = two.y;
-      }
-    }
-    key[j][0] = to_operands(x[0]), key[j][1] = to_operands(x[1]);
+    for (int side = 0; side < 2; side++)
+      key[j][side] = crossed(AVERAGES_KEYS ? key[j][side] : load_operands(row, dimension_of(j, side, threadIdx.x % 4)));
   }
   return AVERAGES_KEYS ? rsqrtf(quad_sum(squares) / HEAD_SIZE + averaging.eps) : 1;
 }
@@ -109,7 +120,7 @@ __device__ inline void fetch_queries(Queries& to, const Element* queries, const 
     for (int i = 0; i < 2 * TURNS; i++) {
       const int dimension = dimension_of(i / 2, i % 2, lane % 4);
       const bool is_wanted = has(column) && is_inside(dimension);
-      to.fragments[tile][i / 2][i % 2][lane] = is_wanted ? to_operands(load(queries + head_of(column) * HEAD_SIZE + dimension)) : uint4{};
+      to.fragments[tile][i / 2][i % 2][lane] = is_wanted ? crossed(to_operands(load(queries + head_of(column) * HEAD_SIZE + dimension))) : uint4{};
     }
     if (lane % 4 == 0) to.weights[column] = AVERAGES_KEYS || !has(column) ? 1.f : float(head_weights[head_of(column)]);
   }
@@ -123,13 +134,14 @@ score(float* scores, int first_row, int max_keys, const Element* queries, const 
   Queries& own = *reinterpret_cast<Queries*>(shared);
   const int first_item = bounds[blockIdx.x], end_item = bounds[blockIdx.x + 1], lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   if (leaves_early(first_item < end_item)) return;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // So the compiler knows that a warp stays together.
   await_previous_kernel();
   for (int index = first_item; index < end_item; index++) {
     const ScoreItem item = items[index];
     __syncthreads();
     fetch_queries(own, queries, head_weights, item);
     __syncthreads();
-    for (int at = item.begin + threadIdx.x / 32 * 16 * BANDS; at < item.end; at += WARPS * 16 * BANDS) {
+    for (int at = item.begin + warp * 16 * BANDS; at < item.end; at += WARPS * 16 * BANDS) {
       uint4 keys[2 * BANDS][TURNS][2];  // Of every eighth key from `at + g`.
       float factors[2 * BANDS];
 #pragma unroll
@@ -140,7 +152,8 @@ score(float* scores, int first_row, int max_keys, const Element* queries, const 
       for (int group = 0; group * GROUP_TOKENS < item.num_tokens; group++) {
         float sums[2 * BANDS] = {};
 #pragma unroll 2
-        for (int tile = group * GROUP_TILES; tile < (group + 1) * GROUP_TILES; tile++) {
+        for (int n = 0; n < GROUP_TILES; n++) {
+          const int tile = group * GROUP_TILES + n;
           float c[BANDS][4] = {};
 #pragma unroll
           for (int i = 0; i < 2 * TURNS; i++) {

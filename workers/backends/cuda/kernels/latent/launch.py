@@ -101,8 +101,17 @@ class LatentAttentionLaunch(OperationLaunch):
         (columns, rows), expand_grid = matmul_grid(spec.kv_rank, 8), matmul_grid(spec.value_size, 6)
         absorb_grid = (columns + min(MAX_ROTATING_COLUMNS, cdiv(self.num_tokens, rows * WARPS)), rows)
         rope = scratch.frequencies(spec.rope, spec.rope_size), float(spec.rope.amplitude)
-        work = step["latent_bounds"], step["latent_items"], selected, spec.indexer.indexer.budget if spec.indexer else NO_BUDGET
-        output, results, scale_log2 = at(self.operation.result), (scratch.mixed, scratch.partials), spec.scale * math.log2(math.e)
+        work = (
+            step["latent_bounds"],
+            step["latent_items"],
+            selected,
+            spec.indexer.indexer.budget if spec.indexer else NO_BUDGET,
+        )
+        output, results, scale_log2 = (
+            at(self.operation.result),
+            (scratch.mixed, scratch.partials),
+            spec.scale * math.log2(math.e),
+        )
 
         def enqueue() -> None:
             pages = pages_of(context, CacheKey(spec.layer))
