@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from shardline.cluster.topology.spec import ModelSpec
-from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint
+from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint, vocabulary_file
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.nn.network import network_of
 from shardline.models.sharding import Layout, ModelShard
@@ -25,8 +25,8 @@ def open_current(spec: ModelSpec) -> Checkpoint:
 
 def tokenizer_digest(folder: Path) -> str | None:
     """Return a digest of the folder's tokenizer, or None if there is no such folder or it has none."""
-    path = folder / "tokenizer.json"
-    return sha256(_read(path)).hexdigest()[:16] if path.is_file() else None
+    path = vocabulary_file(folder)
+    return sha256(_read(path)).hexdigest()[:16] if path and path.is_file() else None
 
 
 def files_digest(spec: ModelSpec, device: Device) -> str | None:

@@ -18,7 +18,7 @@ from shardline.cluster.served_model import Prompt, ServedModel, Unavailable
 from shardline.cluster.topology.checks import check_model
 from shardline.cluster.topology.problems import spell
 from shardline.cluster.topology.spec import ModelSpec
-from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.checkpoint import VOCABULARY_FILES, Checkpoint
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.replies.dialect import ChatOverrides
 
@@ -42,7 +42,7 @@ def open_version(spec: ModelSpec) -> Opened:
     text = load_text_model(checkpoint, spec.chat_overrides)
     facts = (checkpoint.config.task, text.vocab_size, sorted(text.eos_token_ids), spec.chat_overrides)
     digest = hashlib.sha256(repr(facts).encode())
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+    for name in (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         if (path := checkpoint.folder / name).is_file():
             digest.update(path.read_bytes())
     return Opened(checkpoint, digest.hexdigest(), tokenizer_digest(checkpoint.folder))

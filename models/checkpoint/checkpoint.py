@@ -20,10 +20,11 @@ from shardline.models.quantization.formats import FP8_PER_ROW
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADDED_TOKENS_FILE = "added_tokens.json"
+VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model")
 METADATA_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -38,6 +39,11 @@ METADATA_FILES = [
     INDEX_FILE,
 ]
 """Shell patterns for the files of a checkpoint that hold no weights, apart from ADDED_TOKENS_FILE."""
+
+
+def vocabulary_file(folder: Path) -> Path | None:
+    """Returns the first of VOCABULARY_FILES that the folder has."""
+    return next((folder / name for name in VOCABULARY_FILES if (folder / name).exists()), None)
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.text.byte_level import BYTE_OF
 from shardline.models.text.framing import Frame
-from shardline.models.text.tokenizer_files import read_tokenizer
+from shardline.models.text.tokenizer_files import has_tokenizer, read_tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -100,4 +96,4 @@ class Tokenizer:
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     """Returns the tokenizer, or None for a checkpoint without one, which can still be given token ids."""
-    return Tokenizer(checkpoint) if (checkpoint.folder / "tokenizer.json").exists() else None
+    return Tokenizer(checkpoint) if has_tokenizer(checkpoint) else None

@@ -8,8 +8,9 @@ from typing import Any, cast
 
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 
-from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, Checkpoint
+from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, Checkpoint, vocabulary_file
 from shardline.models.errors import InputError
+from shardline.models.text.kimi_tokenizer import names_kimi_tokenizer, read_kimi_tokenizer
 
 SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -43,14 +44,21 @@ FORCED_CLASSES = {"mistral": None, "mixtral": None, "phi3": None, "qwen2": "Qwen
 Settings = Mapping[str, Any]
 
 
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    """A tiktoken file does not say how to split text, so it serves only where that is known."""
+    if (path := vocabulary_file(checkpoint.folder)) is None:
+        return False
+    return path.suffix == ".json" or names_kimi_tokenizer(checkpoint.read_json("tokenizer_config.json"))
+
+
 def read_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, dict[str, str]]:
     """Returns the tokenizer, and its special tokens by role."""
-    path = checkpoint.folder / "tokenizer.json"
+    path = vocabulary_file(checkpoint.folder) or checkpoint.folder / "tokenizer.json"
+    settings = checkpoint.read_json("tokenizer_config.json")
     try:
-        backend = Tokenizer.from_file(str(path))
+        backend = Tokenizer.from_file(str(path)) if path.suffix == ".json" else read_kimi_tokenizer(path, settings)
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"{path} cannot be read as a tokenizer: {error}") from None
-    settings = checkpoint.read_json("tokenizer_config.json")
     kind = _choose_class(checkpoint, settings, backend)
     defaults = {"pad_token": backend.padding["pad_token"]} if backend.padding else {}
     defaults |= {

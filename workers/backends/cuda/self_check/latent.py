@@ -52,7 +52,7 @@ class LatentTrial:
         ], expected
 
     def selection(self, spec: IndexerSpec, eps: float | None) -> tuple[Floats, Floats]:
-        """With `eps` it selects blocks. The results are the chosen positions' scores, as rounding may break a near tie."""
+        """With `eps` it selects blocks. The results are the chosen positions' scores, since near ties may differ."""
         trial, indexer, numpy = self._trial, spec.indexer, self._fill_cache(spec.key)
         (queries, key, weights), values = self._inputs(
             indexer.num_heads * indexer.head_size, indexer.head_size, indexer.num_heads

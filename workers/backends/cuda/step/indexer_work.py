@@ -1,7 +1,7 @@
 """The work lists of an indexer's scoring.
 
 The scores of a whole step could take gigabytes, so its tokens are taken in passes, which share one buffer. A job is a
-few tokens of one request against their keys. Tokens that are still within the budget see everything, and need no scores.
+few tokens of one request against their keys. Tokens that are within the budget see everything, and need no scores.
 """
 
 from dataclasses import dataclass
