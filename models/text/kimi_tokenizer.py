@@ -33,7 +33,7 @@ def names_kimi_tokenizer(settings: Mapping[str, Any]) -> bool:
 
 
 def read_kimi_tokenizer(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
-    """Each line of the file has a token in base64, and its id. Any two tokens merge if they make one, lowest id first."""
+    """Each line has a token in base64, and its id. Any two tokens merge if they make one, lowest id first."""
     lines = (line.split() for line in path.read_bytes().splitlines() if line)
     ids = {
         b64decode(token, validate=True).decode("latin-1").translate(CHARACTER_OF): int(rank) for token, rank in lines
