@@ -1,6 +1,7 @@
 """Latent attention and the indexers against NumPy."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from ml_dtypes import finfo
 
 from shardline.models.arrays import cdiv
 from shardline.models.config import Indexer, Latent, Rope
+from shardline.models.errors import ShardlineError
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
 from tests.support.checkpoints.shapes import plan_of, shard_of
@@ -17,6 +19,7 @@ DEEPSEEK = {"head_size": 192, "latent": Latent(None, 512, 64, 128), "rope": INTE
 GLM = {"head_size": 256, "latent": Latent(None, 512, 64, 256), "rope": Rope(10_000.0, amplitude=1.2)}
 TINY = {"head_size": 32, "latent": Latent(None, 40, 8, 16), "rope": INTERLEAVED}
 QWEN = {"head_size": 256}
+DEEPSEEK_INDEXER = Indexer(64, 128, 2048)
 FP8, FLOAT16 = {"kv_dtype": "fp8"}, {"dtype": "float16"}
 # Each is a bucket, and the start and length of each entry.
 RAGGED = [
@@ -133,3 +136,28 @@ def test_of_equal_scores_the_first_wins(stream, monkeypatch):
     trial = case.begin(4, [(5000, 2)])
     trial.selection(case.spec.indexer, None)
     assert trial.selected.tolist() == [[*range(50), -1, -1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "right", "wrong"),
+    [
+        ("latent_attention", "latent/attend.cu", "= list[positions[pass]]", "= positions[pass]"),
+        ("latent_attention", "latent/merge.cu", "? log_totals[i] :", "? 0 :"),
+        ("select_tokens", "indexer/score.cu", "fmaxf(c[i / 4][i % 4], 0)", "c[i / 4][i % 4]"),
+        ("select_blocks", "indexer/score.cu", "Turn(position,", "Turn(position + 1,"),
+        ("select_blocks", "indexer/top_k.cu", "+ i <= position", "+ i < position"),
+    ],
+)
+def test_the_check_at_start_catches_a_wrong_kernel(stream, plant, name, file, right, wrong):
+    from shardline.workers.backends.cuda.self_check.latent import CHECKS
+    from shardline.workers.backends.cuda.self_check.step import StepTrial
+
+    def check():
+        shape, indexer = (QWEN, Indexer(4, 256, 2048, 4)) if name == "select_blocks" else (DEEPSEEK, DEEPSEEK_INDEXER)
+        context = Case(stream, shape, 16, indexer).harness.context
+        CHECKS[name](StepTrial(context), SimpleNamespace(name=name, arguments=(None, None, None, 1e-6)))
+
+    check()
+    plant(file, right, wrong)
+    with pytest.raises(ShardlineError, match="disagrees with NumPy"):
+        check()
