@@ -12,6 +12,10 @@ from shardline.models.config import Indexer, Latent, Rope
 from shardline.models.errors import ShardlineError
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
+from shardline.workers.backends.cuda.self_check.latent import CHECKS, LatentTrial
+from shardline.workers.backends.cuda.self_check.step import StepTrial
+from tests.gpu.kernel_harness import KernelHarness
+from tests.gpu.test_start import plant as plant
 from tests.support.checkpoints.shapes import plan_of, shard_of
 
 INTERLEAVED = Rope(10_000.0, is_interleaved=True)
@@ -33,16 +37,12 @@ RAGGED = [
 
 class Case:
     def __init__(self, stream, shape, num_heads=2, indexer=None, **settings):
-        from tests.gpu.kernel_harness import KernelHarness
-
         shard = shard_of(num_layers=1, num_heads=num_heads, num_kv_heads=num_heads, indexer=indexer, **shape)
         self.harness = KernelHarness(stream, shard, **{"max_step_tokens": 256, "max_seq_len": 2048} | settings)
         self.spec = layer_spec(shard.config, 0).mixer
         self.eps = None if "latent" in shape else 1e-6
 
     def begin(self, bucket, entries, **changes):
-        from shardline.workers.backends.cuda.self_check.latent import LatentTrial
-
         counts = [cdiv(start + length, self.harness.block_size) for start, length in entries]
         rows = np.split(self.harness.random.permutation(sum(counts)), np.cumsum(counts)[:-1])
         self.harness.begin(plan := replace(plan_of(entries, bucket, rows), **changes))
@@ -149,9 +149,6 @@ def test_of_equal_scores_the_first_wins(stream, monkeypatch):
     ],
 )
 def test_the_check_at_start_catches_a_wrong_kernel(stream, plant, name, file, right, wrong):
-    from shardline.workers.backends.cuda.self_check.latent import CHECKS
-    from shardline.workers.backends.cuda.self_check.step import StepTrial
-
     def check():
         shape, indexer = (QWEN, Indexer(4, 256, 2048, 4)) if name == "select_blocks" else (DEEPSEEK, DEEPSEEK_INDEXER)
         context = Case(stream, shape, 16, indexer).harness.context
