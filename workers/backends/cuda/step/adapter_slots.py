@@ -58,7 +58,8 @@ class AdapterSlots:
         gpu, self._index = stream.gpu, {weight: index for index, weight in enumerate(shapes)}
         self._rooms = np.array([list(each.slot_bytes()) for each in shapes.values()])
         """The bytes of [weights, slots]."""
-        num_adapters, self.num_bytes = self._rooms.shape[1], int(self._rooms.sum())
+        self._num_adapters = num_adapters = len(self._rooms[0])
+        self.num_bytes = int(self._rooms.sum())
         self._starts = gpu.allocate(self.num_bytes) + self._rooms.cumsum().reshape(-1, num_adapters) - self._rooms
         self._table = gpu.allocate(len(shapes) * (1 + num_adapters) * MATRICES.itemsize)
         self._loading = Stream(gpu)
@@ -69,7 +70,7 @@ class AdapterSlots:
 
     def matrices(self, weight: Address, number: int = 0) -> Address:
         """Returns a weight's `Matrices` for the slots from `number` on. Those of number 0 stay empty."""
-        return self._table + (self._index[weight] * (1 + self._rooms.shape[1]) + number) * MATRICES.itemsize
+        return self._table + (self._index[weight] * (1 + self._num_adapters) + number) * MATRICES.itemsize
 
     def load(self, number: int, adapter: Mapping[Address, Sequence[LoraBand]]) -> None:
         """Replaces all that a slot holds, from any one thread. No step in flight may use the slot."""
