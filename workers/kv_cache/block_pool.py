@@ -1,12 +1,13 @@
 """The pool of KV blocks, and the prefix cache that lives in its unused ones."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 
 from shardline.models.arrays import cdiv
 from shardline.workers.kv_cache.prefix import BlockKey
 
-NO_BLOCK = -1
+NO_BLOCK, NO_HASH = -1, b""
 
 
 class BlockPool:
@@ -21,7 +22,7 @@ class BlockPool:
         self._empty = list(reversed(range(num_blocks)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._cached: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # By group, then by hash.
-        self._hash_of: dict[int, bytes] = {}
+        self._hash_of = [NO_HASH] * num_blocks
         self._group_of = [0] * num_blocks
         self._loans: dict[str, list[int]] = {}
 
@@ -46,16 +47,9 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def num_cached(self, group: int, hashes: Sequence[bytes]) -> int:
-        return len(self.match(group, hashes))
-
-    def find(self, group: int, hashes: Iterable[bytes]) -> list[int]:
-        """Returns a group's cached block for each hash, or NO_BLOCK."""
-        cached = self._cached[group]
-        return [cached.get(block_hash, NO_BLOCK) for block_hash in hashes]
-
-    def has(self, group: int, block_hash: bytes) -> bool:
-        return block_hash in self._cached[group]
+    def find(self, group: int, block_hash: bytes) -> int:
+        """Returns a group's cached block for a hash, or NO_BLOCK."""
+        return self._cached[group].get(block_hash, NO_BLOCK)
 
     def is_idle(self, block: int) -> bool:
         return block in self._idle
@@ -76,10 +70,26 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._cached[self._group_of[block]][self._hash_of.pop(block)]
+            del self._cached[self._group_of[block]][self._hash_of[block]]
+            self._hash_of[block] = NO_HASH
         self._ref_counts[block] = 1
         self.num_references += 1
         return block
+
+    def allocate_many(self, count: int) -> list[int]:
+        """Does the same for many blocks, in a part of the time."""
+        assert count <= self.num_free
+        kept = max(0, len(self._empty) - count)
+        blocks, self._empty[kept:] = self._empty[kept:][::-1], []
+        idle, cached, group_of, hash_of = self._idle, self._cached, self._group_of, self._hash_of
+        for block in (evicted := list(islice(idle, count - len(blocks)))):
+            del idle[block], cached[group_of[block]][hash_of[block]]
+            hash_of[block] = NO_HASH
+        ref_counts = self._ref_counts
+        for block in (blocks := blocks + evicted):
+            ref_counts[block] = 1
+        self.num_references += count
+        return blocks
 
     def cache_block(self, group: int, block: int, block_hash: bytes) -> None:
         """Offers a full, computed block to later requests. The first block with a given content keeps the entry."""
@@ -88,33 +98,44 @@ class BlockPool:
             if self.on_cached:
                 self.on_cached((group, block_hash))
 
-    def cache_instead(self, keys: Sequence[BlockKey], blocks: Sequence[int]) -> None:
-        """Caches blocks in place of any that have their keys, so that the pieces of a snapshot age together."""
-        for (group, key), block in zip(keys, blocks, strict=True):
-            self.uncache(self.match(group, [key]))
-            self.cache_block(group, block, key)
+    def cache_instead(self, hashes_of: Mapping[int, Sequence[bytes]], blocks: Iterable[int]) -> None:
+        """Caches blocks in place of any that have their hashes, so that the pieces of a snapshot age together.
+
+        The hashes are by group, and the blocks follow them end to end.
+        """
+        remaining, group_of, hash_of = iter(blocks), self._group_of, self._hash_of
+        for group, hashes in hashes_of.items():
+            cached = self._cached[group]
+            self.uncache([cached[each] for each in hashes if each in cached])
+            for block_hash, block in zip(hashes, remaining, strict=False):
+                cached[block_hash], hash_of[block], group_of[block] = block, block_hash, group
+            if self.on_cached:
+                for block_hash in hashes:
+                    self.on_cached((group, block_hash))
 
     def uncache(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            del self._cached[self._group_of[block]][self._hash_of.pop(block)]
+            del self._cached[self._group_of[block]][self._hash_of[block]]
+            self._hash_of[block] = NO_HASH
             if block in self._idle:
                 del self._idle[block]
                 self._empty.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         self.num_references -= len(blocks)
+        ref_counts, hash_of, idle = self._ref_counts, self._hash_of, self._idle
         # Last block first, so that a prefix is evicted from its end and what remains can still be matched.
         for block in reversed(blocks):
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block] == 0:
-                if block in self._hash_of:
-                    self._idle[block] = None
+            ref_counts[block] = count = ref_counts[block] - 1
+            if count == 0:
+                if hash_of[block]:
+                    idle[block] = None
                 else:
                     self._empty.append(block)
 
     def lend(self, borrower: str, most: int) -> list[int]:
         """Returns up to half of the free blocks, for a use outside of any request."""
-        blocks = [self.allocate() for _ in range(min(most, cdiv(self.num_free, 2)))]
+        blocks = self.allocate_many(min(most, cdiv(self.num_free, 2)))
         self._loans.setdefault(borrower, []).extend(blocks)
         return blocks
 

@@ -14,7 +14,7 @@ from shardline.models.arrays import Ints
 from shardline.workers.kv_cache.block_pool import NO_BLOCK
 from shardline.workers.kv_cache.geometry import UNLIMITED, CacheGeometry
 from shardline.workers.kv_cache.manager import KVCacheManager
-from shardline.workers.kv_cache.prefix import BlockKey, PrefixHit, snapshot_keys
+from shardline.workers.kv_cache.prefix import FoundBlocks, PrefixHit, snapshot_hashes
 
 REWRITTEN_TOKENS = 8
 """A template may write this many of a prompt's last tokens differently in the next turn, such as an open `<think>`."""
@@ -28,7 +28,7 @@ KV_PER_SNAPSHOT = 4
 class StateAllocation:
     blocks: list[int]
     """The blocks of every group of states, end to end."""
-    restores: list[tuple[int, int]]
+    restores: dict[int, int]
     """The cached blocks that are held until they have been copied, each with the block that it goes to."""
     snapshots: deque[tuple[int, bytes]]
     """The positions at which a snapshot is still to be taken, each with the hash of the tokens before it."""
@@ -41,18 +41,21 @@ class StepCopies:
     """The blocks that are held for one step's copies."""
 
     restored: list[int] = field(default_factory=list)
-    saved: list[tuple[list[BlockKey], list[int]]] = field(default_factory=list)
+    saved: list[tuple[dict[int, list[bytes]], list[int]]] = field(default_factory=list)
 
 
 class HybridCacheManager(KVCacheManager):
     def __init__(self, geometry: CacheGeometry, num_blocks: int, num_slots: int, prefix_cache: bool) -> None:
         super().__init__(geometry, num_blocks, num_slots, prefix_cache)
         states = enumerate(geometry.state_blocks, geometry.num_groups)
-        self._places = [(group, index) for group, count in states for index in range(count)]
+        self._places = np.array([(group, index) for group, count in states for index in range(count)], np.int32)
+        """The group and the index in its table of each of a request's blocks of states."""
         self._states: dict[int, StateAllocation] = {}
         self._copies_at = np.zeros(num_slots, np.int32)
         """For each slot, the position from which a step has to ask for its copies."""
         self._next_snapshot = np.zeros(num_slots, np.int32)
+        self._unreported: set[int] = set()
+        """The slots whose tables of states the ranks have not been told of."""
         self._in_flight: deque[StepCopies] = deque()
 
     def chunk_limits(self, slots: Ints, starts: Ints) -> Ints | None:
@@ -63,84 +66,93 @@ class HybridCacheManager(KVCacheManager):
         return limits
 
     def take_copies(self, slots: Ints, starts: Ints) -> Ints | None:
-        due, held, pairs = starts >= self._copies_at[slots], StepCopies(), []
+        due, held, sources, targets = starts >= self._copies_at[slots], StepCopies(), list[int](), list[int]()
         for slot, start in zip(slots[due].tolist(), starts[due].tolist(), strict=True):
             state = self._states[slot]
-            pairs += state.restores
-            held.restored += [source for source, _ in state.restores]
-            state.restores, state.has_run = [], True
+            sources += state.restores
+            targets += state.restores.values()
+            held.restored += state.restores
+            state.restores, state.has_run = {}, True
             if start == self._next_snapshot[slot]:
                 _, prefix_hash = state.snapshots.popleft()
                 if self._has_spare(len(state.blocks)):
-                    targets = [self.pool.allocate() for _ in state.blocks]
-                    pairs += zip(state.blocks, targets, strict=True)
-                    held.saved.append((snapshot_keys(self.geometry, prefix_hash, start), targets))
+                    sources += state.blocks
+                    targets += (saved := self.pool.allocate_many(len(state.blocks)))
+                    held.saved.append((snapshot_hashes(self.geometry, prefix_hash, start), saved))
             self._copies_at[slot] = self._next_snapshot[slot] = state.snapshots[0][0] if state.snapshots else UNLIMITED
-        if not pairs:
+        if not sources:
             return None
         self._in_flight.append(held)
-        return np.array(pairs, np.int32)
+        return np.array([sources, targets], np.int32).T
 
     def finish_copies(self) -> None:
         held = self._in_flight.popleft()
         self.pool.release(held.restored)
-        for keys, blocks in held.saved:
-            self.pool.cache_instead(keys, blocks)
+        for hashes, blocks in held.saved:
+            self.pool.cache_instead(hashes, blocks)
             self.pool.release(blocks)
 
     def free(self, slot: int, token_ids: Ints | None = None) -> None:
         state = self._states.pop(slot)
+        self._unreported.discard(slot)
         # The last token is unknown if the request left while it was being sampled.
         if self._prefix_cache and state.has_run and token_ids is not None and token_ids.min() >= 0:
             allocation, size = self._allocations[slot], self._block_size
             self._offer(slot, token_ids, len(token_ids) // size)
             last_blocks = [table[len(token_ids) // size] for table in allocation.tables if len(token_ids) % size]
-            keys = snapshot_keys(self.geometry, allocation.hashes.of_all(token_ids, size), len(token_ids))
-            self.pool.cache_instead(keys, last_blocks + state.blocks)
+            hashes = snapshot_hashes(self.geometry, allocation.hashes.of_all(token_ids, size), len(token_ids))
+            self.pool.cache_instead(hashes, last_blocks + state.blocks)
         # The states go first, so that they are evicted before the KV without which they are of no use.
-        self.pool.release([*state.blocks, *(source for source, _ in state.restores)])
+        self.pool.release([*state.blocks, *state.restores])
         super().free(slot)
+
+    def take_changes(self) -> Ints:
+        changes, (groups, indices) = [super().take_changes()], self._places.T
+        while self._unreported:
+            slot = self._unreported.pop()
+            blocks = np.array(self._states[slot].blocks, np.int32)
+            changes.append(np.stack([groups, np.full_like(groups, slot), indices, blocks], axis=1))
+        return np.concatenate(changes)
 
     def tables(self, slot: int, start: int, end: int) -> Ints:
         paged, geometry = super().tables(slot, start, end), self.geometry
         tables = np.full((len(paged) + len(geometry.state_blocks), geometry.table_width(end)), NO_BLOCK, np.int32)
         tables[: len(paged), : paged.shape[1]] = paged
-        tables[tuple(zip(*self._places, strict=True))] = self._states[slot].blocks
+        tables[*self._places.T] = self._states[slot].blocks
         return tables
 
     def _add_states(self, slot: int, hit: PrefixHit, token_ids: Ints, is_pulled: bool, needed: int) -> list[int]:
-        if self.offload:
-            self.offload.note_used(hit.snapshot)
-        own, restores = self._claim(slot, hit.snapshot, needed)
-        own = own or [self.pool.allocate() for _ in self._places]
+        if hit.snapshot:
+            own, restores = self._claim(slot, hit.snapshot, needed)
+        else:
+            own, restores = self.pool.allocate_many(len(self._places)), {}
         last_blocks, blocks = own[: -len(self._places)], own[-len(self._places) :]
         hashes = self._allocations[slot].hashes
-        changes = self._changes.setdefault(slot, [])
-        for (group, index), block in zip(self._places, blocks, strict=True):
-            changes += group, slot, index, block
+        self._unreported.add(slot)
         positions = self._snapshot_positions(hit, len(token_ids)) if self._prefix_cache and not is_pulled else []
         snapshots = deque((each, hashes.of_all(token_ids[:each], self._block_size)) for each in positions)
         self._states[slot] = StateAllocation(blocks, restores, snapshots)
         self._copies_at[slot], self._next_snapshot[slot] = 0, positions[0] if positions else UNLIMITED
         return last_blocks
 
-    def _claim(self, slot: int, snapshot: list[BlockKey], needed: int) -> tuple[list[int], list[tuple[int, int]]]:
+    def _claim(self, slot: int, snapshot: list[FoundBlocks], needed: int) -> tuple[list[int], dict[int, int]]:
         """Returns the slot's own block for each of a snapshot's, and the copies that are to fill them.
 
         If memory is short, the slot takes the snapshot's blocks themselves, so that a hit never needs more room.
         """
-        pool = self.pool
-        sources = [pool.find(group, [key])[0] for group, key in snapshot]
+        pool, sources = self.pool, [block for each in snapshot for block in each.blocks]
         cached = [block for block in sources if block != NO_BLOCK]
         taken = set() if self._has_spare(needed + len(cached)) else set(filter(pool.is_idle, cached))
         pool.acquire(cached)
         pool.uncache(taken)
-        own, restores = [], []
-        for key, source in zip(snapshot, sources, strict=True):
-            own.append(source if source in taken else self._load(slot, key) if source == NO_BLOCK else pool.allocate())
-            if source not in (NO_BLOCK, own[-1]):
-                restores.append((source, own[-1]))
-        return own, restores
+        copied = [block for block in cached if block not in taken]
+        restores = dict(zip(copied, pool.allocate_many(len(copied)), strict=True))
+        if self.offload:
+            keys = [(group, each) for group, hashes, _ in snapshot for each in hashes]
+            self.offload.note_used(keys)
+            keyed = zip(keys, sources, strict=True)
+            sources = [self._load(slot, key) if block == NO_BLOCK else block for key, block in keyed]
+        return [restores.get(block, block) for block in sources], restores
 
     def _snapshot_positions(self, hit: PrefixHit, length: int) -> list[int]:
         """Returns where a prompt gets snapshots: near its end, where it branches from another, and at intervals."""

@@ -19,7 +19,7 @@ from shardline.models.errors import ShardlineError
 from shardline.workers.kv_cache.block_pool import NO_BLOCK, BlockPool
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.offload import KeyedBlock, OffloadQueue
-from shardline.workers.kv_cache.prefix import BlockHashes, BlockKey, PrefixHit, PrefixMatcher
+from shardline.workers.kv_cache.prefix import BlockHashes, BlockKey, PrefixHit, PrefixSearch
 
 
 @dataclass(eq=False)
@@ -42,7 +42,6 @@ class KVCacheManager:
         self.capacity = np.zeros(num_slots, np.int32)
         """For each slot, the position up to which every group has blocks."""
         self._block_size, self._prefix_cache = geometry.block_size, prefix_cache
-        self._matcher = self._pool_matcher = PrefixMatcher(geometry, self.pool.num_cached)
         self.offload: OffloadQueue | None = None
         self._allocations: dict[int, Allocation] = {}
         self._num_offered = np.zeros(num_slots, np.int32)
@@ -60,7 +59,6 @@ class KVCacheManager:
     def add_tiers(self, stores: Sequence[Container[BlockKey]]) -> OffloadQueue:
         """Lets hits come from these stores too, and returns the queue of what is to be loaded and stored."""
         self.offload = OffloadQueue(self.pool, stores)
-        self._matcher = PrefixMatcher(self.geometry, self.offload.num_cached)
         return self.offload
 
     def is_loading(self, slot: int) -> bool:
@@ -80,12 +78,10 @@ class KVCacheManager:
         # States are pulled with the last of the KV, so some of that must be left to pull.
         max_hit = max(0, min(max_hit, length - 2)) if is_pulled and geometry.state_blocks else max_hit
         wanted = token_ids[: max_hit if self._prefix_cache else 0]
-        if is_pulled:
-            hit = self._pool_matcher.for_pull(wanted, hashes, length - 1)
-        else:
-            hit = self._matcher.longest(wanted, hashes)
+        search = PrefixSearch(geometry, (pool if is_pulled else self.offload or pool).match, wanted, hashes)
+        hit = search.for_pull(length - 1) if is_pulled else search.longest()
         firsts = geometry.first_blocks(length - 1 if is_pulled else hit.num_tokens)
-        found = [pool.find(group, own) for group, own in enumerate(hit.hashes)]
+        found = [each.blocks for each in hit.shared]
         cached = [[block for block in blocks if block != NO_BLOCK] for blocks in found] if self.offload else found
         # A block that is shared costs nothing, unless a window will leave it behind and need another in its place.
         shared = sum(len(cached[group]) - pool.num_idle(cached[group]) for group in geometry.full_groups)
@@ -96,7 +92,7 @@ class KVCacheManager:
         for blocks in cached:
             pool.acquire(blocks)
         last_blocks = self._add_states(slot, hit, token_ids, is_pulled, needed=peak - sum(map(len, cached)))
-        for group, (blocks, own) in enumerate(zip(found, hit.hashes, strict=True)):
+        for group, own, blocks in hit.shared:
             if NO_BLOCK in blocks:
                 keyed = zip(own, blocks, strict=True)
                 blocks = [self._load(slot, (group, key)) if block == NO_BLOCK else block for key, block in keyed]
@@ -120,7 +116,7 @@ class KVCacheManager:
         if sum(missing) > pool.num_free:
             return False
         for group, count in enumerate(missing):
-            self._append(slot, group, [pool.allocate() for _ in range(count)])
+            self._append(slot, group, pool.allocate_many(count))
         allocation.length, self.capacity[slot] = length, min(map(len, allocation.tables)) * self._block_size
         return True
 

@@ -7,10 +7,9 @@ request leaves, its blocks count as used in the tiers too, last block first, so 
 from collections import deque
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
-from shardline.workers.kv_cache.block_pool import BlockPool
+from shardline.workers.kv_cache.block_pool import NO_BLOCK, BlockPool
 from shardline.workers.kv_cache.prefix import BlockKey
 
 MAX_STORE_BLOCKS = 1024
@@ -50,13 +49,15 @@ class OffloadQueue:
         """Whether some blocks will be free once the running store has ended."""
         return self._pool.is_sole_holder(BORROWER)
 
-    def num_cached(self, group: int, hashes: Sequence[bytes]) -> int:
-        """Is a Lookup over the pool and the tiers together."""
-
-        def is_held(block_hash: bytes) -> bool:
-            return any((group, block_hash) in store for store in self._stores) or self._pool.has(group, block_hash)
-
-        return sum(1 for _ in takewhile(is_held, hashes))
+    def match(self, group: int, hashes: Sequence[bytes]) -> list[int]:
+        """Returns the pool's block for each hash, or NO_BLOCK if only a tier has it, up to the first that none has."""
+        blocks = []
+        for block_hash in hashes:
+            block = self._pool.find(group, block_hash)
+            if block == NO_BLOCK and not any((group, block_hash) in store for store in self._stores):
+                break
+            blocks.append(block)
+        return blocks
 
     def load(self, slot: int, blocks: list[KeyedBlock]) -> None:
         self._loads.append(LoadJob(slot, blocks))
@@ -75,9 +76,9 @@ class OffloadQueue:
         spare, pool = max(1, self._pool.num_free // 2), self._pool
         while self._backlog and spare and len(blocks) < MAX_STORE_BLOCKS:
             used.append(key := self._backlog.popleft())
-            if not all(key in store for store in self._stores) and (found := pool.match(key[0], [key[1]])):
-                blocks[key] = found[0]
-                spare -= pool.is_idle(found[0])
+            if not all(key in store for store in self._stores) and (block := pool.find(*key)) != NO_BLOCK:
+                blocks[key] = block
+                spare -= pool.is_idle(block)
         pool.hold(BORROWER, list(reversed(blocks.values())))
         self._is_storing = True
         return [*loads, StoreJob([KeyedBlock(*each) for each in blocks.items()], used)]

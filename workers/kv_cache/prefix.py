@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from hashlib import blake2b
+from typing import NamedTuple
 
 from shardline.models.arrays import Ints
 from shardline.workers.kv_cache.geometry import UNLIMITED, CacheGeometry
 
-Lookup = Callable[[int, Sequence[bytes]], int]
-"""Returns how many of these keys a cache holds for a group, up to the first that it lacks."""
+Lookup = Callable[[int, Sequence[bytes]], list[int]]
+"""Returns a group's block for each hash, up to the first that a cache lacks. One that only a tier has is NO_BLOCK."""
 BlockKey = tuple[int, bytes]
 """A cache group and a hash, which together name the contents of a block."""
 
@@ -40,80 +42,101 @@ def _digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=16).digest()
 
 
-def snapshot_keys(geometry: CacheGeometry, prefix_hash: bytes, length: int) -> list[BlockKey]:
-    """Returns the keys of a snapshot after `length` tokens: each state's pieces, and any blocks that are part full."""
-    last_blocks = [(group, prefix_hash) for group in range(geometry.num_groups) if length % geometry.block_size]
+def snapshot_hashes(geometry: CacheGeometry, prefix_hash: bytes, length: int) -> dict[int, list[bytes]]:
+    """Returns, by group, a snapshot after `length` tokens: any blocks that are part full, and each state's pieces."""
+    last_blocks = {group: [prefix_hash] for group in range(geometry.num_groups) if length % geometry.block_size}
     states = enumerate(geometry.state_blocks, geometry.num_groups)
-    return last_blocks + [(group, _piece(prefix_hash, index)) for group, count in states for index in range(count)]
+    return last_blocks | {group: [prefix_hash + each for each in _suffixes(count)] for group, count in states}
 
 
-def _piece(prefix_hash: bytes, index: int) -> bytes:
-    return prefix_hash + index.to_bytes(4)
+@cache
+def _suffixes(num_pieces: int) -> list[bytes]:
+    return [index.to_bytes(4) for index in range(num_pieces)]
+
+
+class FoundBlocks(NamedTuple):
+    """Some of a group's hashes, and what a Lookup gave for them."""
+
+    group: int
+    hashes: list[bytes]
+    blocks: list[int]
 
 
 @dataclass(frozen=True)
 class PrefixHit:
     num_tokens: int
-    hashes: list[list[bytes]]
-    """For each paged group, the full blocks that the next token reads. Requests share them."""
-    snapshot: list[BlockKey] = field(default_factory=list)
+    shared: list[FoundBlocks]
+    """For each paged group, the full blocks that the next token reads."""
+    snapshot: list[FoundBlocks] = field(default_factory=list)
     """The blocks that the next token writes to as well, of which a request needs its own copy."""
     branches_at: int = 0
     """How far the paged groups alone would reach, in a model with states."""
 
 
-class PrefixMatcher:
-    def __init__(self, geometry: CacheGeometry, lookup: Lookup) -> None:
+class PrefixSearch:
+    """Looks for a prefix of one request's tokens in a cache."""
+
+    def __init__(self, geometry: CacheGeometry, lookup: Lookup, token_ids: Ints, hashes: BlockHashes) -> None:
         self._geometry, self._lookup, self._size = geometry, lookup, geometry.block_size
+        self._token_ids, self._hashes = token_ids, hashes
+        self._wanted = hashes.of(token_ids, self._size)[: len(token_ids) // self._size]
+        self._found = [(0, list[int]())] * geometry.num_groups
+        """For each paged group, the index at which its last look-up began, and the blocks that it gave."""
 
-    def longest(self, token_ids: Ints, hashes: BlockHashes) -> PrefixHit:
-        """Returns the longest prefix of these tokens that every group can serve."""
+    def longest(self) -> PrefixHit:
+        """Returns the longest prefix that every group can serve."""
         geometry, size = self._geometry, self._size
-        wanted = hashes.of(token_ids, size)[: len(token_ids) // size]
-        in_full_groups = self._cached_until(geometry.full_groups, wanted, geometry.first_blocks(0))
-        num_blocks = self._within_windows(wanted, in_full_groups)
+        num_blocks = self._within_windows(self._cached_until(geometry.full_groups, geometry.first_blocks(0)))
         if not geometry.state_blocks:
-            return PrefixHit(num_blocks * size, self._read_at(num_blocks * size, wanted))
+            return PrefixHit(num_blocks * size, self._read_at(num_blocks * size))
         # A snapshot in the middle of a block is the end of an answer, so no full block of that request follows it.
-        for length in range(min(len(token_ids), (num_blocks + 1) * size - 1), num_blocks * size, -1):
-            if snapshot := self._snapshot(hashes.of_all(token_ids[:length], size), length):
-                return PrefixHit(length, self._read_at(length, wanted), snapshot)
+        for length in range(min(len(self._token_ids), (num_blocks + 1) * size - 1), num_blocks * size, -1):
+            if snapshot := self._snapshot(self._hashes.of_all(self._token_ids[:length], size), length):
+                return PrefixHit(length, self._read_at(length), snapshot)
         for end in range(num_blocks, 0, -1):
-            if (snapshot := self._snapshot(wanted[end - 1], end * size)) and self._within_windows(wanted, end) == end:
-                return PrefixHit(end * size, self._read_at(end * size, wanted), snapshot, num_blocks * size)
-        return PrefixHit(0, self._read_at(0, wanted), branches_at=num_blocks * size)
+            if (snapshot := self._snapshot(self._wanted[end - 1], end * size)) and self._within_windows(end) == end:
+                return PrefixHit(end * size, self._read_at(end * size), snapshot, num_blocks * size)
+        return PrefixHit(0, self._read_at(0), branches_at=num_blocks * size)
 
-    def for_pull(self, token_ids: Ints, hashes: BlockHashes, position: int) -> PrefixHit:
+    def for_pull(self, position: int) -> PrefixHit:
         """Returns the prefix that need not be pulled for the token at `position`. States are always pulled."""
-        wanted = hashes.of(token_ids, self._size)[: len(token_ids) // self._size]
         firsts = self._geometry.first_blocks(position)
-        end = self._cached_until(range(len(firsts)), wanted, firsts)
-        found = [wanted[first:end] for first in firsts]
+        end = self._cached_until(range(len(firsts)), firsts)
         # Blocks behind every window are not wanted, which does not make them a hit.
-        return PrefixHit(end * self._size if any(found) else 0, found)
+        return PrefixHit(end * self._size if end > min(firsts) else 0, self._between(firsts, end))
 
-    def _read_at(self, position: int, wanted: list[bytes]) -> list[list[bytes]]:
-        return [wanted[first : position // self._size] for first in self._geometry.first_blocks(position)]
+    def _read_at(self, position: int) -> list[FoundBlocks]:
+        return self._between(self._geometry.first_blocks(position), position // self._size)
 
-    def _snapshot(self, prefix_hash: bytes, length: int) -> list[BlockKey] | None:
-        if not self._lookup(self._geometry.num_groups, [_piece(prefix_hash, 0)]):
+    def _between(self, firsts: list[int], end: int) -> list[FoundBlocks]:
+        """Returns each group's blocks from its first up to `end`. Its last look-up must have covered them."""
+        return [
+            FoundBlocks(group, hashes := self._wanted[first:end], blocks[first - begun :][: len(hashes)])
+            for group, (first, (begun, blocks)) in enumerate(zip(firsts, self._found, strict=True))
+        ]
+
+    def _snapshot(self, prefix_hash: bytes, length: int) -> list[FoundBlocks] | None:
+        # Most positions have none, which one piece tells.
+        if not self._lookup(self._geometry.num_groups, [prefix_hash + _suffixes(1)[0]]):
             return None
-        keys = snapshot_keys(self._geometry, prefix_hash, length)
-        return keys if all(self._lookup(group, [key]) for group, key in keys) else None
+        wanted = snapshot_hashes(self._geometry, prefix_hash, length).items()
+        found = [FoundBlocks(group, hashes, self._lookup(group, hashes)) for group, hashes in wanted]
+        return found if all(len(each.blocks) == len(each.hashes) for each in found) else None
 
-    def _within_windows(self, wanted: list[bytes], end: int) -> int:
+    def _within_windows(self, end: int) -> int:
         """Returns the most blocks, up to `end`, after which every window has the blocks that the next token reads."""
         while end and self._geometry.windowed_groups:
             # A block that a window lacks rules out every longer hit whose window would cover it.
             firsts = self._geometry.first_blocks(end * self._size)
-            if (shorter := self._cached_until(self._geometry.windowed_groups, wanted, firsts, end)) == end:
+            if (shorter := self._cached_until(self._geometry.windowed_groups, firsts, end)) == end:
                 break
             end = shorter
         return end
 
-    def _cached_until(self, groups: Iterable[int], wanted: list[bytes], firsts: list[int], end: int = UNLIMITED) -> int:
+    def _cached_until(self, groups: Iterable[int], firsts: list[int], end: int = UNLIMITED) -> int:
         """Returns the index of the first block that one of the groups lacks, looking from its first up to `end`."""
-        end = min(end, len(wanted))
+        end = min(end, len(self._wanted))
         for group in groups:
-            end = min(end, firsts[group] + self._lookup(group, wanted[firsts[group] : end]))
+            blocks = self._lookup(group, self._wanted[firsts[group] : end])
+            self._found[group], end = (firsts[group], blocks), min(end, firsts[group] + len(blocks))
         return end

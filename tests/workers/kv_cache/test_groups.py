@@ -9,7 +9,7 @@ from shardline.workers.backends.cuda.kv.spans import PoolLayout
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.hybrid import make_cache_manager
 from shardline.workers.kv_cache.manager import KVCacheManager
-from shardline.workers.kv_cache.prefix import BlockHashes, snapshot_keys
+from shardline.workers.kv_cache.prefix import BlockHashes, snapshot_hashes
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import shard_of
 from tests.support.engine.in_process import Driver, request
@@ -104,7 +104,7 @@ def test_an_idle_engine_finds_a_leak(tiny, leak):
 def test_a_snapshot_that_is_hit_counts_as_used_in_the_tiers():
     cache = make_cache_manager(CacheGeometry([None], 4, 8, state_blocks=[2]), 60, 2, prefix_cache=True)
     hashes = BlockHashes("").of(TOKENS[:8], 4)
-    snapshot = snapshot_keys(cache.geometry, hashes[-1], 8)
+    snapshot = [(1, each) for each in snapshot_hashes(cache.geometry, hashes[-1], 8)[1]]
     offload = cache.add_tiers([{*snapshot, *((0, each) for each in hashes)}])
     assert cache.allocate(0, TOKENS, BlockHashes(""), 100) == 8
     load, store = offload.take_jobs()
