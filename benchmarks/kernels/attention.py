@@ -1,59 +1,76 @@
-"""Times attention at Llama-3.1-8B's shapes. Needs a GPU.
+"""Times one layer's attention, with RoPE and the cache write, at the heads of several models. Needs a GPU.
 
-python benchmarks/kernels/attention.py
+python benchmarks/kernels/attention.py [MODEL ...]
 """
 
+import sys
 from dataclasses import replace
+from typing import Literal
 
 from bench import BLOCK_SIZE, LAYERS, NUM_BLOCKS, Bench, shard_of
 
-from shardline.models.nn.spec import layer_spec
-from shardline.workers.backends.cuda.graph.ir import Operation
+from shardline.models.nn.ops import AttentionWeights
+from shardline.models.nn.spec import attention_spec
+from shardline.models.sharding import ModelShard
+from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.kv_cache.dtype import to_kv_dtype
 from shardline.workers.requests import SamplingParams
 
-SHARD = shard_of("llama-3.1-8b")
-CONFIG = SHARD.config
-KV_ELEMENTS_PER_TOKEN = 2 * CONFIG.num_kv_heads * CONFIG.head_size
+HEADS = {
+    "llama-3.1-8b": (32, 8, 128),
+    "gpt-oss": (64, 8, 64),
+    "qwen3.6-35b": (16, 2, 256),
+    "gemma-3-12b": (16, 8, 256),
+    "gemma-4-26b": (16, 2, 512),
+}
+"""The query heads, the KV heads and their size, in the layers that have no window."""
+DECODES = ((1, 400), (1, 8000), (1, 100_000), (32, 256), (1024, 192), (256, 1500))
+PREFILLS = ((32, 0, 128), (4, 0, 2048), (1, 32768, 64), (1, 32768, 2048))
 
 
 class AttentionBench(Bench):
-    def open_cache(self) -> None:
-        """Fills it with the same few random blocks, over and over."""
-        shard, settings = replace(self.shard, layers=range(LAYERS)), self.context.target.settings
-        self.context.pool = pool = PoolMemory(self.gpu, shard, settings, NUM_BLOCKS)
-        blocks = to_kv_dtype(self.normal(16, BLOCK_SIZE * KV_ELEMENTS_PER_TOKEN), pool.kv_dtype)
+    def __init__(self, heads: tuple[int, int, int], kv_dtype: Literal["fp8"] | None) -> None:
+        """The cache holds the same few random blocks, over and over."""
+        self._num_heads, self._num_kv_heads, self._head_size = heads
+        sizes = {"num_heads": self._num_heads, "num_kv_heads": self._num_kv_heads, "head_size": self._head_size}
+        super().__init__(
+            ModelShard.whole(replace(shard_of("llama-3.1-8b").config, num_layers=LAYERS, **sizes)), kv_dtype
+        )
+        self.context.pool = pool = PoolMemory(self.gpu, self.shard, self.context.target.settings, NUM_BLOCKS)
+        self._cells_per_token = 2 * self._num_kv_heads * self._head_size
+        blocks = to_kv_dtype(self.normal(16, BLOCK_SIZE * self._cells_per_token), pool.kv_dtype)
         self.context.stream.write_repeated(pool.address, blocks, LAYERS * NUM_BLOCKS)
-        self.kv_bytes_per_token = KV_ELEMENTS_PER_TOKEN * pool.kv_dtype.itemsize
 
-    def attention(self, requests: int, start: int, length: int) -> float:
-        """Returns the seconds for one layer, with RoPE and the cache write."""
+    def report(self, name: str) -> None:
+        for requests, context in DECODES:
+            seconds = self._time_step(requests, context - 1, 1)
+            rate = requests * context * self._cells_per_token * self.context.pool.kv_dtype.itemsize / seconds / 1e12
+            print(f"{name}, decode, {requests} x {context}: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
+        for requests, start, length in PREFILLS:
+            seconds = self._time_step(requests, start, length)
+            rate = 4 * requests * length * (start + length / 2) * self._num_heads * self._head_size / seconds / 1e12
+            print(f"{name}, prefill, {requests} x {length} after {start}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+
+    def _time_step(self, requests: int, start: int, length: int) -> float:
         self.begin(requests, start, length, SamplingParams())
-        heads = (CONFIG.num_heads + 2 * CONFIG.num_kv_heads, CONFIG.num_heads)
-        qkv, output = (self.value(self.normal(requests * length, each * CONFIG.head_size)) for each in heads)
-        operations = (Operation("attention", (qkv, layer_spec(CONFIG, layer).mixer), output) for layer in range(LAYERS))
-        return self.time([self.bind(operation, requests * length) for operation in operations])
+        num_tokens, width = requests * length, self._num_heads * self._head_size
+        qkv, output = (self._random_value(num_tokens, each) for each in (width + self._cells_per_token, width))
+        specs = (attention_spec(self.shard.config, layer) for layer in range(LAYERS))
+        operations = (Operation("attention", (qkv, spec, AttentionWeights(), None), output) for spec in specs)
+        return self.time([self.bind(operation, num_tokens) for operation in operations])
 
-
-def report_attention(bench: AttentionBench, cache: str) -> None:
-    bench.open_cache()
-    for requests, context in [(1, 400), (1, 100_000), (32, 256), (1024, 192), (256, 1500)]:
-        seconds = bench.attention(requests, context - 1, 1)
-        rate = requests * context * bench.kv_bytes_per_token / seconds / 1e12
-        print(f"decode attention, {cache}, {requests} x {context}: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
-    for requests, start, length in [(32, 0, 128), (4, 0, 2048), (1, 32768, 2048)]:
-        seconds = bench.attention(requests, start, length)
-        operations = 4 * requests * length * (start + length / 2) * CONFIG.num_heads * CONFIG.head_size
-        rate = operations / seconds / 1e12
-        shape = f"{requests} x {length} after {start}"
-        print(f"prefill attention, {cache}, {shape}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+    def _random_value(self, num_tokens: int, width: int) -> Value:
+        self.tensors[value := Value(len(self.tensors), width)] = {"data": self.filled(num_tokens * width, 1.0)}
+        return value
 
 
 def main() -> None:
-    report_attention(bench := AttentionBench(SHARD, "fp8"), "FP8")
-    bench.gpu.close()
-    report_attention(AttentionBench(SHARD), "bf16")
+    for name in sys.argv[1:] or HEADS:
+        for kv_dtype in (None, "fp8"):
+            bench = AttentionBench(HEADS[name], kv_dtype)
+            bench.report(f"{name}, {kv_dtype or 'bf16'} cache")
+            bench.gpu.close()
 
 
 if __name__ == "__main__":

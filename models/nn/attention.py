@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from shardline.models.config import Latent
+from shardline.models.errors import InputError
 from shardline.models.nn.layers import Band, Layer, Norm, Scope
-from shardline.models.nn.ops import Ops, Source, Tensor, Weight
+from shardline.models.nn.ops import AttentionWeights, Ops, Source, Tensor, Weight
 from shardline.models.nn.spec import NUM_BUCKETS, AttentionSpec, IndexerSpec, LatentSpec
 from shardline.models.sharding import Axis
 
@@ -18,15 +19,16 @@ class SelfAttention(Layer):
         modules = [query] * (1 + config.gates_attention) + [Band(names.key, keys), Band(names.value, keys)]
         of_queries, *of_gate, of_keys, of_values = scope.bands(modules, scope.hidden)
         of_kv = [] if spec.shares_kv else [of_keys, of_keys if spec.keys_are_values else of_values]
-        self.qkv = scope.fused([of_queries, *of_kv], config.qkv_bias)
-        self.gate = scope.fused(of_gate, config.qkv_bias) if of_gate else None
+        self.qkv = scope.fused([of_queries, *of_kv, *of_gate], config.qkv_bias)
         query_norm = scope.named(names.query_norm, "query_norm") if spec.norms_values else names.query_norm
-        self.query_norm = scope.norm(query_norm, head) if query_norm else None
-        self.key_norm = scope.norm(names.key_norm, head) if names.key_norm and of_kv else None
+        self.query_scale = scope.norm(query_norm, head).scale if query_norm else None
+        self.key_scale = scope.norm(names.key_norm, head).scale if names.key_norm and of_kv else None
         each_head = Axis.heads(config.num_heads, 1, spec.num_kv_heads)
         self.sinks = scope.tensor(scope.named(names.sinks, "sinks"), each_head) if config.has_sinks else None
         self.position_bias = None
         if config.has_position_buckets:
+            if self.query_scale or self.key_scale or self.sinks or spec.is_gated:
+                raise InputError("Attention with a bias by relative position can have no head norms, sinks or gates.")
             name = f"{scope.named(names.position_buckets, 'position_buckets')}.weight"
             table = Source(name, (each_head, Axis(NUM_BUCKETS)), is_transposed=True, is_table=True)
             self.position_bias = Weight((table,))
@@ -35,17 +37,11 @@ class SelfAttention(Layer):
         self.spec = spec
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
-        qkv = self.qkv(ops, x)
-        if self.query_norm and self.key_norm:
-            qkv = ops.qk_norm(qkv, self.query_norm.scale, self.key_norm.scale, self.query_norm.eps, self.spec)
-        elif self.query_norm and self.spec.shares_kv:
-            qkv = self.query_norm.by_group(ops, qkv, self.spec.head_size)
+        qkv, weights = self.qkv(ops, x), AttentionWeights(self.query_scale, self.key_scale, self.sinks)
         if self.position_bias:
             mixed = ops.bucketed_attention(qkv, self.spec, self.position_bias)
         else:
-            mixed = ops.attention(qkv, self.spec, self.sinks, self.indexer(ops, x) if self.indexer else None)
-        if self.gate:
-            mixed = ops.multiply(mixed, self.gate(ops, x, activation="sigmoid"))
+            mixed = ops.attention(qkv, self.spec, weights, self.indexer(ops, x) if self.indexer else None)
         return self.output(ops, mixed, residual)
 
     def key_bias(self) -> Weight | None:

@@ -104,6 +104,15 @@ class Projection(NamedTuple, Generic[Tensor]):
     """The residual stream, or what LoRA adapters add."""
 
 
+class AttentionWeights(NamedTuple):
+    """What some attention layers have beside their matrices. The scales are those of an RMS norm of each head."""
+
+    query_scale: Weight | None = None
+    key_scale: Weight | None = None
+    sinks: Weight | None = None
+    """Each head's sink is a score that takes part in its softmax, and has no value."""
+
+
 class ExpertVectors(NamedTuple):
     """What some mixtures of experts have beside their matrices."""
 
@@ -199,17 +208,13 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
     def look_up(self, table: Weight, key: Key) -> Tensor:
         """Returns the row of each token's key. Every rank has the whole table."""
 
-    def qk_norm(
-        self, qkv: Tensor, query_scale: Weight, key_scale: Weight, eps: float, spec: AttentionSpec | None = None
-    ) -> Tensor:
-        """Takes the RMS norm of each head by itself. With no spec, heads are the model's and values pass through."""
-
     def attention(
-        self, qkv: Tensor, spec: AttentionSpec, sinks: Weight | None = None, selected: Tensor | None = None
+        self, qkv: Tensor, spec: AttentionSpec, weights: AttentionWeights, selected: Tensor | None = None
     ) -> Tensor:
-        """In a decoder, this rotates queries and keys, appends keys and values to the cache, and attends causally.
+        """In a decoder, this norms and rotates heads, appends keys and values to the cache, and attends causally.
 
-        A layer that reads another's cache gives only queries. In an encoder, each token attends to all of its own text.
+        `qkv` has the queries, the keys and values unless the layer shares another's, and then any gates. In an encoder,
+        each token attends to all of its own text.
         """
 
     def moe(

@@ -38,6 +38,10 @@ class AttentionSpec:
     keys_are_values: bool = False
     norms_values: bool = False
     indexer: IndexerSpec | None = None
+    norm_eps: float = 0.0
+    """That of the heads' norms, if there are any."""
+    is_gated: bool = False
+    """Whether each element of the result is multiplied by the sigmoid of a gate."""
 
     @property
     def caches(self) -> Caches:
@@ -164,6 +168,8 @@ def attention_spec(config: ModelConfig, layer: int) -> AttentionSpec:
         keys_are_values=bool(full and full.keys_are_values),
         norms_values=config.norms_values,
         indexer=_indexer_spec(config, layer, heads.head_size),
+        norm_eps=config.norm_eps,
+        is_gated=config.gates_attention,
     )
 
 

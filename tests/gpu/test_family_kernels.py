@@ -5,30 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardline.models.config import Experts, Window
+from shardline.models.config import Experts
 from shardline.models.nn.spec import MoESpec
 from shardline.models.sharding import Layout, ModelShard
 from tests.gpu.kernel_harness import KernelHarness
 from tests.support.checkpoints.shapes import SMALL, plan_of, shard_of
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "dtype", "block_size", "window"),
-    [
-        (4, 1, 128, "bfloat16", 16, 200),
-        (2, 2, 64, "float16", 32, 17),
-        (10, 1, 64, "bfloat16", 16, 1),
-        (3, 3, 96, "float16", 16, 2047),
-        (2, 1, 96, "bfloat16", 64, None),
-        (4, 2, 256, "bfloat16", 16, 64),
-        (1, 1, 256, "float16", 128, None),
-    ],
-)
-def test_attention_with_windows_and_other_head_sizes(stream, heads, kv_heads, head_size, dtype, block_size, window):
-    shard = shard_of(
-        num_heads=heads, num_kv_heads=kv_heads, head_size=head_size, window=window and Window(window, (0, 1, 2))
-    )
-    KernelHarness(stream, shard, dtype, block_size).check_ragged_attention(window)
 
 
 def test_look_ups_follow_positions(stream):
@@ -38,16 +19,6 @@ def test_look_ups_follow_positions(stream):
     got = harness.run("look_up", (8, 1048), harness.weight(table), "position")
     assert (got[:6] == table[[17, 18, 19, 0, 5, 6]]).all()
     assert (got[6:] == 0).all()
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 4, 128), (3, 1, 256), (1, 1, 64), (12, 12, 96)])
-def test_heads_are_normed_one_by_one(stream, heads, kv_heads, head_size):
-    harness = KernelHarness(stream, shard_of(num_heads=heads, num_kv_heads=kv_heads, head_size=head_size))
-    qkv, scales = harness.normal(5, (heads + 2 * kv_heads) * head_size), harness.normal(2, head_size)
-    qkv[0, :head_size], qkv[1, :head_size] = 0, 0.01
-    qkv, scales = qkv.astype(harness.element).astype(np.float32), [*map(harness.weight, scales)]
-    got = harness.run("qk_norm", qkv.shape, harness.value(qkv), *scales, 1e-4)
-    np.testing.assert_allclose(got, harness.numpy.qk_norm(qkv, *scales, 1e-4), rtol=0.005)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardline.models.config import Window
 from shardline.workers.backends.cpu.sampling import sample, score
 from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head_rows
 from shardline.workers.backends.cuda.runtime.driver import Gpu
@@ -28,47 +27,6 @@ def admit(samplings, history=NO_HISTORY, prompt_length=0):
         Admission(slot, sampling, history, prompt_length, penalty_row=2 - slot if sampling.adjusts_logits else None)
         for slot, sampling in enumerate(samplings)
     ]
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "dtype", "block_size"),
-    [
-        (32, 8, 128, "bfloat16", 16),
-        (9, 3, 64, "bfloat16", 16),
-        (4, 4, 128, "float16", 32),
-        (20, 2, 64, "float16", 128),
-    ],
-)
-def test_attention_at_ragged_lengths(each_generation, stream, heads, kv_heads, head_size, dtype, block_size):
-    harness = KernelHarness(
-        stream, shard_of(num_heads=heads, num_kv_heads=kv_heads, head_size=head_size), dtype, block_size
-    )
-    harness.check_ragged_attention()
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "dtype", "block_size", "window"),
-    [
-        (8, 2, 128, "bfloat16", 16, None),
-        (3, 1, 128, "float16", 32, 200),
-        (9, 1, 64, "bfloat16", 16, None),
-        (2, 2, 96, "bfloat16", 64, 17),
-        (2, 1, 256, "bfloat16", 16, None),
-    ],
-)
-def test_attention_over_an_fp8_cache(stream, heads, kv_heads, head_size, dtype, block_size, window):
-    shard = shard_of(
-        num_heads=heads, num_kv_heads=kv_heads, head_size=head_size, window=window and Window(window, (0, 1, 2))
-    )
-    harness = KernelHarness(stream, shard, dtype, block_size, kv_dtype="fp8")
-    harness.check_ragged_attention(window)
-    harness.check_attention([(20, 1), (3, 30)], 32, window, value_spread=1000)  # Most of these values saturate.
-
-
-def test_attention_over_128k_tokens_in_blocks_past_32_bit_offsets(stream):
-    harness = KernelHarness(stream, shard_of(num_heads=2, num_kv_heads=1, head_size=128))
-    elements_per_block = 2 * 16 * 128
-    harness.check_attention([((1 << 17) - 1, 1), ((1 << 17) - 40, 40)], 64, None, (1 << 32) // elements_per_block - 100)
 
 
 def test_embedding_takes_own_ids_and_fed_back_ones(stream):

@@ -13,7 +13,15 @@ from shardline.models.config import Activation
 from shardline.models.errors import InputError
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.nn.lora import LoadedAdapters
-from shardline.models.nn.ops import LEAST_MATCH, ExpertVectors, Key, RecurrentWeights, SharedProjections, Weight
+from shardline.models.nn.ops import (
+    LEAST_MATCH,
+    AttentionWeights,
+    ExpertVectors,
+    Key,
+    RecurrentWeights,
+    SharedProjections,
+    Weight,
+)
 from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu import activations, indexers, ngrams, recurrent
@@ -106,20 +114,23 @@ class NumpyOps(NumpyDenseOps):
     def look_up(self, table: Weight, key: Key) -> Floats:
         return self.weights[table].T[self.keys[key]]
 
-    def qk_norm(
-        self, qkv: Floats, query_scale: Weight, key_scale: Weight, eps: float, spec: AttentionSpec | None = None
-    ) -> Floats:
-        shape = spec or self.shard.config
-        heads, num_kv_heads = qkv.reshape(len(qkv), -1, shape.head_size), len(self.shard.own_heads(shape.num_kv_heads))
-        queries, keys, values = np.split(heads, [-2 * num_kv_heads, -num_kv_heads], axis=1)
-        values = _unit_rms(values, eps) if spec and spec.norms_values else values
-        parts = self.rms_norm(queries, query_scale, eps), self.rms_norm(keys, key_scale, eps), values
-        return np.concatenate(parts, axis=1).reshape(qkv.shape)
-
     def attention(
-        self, qkv: Floats, spec: AttentionSpec, sinks: Weight | None = None, selected: Floats | None = None
+        self, qkv: Floats, spec: AttentionSpec, weights: AttentionWeights, selected: Floats | None = None
     ) -> Floats:
-        return self._step(qkv, spec, self.weights[sinks] if sinks else None, selected)
+        num_kv_heads = 0 if spec.shares_kv else len(self.shard.own_heads(spec.num_kv_heads))
+        heads = _runs(qkv, spec.head_size)
+        num_heads = (heads.shape[1] - 2 * num_kv_heads) // (1 + spec.is_gated)
+        queries, keys, values, gates = np.split(heads, num_heads + num_kv_heads * np.arange(3), axis=1)
+        if weights.query_scale or weights.key_scale or spec.is_gated:
+            queries = self.rms_norm(queries, weights.query_scale, spec.norm_eps) if weights.query_scale else queries
+            keys = self.rms_norm(keys, weights.key_scale, spec.norm_eps) if weights.key_scale else keys
+            values = _unit_rms(values, spec.norm_eps) if spec.norms_values else values
+            qkv = np.concatenate([queries, keys, values], axis=1).reshape(len(qkv), -1)
+        mixed = self._attend(qkv, spec, self.weights[weights.sinks] if weights.sinks else None, selected)
+        return mixed * activations.sigmoid(gates.reshape(mixed.shape)) if spec.is_gated else mixed
+
+    def _attend(self, qkv: Floats, spec: AttentionSpec, sinks: Floats | None, selected: Floats | None) -> Floats:
+        return self._step(qkv, spec, sinks, selected)
 
     def moe(
         self,

@@ -39,9 +39,7 @@ class EncoderOps(NumpyOps):
 
     batch: Batch
 
-    def attention(
-        self, qkv: Floats, spec: AttentionSpec, sinks: Weight | None = None, selected: Floats | None = None
-    ) -> Floats:
+    def _attend(self, qkv: Floats, spec: AttentionSpec, sinks: Floats | None, selected: Floats | None) -> Floats:
         assert sinks is None and selected is None
         return attend(self.batch, spec.head_size, self._rotated(qkv, spec), spec)
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from shardline.models.arrays import cdiv
 from shardline.models.config import DType
 from shardline.models.nn.ops import (
+    AttentionWeights,
     DenseOps,
     ExpertVectors,
     Projection,
@@ -22,7 +23,7 @@ from shardline.models.nn.ops import (
 from shardline.models.quantization.formats import FLOAT32, FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
 
 DENSE_OPERATIONS = tuple(name for name in vars(DenseOps) if not name.startswith("_"))
-OPERAND_TUPLES = (Projection, ExpertVectors, SharedProjections, RecurrentWeights)
+OPERAND_TUPLES = (Projection, AttentionWeights, ExpertVectors, SharedProjections, RecurrentWeights)
 """These arguments hold operands."""
 FP8_GROUP = 128
 """In the form `fp8_groups`, so many columns of a row share a scale."""

@@ -9,10 +9,19 @@ from shardline.models.arrays import round_up
 from shardline.models.config import Activation
 from shardline.models.gpu_support import check_gpu_support
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.ops import ExpertVectors, Key, Ops, Projection, RecurrentWeights, SharedProjections, Weight
+from shardline.models.nn.ops import (
+    AttentionWeights,
+    ExpertVectors,
+    Key,
+    Ops,
+    Projection,
+    RecurrentWeights,
+    SharedProjections,
+    Weight,
+)
 from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
 from shardline.models.quantization.policy import Formats
-from shardline.models.sharding import ModelShard
+from shardline.models.sharding import Axis, ModelShard
 from shardline.workers.backends.cuda.graph.ir import (
     OPERAND_TUPLES,
     Operand,
@@ -90,15 +99,11 @@ class Recorder:
             self._looked_up[table, key] = self._record("look_up", table.shape(self._shard)[1], table, key)
         return self._looked_up[table, key]
 
-    def qk_norm(
-        self, qkv: Value, query_scale: Weight, key_scale: Weight, eps: float, spec: AttentionSpec | None = None
-    ) -> Value:
-        return self._record("qk_norm", qkv.width, qkv, query_scale, key_scale, eps, spec)
-
     def attention(
-        self, qkv: Value, spec: AttentionSpec, sinks: Weight | None = None, selected: Value | None = None
+        self, qkv: Value, spec: AttentionSpec, weights: AttentionWeights, selected: Value | None = None
     ) -> Value:
-        return self._record("attention", len(self._shard.heads) * spec.head_size, qkv, spec, sinks, selected)
+        width = self._shard.width(Axis.heads(self._shard.config.num_heads, spec.head_size, spec.num_kv_heads))
+        return self._record("attention", width, qkv, spec, weights, selected)
 
     def bucketed_attention(self, qkv: Value, spec: AttentionSpec, bias: Weight) -> Value:
         return self._record("bucketed_attention", len(self._shard.heads) * spec.head_size, qkv, spec, bias)

@@ -1,27 +1,25 @@
-"""What changes from step to step, as the kernels read it: counts, tokens, rows to sample and attention work lists.
+"""What changes from step to step, as the kernels read it: counts, tokens, rows to sample and the mixers' work lists.
 
 They are written to pinned memory and copied to one fixed place on the device, so that a captured graph serves any mix
 of prefill and decode.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Ints, cdiv, runs
+from shardline.models.arrays import runs
+from shardline.models.nn.spec import AttentionSpec, layer_spec
 from shardline.models.sharding import ModelShard
+from shardline.workers.backends.cuda.step.attention_work import AttentionShape, AttentionWork
+from shardline.workers.backends.cuda.step.indexer_work import IndexerWork
+from shardline.workers.backends.cuda.step.latent_work import LatentWork
+from shardline.workers.backends.cuda.step.recurrent_work import RecurrentWork
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import StepPlan
-
-DECODE_HEADS_PER_BLOCK = 8
-DECODE_STRIDE = 64
-"""A block of the decode kernel covers this many tokens in one turn of its warps."""
-PREFILL_ROWS = 128
-LARGEST_DECODE_ONLY_BUCKET = 32
-"""Up to this bucket every token goes through the decode kernel, so that the other is not launched. Its shared memory
-comes out of the L1 cache, which the matmuls of skinny_mma.cu rely on."""
 
 
 @dataclass(frozen=True)
@@ -29,39 +27,41 @@ class StepLayout:
     max_tokens: int
     num_slots: int
     max_head_rows: int
-    group: int
-    """The number of query heads for each KV head."""
-    decode_columns: int
-    """How many blocks the decode kernel takes for one item."""
-    target_splits: int
-    """How many decode items fill the GPU."""
+    attention: Mapping[AttentionShape, AttentionWork]
+    latent: LatentWork | None
+    indexer: IndexerWork | None
+    recurrent: RecurrentWork | None
 
     @classmethod
     def of(cls, shard: ModelShard, settings: ReplicaSettings, num_multiprocessors: int) -> Self:
-        group = len(shard.heads) // len(shard.kv_heads)
-        columns = len(shard.kv_heads) * cdiv(group, DECODE_HEADS_PER_BLOCK)
-        resident = 2 if shard.config.head_size > 128 else 4  # This is as in decode.cu: wide heads take more registers.
-        splits = max(1, num_multiprocessors * resident // columns)
-        return cls(settings.step_tokens, settings.num_slots, settings.max_head_rows, group, columns, splits)
+        config, sizes = shard.config, (settings.step_tokens, settings.num_slots)
+        mixers = (layer_spec(config, layer).mixer for layer in shard.layers)
+        shapes = dict.fromkeys(AttentionShape.of(shard, each) for each in mixers if isinstance(each, AttentionSpec))
+        max_context, budget = settings.max_seq_len or config.max_positions, config.indexer and config.indexer.budget
+        return cls(
+            *sizes,
+            settings.max_head_rows,
+            {shape: AttentionWork(number, shape, *sizes, num_multiprocessors) for number, shape in enumerate(shapes)},
+            config.latent and LatentWork(*sizes, len(shard.heads), budget, num_multiprocessors),
+            config.indexer and IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors),
+            RecurrentWork(*sizes) if config.delta_net or config.mamba else None,
+        )
 
-    def max_decode_items(self, bucket: int) -> int:
-        return min(bucket, max(self.num_slots, LARGEST_DECODE_ONLY_BUCKET)) + self.target_splits
-
-    def prefill_tiles(self, bucket: int) -> int:
-        return cdiv(bucket * self.group, PREFILL_ROWS)
+    @property
+    def _of_mixers(self) -> list[AttentionWork | LatentWork | IndexerWork | RecurrentWork]:
+        return [each for each in (*self.attention.values(), self.latent, self.indexer, self.recurrent) if each]
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The record of one step. Each of its rows mirrors a struct of the kernels."""
         return np.dtype(
             [
-                ("counts", np.int32, 6),
+                ("counts", np.int32, 4),
                 ("tokens", np.int32, (self.max_tokens, 3)),
                 ("head_rows", np.int32, (self.max_head_rows, 1)),
                 ("sampled_rows", np.int32, (self.num_slots, 3)),
                 ("entries", np.int32, (self.max_head_rows, 4)),
-                ("decode_items", np.int32, (self.max_decode_items(self.max_tokens), 6)),
-                ("prefill_items", np.int32, (self.prefill_tiles(self.max_tokens) + self.num_slots, 5)),
+                *(field for work in self._of_mixers for field in work.fields),
             ]
         )
 
@@ -70,41 +70,18 @@ class StepLayout:
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
         """Fill `record`, an array of one element of `dtype`."""
-        slots, positions = np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)
-        is_run = (plan.lengths > 1) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET)
-        singles = runs(plan.first_rows[~is_run], plan.lengths[~is_run])
         masks = np.full(len(plan.sampled), -1, np.int32)
         masks[plan.masked] = np.arange(len(plan.masked))
         lists = {
-            "tokens": (plan.token_ids, slots, positions),
-            "decode_items": self._decode_items(singles, slots[singles], positions[singles] + 1),
-            "prefill_items": self._prefill_items(plan, np.flatnonzero(is_run)),
+            "tokens": (plan.token_ids, np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)),
             "head_rows": (plan.head_rows,),
             "sampled_rows": (plan.slots[plan.sampled], plan.ends[plan.sampled], masks),
             "entries": (plan.first_rows, plan.slots, plan.starts, plan.lengths),
         }
-        record["counts"][0] = [len(columns[0]) if columns else 0 for columns in lists.values()]
+        record["counts"][0] = [len(columns[0]) for columns in lists.values()]
         for field, columns in lists.items():
             rows = record[field][0]
             for index, column in enumerate(columns):
                 rows[: len(column), index] = column
-
-    def _decode_items(self, rows: Ints, slots: Ints, contexts: Ints) -> tuple[Ints, ...]:
-        """Returns the items longest first, so that the GPU ends on short ones, and the split ones lead the list."""
-        span = DECODE_STRIDE * max(1, cdiv(int(contexts.sum()), self.target_splits * DECODE_STRIDE))
-        order = np.argsort(-contexts)
-        splits = cdiv(contexts[order], span)
-        owners = np.repeat(order, splits)
-        index = runs(np.zeros_like(splits), splits)
-        ends = np.minimum((index + 1) * span, contexts[owners])
-        first_splits = np.arange(len(index), dtype=np.int32) - index
-        return rows[owners], slots[owners], index * span, ends, first_splits, np.repeat(splits, splits)
-
-    def _prefill_items(self, plan: StepPlan, entries: NDArray[np.intp]) -> tuple[Ints, ...]:
-        if not len(entries):
-            return ()
-        tiles = cdiv(plan.lengths[entries] * self.group, PREFILL_ROWS)
-        owners, offsets = np.repeat(entries, tiles), runs(np.zeros_like(tiles), tiles) * PREFILL_ROWS
-        order = np.argsort(-(plan.starts[owners] + offsets // self.group))
-        owners, offsets = owners[order], offsets[order]
-        return plan.first_rows[owners], plan.slots[owners], plan.starts[owners], plan.lengths[owners], offsets
+        for work in self._of_mixers:
+            work.write(plan, record)

@@ -3,8 +3,19 @@
 #include "attention/cells.cuh"
 #include "common/heads.cuh"
 
-// One layer's cache is [block][K, V][KV head][token][HEAD_SIZE]. Offsets need 64 bits.
+constexpr int PAGE = 16;  // The kernels read the cache in pages of this many tokens, which never straddle two blocks.
 constexpr int KEY_TO_VALUE = NUM_KV_HEADS * BLOCK_SIZE * HEAD_SIZE;
-__device__ inline u64 key_offset(int block, int kv_head, int position) {
-  return u64(block) * (2 * KEY_TO_VALUE) + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE;
-}
+
+// One layer's cache. In each block it is [K, V][KV head][token][HEAD_SIZE].
+struct PagedCache {
+  Cell* cells;
+  const int* tables;  // [slots, table_width]
+  u32 block_stride;   // In cells.
+  int table_width;
+
+  __device__ const int* table(int slot) const { return tables + u64(slot) * table_width; }
+
+  __device__ Cell* key(u32 block, int kv_head, u32 position) const {
+    return cells + u64(block) * block_stride + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE;
+  }
+};

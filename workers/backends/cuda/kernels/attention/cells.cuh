@@ -42,6 +42,13 @@ __device__ inline u32 widen(unsigned short cells) {
   return pair;
 }
 
+__device__ inline float2 from_cells(unsigned short cells) {
+  float2 two;
+  asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(two.x), "=f"(two.y) : "r"(widen(cells)));
+  return two;
+}
+
 __device__ inline void store_cells(Cell* to, const float (&v)[VECTOR]) {
   *reinterpret_cast<uint2*>(to) = {to_cells(v[0], v[1]) | to_cells(v[2], v[3]) << 16,
                                    to_cells(v[4], v[5]) | to_cells(v[6], v[7]) << 16};

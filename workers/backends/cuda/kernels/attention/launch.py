@@ -1,10 +1,13 @@
 """Launches a decoder's attention. Grids are sized for a bucket, and the kernels read their work from the device."""
 
 import math
-from functools import cache, partial
+import struct
+from collections.abc import Callable
+from functools import cached_property, partial
 
-from shardline.models.arrays import cdiv
-from shardline.models.nn.rope import frequencies
+from shardline.models.arrays import ELEMENT_BYTES, cdiv
+from shardline.models.nn.cache_spec import CacheKey
+from shardline.models.nn.spec import AttentionSpec
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import (
     Addresses,
@@ -14,103 +17,183 @@ from shardline.workers.backends.cuda.graph.launch import (
     Rows,
     Target,
 )
+from shardline.workers.backends.cuda.kernels.attention.rotation import (
+    DIMENSIONS_PER_THREAD,
+    Rotations,
+    rotation_defines,
+    rotation_refusal,
+)
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
-from shardline.workers.backends.cuda.step.inputs import LARGEST_DECODE_ONLY_BUCKET
+from shardline.workers.backends.cuda.runtime.tma import MAP_BYTES, tensor_map
+from shardline.workers.backends.cuda.step import attention_work
+from shardline.workers.backends.cuda.step.attention_work import (
+    LARGEST_DECODE_ONLY_BUCKET,
+    MAX_VALUE_SIZE,
+    PAGE,
+    AttentionShape,
+    AttentionWork,
+)
 
-HEAD_SIZES = (64, 96, 128, 256)
-PAGE = 16
+HEAD_SIZES = (64, 96, 128, 256, 512)
+NO_WINDOW = 1 << 30
 SPARE_PREFILL_BLOCKS = 8
 """The mma kernel's grid has this many blocks beyond a bucket's full tiles, for each run's part-filled last tile."""
-NORMED_HEADS_PER_BLOCK = 32
+ROPE_THREADS = 384
+TUNING = {"LAZY": 1}
+NEIGHBOURS = 1
+USES_TMA = True
+
+CacheEnqueue = Callable[[bytes], None]
+"""It is given the `struct PagedCache`, as the pool does not exist yet when a launch is bound."""
 
 
 class AttentionScratch:
-    """Holds RoPE's tables, and the partial results of the decodes whose context is split between blocks."""
+    """Holds the partial results of split items, and the counters by which the last split finds that it is the last."""
 
     def __init__(self, context: LaunchContext) -> None:
-        gpu, shard, layout = context.gpu, context.target.shard, context.step.layout
-        head_size = shard.config.head_size
-        self.frequencies = cache(lambda rope: gpu.upload(frequencies(rope, head_size)))
-        # Only a context longer than one span is split, so there are fewer than twice the target of split items.
-        self.partials = gpu.allocate(2 * layout.target_splits * len(shard.heads) * (head_size + 4) * 4)
-        self.arrivals = gpu.allocate(2 * layout.target_splits * layout.decode_columns * 4)
+        floats, counters = [], []
+        for shape, work in context.step.layout.attention.items():
+            decodes = 2 * work.decodes_at_once
+            prefill_rows = 2 * work.prefills_at_once * work.prefill_columns * attention_work.PREFILL_ROWS
+            floats += [
+                decodes * shape.num_heads * (shape.head_size + 4),
+                prefill_rows * (min(shape.head_size, MAX_VALUE_SIZE) + 8),
+            ]
+            counters += [decodes * work.decode_columns, prefill_rows // 16]
+        self.partials, self.arrivals = context.gpu.allocate(4 * max(floats)), context.gpu.allocate(4 * max(counters))
 
 
 class PagedAttentionLaunch(OperationLaunch):
-    """Rotates the queries in place, writes the cache, and runs the decode kernel and then the prefill kernel."""
+    """Norms and rotates the heads, writes the cache, and runs the decode kernel and then the prefill kernel."""
 
     name = "paged attention"
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
-        config, block_size = target.shard.config, target.settings.block_size
-        if config.task != "generate":
+        if target.shard.config.task != "generate":
             return "it is for decoders"
-        if config.head_size not in HEAD_SIZES:
-            return f"the head size must be one of {HEAD_SIZES}, not {config.head_size}"
-        return f"kv_cache.block_size must be a multiple of {PAGE}, not {block_size}" if block_size % PAGE else None
-
-    @property
-    def _uses_wgmma(self) -> bool:
-        return self.target.capability == 90 and self.target.shard.config.head_size == 128
+        (_, spec, weights, _), block_size = operation.arguments, target.settings.block_size
+        if spec.head_size not in HEAD_SIZES:
+            return f"the head size must be one of {HEAD_SIZES}, not {spec.head_size}"
+        if block_size % PAGE:
+            return f"kv_cache.block_size must be a multiple of {PAGE}, not {block_size}"
+        if spec.indexer and spec.window:
+            return "sparse attention cannot have a window"
+        return rotation_refusal(spec, weights)
 
     def sources(self) -> list[KernelSource]:
-        source, with_window = self.target.shaped_source, bool(self.operation.arguments[1].window)
-        sources = [source("attention/rope.cu"), source("attention/decode.cu", WITH_WINDOW=with_window)]
+        _, spec, weights, selected = self.operation.arguments
+        source = partial(
+            self.target.source,
+            IS_KV_FP8=self._is_kv_fp8,
+            BLOCK_SIZE=self.target.settings.block_size,
+            NUM_HEADS=self._shape.num_heads,
+            NUM_KV_HEADS=self._shape.num_kv_heads,
+            HEAD_SIZE=spec.head_size,
+        )
+        sources = [
+            source("attention/rope.cu", **rotation_defines(spec, weights)),
+            source("attention/decode.cu", IS_SPARSE=selected is not None),
+        ]
         if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
-            sources.append(source("attention/prefill.cu", WITH_WINDOW=with_window, USES_WGMMA=self._uses_wgmma))
+            sources.append(
+                source(
+                    "attention/prefill.cu", USES_WGMMA=self._uses_wgmma, ITEM_ROWS=attention_work.PREFILL_ROWS, **TUNING
+                )
+            )
         return sources
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (value, spec, *_), stream, step, bucket = (
-            self.operation.arguments,
-            context.stream,
-            context.step,
-            self.num_tokens,
-        )
-        output, qkv, scratch = at(self.operation.result), at(value), context.shared(AttentionScratch)
-        of_rope, of_decode, *of_prefill = self.sources()
-        rope = context.kernel(of_rope, "rotate_and_cache", pdl=True)
-        decode = context.kernel(of_decode, "decode_attention", pdl=True)
-        prefill = context.kernel(of_prefill[0], "prefill_attention", pdl=self._uses_wgmma) if of_prefill else None
-        decode_grid = (step.layout.decode_columns, step.layout.max_decode_items(bucket))
-        prefill_grid = (len(self.target.shard.kv_heads), step.layout.prefill_tiles(bucket) + SPARE_PREFILL_BLOCKS)
-        if self._uses_wgmma:
-            prefill_grid = (context.gpu.num_multiprocessors, 1)
-        angles, counts, window = scratch.frequencies(spec.rope), step.at["counts"], [spec.window] if spec.window else []
-        table = (step.slots.block_table(spec.layer), step.slots.table_width)
+        key, slots = CacheKey(self._spec.layer), context.step.slots
+        layer, work = self._layer(at), context.step.layout.attention[self._shape]
+        kernels = [self._bind_rope(context, at), self._bind_decode(context, at, layer, work)]
+        if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
+            kernels.append(self._bind_prefill(context, layer, work))
 
         def enqueue() -> None:
-            cache = context.pool.layer(spec.layer)
-            rope(stream, (bucket, 1), qkv, cache, angles, counts, step.at["tokens"], *table)
-            shared = (output, qkv, cache, spec.scale * math.log2(math.e), counts)
-            decode(
-                stream,
-                decode_grid,
-                *shared,
-                step.at["decode_items"],
-                *table,
-                scratch.partials,
-                scratch.arrivals,
-                *window,
+            cells, block_stride = context.pool.cache(key)
+            cache = struct.pack(
+                "2QIi", cells, slots.block_table(key), block_stride // self._cell_bytes, slots.table_width
             )
-            if prefill:
-                prefill(stream, prefill_grid, *shared, step.at["prefill_items"], *table, *window)
+            for kernel in kernels:
+                kernel(cache)
 
         return enqueue
 
+    @property
+    def _spec(self) -> AttentionSpec:
+        spec: AttentionSpec = self.operation.arguments[1]
+        return spec
 
-class QkNorm(OperationLaunch):
-    name = "head norm"
+    @cached_property
+    def _shape(self) -> AttentionShape:
+        return AttentionShape.of(self.target.shard, self._spec)
 
-    def sources(self) -> list[KernelSource]:
-        return [self.target.shaped_source("attention/qk_norm.cu")]
+    @property
+    def _is_kv_fp8(self) -> bool:
+        return self.target.settings.kv_dtype == "fp8"
 
-    def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        *operands, eps = self.operation.arguments[:4]
-        result, kernel = self.operation.result, context.kernel(self.sources()[0], "qk_norm", pdl=True)
-        grid = (self.num_tokens, cdiv(result.width // self.target.shard.config.head_size, NORMED_HEADS_PER_BLOCK))
-        return partial(kernel, context.stream, grid, at(result), *map(at, operands), eps)
+    @property
+    def _cell_bytes(self) -> int:
+        return 1 if self._is_kv_fp8 else ELEMENT_BYTES
+
+    @property
+    def _uses_wgmma(self) -> bool:
+        return self.target.capability == 90 and self._spec.head_size % 64 == 0
+
+    def _layer(self, at: Addresses) -> bytes:
+        """Returns a `struct AttentionLayer`."""
+        (qkv, spec, weights, _), result = self.operation.arguments, self.operation.result
+        gates = at(qkv) + (qkv.width - result.width) * ELEMENT_BYTES if spec.is_gated else 0
+        numbers = qkv.width, spec.window or NO_WINDOW, spec.scale * math.log2(math.e)
+        return struct.pack("4Q2if4x", at(result), at(qkv), gates, at(weights.sinks), *numbers)
+
+    def _bind_rope(self, context: LaunchContext, at: Addresses) -> CacheEnqueue:
+        (qkv, spec, weights, _), step = self.operation.arguments, context.step
+        kernel = context.kernel(self.sources()[0], "rotate_and_cache", pdl=True)
+        # While tokens are too few to fill the GPU, several blocks share a token's heads.
+        width = qkv.width - spec.is_gated * self.operation.result.width
+        is_small = self.num_tokens <= context.gpu.num_multiprocessors
+        grid = (self.num_tokens, cdiv(width, ROPE_THREADS * DIMENSIONS_PER_THREAD) if is_small else 1)
+        arguments = at(qkv), qkv.width, context.shared(Rotations).constants(spec, weights, at)
+        return lambda cache: kernel(context.stream, grid, *arguments, cache, step.at["counts"], step.at["tokens"])
+
+    def _bind_decode(self, context: LaunchContext, at: Addresses, layer: bytes, work: AttentionWork) -> CacheEnqueue:
+        kernel, scratch = (
+            context.kernel(self.sources()[1], "decode_attention", pdl=True),
+            context.shared(AttentionScratch),
+        )
+        grid, selected = (work.decode_columns, work.max_decode_items(self.num_tokens)), self.operation.arguments[3]
+        items = (context.step.at[work.field(name)] for name in ("num_decode_items", "decode_items"))
+        positions_per_row = selected.width // 2 if selected else 0
+        arguments = *items, scratch.partials, scratch.arrivals, at(selected), positions_per_row
+        return lambda cache: kernel(context.stream, grid, layer, cache, *arguments)
+
+    def _bind_prefill(self, context: LaunchContext, layer: bytes, work: AttentionWork) -> CacheEnqueue:
+        kernel = context.kernel(self.sources()[2], "prefill_attention", pdl=self._uses_wgmma)
+        items = (context.step.at[work.field(name)] for name in ("num_prefill_items", "prefill_items"))
+        scratch, stream = context.shared(AttentionScratch), context.stream
+        packed = struct.pack("4Q", *items, scratch.partials, scratch.arrivals)
+        if self._uses_wgmma:
+            size = attention_work.PREFILL_ROWS // 128
+            grid, cluster = (context.gpu.num_multiprocessors, 1), (size, 1) if size > 1 else None
+            return lambda cache: kernel(
+                stream, grid, layer, cache, packed, *self._cache_matrix(context), NEIGHBOURS, cluster=cluster
+            )
+        grid = (
+            work.prefill_columns,
+            max(work.prefill_tiles(self.num_tokens), work.prefills_at_once) + SPARE_PREFILL_BLOCKS,
+        )
+        return lambda cache: kernel(stream, grid, layer, cache, packed)
+
+    def _cache_matrix(self, context: LaunchContext) -> tuple[bytes, int]:
+        """Returns the cache as TMA sees it, with a row for each token and head, and the rows from block to block."""
+        cells, block_stride = context.pool.cache(CacheKey(self._spec.layer))
+        rows_per_block, rest = divmod(block_stride, self._spec.head_size * self._cell_bytes)
+        if rest or not USES_TMA or self._spec.head_size * self._cell_bytes < 128:
+            return bytes(MAP_BYTES), 0
+        shape = context.pool.num_blocks * rows_per_block, self._spec.head_size
+        return tensor_map(cells, shape, PAGE, self._cell_bytes), rows_per_block
 
 
-ROWS: Rows = {"qk_norm": (QkNorm,), "attention": (PagedAttentionLaunch,)}
+ROWS: Rows = {"attention": (PagedAttentionLaunch,)}

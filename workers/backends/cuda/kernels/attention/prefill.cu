@@ -1,5 +1,4 @@
 // Causal attention for runs of query tokens over a paged cache, which is bound by the tensor cores.
-// On Hopper, heads of 128 have a kernel that uses wgmma.
 #if USES_WGMMA
 #include "attention/prefill_wgmma.cuh"
 #else

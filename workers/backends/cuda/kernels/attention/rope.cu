@@ -1,43 +1,26 @@
-// Rotates queries in place, and writes rotated keys and plain values to their page of the cache.
-// One block per token. A thread takes 8 dimensions of a head's first half and their partners in the second.
+// Norms and rotates queries in place, and writes keys and values to their page of the cache.
+// Blocks are laid out as (token, group of heads).
 #include "attention/cache.cuh"
+#include "attention/rope.cuh"
 
-constexpr int HALF = HEAD_SIZE / 2;
-constexpr int THREADS_PER_HEAD = HALF / VECTOR;
+constexpr int THREADS = 384;
 
 // Each block waits on a chain of loads, so the registers are bounded to let four share a multiprocessor.
-extern "C" __global__ void __launch_bounds__(384, 4)
-rotate_and_cache(Element* qkv, Cell* cache, const float* frequencies, const Counts* counts, const Token* tokens,
-                 const int* block_table, int table_width) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+rotate_and_cache(Element* qkv, int qkv_width, RotationConstants constants, PagedCache cache, const Counts* counts,
+                 const Token* tokens) {
   if (leaves_early(blockIdx.x < counts->tokens)) return;
   const Token token = tokens[blockIdx.x];
-  const int block = block_table[u64(token.slot) * table_width + token.position / BLOCK_SIZE];
-  __shared__ float sines[HALF], cosines[HALF];
-  if (threadIdx.x < HALF)
-    sincosf(token.position * frequencies[threadIdx.x], &sines[threadIdx.x], &cosines[threadIdx.x]);
-  __syncthreads();
+  const int block = cache.table(token.slot)[token.position / BLOCK_SIZE];
+  __shared__ Rotation rotation;
+  rotation.prepare(constants, token.position);
   await_previous_kernel();
 
-  for (int i = threadIdx.x; i < (NUM_HEADS + 2 * NUM_KV_HEADS) * THREADS_PER_HEAD; i += blockDim.x) {
-    const int head = i / THREADS_PER_HEAD, dim = i % THREADS_PER_HEAD * VECTOR;
-    Element* from = qkv + u64(blockIdx.x) * QKV_WIDTH + head * HEAD_SIZE + dim;
-    float x[VECTOR], y[VECTOR];
-    unpack(load(from), x), unpack(load(from + HALF), y);
-    if (head < NUM_HEADS + NUM_KV_HEADS) {
-#pragma unroll
-      for (int j = 0; j < VECTOR; j++) {
-        const float sine = sines[dim + j], cosine = cosines[dim + j], turned = x[j] * cosine - y[j] * sine;
-        y[j] = y[j] * cosine + x[j] * sine;
-        x[j] = turned;
-      }
-    }
-    if (head < NUM_HEADS) {
-      store(from, pack(x)), store(from + HALF, pack(y));
-    } else {
-      // The value heads follow the key heads both in qkv and in a block, so one offset serves both.
-      Cell* to = cache + key_offset(block, head - NUM_HEADS, token.position) + dim;
-      store_cells(to, x), store_cells(to + HALF, y);
-    }
-  }
+  Element* row = qkv + u64(blockIdx.x) * qkv_width;
+  rotation.apply(row, constants.eps, [&](int head, int dimension, const float (&values)[VECTOR]) {
+    // The value heads follow the key heads both in qkv and in a block, so one offset serves both.
+    if (head >= NUM_HEADS) store_cells(cache.key(block, head - NUM_HEADS, token.position) + dimension, values);
+    else if (ROTATED || NORMS_HEADS) store(row + head * HEAD_SIZE + dimension, pack(values));
+  });
 }
-EXPORT(rotate_and_cache, 384, 0)
+EXPORT(rotate_and_cache, THREADS, 0)

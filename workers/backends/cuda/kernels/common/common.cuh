@@ -29,7 +29,7 @@ constexpr int VECTOR = 8;  // Elements in one 16-byte access.
 
 // How much of each work list this step uses. Grids are sized for the bucket, and blocks past the count return.
 struct Counts {
-  int tokens, decode_items, prefill_items, head_rows, sampled_rows, entries;
+  int tokens, head_rows, sampled_rows, entries;
 };
 
 // A step computes `length` tokens of the request in `slot`, from position `start`. They are the rows from `first_row`.

@@ -1,0 +1,130 @@
+"""Paged attention against NumPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ml_dtypes import finfo
+
+from shardline.models.config import Indexer, Rope, Window
+from shardline.models.nn.spec import attention_spec
+from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
+from shardline.workers.settings import ReplicaSettings
+from tests.support.checkpoints.shapes import shard_of
+
+LONG_FACTORS = {"short_factors": (1.0,) * 48, "long_factors": tuple(np.linspace(1, 9, 48))}
+
+
+class AttentionHarness(AttentionTrial):
+    """The one layer of a model with `heads`, which are the query heads, the KV heads and their size."""
+
+    def __init__(
+        self, stream, heads, dtype="bfloat16", block_size=16, window=None, kv_dtype=None, indexer=None, **options
+    ):
+        has_norms, has_sinks = options.pop("has_norms", False), options.pop("has_sinks", False)
+        sizes = dict(zip(("num_heads", "num_kv_heads", "head_size"), heads, strict=True))
+        shard = shard_of(num_layers=1, window=window and Window(window, (0,)), indexer=indexer, **sizes)
+        settings = ReplicaSettings("", "cuda", dtype=dtype, block_size=block_size, kv_dtype=kv_dtype)
+        context = LaunchContext(stream, shard, replace(settings, max_running=256, max_step_tokens=2048))
+        super().__init__(context, replace(attention_spec(shard.config, 0), **options), has_norms, has_sinks)
+        self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
+
+    def check_ragged(self):
+        self.check([(0, 1)], 1)
+        self.check([(1500, 1)], 1)
+        self.check([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1)], 16)
+        self.check([(60, 20), (0, 11)], 32)
+        self.check([(0, 1), (17, 1), (3000, 1), (0, 2), (0, 257), (63, 65), (700, 130), (128, 1), (31, 33)], 512)
+        self.check([(2600, 40), (1100, 3)], 64)
+        self.check([(int(start), 1) for start in self.random.integers(0, 200, 250)], 256)
+        self.check([(int(start), 2) for start in self.random.integers(0, 100, 60)], 128)
+
+    def check(self, entries, bucket, **options):
+        """Each step finds what the last one left in the counters of splits."""
+        arguments, expected, expected_cache = self.begin(entries, bucket, **options)
+        got = self.run("attention", (bucket, expected.shape[1]), *arguments)[: len(expected)]
+        errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert errors.max() < self.tolerance, (entries[:9], errors.max(), np.flatnonzero(~(errors < self.tolerance)))
+        if "first_block" not in options:
+            written, wanted = (
+                each.astype(np.float32) for each in (self.context.pool.read_cache(self.key), expected_cache)
+            )
+            # A key that lies between two cells may fall to either, by the last bit of a sine.
+            np.testing.assert_allclose(written, wanted, atol=0.002, rtol=float(finfo(expected_cache.dtype).eps))
+            assert np.mean((written != wanted) & ~np.isnan(wanted)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((16, 4, 128), {}),
+        ((9, 3, 64), {"has_norms": True}),
+        ((3, 3, 128), {"dtype": "float16", "block_size": 32, "window": 200}),
+        ((16, 2, 64), {"window": 128, "has_sinks": True}),
+        ((6, 1, 256), {"has_norms": True, "is_gated": True, "rope": Rope(1e7, size=64)}),
+        ((8, 1, 512), {"has_norms": True, "norms_values": True, "rope": Rope(1e6, "proportional", size=128)}),
+    ],
+)
+def test_attention_at_ragged_lengths(each_generation, stream, heads, options):
+    AttentionHarness(stream, heads, **options).check_ragged()
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((20, 2, 64), {"dtype": "float16", "block_size": 128, "window": 1, "rope": None}),
+        ((3, 3, 96), {"dtype": "float16", "window": 2047, "has_norms": True, "is_gated": True}),
+        ((3, 1, 128), {"rope": Rope(1e4, "longrope", amplitude=1.2, size=96, **LONG_FACTORS), "has_sinks": True}),
+        ((16, 1, 128), {"rope": Rope(1e4, size=64, is_interleaved=True), "block_size": 48}),
+        ((4, 2, 256), {"window": 17, "has_norms": True, "shares_kv": True}),
+        ((2, 2, 512), {"dtype": "float16", "has_sinks": True, "is_gated": True}),
+    ],
+)
+def test_attention_with_rarer_options(stream, heads, options):
+    AttentionHarness(stream, heads, **options).check_ragged()
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((8, 2, 128), {}),
+        ((3, 1, 128), {"dtype": "float16", "block_size": 32, "window": 200}),
+        ((9, 1, 64), {}),
+        ((2, 2, 96), {"block_size": 64, "window": 17}),
+        ((2, 1, 256), {}),
+        ((4, 1, 512), {}),
+    ],
+)
+def test_attention_over_an_fp8_cache(stream, heads, options):
+    harness = AttentionHarness(stream, heads, kv_dtype="fp8", **options)
+    harness.check_ragged()
+    qkv = harness.qkv(41)
+    qkv[:, -heads[1] * heads[2] :] *= 1024  # Most of these values saturate.
+    harness.check([(20, 1), (3, 40)], 64, qkv=qkv)
+
+
+def test_queries_deep_in_a_prompt_lose_no_more_than_their_rounding_to_fp8(stream):
+    harness = AttentionHarness(stream, (8, 2, 128), kv_dtype="fp8")
+    harness.tolerance = 0.05
+    harness.check([(4000, 200)], 256)
+
+
+@pytest.mark.parametrize(("heads", "kv_dtype"), [((16, 2, 256), None), ((4, 2, 64), "fp8")])
+def test_sparse_attention_sees_only_what_was_selected(stream, heads, kv_dtype):
+    AttentionHarness(stream, heads, kv_dtype=kv_dtype, indexer=Indexer(1, 256, 160, 4)).check_ragged()
+
+
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_scores_may_rise_steeply_along_a_prompt(stream, head_size):
+    """Each tile of keys outweighs all before it, by more or by less than what makes the kernel rescale its sums."""
+    harness = AttentionHarness(stream, (2, 1, head_size), "float16", rope=None)
+    heads = harness.qkv(600).reshape(600, 4, head_size)
+    heads[:, :2, 0], heads[:, 2, 0] = (2, 32), np.arange(600) / 4
+    harness.check([(0, 600)], 640, qkv=heads.reshape(600, -1))
+
+
+def test_attention_over_128k_tokens_in_blocks_past_32_bit_offsets(stream):
+    harness, elements_per_block = AttentionHarness(stream, (2, 1, 128), kv_dtype="fp8"), 2 * 16 * 128
+    harness.tolerance = 0.05
+    harness.check([((1 << 17) - 1, 1), ((1 << 17) - 40, 40)], 64, first_block=(1 << 32) // elements_per_block - 100)
