@@ -104,6 +104,10 @@ class WeightReader:
             row += self._shard.width(source.axes[0])
         return result
 
+    def is_quantized(self, weight: Weight) -> bool:
+        """Returns whether any of a weight is stored in a quantised format. An adapter's only shares its sources."""
+        return type(weight) is Weight and any(self._stored[source.name].quantized for source in weight.sources)
+
     def quantized_format(self, weight: Weight) -> WeightFormat | None:
         """Returns the quantised format that all of a weight is stored in.
 

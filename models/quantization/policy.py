@@ -6,6 +6,7 @@ adapters, and the matrix that expands a latent vector. Only the bias by which ex
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -94,6 +95,25 @@ def check_capability(subject: str, gpu_name: str, capability: int, remedy: str) 
             f"{subject} needs compute capability {MIN_FP8_COMPUTE_CAPABILITY / 10} or more, "
             f"and {gpu_name} has {capability / 10}. {remedy}"
         )
+
+
+def check_for_tensorrt(network: Network, formats: Formats, gpu_name: str, capability: int) -> None:
+    """Refuses the formats that would keep matmuls from TensorRT under `tensorrt_only`. It never has the experts."""
+    remedy, experts = "Remove tensorrt_only, or set quantization to none.", set(expert_matrices(network))
+    for weight in (each for weights in _multiplied_together(network) for each in weights if each not in experts):
+        if (format := formats[weight]) == FP8_PER_ROW:
+            check_capability("FP8 with tensorrt_only", gpu_name, capability, remedy)
+        elif not isinstance(format, Dense):
+            raise InputError(f"TensorRT cannot multiply {weight.sources[0].name}, which is in {format.name}. {remedy}")
+
+
+def describe_formats(formats: Formats, is_stored_quantized: Callable[[Weight], bool]) -> str:
+    """Returns the words that follow the dtype in the start's summary. They also count what could not stay packed."""
+    counts = Counter(format.name for format in formats.values() if not isinstance(format, Dense))
+    clauses = [f"{count} matrices in {name}" for name, count in counts.most_common()]
+    if widened := sum(isinstance(format, Dense) and is_stored_quantized(weight) for weight, format in formats.items()):
+        clauses.append(f"{widened} matrices dequantised")
+    return f" with {' and '.join(clauses)}" if clauses else ""
 
 
 def check_shapes(shard: ModelShard, formats: Formats) -> None:

@@ -5,8 +5,12 @@ from dataclasses import replace
 from shardline.models.config import Experts, NgramTable, Streams, Window
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
+from shardline.models.nn.ops import Projection
+from shardline.models.quantization.formats import NVFP4, Int4
+from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
+from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value, cut
 from shardline.workers.backends.cuda.graph.launch import Target
-from shardline.workers.backends.cuda.kernel_table import select_kernels
+from shardline.workers.backends.cuda.kernel_table import lower, select_kernels
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.settings import ReplicaSettings
@@ -63,3 +67,16 @@ def sources_for_every_kernel():
             target.shaped_source("memory/kv_copy.cu"),
         }
         yield capability, [source for source in sources if source.file.startswith(folders)]
+    ordered = Gpu4Bit(Int4(128, "bfloat16", has_zeros=True, has_order=True))
+    for capability, format, size in [(90, ordered, 16), (90, GpuFp8Block(128, 128), 128), (80, Gpu4Bit(NVFP4), 128)]:
+        target = Target(shard_of(), ReplicaSettings("", "cuda"), capability)
+        launches = packed_matmul(target, format, (256, 256), size)
+        sources = {target.source("gemm/packing.cu"), *(source for each in launches for source in each.sources())}
+        yield capability, [source for source in sources if source.file.startswith("gemm")]
+
+
+def packed_matmul(target, format, shape, num_tokens):
+    """Returns the launches that multiply by one weight."""
+    arguments = Value(0, shape[1]), Projection(Parameter(1, shape, format)), None
+    operation = Operation("linear", arguments, Value(2, shape[0]))
+    return lower(cut([operation], [operation.result]).subgraph, target, num_tokens).launches

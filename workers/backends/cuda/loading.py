@@ -7,8 +7,7 @@ from pathlib import Path
 from shardline.models.bundle.reading import open_bundle
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.network import Network
-from shardline.models.quantization.formats import FP8_PER_ROW
-from shardline.models.quantization.policy import check_capability, weight_bytes
+from shardline.models.quantization.policy import check_for_tensorrt, describe_formats, weight_bytes
 from shardline.workers.backends.cuda.autotune import known_sizes, tune
 from shardline.workers.backends.cuda.bundled_plans import find_plans
 from shardline.workers.backends.cuda.executor import LoadedKernels
@@ -45,9 +44,9 @@ class LoadedNetwork:
         self.programs = programs = programs_of(settings, network, reader)
         self.weight_bytes = weight_bytes(network.shard, programs.formats)
         self._notes = [f"{gpu.name} with {LIBRARY}, {target.dtype}"]
-        if num_fp8 := sum(format == FP8_PER_ROW for format in programs.formats.values()):
-            check_capability("FP8", gpu.name, gpu.capability, "Set quantization to none.")
-            self._notes[0] += f" with {num_fp8} matrices in FP8"
+        self._notes[0] += describe_formats(programs.formats, reader.is_quantized if reader else lambda _: False)
+        if settings.tensorrt_only:
+            check_for_tensorrt(network, programs.formats, gpu.name, gpu.capability)
         configure_nccl(settings, placement)
         if group.mapping.layout.size > 1:
             with group.under_deadline("NCCL's start"):

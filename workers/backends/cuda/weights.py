@@ -14,9 +14,10 @@ from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.checkpoint.reader import WeightReader, random_spread
 from shardline.models.errors import InputError
 from shardline.models.nn.ops import Weight
+from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, Parts, Shape, WeightFormat
 from shardline.models.quantization.gpu_formats import CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
-from shardline.models.quantization.policy import Formats
+from shardline.models.quantization.policy import MIN_FP8_COMPUTE_CAPABILITY, Formats
 from shardline.models.quantization.random_weights import random_parts
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Value
@@ -38,7 +39,7 @@ class _Piece(NamedTuple):
 
 
 def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader | None) -> dict[Weight, DeviceTensor]:
-    """Without a reader the weights are random, and made on the device. Quantising happens there too."""
+    """Without a reader the weights are random, and made on the device. Quantising happens there too, if it has FP8."""
     gpu, target = context.gpu, context.target
     shapes = {weight: weight.shape(target.shard) for weight in formats}
     packing = Packing({weight: format.parts(shapes[weight]) for weight, format in formats.items()})
@@ -57,6 +58,9 @@ def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader 
         weight, format, tensor = piece
         if isinstance(format, Dense):
             gpu.write(tensor["data"], reader.read(weight, format.dtype))
+        elif weight in to_quantize and target.capability < MIN_FP8_COMPUTE_CAPABILITY:
+            data, scale = fp8.quantize(reader.read(weight, target.dtype))
+            _write(gpu, tensor, {"data": data, "scale": scale})
         elif weight in to_quantize:
             matrix = reader.read(weight, target.dtype)
             with on_the_stream:

@@ -48,8 +48,11 @@ class Cublas:
         self._handle = self._create("")
         self.matmul = cache(self._plan)
 
-    def _plan(self, num_tokens: int, num_outputs: int, width: int, is_fp8: bool) -> Matmul:
-        """Plans x @ weight.T with a 16-bit result. cuBLAS goes by columns, so it is asked for the transpose of that."""
+    def _plan(self, num_tokens: int, num_outputs: int, width: int, is_fp8: bool, all_outputs: int = 0) -> Matmul:
+        """Plans x @ weight.T with a 16-bit result, which may be some columns of rows that have `all_outputs`.
+
+        cuBLAS goes by columns, so it is asked for the transpose of that.
+        """
         operation, preference = self._create("MatmulDesc", COMPUTE_FLOAT32, FLOAT32), self._create("MatmulPreference")
         self._set("MatmulDesc", operation, TRANSPOSES_A, c_int32(TRANSPOSE))
         self._set("MatmulPreference", preference, MOST_WORKSPACE, c_uint64(WORKSPACE_BYTES))
@@ -59,7 +62,7 @@ class Cublas:
             self._set("MatmulPreference", preference, REDUCTION_SCHEMES, c_int32(REDUCES_IN_FLOAT32))
         factor = E4M3 if is_fp8 else self._element
         of_weight, of_x = self._layout(factor, width, num_outputs), self._layout(factor, width, num_tokens)
-        of_product = self._layout(self._element, num_outputs, num_tokens)
+        of_product = self._layout(self._element, num_outputs, num_tokens, all_outputs)
         algorithm, found, first = Algorithm(), c_int32(), (self._handle, operation)
         layouts = (of_weight, of_x, of_product, of_product)
         call("MatmulAlgoGetHeuristic", *first, *layouts, preference, 1, algorithm, byref(found))
@@ -80,8 +83,8 @@ class Cublas:
     def _set(self, kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
         call(f"{kind}SetAttribute", handle, attribute, byref(value), c_size_t(sizeof(value)))
 
-    def _layout(self, element: int, rows: int, columns: int) -> c_void_p:
-        return self._create("MatrixLayout", element, c_uint64(rows), c_uint64(columns), c_int64(rows))
+    def _layout(self, element: int, rows: int, columns: int, stride: int = 0) -> c_void_p:
+        return self._create("MatrixLayout", element, c_uint64(rows), c_uint64(columns), c_int64(stride or rows))
 
     def _create(self, kind: str, *arguments: Any) -> c_void_p:
         call(f"{kind}Create", byref(handle := c_void_p()), *arguments)

@@ -11,6 +11,9 @@ enum Format { DENSE, FP8_ROWS, FP8_BLOCKS, INT4, INT4_ZEROS, MXFP4, NVFP4 };  //
 __device__ inline Pair as_pair(u32 bits) { return *reinterpret_cast<const Pair*>(&bits); }
 __device__ inline u32 bits_of(Pair pair) { return *reinterpret_cast<const u32*>(&pair); }
 __device__ inline u32 times(u32 pair, u32 factors) { return bits_of(__hmul2(as_pair(pair), as_pair(factors))); }
+__device__ inline u32 times_less(u32 pair, u32 factors, u32 less) {
+  return bits_of(__hfma2(as_pair(pair), as_pair(factors), __hneg2(as_pair(less))));
+}
 __device__ constexpr u32 twice(u32 half) { return half * 0x10001; }
 
 // The exponent of an Element has this bias, and starts at this bit.
@@ -28,21 +31,18 @@ __device__ inline u32 widen_e4m3(u32 word, int half) {
   return IS_BF16 ? bits << 4 & 0x87F087F0 : bits << 7 & 0xBF80BF80;
 }
 
+// The bits of an integer below 256, read as an Element, are that integer made too small by 2 to the power of this.
+constexpr int INTEGER_SHORTFALL = EXPONENT_BIAS + MANTISSA_BITS - 1;
+
+// Frees nibbles j and j + 4 of a word where they lie in their bytes, so the odd ones are 16 times too large.
+__device__ inline u32 mask_nibbles(u32 word, int j) { return word >> j / 2 * 8 & twice(15 << j % 2 * 4); }
+
 // Widens nibbles j and j + 4 of a word of e2m1. In bfloat16 the two shifted copies lie apart, so one product makes both.
 __device__ inline u32 widen_e2m1(u32 word, int j) {
   const int at = j % 2 * 4;
-  const u32 nibbles = word >> j / 2 * 8 & twice(15 << at);
+  const u32 nibbles = mask_nibbles(word, j);
   if (IS_BF16) return nibbles * (0x1040 >> at) & twice(0x81C0);
   return (nibbles << 12 - at | nibbles << 9 - at) & twice(0x8E00);
-}
-
-// An Element whose last mantissa bit is worth 1, so that a nibble can be added to it with an OR.
-constexpr u32 INTEGER_BASE = powers_of_two(MANTISSA_BITS);
-
-__device__ inline u32 widen_int4(u32 word, int j) {
-  u32 bits;  // The compiler would spend two instructions on (a & b) | c, as two of them are constants.
-  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(bits) : "r"(word >> 4 * j), "n"(twice(15)), "n"(INTEGER_BASE));
-  return bits;
 }
 
 // A weight in global memory. A record covers GROUP_COLUMNS columns, and in block FP8 it serves BLOCK_ROWS rows.
@@ -54,8 +54,8 @@ struct PackedMatrix {
   static constexpr int LOADED = 128 / BITS, PARTS = LOADED / VECTOR;
   static constexpr int RECORD_BYTES =
       FORMAT <= FP8_ROWS ? 0 : FORMAT == FP8_BLOCKS ? 4 : FORMAT == INT4 ? 32 : FORMAT == INT4_ZEROS ? 48 : 16;
-  // FP4 operands stay too small by 2 to the power of this, since their whole shortfall would overflow the scale.
-  static constexpr int LEFT_OVER = FORMAT == NVFP4 ? 8 : FORMAT == MXFP4 && IS_BF16 ? 32 : 0;
+  // 4-bit operands stay too small by 2 to the power of this, since their whole shortfall would overflow the scale.
+  static constexpr int LEFT_OVER = FORMAT == NVFP4 ? 8 : BITS == 4 && IS_BF16 ? 32 : 0;
 
   const unsigned char *data, *records;
   const float* row_scales;  // Only FP8_ROWS and NVFP4 have them.
@@ -68,18 +68,24 @@ struct PackedMatrix {
 
   // What decodes a row's columns in one group.
   struct Scale {
-    u32 factors, zeros;
+    u32 factors, zeros, odd_factors;
 
     // With 4 bits, returns the pair in nibbles j and j + 4 of a word. With 8, it returns the word's half j.
     __device__ u32 pair(u32 word, int j) const {
       if (BITS == 8) return times(widen_e4m3(word, j), factors);
-      if (IS_INT4) return times(bits_of(__hsub2(as_pair(widen_int4(word, j)), as_pair(zeros))), factors);
+      if (IS_INT4 && IS_BF16) return times_less(mask_nibbles(word, j), j % 2 ? odd_factors : factors, zeros);
+      if (IS_INT4) {  // The last bit of this power of two is worth 1, and `zeros` has it too.
+        u32 integers;  // The compiler would spend two instructions on (a & b) | c, as two of them are constants.
+        asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(integers) : "r"(word >> 4 * j), "n"(twice(15)), "n"(powers_of_two(MANTISSA_BITS)));
+        return times(bits_of(__hsub2(as_pair(integers), as_pair(zeros))), factors);
+      }
       const u32 widened = widen_e2m1(word, j);
       return times(FORMAT == MXFP4 && !IS_BF16 ? times(widened, powers_of_two(E2M1_SHORTFALL)) : widened, factors);
     }
   };
 
-  __device__ const unsigned char* row_data(int row) const { return data + u64(row) * (u32(width) * BITS / 8); }
+  __device__ static constexpr u32 bytes_of(u32 columns) { return columns * BITS / 8; }
+  __device__ const unsigned char* row_data(int row) const { return data + u64(row) * bytes_of(width); }
 
   // The record of a row's band, for the group that holds `column`.
   __device__ const unsigned char* record(int row, int column) const {
@@ -98,7 +104,11 @@ struct PackedMatrix {
   }
 
   __device__ static Scale prepare(StoredScale stored) {
-    if (IS_INT4) return {twice(stored.scale), twice(stored.zero) + INTEGER_BASE};
+    if (IS_INT4 && IS_BF16) {  // One FMA decodes a pair. It rounds zero * scale, by a 32nd of the scale at most.
+      const u32 factors = twice(stored.scale) + twice(INTEGER_SHORTFALL - LEFT_OVER << MANTISSA_BITS);
+      return {factors, times(twice(stored.zero), factors), factors - twice(4 << MANTISSA_BITS)};
+    }
+    if (IS_INT4) return {twice(stored.scale), twice(stored.zero) + powers_of_two(MANTISSA_BITS)};
     if (FORMAT == FP8_BLOCKS) {
       const float factor = __uint_as_float(stored.scale) * __int_as_float(127 + E4M3_SHORTFALL << 23);
       return {pack(factor, factor)};
@@ -125,21 +135,24 @@ struct PackedMatrix {
     // Returns the columns from 8 * part on, in their order.
     __device__ uint4 elements(int part) const {
       if (FORMAT == DENSE) return bits;
-      const Scale s = prepare(scales[part * SCALES / PARTS]);
+      const Scale s = prepare(part * SCALES < PARTS ? scales[0] : scales[SCALES - 1]);
       if (BITS == 4) return {s.pair(bits.x, part), s.pair(bits.y, part), s.pair(bits.z, part), s.pair(bits.w, part)};
       const u32 early = part ? bits.z : bits.x, late = part ? bits.w : bits.y;
       return {s.pair(early, 0), s.pair(early, 1), s.pair(late, 0), s.pair(late, 1)};
     }
   };
 
-  // Streams a chunk from global memory. `column` is a multiple of LOADED, and may be past the row's end.
-  __device__ Chunk fetch(int row, int column) const {
-    Chunk chunk{};
-    if (column < width) {
-      chunk.bits = load_once(row_data(row) + u32(column) / LOADED * 16);
+  // Streams a chunk from global memory. It lies `ahead` of `column`, whose bytes are at `from`, and may be past the
+  // row's end. Both are multiples of LOADED. Chunks that are a constant `ahead` share the work of finding them.
+  __device__ Chunk fetch_ahead(const unsigned char* from, int row, int column, int ahead) const {
+    const bool is_valid = column + ahead < width;
+    const unsigned char* scales = record(row, column + ahead % GROUP_COLUMNS) + ahead / GROUP_COLUMNS * RECORD_BYTES;
+    Chunk chunk{is_valid ? load_once(from + bytes_of(ahead)) : uint4{}};
 #pragma unroll
-      for (int i = 0; i < Chunk::SCALES; i++) chunk.scales[i] = read_scale(record(row, column) + i * RECORD_BYTES, row);
-    }
+    for (int i = 0; i < Chunk::SCALES; i++)
+      if (is_valid) chunk.scales[i] = read_scale(scales + i * RECORD_BYTES, row);
     return chunk;
   }
+
+  __device__ Chunk fetch(int row, int column) const { return fetch_ahead(row_data(row) + bytes_of(column), row, column, 0); }
 };

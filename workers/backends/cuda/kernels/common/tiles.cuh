@@ -11,6 +11,10 @@ __device__ inline void copy_half_async(u32 to, const void* from, bool is_valid) 
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 8 : 0));
 }
 
+__device__ inline void copy_word_async(u32 to, const void* from, bool is_valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 4 : 0));
+}
+
 __device__ inline void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline void await_copies() {

@@ -28,6 +28,8 @@ struct alignas(64) Matrix {
   }
 };
 
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 #define NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
 #define NAMES_32 NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define NAMES_64 NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
@@ -44,6 +46,7 @@ struct alignas(64) Matrix {
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define SUMS_192(i) SUMS_128(i), SUMS_64(i + 16)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 16)
 
 #if IS_FP8
@@ -75,6 +78,7 @@ START_REGISTER_PRODUCT(16, "%10, %11, %12, %13")
 START_REGISTER_PRODUCT(32, "%18, %19, %20, %21")
 START_REGISTER_PRODUCT(64, "%34, %35, %36, %37")
 START_REGISTER_PRODUCT(128, "%66, %67, %68, %69")
+START_REGISTER_PRODUCT(192, "%98, %99, %100, %101")
 START_REGISTER_PRODUCT(256, "%130, %131, %132, %133")
 
 // Starts c += a b^T over whole rows of two panels, as one group of products.

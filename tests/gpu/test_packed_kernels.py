@@ -1,0 +1,110 @@
+"""The GEMMs for packed weights, against NumPy."""
+
+import numpy as np
+import pytest
+
+from shardline.models.nn.ops import Projection
+from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHOLE_ROW, Int4
+from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
+from shardline.models.quantization.random_weights import random_parts
+from shardline.workers.backends.cuda.graph.ir import Operation
+from shardline.workers.backends.cuda.kernels.gemm import cublaslt
+from shardline.workers.backends.cuda.weights import interleave, make_up
+from tests.gpu.kernel_harness import KernelHarness
+from tests.support.checkpoints.shapes import shard_of
+
+FORMATS = {
+    "awq": lambda dtype: Gpu4Bit(Int4(128, dtype, has_zeros=True, has_order=False)),
+    "int4 by 32": lambda dtype: Gpu4Bit(Int4(32, dtype, has_zeros=False, has_order=False)),
+    "int4 by row with act-order": lambda dtype: Gpu4Bit(Int4(WHOLE_ROW, dtype, has_zeros=True, has_order=True)),
+    "mxfp4": lambda _: Gpu4Bit(MXFP4),
+    "nvfp4": lambda _: Gpu4Bit(NVFP4),
+    "block fp8": lambda _: GpuFp8Block(128, 128),
+    "cut block fp8": lambda _: GpuFp8Block(16, 64),
+    "fp8": lambda _: FP8_PER_ROW,
+}
+FP8_TOLERANCE = 0.06
+"""It is for the steps in which the tokens are rounded to FP8."""
+
+
+def check(harness, format, shape, sizes, is_gated=False):
+    """Runs a projection with a bias and an addend. Rows past the step stay as they were."""
+    (outputs, width), most = shape, max(sizes)
+    x, addends = harness.normal(most, width), harness.normal(1 + is_gated, most, outputs)
+    on_host = [
+        Projection(harness.random_weight(format, shape, width**-0.5), harness.weight(harness.normal(outputs)), addend)
+        for addend in addends
+    ]
+    name, activation = ("gated_linear", "silu") if is_gated else ("linear", None)
+    expected = getattr(harness.numpy, name)(x, *on_host, activation)
+    arguments = harness.value(x), *(each._replace(addend=harness.value(each.addend)) for each in on_host), activation
+    for size in sizes:
+        result = harness.value(np.full((size + 1, outputs), np.nan, harness.element))
+        enqueue = harness.bind(Operation(name, arguments, result), size)
+        enqueue(), enqueue()  # The second finds what the first has left of its partial sums.
+        got = harness.read(result, size + 1)
+        rounds_tokens = "FP8" in format.name and size > 16 and harness.gpu.capability >= 89
+        errors = np.linalg.norm(got[:size] - expected[:size], axis=1) / np.linalg.norm(expected[:size], axis=1)
+        assert errors.max() < (FP8_TOLERANCE if rounds_tokens else harness.tolerance), size
+        assert np.isnan(got[size]).all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_matches_numpy_at_ragged_sizes(each_generation, stream, name):
+    dtype, is_gated = ("float16", False) if name in ("int4 by 32", "cut block fp8") else ("bfloat16", name == "nvfp4")
+    sizes = (3, 21, 70) if stream.gpu.capability == 90 else (3, 45, 70)
+    check(KernelHarness(stream, shard_of(), dtype), FORMATS[name](dtype), (208, 1184), sizes, is_gated)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("name", ["awq", "block fp8"])
+def test_every_size_of_tile_matches_numpy(stream, name, is_gated):
+    check(
+        KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), (328, 1312), (1, 13, 45, 100, 190, 470), is_gated
+    )
+
+
+@pytest.mark.parametrize("name", ["awq", "block fp8"])
+@pytest.mark.parametrize(("num_blocks", "shape"), [(5, (1416, 544)), (7, (264, 2592)), (3, (776, 96))])
+def test_blocks_share_tiles_in_every_way(stream, monkeypatch, name, num_blocks, shape):
+    """Few blocks make several waves of small matrices, with tiles that are whole, or cut once, or cut several times."""
+    monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
+    check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (21, 100, 1250))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["int4 by 32", "mxfp4", "nvfp4"])
+def test_4_bit_values_are_decoded_to_the_nearest_element(stream, name, dtype):
+    """The data are in the order of their columns, as a checkpoint has them, and the GPU interleaves them."""
+    harness, shape = KernelHarness(stream, shard_of(), dtype), (64, 64)
+    format = FORMATS[name](dtype)
+    specs = format.plain.parts(shape)
+    parts = {role: harness.random.uniform(0.01, 9, each.shape).astype(each.dtype) for role, each in specs.items()}
+    parts["data"] = harness.random.integers(0, 256, specs["data"].shape, np.uint8)
+    weight = harness.weight_of(format, format.arrange(parts))
+    interleave(harness.context, harness.tensors[weight]["data"], 64 * 64)
+    expected = format.plain.dequantize(parts).T.astype(harness.element).astype(np.float32)
+    got = harness.run("linear", (8, 64), harness.value(np.eye(64)[5::8] + 0), Projection(weight), None)
+    np.testing.assert_array_equal(got, expected[5::8])
+    got = harness.run("linear", (32, 64), harness.value(np.eye(64)[:32]), Projection(weight), None)
+    np.testing.assert_array_equal(got, expected[:32])
+
+
+def test_a_large_weight_is_widened_in_slabs(each_generation, stream, monkeypatch):
+    monkeypatch.setattr(cublaslt, "MOST_WIDENED_BYTES", 40_000)
+    check(KernelHarness(stream, shard_of()), FORMATS["awq"]("bfloat16"), (328, 160), (70,))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_that_are_made_up_on_the_gpu_have_the_spread_that_was_asked_for(stream, name):
+    harness, format, shape = KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), (392, 2048)
+    specs = format.parts(shape)
+    tensor = {role: harness.gpu.allocate(each.num_bytes) for role, each in specs.items()}
+    make_up(harness.context, tensor, format, shape, 1, 0.0, 0.02)
+    values = format.dequantize(
+        {role: harness.gpu.read(tensor[role], *vars(each).values()) for role, each in specs.items()}
+    )
+    on_host = format.dequantize(random_parts(format, shape, harness.random, 0.02))
+    assert 0.015 < values.std() < 0.025 and 0.015 < on_host.std() < 0.025
+    assert abs(values.mean()) < 0.003
+    assert len(np.unique(values, axis=0)) == len(values)

@@ -1,0 +1,147 @@
+// How the blocks of a persistent GEMM share its tiles, so that all end together whatever the shape (stream-K).
+//
+// A tile takes `turns` along the rows. The turns of the first `shared_tiles` are dealt out in equal runs, which may cut
+// a tile. The other tiles go whole to the blocks in turn, which keeps them in step and so shares their operands in L2.
+// A block works through its run from the last tile to the first. So it first leaves its sums of a tile that a later
+// block ends, and it last adds those that earlier blocks have left, in their order. It never waits for a later block.
+//
+// The compiler defines SHARERS. So many blocks form a cluster, which works as one block with a taller tile would. Each
+// has rows of its own, and fetches a part of the tokens for all, which spares L2.
+#pragma once
+#include "common/wgmma_gemm.cuh"
+
+// The turns of one tile that a block computes.
+struct Segment {
+  u32 tile, start, stop;
+};
+
+// The host gives every cluster a shared turn, unless there are none.
+struct StreamK {
+  u32 row_tiles, token_tiles, turns, shared_tiles;
+
+  __device__ static u32 cluster() { return blockIdx.x / SHARERS; }
+  __device__ static u32 clusters() { return gridDim.x / SHARERS; }
+  __device__ u32 first_turn(u32 of_cluster) const { return shared_tiles * turns * of_cluster / clusters(); }
+
+  template <class Visit>
+  __device__ void for_segments(Visit visit) const {
+    const u32 first = first_turn(cluster());
+    for (u32 end = first_turn(cluster() + 1), whole = shared_tiles + cluster();;) {
+      Segment segment{whole, 0, turns};
+      if (end > first) {
+        const u32 tile = (end - 1) / turns, base = tile * turns;
+        segment = {tile, max(first, base) - base, end - base}, end = base;
+      } else if (whole < row_tiles * token_tiles) {
+        whole += clusters();
+      } else {
+        return;
+      }
+      visit(segment);
+    }
+  }
+
+  // Returns the block's place among the rows, as x, and among the tokens. A few tiles of tokens sweep the rows together.
+  __device__ uint2 place(u32 tile) const {
+    constexpr u32 TOGETHER = 4;
+    const u32 first = tile / (TOGETHER * row_tiles) * TOGETHER, within = tile - first * row_tiles;
+    const u32 together = min(TOGETHER, token_tiles - first);
+    return {within / together * SHARERS + blockIdx.x % SHARERS, first + within % together};
+  }
+
+  // Returns whether `c` now holds the whole tile's sums. Every computing thread calls it after each segment.
+  //
+  // `partials` is [blocks][N][THREADS] vectors, and all zeros between launches. A sum is left there with its last bit
+  // set, so it announces itself, which saves the round trip of a flag.
+  template <int THREADS, int N>
+  __device__ bool complete(float (&c)[N][4], const Segment& segment, uint4* partials) const {
+    constexpr int RUN = N <= 16 ? N : N / 2, TOGETHER = N <= 2 ? 4 : N <= 8 ? 2 : 1;  // A round trip fetches a run from several blocks.
+    auto slot = [&](u32 of_cluster) { return partials + (of_cluster * SHARERS + blockIdx.x % SHARERS) * (N * THREADS) + threadIdx.x; };
+    if (segment.stop < turns) {
+      auto marked = [](float sum) { return __float_as_uint(sum) | 1; };
+#pragma unroll
+      for (int i = 0; i < N; i++)
+        post(slot(cluster()) + i * THREADS, {marked(c[i][0]), marked(c[i][1]), marked(c[i][2]), marked(c[i][3])});
+      return false;
+    }
+    if (segment.start == 0) return true;
+    for (u32 first = ((segment.tile * turns + 1) * clusters() - 1) / (shared_tiles * turns); first < cluster(); first += TOGETHER) {
+#pragma unroll
+      for (int run = 0; run < N; run += RUN) {
+        auto is_left = [&](int i) { return i < RUN || first + i / RUN < cluster(); };
+        auto from = [&](int i) { return slot(first + i / RUN) + (run + i % RUN) * THREADS; };
+        uint4 sums[TOGETHER * RUN];
+        for (u32 have_come = 0; !have_come;) {
+          have_come = 1;
+#pragma unroll
+          for (int i = 0; i < TOGETHER * RUN; i++) sums[i] = is_left(i) ? poll(from(i)) : uint4{1, 1, 1, 1};
+#pragma unroll
+          for (const uint4& each : sums) have_come &= each.x & each.y & each.z & each.w;
+        }
+#pragma unroll
+        for (int i = 0; i < TOGETHER * RUN; i++) {
+          const u32 words[] = {sums[i].x, sums[i].y, sums[i].z, sums[i].w};
+#pragma unroll
+          for (int j = 0; j < 4; j++) c[run + i % RUN][j] += __uint_as_float(words[j] - 1);
+          if (is_left(i)) post(from(i), {});
+        }
+      }
+    }
+    __syncwarp();
+    return true;
+  }
+
+  __device__ static void post(uint4* to, const uint4& v) {
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+  }
+
+  __device__ static uint4 poll(const uint4* from) {
+    uint4 v;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    return v;
+  }
+};
+
+// A warp's place in a ring of stages in shared memory. Each stage has a pair of barriers, from `barriers` on. A
+// stage is empty once BLOCKS blocks have released it.
+template <int STAGES, int BLOCKS>
+struct Ring {
+  static constexpr int BARRIER_BYTES = 16 * STAGES;
+  u32 barriers, stage = 0, lap = 0;
+
+  __device__ Barrier filled() const { return {barriers + 16 * stage}; }
+  __device__ Barrier emptied() const { return {barriers + 16 * stage + 8}; }
+  __device__ void await_filled() const { filled().await(lap); }
+  __device__ void await_emptied() const { emptied().await(lap - 1); }
+
+  __device__ void advance() {
+    if (++stage == STAGES) stage = 0, lap++;
+  }
+
+  // The block's first threads call it, and the cluster then synchronises.
+  __device__ void open(int fillers, int emptiers) const {
+    if (threadIdx.x >= STAGES) return;
+    const Ring own{barriers, threadIdx.x};
+    own.filled().open(fillers), own.emptied().open(emptiers * BLOCKS);
+    publish_to_products();
+  }
+
+  // Counts the whole warp as one of the emptiers.
+  __device__ void release() const {
+    __syncwarp();
+    if (threadIdx.x % 32 < BLOCKS) BLOCKS > 1 ? emptied().arrive_in(threadIdx.x % 32) : emptied().arrive();
+  }
+
+  // A filler ends with this, since no block may leave while another can still release its stages.
+  __device__ void drain() {
+    for (int i = 0; BLOCKS > 1 && i < STAGES; i++, advance()) await_emptied();
+  }
+};
+
+__device__ inline void sync_sharers() { SHARERS > 1 ? sync_cluster() : __syncthreads(); }
+
+// Starts the block's part of the copy of a panel of tokens to the whole cluster.
+__device__ inline void share_tokens(const Matrix& x, u32 to, int first_token, int column, Barrier filled) {
+  const int own = blockIdx.x % SHARERS * (TOKENS / SHARERS);
+  if (SHARERS == 1) x.copy_box(to, first_token, column, filled);
+  else x.share_box(to + own * PANEL_ROW_BYTES, first_token + own, column, filled, (1 << SHARERS) - 1);
+}

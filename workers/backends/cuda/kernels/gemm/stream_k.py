@@ -1,0 +1,131 @@
+"""Hopper's GEMMs for weights with scales by group. Their blocks share the work as stream_k.cuh describes."""
+
+import struct
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import ClassVar, Self
+
+from shardline.models.arrays import ELEMENT_BYTES, cdiv
+from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
+from shardline.workers.backends.cuda.graph.ir import FP8_GROUP, Operation
+from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
+from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
+from shardline.workers.backends.cuda.kernels.gemm.operands import (
+    Fp8Form,
+    OwnGemm,
+    format_of,
+    needs_decoding,
+    tiled_refusal,
+)
+from shardline.workers.backends.cuda.runtime.driver import Address
+from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
+from shardline.workers.backends.cuda.runtime.signature import Argument
+from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_map
+
+TILE_ROWS, MOST_TILE_TOKENS = 128, 256
+TILE_COST = 32
+"""Whatever its tokens, a tile also costs about as much as this many."""
+FEWEST_TURNS, MOST_SPLIT_TOKENS = 2, 512
+"""A block gets so many turns at least, and the sums that are added up for one tile have so many tokens at most."""
+NEARLY_FULL = 0.9
+"""A last wave that keeps this share of the blocks busy gains less from being split than adding up costs."""
+
+
+@dataclass(frozen=True)
+class StreamK:
+    """It mirrors the struct of that name, and adds the size of the grid. A cluster counts as one block here."""
+
+    row_tiles: int
+    token_tiles: int
+    turns: int
+    shared_tiles: int
+    num_blocks: int
+
+    @classmethod
+    def of(cls, row_tiles: int, token_tiles: int, turns: int, most_blocks: int, most_splits: int) -> Self:
+        """Shares out the tiles of the last wave, and those of the wave before it too if they are few."""
+        tiles = row_tiles * token_tiles
+        num_blocks = min(most_blocks, tiles * max(min(most_splits, turns // FEWEST_TURNS), 1))
+        if not 0 < (last := tiles % num_blocks) < NEARLY_FULL * num_blocks:
+            return cls(row_tiles, token_tiles, turns, 0, min(num_blocks, tiles))
+        is_short = 2 * last < num_blocks or last * turns < num_blocks
+        return cls(row_tiles, token_tiles, turns, min(last + num_blocks * is_short, tiles), num_blocks)
+
+    def pack(self) -> bytes:
+        return struct.pack("<4I", *astuple(self)[:4])
+
+
+class WeightOnlyWgmma(OwnGemm):
+    name = "weight-only wgmma GEMM"
+    file: ClassVar[str] = "weight_only_wgmma.cu"
+    tile_sizes: ClassVar[tuple[int, ...]] = (16, 32, 64, 128, 192, MOST_TILE_TOKENS)
+
+    @classmethod
+    def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
+        if target.capability != 90:
+            return "it needs Hopper"
+        if not needs_decoding(operation, target):
+            return "it takes weights with scales by group"
+        return tiled_refusal(operation, target)
+
+    @property
+    def tile_tokens(self) -> int:
+        return min(self.tile_sizes, key=lambda size: cdiv(self.num_tokens, size) * (size + TILE_COST))
+
+    @property
+    def sharers(self) -> int:
+        return 2 if self.tile_tokens >= 64 else 1
+
+    def work(self, num_multiprocessors: int) -> StreamK:
+        rows, tile_tokens = self.operation.result.width * len(self.operation.arguments[1:-1]), self.tile_tokens
+        tiles = cdiv(rows, TILE_ROWS * self.sharers), cdiv(self.num_tokens, tile_tokens)
+        most = num_multiprocessors // self.sharers, MOST_SPLIT_TOKENS // max(tile_tokens, 64)
+        return StreamK.of(*tiles, cdiv(self._row_bytes, BOX_ROW_BYTES), *most)
+
+    @property
+    def _row_bytes(self) -> int:
+        width: int = self.operation.arguments[0].width
+        return width // 2 if isinstance(format_of(self.operation), Gpu4Bit) else width
+
+    def sources(self) -> list[KernelSource]:
+        defines = format_defines(format_of(self.operation))
+        return [self.source(self.file, TOKENS=self.tile_tokens, SHARERS=self.sharers, **defines)]
+
+    def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        (x, *projections, _), result, sharers = self.operation.arguments, self.operation.result, self.sharers
+        work, element_bytes = self.work(context.gpu.num_multiprocessors), 1 if "fp8" in x.form else ELEMENT_BYTES
+        tokens = tensor_map(at(x), (self.num_tokens, x.width), self.tile_tokens // sharers, element_bytes)
+        operands: list[Argument] = [tokens, at(x, "scale")]
+        for each in (projections[0], projections[-1]):  # They are the same unless the operation is gated.
+            data, *scales = packed_pointers(at, each.weight)
+            rows = tensor_map(data, (result.width, self._row_bytes), TILE_ROWS // 2, 1)
+            operands += rows, *scales, at(each.bias), at(each.addend)
+        sharing = context.shared(_partial_sums), work.pack()
+        numbers = self.num_tokens, result.width, x.width, self.ends_subgraph
+        kernel = context.kernel(self.sources()[0], "stream_k_gemm", pdl=True)
+        grid, cluster = (work.num_blocks * sharers, 1), (sharers, 1) if sharers > 1 else None
+        return partial(kernel, context.stream, grid, at(result), *operands, *sharing, *numbers, cluster=cluster)
+
+
+class BlockFp8Wgmma(WeightOnlyWgmma):
+    name = "block FP8 wgmma GEMM"
+    file, tile_sizes = "block_fp8_wgmma.cu", (128, MOST_TILE_TOKENS)
+    FEWEST_TOKENS = 65
+    """Smaller steps only stream the weights, and so need not round their tokens."""
+
+    @classmethod
+    def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
+        format = format_of(operation)
+        if not isinstance(format, GpuFp8Block) or format.group_size != FP8_GROUP or 2 * format.block_rows < TILE_ROWS:
+            return f"it takes FP8 in blocks of {TILE_ROWS // 2} or more rows and {FP8_GROUP} columns"
+        if num_tokens < cls.FEWEST_TOKENS:
+            return f"it takes at least {cls.FEWEST_TOKENS} tokens"
+        return super().refusal(operation, target, num_tokens)
+
+    @classmethod
+    def fp8_form(cls, operation: Operation, target: Target) -> Fp8Form | None:
+        return "fp8_groups"
+
+
+def _partial_sums(context: LaunchContext) -> Address:
+    return context.gpu.allocate(context.gpu.num_multiprocessors * TILE_ROWS * MOST_TILE_TOKENS * 4)
