@@ -16,7 +16,8 @@ class ModuleList:
             if entry.startswith("re:"):
                 self._patterns.append(re.compile(entry.removeprefix("re:")))
             elif "*" in entry:
-                self._patterns.append(re.compile(r"(?:model\.)?" + fnmatch.translate(_within_model(entry))))
+                own = _within_model(entry)  # A module that matches brings those within it.
+                self._patterns += (re.compile(r"(?:model\.)?" + fnmatch.translate(each)) for each in (own, f"{own}.*"))
             else:
                 self._names.add(_within_model(entry))
 
