@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from shardline.cluster.api.params.text_model import load_text_model
+from shardline.cluster.topology.checks import check_gpu_kernels
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.bundle.manifest import CHECKPOINT_FOLDER, PLANS_FOLDER, Manifest, Origin, PlanTarget
 from shardline.models.bundle.writing import staged, write_manifest
@@ -15,7 +16,6 @@ from shardline.models.checkpoint.copying import copy_checkpoint
 from shardline.models.checkpoint.pooling import read_pooling
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.gpu_support import check_gpu_support
 from shardline.models.hub import fetch_weights, hub_commit
 from shardline.models.nn.network import network_of
 from shardline.models.quantization import fp8
@@ -36,9 +36,10 @@ def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callabl
         say("A bundle holds only the checkpoint. Adapters, a draft and a chat_template stay where the topology says.")
     with staged(destination, say) as draft:
         commit = hub_commit(model.checkpoint, model.revision)
-        source = model.model_copy(update={"revision": commit}).open_checkpoint()
+        pinned = model.model_copy(update={"revision": commit})
+        source = pinned.open_checkpoint()
         if has_plans := _can_make_plans(model, say):
-            check_gpu_support(source.config)
+            check_gpu_kernels(pinned)
         names, task_override = set(source.weight_files().index), source.config_overrides
         source = fetch_weights(model.checkpoint, commit, names, say, config_overrides=task_override)
         _check(source)

@@ -15,9 +15,9 @@ from shardline.cluster.doctor.node import NodeNeeds, check_node
 from shardline.cluster.doctor.report import DoctorReport, Finding
 from shardline.cluster.launch.console import say
 from shardline.cluster.launch.private_ray import private_ray
+from shardline.cluster.topology.checks import gpu_refusals
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.spec import ModelSpec
-from shardline.models.gpu_support import missing_on_gpu
 from shardline.workers.backends.devices import choose_device, count_gpus
 from shardline.workers.settings import Device
 
@@ -55,9 +55,8 @@ def spanning_model(device: AskedDevice, gpus_by_node: Sequence[int]) -> ModelSpe
 
 def check_kernels(model: ModelSpec) -> Iterator[Finding]:
     """Yields a failure if the real model cannot run on a GPU, which the generated one would not show."""
-    if missing := missing_on_gpu(model.open_checkpoint().config):
-        detail = f"There is no GPU kernel for: {', '.join(missing)}."
-        yield Finding("kernels", model.name, "FAIL", detail, "Give this model `device: cpu`.")
+    for refusal in gpu_refusals(model):
+        yield Finding("kernels", model.name, "FAIL", refusal, "Give this model `device: cpu`.")
 
 
 def _examine_this_machine(report: DoctorReport, models: Sequence[ModelSpec], device: AskedDevice) -> None:

@@ -2,14 +2,15 @@
 
 import resource
 import shutil
+from collections.abc import Mapping
 
 from shardline.cluster.api.params.text_model import load_text_model
 from shardline.cluster.control.stored_files import open_current
 from shardline.cluster.endpoint import Endpoint
 from shardline.cluster.launch.console import warn
+from shardline.cluster.topology.checks import check_gpu_kernels
 from shardline.cluster.topology.spec import Topology
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.gpu_support import check_gpu_support
 from shardline.workers.backends.devices import choose_device
 from shardline.workers.settings import Device
 
@@ -45,11 +46,15 @@ def raise_open_file_limit() -> None:
 def check_this_machine(topology: Topology) -> dict[str, Device]:
     """Check this machine for a private cluster, and return each model's device."""
     devices = {model.name: choose_device(model.device) for model in topology.models}
-    for model in topology.models:
-        if devices[model.name] == "cuda":
-            check_gpu_support(model.open_checkpoint().config)
+    check_kernels(topology, devices)
     _check_shared_memory(topology)
     return devices
+
+
+def check_kernels(topology: Topology, devices: Mapping[str, Device]) -> None:
+    for model in topology.models:
+        if devices[model.name] == "cuda":
+            check_gpu_kernels(model)
 
 
 def _check_shared_memory(topology: Topology) -> None:

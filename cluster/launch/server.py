@@ -23,7 +23,6 @@ from shardline.cluster.metrics.tracing import otlp_protocol
 from shardline.cluster.topology.pinning import pin_topology
 from shardline.cluster.topology.spec import GatewayConfig, Topology
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.gpu_support import check_gpu_support
 from shardline.workers.settings import Device
 
 if TYPE_CHECKING:
@@ -122,9 +121,6 @@ def _checked(topology: Topology, endpoint: Endpoint, api_keys: frozenset[str]) -
 
 
 def _desired_states(topology: Topology, devices: Mapping[str, Device]) -> list[DesiredState]:
-    for model in topology.models:
-        if devices[model.name] == "cuda":
-            check_gpu_support(model.open_checkpoint().config)
     return [DesiredState.as_stored(model, devices[model.name]) for model in topology.models]
 
 
@@ -141,6 +137,10 @@ def _private(topology: Topology, endpoint: Endpoint) -> Iterator[_Cluster]:
 def _joined(topology: Topology, endpoint: Endpoint, address: str, detach: bool) -> Iterator[_Cluster]:
     from shardline.cluster.launch.joined_ray import cluster_devices, joined_ray
 
+    def choose_devices(topology: Topology) -> Mapping[str, Device]:
+        preflight.check_kernels(topology, devices := cluster_devices(topology))
+        return devices
+
     console.say(f"Joining the Ray cluster at {address}")
     with joined_ray(address, topology, endpoint, detach) as is_serving:
-        yield _Cluster(_desired_states(topology, cluster_devices(topology)), cluster_devices, is_serving)
+        yield _Cluster(_desired_states(topology, choose_devices(topology)), choose_devices, is_serving)

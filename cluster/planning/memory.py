@@ -12,7 +12,7 @@ from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
 from shardline.models.nn.network import count_parameters, network_of
 from shardline.models.quantization.formats import NUMPY_DTYPES
-from shardline.models.quantization.policy import computes_in_fp8, formats_on_gpu, weight_bytes
+from shardline.models.quantization.policy import Formats, computes_in_fp8, formats_on_gpu, weight_bytes
 from shardline.models.sharding import ModelShard
 from shardline.workers.kv_cache.dtype import kv_dtype_of
 from shardline.workers.kv_cache.geometry import CacheGeometry
@@ -30,13 +30,22 @@ class RankMemory:
     element_bytes: int
     kv_element_bytes: int
     is_fp8: bool
+    is_on_gpu: bool
 
     @cached_property
     def weight_bytes(self) -> int:
-        network = network_of(self.shard)
-        if self.is_fp8:
-            return weight_bytes(self.shard, formats_on_gpu(network, "bfloat16", "fp8"))
-        return count_parameters(network) * self.element_bytes
+        if self.is_on_gpu:
+            return weight_bytes(self.shard, self._formats)
+        return count_parameters(network_of(self.shard)) * self.element_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        """The size of the tables that a GPU leaves in host memory."""
+        return weight_bytes(self.shard, self._formats, on_host=True)
+
+    @cached_property
+    def _formats(self) -> Formats:
+        return formats_on_gpu(network_of(self.shard), "bfloat16", "fp8" if self.is_fp8 else "none")
 
     @cached_property
     def kv_bytes_per_token(self) -> int:
@@ -72,7 +81,7 @@ class ReplicaMemory:
                 f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
             )
         cell_bytes = kv_dtype_of(settings, config).itemsize
-        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8) for shard in shards]
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu)) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property

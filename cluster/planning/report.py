@@ -7,13 +7,12 @@ from typing import Literal
 
 from shardline.cluster.planning.gpus import GpuType
 from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
-from shardline.cluster.topology.checks import check_fp8_layout
+from shardline.cluster.topology.checks import check_fp8_layout, gpu_refusals
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.spec import ModelSpec, Role, Topology
 from shardline.models.checkpoint.pooling import usual_length
-from shardline.models.config import DType
+from shardline.models.config import DType, ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.gpu_support import missing_on_gpu
 from shardline.models.sharding import RankMapping
 from shardline.workers.settings import Device, Quantization, ReplicaSettings
 
@@ -117,11 +116,18 @@ def _plan_model(model: ModelSpec, gpu: GpuType, request_tokens: int) -> ModelPla
     dtype = settings.compute_dtype(config)
     quantization: Quantization = "fp8" if memory.is_fp8 else "none"
     notes = [] if memory.is_fp8 or settings.random_weights else checkpoint.quantization.notes
-    if device == "cuda" and (missing := missing_on_gpu(config)):
-        notes = [*notes, f"It runs only on the CPU, as there is no GPU kernel for: {', '.join(missing)}."]
+    if device == "cuda":
+        notes = [*notes, *_host_memory_notes(config, memory), *gpu_refusals(model)]
     return ModelPlan(
         model.name, model.checkpoint, device, dtype, quantization, settings.kv_dtype or dtype, pools, notes
     )
+
+
+def _host_memory_notes(config: ModelConfig, memory: ReplicaMemory) -> list[str]:
+    if not config.ngram_tables:
+        return []
+    size = sum(rank.host_bytes for rank in memory.ranks)
+    return [f"A replica also pins {size / 1e9:.1f} GB of host memory, for its n-gram tables."]
 
 
 def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory, request_tokens: int) -> PoolPlan:

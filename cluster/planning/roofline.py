@@ -43,7 +43,7 @@ class Stage:
         self._rank, self._gpu = rank, gpu
 
         def count(*weights: Weight) -> int:
-            return sum(math.prod(weight.shape(shard)) for weight in weights)
+            return sum(math.prod(weight.shape(shard)) for weight in weights if not weight.is_on_host)
 
         mixtures = [part for block in decoder.blocks for part in block.parts() if isinstance(part, MoE)]
         self._expert_parameters = sum(count(each.gate_up, each.down) for each in mixtures)

@@ -8,13 +8,13 @@ from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.gpu_support import missing_on_gpu
 from shardline.models.hub import open_adapter, open_checkpoint
 from shardline.models.lora.peft import Adapter
 from shardline.models.nn.network import network_of
 from shardline.models.quantization.policy import check_shapes, formats_on_gpu
 from shardline.models.sharding import Layout, ModelShard, check_layout
 from shardline.models.text.chat_template import ChatTemplate, read_template
+from shardline.workers.backends.gpu_support import gpu_refusal
 from shardline.workers.kv_cache.sizing import tokens_for_context
 from shardline.workers.speculation.factory import check_draft, check_speculation
 
@@ -85,9 +85,6 @@ def _check_quantization(model: ModelSpec, config: ModelConfig) -> Iterator[Probl
     """Yields what rules FP8 out. `auto` is taken for a GPU, and a rank on a CPU refuses fp8 as it starts."""
     if model.quantization != "fp8":
         return
-    if missing_on_gpu(config):
-        yield Problem(("quantization",), f"fp8 needs a GPU, and {config.architecture} runs only on the CPU. Remove it.")
-        return
     try:
         for role, pool in model.pools().items():
             model.replica_settings(role, "cpu" if model.device == "cpu" else "cuda").check_quantization(config)
@@ -95,6 +92,17 @@ def _check_quantization(model: ModelSpec, config: ModelConfig) -> Iterator[Probl
                 check_fp8_layout(config, pool.layout)
     except InputError as error:
         yield Problem(("quantization",), str(error))
+
+
+def gpu_refusals(model: ModelSpec) -> list[str]:
+    """Returns why the model's pools cannot run on GPUs, if they cannot."""
+    refusals = (gpu_refusal(model.replica_settings(role, "cuda")) for role in model.pools())
+    return list(dict.fromkeys(filter(None, refusals)))
+
+
+def check_gpu_kernels(model: ModelSpec) -> None:
+    if refusals := gpu_refusals(model):
+        raise InputError("\n".join(refusals))
 
 
 def check_fp8_layout(config: ModelConfig, layout: Layout) -> None:

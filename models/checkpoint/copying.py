@@ -53,9 +53,7 @@ def _matrices(checkpoint: Checkpoint, tensors: Sequence[StoredTensor]) -> set[St
             f"{stacked[0]} holds all of a layer's experts, and only experts with tensors of their own can be written "
             "in FP8. Leave --quantize out, or use a checkpoint that is quantised already."
         )
-    # What else a checkpoint may join are the parts of an n-gram table, which is an embedding too.
-    matrices = (source for source in sources if not source.joined or source.expert is not None)
-    inner = {source.name for source in matrices if any(axis.split in INNER_SPLITS for axis in source.axes)}
+    inner = {source.name for source in sources if any(axis.split in INNER_SPLITS for axis in source.axes)}
     return {stored for stored in tensors if len(stored.shape) == 2 and usual_name(stored.name) in inner}
 
 

@@ -160,15 +160,15 @@ class WeightReader:
     def digests(self) -> dict[str, str]:
         """Returns a digest of each tensor that the rank reads, which is the same whatever slice the rank holds.
 
-        It covers the type and shape, all of a vector, four rows of a matrix, and the start of every row of a table.
-        It covers all of the scales too, or four rows where they make a large matrix.
+        It covers the type and shape, all of a vector, four rows of a matrix, and the start of every row of a table
+        that is small enough for a GPU. It covers all of the scales too, or four rows where they make a large matrix.
         """
         digests = {}
         for name, source in sorted(self._sources.items()):
             stored, *others = self._stored[name].tensors.values()
             digest = blake2b(repr((stored.dtype, stored.shape)).encode(), digest_size=8)
             digest.update(_sample(stored) if len(stored.shape) == 2 else stored.read_bytes())
-            if len(stored.shape) == 2 and source.is_table:
+            if len(stored.shape) == 2 and source.is_table and not source.is_on_host:
                 digest.update(stored.read(slice(None), slice(DIGEST_COLUMNS)).tobytes())
             for each in others:
                 is_large = each.size > DIGEST_BYTES and math.prod(each.shape[1:]) > 1

@@ -1,6 +1,7 @@
 """Tables that feed a token's id, or its last few, to layers past the first."""
 
 from shardline.models.arrays import cdiv
+from shardline.models.config import NgramTable
 from shardline.models.nn.layers import Layer, Scope
 from shardline.models.nn.ops import Ops, Source, Tensor, Weight
 from shardline.models.nn.spec import NgramSpec
@@ -42,18 +43,24 @@ class PerLayerInput(Layer):
         return self.output_norm(ops, self.output(ops, gated), hidden)
 
 
+def head_columns(table: NgramTable) -> Axis:
+    """Returns the axis of a table's columns. Ranks split them, so each has a part of every row."""
+    return Axis(table.head_size, Split.INTERMEDIATE)
+
+
 class NgramEmbedding(Layer):
     """Adds what a table knows of a token's n-grams to each residual stream, as far as it matches that stream."""
 
     def __init__(self, scope: Scope, spec: NgramSpec) -> None:
         names, table, wide = scope.named(scope.names.ngrams, "ngrams"), spec.table, Axis(spec.stream_size)
-        columns, part_rows = Axis(table.head_size, Split.INTERMEDIATE), cdiv(table.num_rows, table.num_parts)
+        columns, part_rows = head_columns(table), cdiv(table.num_rows, table.num_parts)
 
         def part(number: int, first: int) -> Source:
             rows = Axis(min(part_rows, table.num_rows - first))
             above, below = Axis(first), Axis(table.num_rows - first - rows.size)
             whole = Source(f"{scope.prefix}{names.table}.weight", (rows, columns), (above,), (below,))
-            return Source(f"{scope.prefix}{names.table_part.format(number)}.weight", (rows, columns), joined=whole)
+            name = f"{scope.prefix}{names.table_part.format(number)}.weight"
+            return Source(name, (rows, columns), is_table=True, is_on_host=True, joined=whole)
 
         self.table = Weight(tuple(part(*each) for each in enumerate(range(0, table.num_rows, part_rows))))
         self.constants = {

@@ -33,6 +33,8 @@ class Source:
     """The bands of a fused tensor take turns this many times, each with an equal share of its rows."""
     is_table: bool = False
     """Whether its rows are looked up. Training can change a single one, as when a token is added."""
+    is_on_host: bool = False
+    """Whether a GPU leaves it in host memory. That suits a huge table, of which a token reads a few short rows."""
     joined: "Source | None" = None
     """Where it lies in a checkpoint that joins it with its like in one tensor."""
     expert: int | None = None
@@ -85,6 +87,10 @@ class Weight:
     @classmethod
     def table(cls, name: str, rows: Axis, columns: Axis) -> "Weight":
         return cls((Source(name, (rows, columns), is_table=True),))
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.sources[0].is_on_host
 
     def shape(self, shard: ModelShard) -> tuple[int, ...]:
         if isinstance(self.sources, ExpertSources):

@@ -126,9 +126,10 @@ def check_shapes(shard: ModelShard, formats: Formats) -> None:
             )
 
 
-def weight_bytes(shard: ModelShard, formats: Formats) -> int:
-    parts = (part for weight, format in formats.items() for part in format.parts(weight.shape(shard)).values())
-    return sum(part.num_bytes for part in parts)
+def weight_bytes(shard: ModelShard, formats: Formats, on_host: bool = False) -> int:
+    """Returns the size of the weights that lie in the GPU's memory, or of those that stay in the host's."""
+    own = (format.parts(weight.shape(shard)) for weight, format in formats.items() if weight.is_on_host == on_host)
+    return sum(part.num_bytes for parts in own for part in parts.values())
 
 
 def _layer_parts(network: Network) -> Iterator[object]:

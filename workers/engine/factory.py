@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from shardline.models.families.registry import check_same_plugin
-from shardline.models.gpu_support import check_gpu_support
 from shardline.models.sharding import RankMapping
+from shardline.workers.backends.gpu_support import check_gpu_support
 from shardline.workers.engine.pooling_rank import EncoderRank
 from shardline.workers.engine.rank import Rank
 from shardline.workers.settings import RankPlacement, ReplicaSettings
@@ -17,7 +17,7 @@ def make_rank(
 ) -> AnyRank:
     config = settings.open_checkpoint().config
     if settings.device == "cuda":
-        check_gpu_support(config)
+        check_gpu_support(settings, mapping)
     if placement.plugins is not None:
         check_same_plugin(config.architecture, placement.plugins)
     return (Rank if config.task == "generate" else EncoderRank)(settings, mapping, placement, progress)

@@ -23,6 +23,7 @@ from tests.support.checkpoints.encoders import (
     QUERY,
     Reference,
     threaded_encoder,
+    with_logit_score,
     write_bare,
     write_modules,
 )
@@ -42,15 +43,6 @@ def write_qwen3(folder, **options):
     write_family(folder, "qwen3", vocab_size=49152, hidden_size=32, head_dim=16, num_hidden_layers=2, **options)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(open_checkpoint(reference.SMOL).folder / name, folder / name)
-    return folder
-
-
-def with_logit_score(folder, **tokens):
-    kinds = {"": "base.modules.transformer.Transformer", "1_LogitScore": "cross_encoder.modules.logit_score.LogitScore"}
-    write_files(folder / "1_LogitScore", config=tokens)
-    write_files(
-        folder, modules=[{"path": path, "type": f"sentence_transformers.{kind}"} for path, kind in kinds.items()]
-    )
     return folder
 
 

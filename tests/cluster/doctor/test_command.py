@@ -59,12 +59,12 @@ def test_a_folder_that_cannot_be_written_is_a_failure_in_the_table(monkeypatch, 
 
 def test_a_model_that_no_gpu_can_run_fails_the_doctor_and_is_refused_before_ray_starts(tmp_path, monkeypatch):
     config = json.loads((LLAMA_8B / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_act": "relu2"}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 80}))
     assert list(check_kernels(ModelSpec(name="m", checkpoint=str(LLAMA_8B)))) == []
     [finding] = check_kernels(ModelSpec(name="m", checkpoint=str(tmp_path)))
-    assert (finding.verdict, finding.detail) == ("FAIL", "There is no GPU kernel for: squared ReLU.")
+    assert finding.verdict == "FAIL" and re.match("No GPU kernel can run .* attention .*not 80", finding.detail)
     monkeypatch.setattr(preflight, "choose_device", lambda _: "cuda")
-    with pytest.raises(InputError, match="squared ReLU"):
+    with pytest.raises(InputError, match=r"attention .*not 80"):
         preflight.check_this_machine(resolve_target(str(tmp_path)))
 
 

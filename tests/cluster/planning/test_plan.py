@@ -181,11 +181,12 @@ def test_a_search_refuses_what_it_would_have_to_drop(tmp_path, models):
         run(topology(tmp_path, *models), "--gpus", 2)
 
 
-def test_planning_loads_neither_ray_nor_cuda():
-    command = [sys.executable, "-X", "importtime", "-m", "shardline.cluster.cli", "plan", LLAMA_8B, "--gpus", "2"]
+def test_planning_needs_neither_ray_nor_cuda():
+    script = "import runpy, sys; sys.modules['cuda'] = None; runpy.run_module('shardline.cluster.cli', {}, '__main__')"
+    command = [sys.executable, "-X", "importtime", "-c", script, "plan", LLAMA_8B, "--gpus", "2"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
-    assert "pydantic" in packages
+    assert "pydantic" in packages and "Layouts for 2" in result.stdout
     assert not packages & {"ray", "cuda", "tensorrt", "tensorrt_rtx", "mpi4py"}
 
 
@@ -234,9 +235,15 @@ def test_a_hybrid_models_states_take_their_room_from_the_cache():
     assert rank["kv_bytes_per_token"] == 10 * 2 * 2 * 256 * 2
     each = rank["state_bytes_per_request"] + 2000 * rank["kv_bytes_per_token"]
     assert own["estimated_running"] == pytest.approx(rank["estimated_kv_bytes"] / each, rel=0.02)
-    assert "no GPU kernel for" in model["notes"][-1]
 
 
-def test_fp8_is_refused_for_a_family_that_no_gpu_runs():
-    with pytest.raises(InputError, match=r"fp8 needs a GPU, and Qwen3_5ForConditionalGeneration runs only on the CPU"):
-        run(shared_data("configs/Qwen--Qwen3.5-9B"), "--quantization", "fp8")
+def test_an_ngram_table_takes_host_memory_and_none_of_the_gpus():
+    [model] = plan(LLAMA_8B.with_name("qwen4-35b-a3b-fp8"), "--quantization", "fp8")["models"]
+    assert "pins 21.1 GB of host memory" in model["notes"][-1]
+    assert 35e9 < model["pools"][0]["ranks"][0]["weight_bytes"] < 38e9
+
+
+def test_the_plan_says_what_no_gpu_kernel_can_run(tmp_path):
+    config = json.loads((shared_data("configs/Qwen--Qwen3-0.6B") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 80}))
+    assert "No GPU kernel can run this model's attention" in plan(tmp_path)["models"][0]["notes"][-1]

@@ -20,7 +20,6 @@ from shardline.models.bundle.writing import write_manifest
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.weight_files import SINGLE_FILE
 from shardline.models.errors import InputError, ShardlineError
-from shardline.models.gpu_support import check_gpu_support
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.network import count_parameters
 from shardline.models.sharding import Layout, ModelShard
@@ -210,10 +209,9 @@ OWN_CODE = {"auto_map": {"AutoModel": "modeling.Bidirectional"}}
 
 
 @pytest.mark.parametrize(("within", "changes"), [("", {}), ("", OWN_CODE), ("checkpoint", OWN_CODE)])
-def test_a_decoder_with_a_pooling_module_generates_on_either_device_if_it_is_asked_to(tmp_path, within, changes):
+def test_a_decoder_with_a_pooling_module_generates_if_it_is_asked_to(tmp_path, within, changes):
     spec = ModelSpec(name="a", checkpoint=str(pooled_bundle(tmp_path, **changes) / within), task="generate")
     assert check_model(spec) == []
-    check_gpu_support(spec.open_checkpoint().config)
     with Driver(spec.replica_settings("worker", "cpu")) as driver:
         [answer] = driver.ask([request([5, 6, 7], 2)])
     assert len(answer.token_ids) == 2
@@ -232,8 +230,6 @@ def test_what_refuses_a_bundle_that_embeds_unasked_says_how_to_generate(tmp_path
     spec = ModelSpec(name="a", checkpoint=str(pooled_bundle(tmp_path, **changes)), **keys)
     [problem] = map(str, check_model(spec))
     assert cause in problem and "task: generate" in problem
-    with pytest.raises(InputError, match=r"Use --device cpu.*task: generate"):
-        check_gpu_support(spec.open_checkpoint().config)
 
 
 def test_a_bundle_takes_no_overrides_beside_its_task(tmp_path):

@@ -33,6 +33,7 @@ SIZES = {
     "max_position_embeddings": 160,
     "initializer_range": 0.1,
 }
+MODERNBERT = {"num_hidden_layers": 3, "local_attention": 20, "pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 2}
 
 
 def write_encoder(folder, architecture="BertModel", **overrides):
@@ -73,6 +74,15 @@ def write_modules(folder, pooling, *after):
     write_files(folder / "1_Pooling", config=pooling)
     (folder / "modules.json").write_text(json.dumps(modules))
     return Checkpoint(folder)
+
+
+def with_logit_score(folder, **tokens):
+    kinds = {"": "base.modules.transformer.Transformer", "1_LogitScore": "cross_encoder.modules.logit_score.LogitScore"}
+    write_files(folder / "1_LogitScore", config=tokens)
+    write_files(
+        folder, modules=[{"path": path, "type": f"sentence_transformers.{kind}"} for path, kind in kinds.items()]
+    )
+    return folder
 
 
 def ragged_requests(config):

@@ -3,7 +3,7 @@
 import pytest
 
 from shardline.models.hub import open_checkpoint
-from shardline.models.nn.encoder import Encoder
+from shardline.models.nn.encoder import Encoder, encoder_of
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.backends.cuda.autotune import EVERY_SIZE
 from shardline.workers.backends.cuda.graph.launch import Target
@@ -15,17 +15,20 @@ from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.encoders import EMBEDDER, write_bare
 
 
-@pytest.mark.parametrize(("head_size", "dtype", "capability"), [(32, "bfloat16", 90), (64, "float16", 80)])
-def test_the_kernels_compile(tmp_path, monkeypatch, head_size, dtype, capability):
+@pytest.mark.parametrize(
+    ("architecture", "head_size", "dtype", "capability", "files"),
+    [("MPNetModel", 32, "bfloat16", 90, 2), ("Qwen3Model", 128, "float16", 80, 3)],
+)
+def test_the_kernels_compile(tmp_path, monkeypatch, architecture, head_size, dtype, capability, files):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     target = Target(
-        ModelShard.whole(write_bare(tmp_path, hidden_size=3 * head_size).config),
+        ModelShard.whole(write_bare(tmp_path, architecture, hidden_size=3 * head_size).config),
         ReplicaSettings(str(tmp_path), "cuda", dtype=dtype),
         capability,
     )
-    programs = programs_of(target.settings, Encoder(target.shard))
+    programs = programs_of(target.settings, encoder_of(target.shard))
     cubins = compile_kernels(select_kernels(programs.bucketed, target, EVERY_SIZE).sources, capability)
-    assert [cubin[:4] for cubin in cubins.values()] == [b"\x7fELF"] * 2
+    assert [cubin[:4] for cubin in cubins.values()] == [b"\x7fELF"] * files
 
 
 @pytest.mark.parametrize(("tp", "dtype", "bucket", "num_plans"), [(1, "bfloat16", -1, 3), (2, "float16", 0, 5)])

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 from shardline.models.checkpoint.pooling import MODES
 from shardline.models.errors import InputError
-from shardline.models.gpu_support import missing_on_gpu
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.encoders import (
+    MODERNBERT,
     Reference,
     ragged_requests,
     threaded_encoder,
@@ -71,9 +71,6 @@ def test_texts_match_transformers_alone_and_in_a_ragged_batch(tmp_path, architec
         np.testing.assert_allclose([answer.pooled for answer in answers], expected, atol=2e-5)
 
 
-MODERNBERT = {"num_hidden_layers": 3, "local_attention": 20, "pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 2}
-
-
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
@@ -84,14 +81,13 @@ MODERNBERT = {"num_hidden_layers": 3, "local_attention": 20, "pad_token_id": 1, 
         ("ModernBertForSequenceClassification", MODERNBERT | {"classifier_pooling": "mean"}),
     ],
 )
-def test_encoders_with_relative_positions_match_transformers_and_keep_off_the_gpu(tmp_path, architecture, options):
+def test_encoders_with_relative_positions_match_transformers(tmp_path, architecture, options):
     checkpoint = write_encoder(tmp_path, architecture, **options)
     expected = [Reference(checkpoint).of_request(each) for each in ragged_requests(checkpoint.config)]
     for tp in (1, 2):
         with threaded_encoder(settings_for(checkpoint, layout=Layout(tp))) as replica:
             answers = replica.ask(ragged_requests(checkpoint.config))
         np.testing.assert_allclose([answer.pooled for answer in answers], expected, atol=5e-5)
-    assert missing_on_gpu(checkpoint.config)
 
 
 def test_every_pooling_mode_is_joined_in_the_files_order(tmp_path):

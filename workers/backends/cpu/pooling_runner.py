@@ -1,6 +1,6 @@
 """Runs one rank's steps of an encoder with NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +8,11 @@ import numpy as np
 from shardline.models.arrays import Floats, Ints
 from shardline.models.checkpoint.pooling import Mode
 from shardline.models.checkpoint.reader import WeightReader
-from shardline.models.nn.encoder import Encoder
+from shardline.models.nn.encoder import Encoder, bucket_of
 from shardline.models.nn.network import count_parameters
 from shardline.models.nn.ops import Key, Weight
-from shardline.models.nn.spec import NUM_BUCKETS, AttentionSpec
+from shardline.models.nn.spec import AttentionSpec
+from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.text_cache import QUERY_ROWS, TextCache
@@ -21,8 +22,6 @@ from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.pooling.batch import Batch
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 
-FARTHEST_BUCKET = 128
-"""All distances from this one on share the last bucket."""
 POOLS: dict[Mode, Callable[[Floats], Floats]] = {
     "cls": lambda text: text[0],
     "max": lambda text: text.max(axis=0),
@@ -78,15 +77,19 @@ class CpuEncoderRunner:
 
     @np.errstate(all="ignore")  # Non-finite values end their own request.
     def run(self, batch: Batch) -> Floats:
-        shard = self._encoder.shard
-        keys: dict[Key, Ints] = {"position": batch.positions, "segment": batch.segments}
-        attention = PagedAttention(shard, TextCache(shard, batch), self._max_seq_len)
-        parts = self._weights, shard, batch.token_ids, keys, attention, self._group
-        ops = NumpyOps(*parts) if shard.config.is_pooled_decoder else EncoderOps(*parts, batch)
+        ops = whole_text_ops(self._weights, self._encoder.shard, batch, self._max_seq_len, self._group)
         return pool(batch, self._modes, self._encoder.forward(ops))
 
     def close(self) -> None:
         self._weights.clear()
+
+
+def whole_text_ops(
+    weights: Mapping[Weight, Floats], shard: ModelShard, batch: Batch, max_seq_len: int | None, group: MpiGroup
+) -> NumpyOps:
+    keys: dict[Key, Ints] = {"position": batch.positions, "segment": batch.segments}
+    parts = weights, shard, batch.token_ids, keys, PagedAttention(shard, TextCache(shard, batch), max_seq_len), group
+    return NumpyOps(*parts) if shard.config.is_pooled_decoder else EncoderOps(*parts, batch)
 
 
 def attend(batch: Batch, head_size: int, qkv: Floats, spec: AttentionSpec, bias: Floats | None = None) -> Floats:
@@ -104,19 +107,11 @@ def attend(batch: Batch, head_size: int, qkv: Floats, spec: AttentionSpec, bias:
             if spec.window:
                 scores[:, abs(positions[seen] - positions[rows, None]) > reach] = -np.inf
             if bias is not None:
-                scores += bias[:, _buckets(positions[seen] - positions[rows, None])]
+                scores += bias[:, bucket_of(positions[seen] - positions[rows, None])]
             scores -= scores.max(axis=-1, keepdims=True)
             np.exp(scores, out=scores)
             parts.append((scores @ values[:, seen] / scores.sum(axis=-1, keepdims=True)).swapaxes(0, 1))
     return np.concatenate(parts).reshape(len(qkv), -1)
-
-
-def _buckets(ahead: Ints) -> Ints:
-    """Returns the bucket of a key that is so far ahead. On each side, half are one token wide, and the rest widen."""
-    each_side, num_exact = NUM_BUCKETS // 2, NUM_BUCKETS // 4
-    widening = num_exact * (FARTHEST_BUCKET / num_exact) ** (np.arange(num_exact) / num_exact)
-    starts = np.concatenate([np.arange(num_exact), widening])
-    return (np.searchsorted(starts, abs(ahead), side="right") - 1 + each_side * (ahead > 0)).astype(np.int32)
 
 
 def pool(batch: Batch, modes: Sequence[Mode], hidden: Floats) -> Floats:

@@ -49,7 +49,7 @@ def known_sizes(
     settings: ReplicaSettings, shard: ModelShard, programs: RankPrograms, gpu_name: str
 ) -> Container[int] | None:
     """Returns the sizes that are TensorRT's, or None if they have to be timed."""
-    if settings.tensorrt_only or shard.config.task != "generate":
+    if settings.tensorrt_only or (shard.config.task != "generate" and not shard.config.is_pooled_decoder):
         return EVERY_SIZE
     if (rule := MEASURED.get((gpu_name, LIBRARY))) is not None:
         return rule

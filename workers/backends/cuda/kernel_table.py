@@ -21,11 +21,11 @@ from shardline.workers.backends.cuda.kernels.indexer import launch as indexer
 from shardline.workers.backends.cuda.kernels.latent import launch as latent
 from shardline.workers.backends.cuda.kernels.lora import launch as lora
 from shardline.workers.backends.cuda.kernels.moe import launch as moe
+from shardline.workers.backends.cuda.kernels.ngrams import launch as ngrams
 from shardline.workers.backends.cuda.kernels.pooling import launch as pooling
 from shardline.workers.backends.cuda.kernels.recurrent import launch as recurrent
 from shardline.workers.backends.cuda.kernels.row_pass import launch as row_pass
 from shardline.workers.backends.cuda.kernels.row_pass.launch import fuse_row_passes
-from shardline.workers.backends.cuda.kernels.streams import launch as streams
 from shardline.workers.backends.cuda.programs import Bucketed
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt, TensorRtLaunch
@@ -34,8 +34,7 @@ Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
 _PARTS = [
-    each.ROWS
-    for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, streams, lora)
+    each.ROWS for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, ngrams, lora)
 ]
 _PARTS.append({"all_reduce": (NcclAllReduce,)})
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {

@@ -31,7 +31,7 @@ class CudaEncoderRunner:
         stream = Stream(Gpu(placement.gpu))
         loaded = LoadedNetwork(stream, settings, encoder, reader, group, placement, progress)
         self._context, self.detail, self.weight_bytes = loaded.context, loaded.detail, loaded.weight_bytes
-        check_encoder_kernels(loaded.context, modes)
+        check_encoder_kernels(loaded.context, loaded.kernels.selection, modes)
         self._body = Executor(loaded.kernels, loaded.programs.base.forward)
         self._texts, self._pooler = loaded.context.shared(PackedTexts), Pooler(loaded.context, modes)
         progress("capturing graphs")

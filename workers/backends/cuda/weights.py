@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Lock
@@ -23,7 +23,7 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor, LaunchContext
 from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass
-from shardline.workers.backends.cuda.runtime.driver import Address, Gpu
+from shardline.workers.backends.cuda.runtime.driver import Address, CudaError, Gpu
 from shardline.workers.backends.cuda.runtime.packing import Packing
 from shardline.workers.backends.cuda.runtime.signature import Argument
 
@@ -42,8 +42,7 @@ def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader 
     """Without a reader the weights are random, and made on the device. Quantising happens there too, if it has FP8."""
     gpu, target = context.gpu, context.target
     shapes = {weight: weight.shape(target.shard) for weight in formats}
-    packing = Packing({weight: format.parts(shapes[weight]) for weight, format in formats.items()})
-    tensors, on_the_stream = packing.at(gpu.allocate(packing.num_bytes)), Lock()
+    tensors, on_the_stream = _allocate(gpu, formats, shapes), Lock()
     if reader is None:
         for weight, format in formats.items():
             seed = zlib.crc32(weight.sources[0].name.encode())
@@ -120,6 +119,23 @@ def quantize_rows(context: LaunchContext, to: DeviceTensor, matrix: Address, row
     plain, quantized = Value(0, width), Value(0, width, "fp8")
     row_pass = RowPass.quantize(context.target, rows, plain, quantized)
     row_pass.bind(context, Addresses({plain: {"data": matrix}, quantized: to}))()
+
+
+def _allocate(gpu: Gpu, formats: Formats, shapes: Mapping[Weight, Shape]) -> dict[Weight, DeviceTensor]:
+    """Kernels and copies reach pinned host memory by its own address, so nothing else need know where a weight lies."""
+    parts = {weight: format.parts(shapes[weight]) for weight, format in formats.items()}
+    packing = Packing({weight: own for weight, own in parts.items() if not weight.is_on_host})
+    tensors = packing.at(gpu.allocate(packing.num_bytes))
+    for weight in (each for each in parts if each.is_on_host):
+        packing = Packing({weight: parts[weight]})
+        try:
+            tensors |= packing.at(gpu.pinned_memory(packing.num_bytes).ctypes.data)
+        except CudaError as error:
+            raise CudaError(
+                f"{packing.num_bytes / 1e9:.1f} GB of host memory cannot be pinned for {weight.sources[0].name} and "
+                f"the rest of its table. {error} Free some, or set quantization to fp8."
+            ) from None
+    return tensors
 
 
 def _pieces(shard: ModelShard, weight: Weight, format: WeightFormat, tensor: DeviceTensor) -> Iterator[_Piece]:

@@ -1,13 +1,14 @@
 """Records a model's operations, and cuts them into subgraphs at every one that is not dense."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from shardline.models.arrays import round_up
+from shardline.models.checkpoint.task import HOW_TO_GENERATE
 from shardline.models.config import Activation
-from shardline.models.gpu_support import check_gpu_support
+from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.ops import (
     AttentionWeights,
@@ -32,6 +33,8 @@ from shardline.workers.backends.cuda.graph.ir import (
     Value,
     cut,
 )
+
+WHOLE_TEXT_OPERATIONS = {"embed", "look_up", "attention", "bucketed_attention", "all_reduce"}
 
 
 class Recorder:
@@ -150,7 +153,6 @@ class Recorder:
         return x if self._shard.mapping.layout.tp == 1 else self._record("all_reduce", x.width, x)
 
     def __getattr__(self, name: str) -> Any:
-        """Stands for the other operations of Ops, which no model that passes `check_gpu_support` uses."""
         raise AttributeError(f"No GPU kernel can run {name}.")
 
     def _recurrent_width(self, spec: RecurrentSpec) -> int:
@@ -177,10 +179,11 @@ def selection_width(spec: IndexerSpec) -> int:
 
 def trace(shard: ModelShard, formats: Formats, function: Callable[[Ops[Value], Any], Value]) -> Program:
     """Traces `function`, which is given the previous stage's hidden states, or None on the first stage."""
-    check_gpu_support(shard.config)
     recorder = Recorder(shard, formats)
     received = None if shard.mapping.is_first_stage else Value(0, shard.config.stream_size)
     output = function(recorder, received)
+    if shard.config.task != "generate":
+        _check_whole_text_operations(recorder.operations)
 
     # Look-ups read no activation. They go first, where they cut no subgraph in two.
     ordered = sorted(recorder.operations, key=lambda operation: operation.name != "look_up")
@@ -192,6 +195,15 @@ def trace(shard: ModelShard, formats: Formats, function: Callable[[Ops[Value], A
         read_later.update(calls[-1].inputs)
     weights = {parameter: weight for weight, parameter in recorder.parameters.items()}
     return Program((received,) if received else (), tuple(reversed(calls)), (output,), weights)
+
+
+def _check_whole_text_operations(operations: Sequence[Operation]) -> None:
+    """The other operations' kernels read a generating step's inputs and cache, which a step of whole texts lacks."""
+    if others := {each.name for each in operations if not each.is_dense} - WHOLE_TEXT_OPERATIONS:
+        raise InputError(
+            f"No GPU kernel can run this model's {' or '.join(sorted(others))} when it embeds or reranks. "
+            f"Use --device cpu. {HOW_TO_GENERATE}"
+        )
 
 
 def trace_decoder(decoder: Decoder, formats: Formats) -> tuple[Program, Program | None]:

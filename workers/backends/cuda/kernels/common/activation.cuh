@@ -1,9 +1,15 @@
 // The activations. By default, a kernel gets the one that the compiler names in ACTIVATION.
 #pragma once
+#include "common/common.cuh"
 
 enum Activation { IDENTITY, SILU, GELU, GELU_TANH, RELU2, SIGMOID };  // In the order of ACTIVATIONS in nvrtc.py.
 
-__device__ inline float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
+// __expf and __fdividef would take twice the instructions, to handle denormals.
+__device__ inline float times_sigmoid(float x, float of) {
+  float sigmoid = 1 + fast_exp2(-1.44269504f * of);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return x * sigmoid;
+}
 
 template <int KIND = ACTIVATION>
 __device__ inline float activate(float x) {

@@ -1,4 +1,5 @@
-// Attention within each of a step's packed texts, where every token sees all the others. There is no cache.
+// Attention within each of a step's packed texts, where a token sees `behind` tokens before it and `ahead` after it.
+// There is no cache. With HAS_BIAS, each score gets its head's bias for the bucket of the key's distance.
 //
 // A block takes 64 queries of one head of one text, 16 to a warp, and holds them in registers. It walks the text in
 // tiles of 64 keys and values with a running softmax. Shared memory has two such tiles: one arrives while the other is
@@ -6,7 +7,7 @@
 #include "common/heads.cuh"
 #include "common/tiles.cuh"
 
-constexpr int THREADS = 128, TILE = 64, WIDTH = NUM_HEADS * HEAD_SIZE;
+constexpr int THREADS = 128, TILE = 64, WIDTH = NUM_HEADS * HEAD_SIZE, KEYS_WIDTH = NUM_KV_HEADS * HEAD_SIZE;
 constexpr int CHUNKS = HEAD_SIZE / VECTOR, ROW_BYTES = 16 * (CHUNKS + 1), HALF_BYTES = TILE * ROW_BYTES;
 
 struct QueryTile {
@@ -20,7 +21,7 @@ __device__ inline void fetch(u32 tile, const Element* keys, int at, int length) 
     const int row = i / CHUNKS, chunk = i % CHUNKS;
     const Element* from = keys + u64(min(at + row, length - 1)) * QKV_WIDTH + chunk * VECTOR;
     copy_async(tile + row * ROW_BYTES + 16 * chunk, from, at + row < length);
-    copy_async(tile + HALF_BYTES + row * ROW_BYTES + 16 * chunk, from + WIDTH, at + row < length);
+    copy_async(tile + HALF_BYTES + row * ROW_BYTES + 16 * chunk, from + KEYS_WIDTH, at + row < length);
   }
 }
 
@@ -28,18 +29,23 @@ __device__ inline void fetch(u32 tile, const Element* keys, int at, int length) 
 struct Queries {
   u32 q[HEAD_SIZE / 16][4];
   float mixed[HEAD_SIZE / 8][4], top[2], total[2];
+  int position[2], first_seen[2], num_seen[2];
 
-  __device__ void read(const Element* queries, int first, int length) {
+  __device__ void read(const Element* queries, int first, int length, int behind, int ahead) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    top[0] = top[1] = MINUS_INFINITY;
 #pragma unroll
-    for (int i = 0; i < HEAD_SIZE / 4; i++) {
-      const int row = min(first + g + i % 2 * 8, length - 1);
-      q[i / 4][i % 4] = *reinterpret_cast<const u32*>(queries + u64(row) * QKV_WIDTH + i / 2 * 8 + 2 * t);
+    for (int half = 0; half < 2; half++) {
+      top[half] = -1e30f;  // It is finite, since a window may hide a whole tile.
+      position[half] = min(first + g + 8 * half, length - 1);
+      first_seen[half] = max(position[half] - behind, 0);
+      num_seen[half] = min(position[half] + ahead + 1, length) - first_seen[half];
     }
+#pragma unroll
+    for (int i = 0; i < HEAD_SIZE / 4; i++)
+      q[i / 4][i % 4] = *reinterpret_cast<const u32*>(queries + u64(position[i % 2]) * QKV_WIDTH + i / 2 * 8 + 2 * t);
   }
 
-  __device__ void attend(u32 tile, int num_keys, float scale_log2) {
+  __device__ void attend(u32 tile, int first_key, float scale_log2, const float* bias_by_distance) {
     const int lane = threadIdx.x % 32, t = lane % 4;
     const u32 keys = tile + (lane % 8 + lane / 16 * 8) * ROW_BYTES + lane / 8 % 2 * 16;
     const u32 values = tile + HALF_BYTES + lane % 16 * ROW_BYTES + lane / 16 * 16;
@@ -59,7 +65,9 @@ struct Queries {
 #pragma unroll
       for (int i = 0; i < TILE / 4; i++) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = i / 2 * 8 + 2 * t + i % 2 < num_keys ? score * scale_log2 : MINUS_INFINITY;
+        const int key = first_key + i / 2 * 8 + 2 * t + i % 2;
+        score = u32(key - first_seen[half]) < num_seen[half] ? score * scale_log2 : MINUS_INFINITY;
+        if (HAS_BIAS) score += bias_by_distance[FARTHEST + max(-FARTHEST, min(key - position[half], FARTHEST))];
         new_top = fmaxf(new_top, score);
       }
       new_top = quad_max(new_top);
@@ -101,26 +109,34 @@ struct Queries {
   }
 };
 
-// The grid is (heads, any number). If there are more tiles than that, blocks take several.
+// The grid is (heads, any number). If there are more tiles than that, blocks take several. `bias` is [heads,
+// NUM_BUCKETS], and `buckets` has the bucket of each distance from -FARTHEST to FARTHEST.
 extern "C" __global__ void __launch_bounds__(THREADS)
-packed_attention(Element* output, const Element* qkv, float scale_log2, const int* num_tiles, const QueryTile* tiles) {
+packed_attention(Element* output, const Element* qkv, const Element* bias, const int* buckets, float scale_log2,
+                 int behind, int ahead, const int* num_tiles, const QueryTile* tiles) {
   extern __shared__ __align__(16) char shared[];
+  __shared__ float bias_by_distance[HAS_BIAS ? 2 * FARTHEST + 1 : 1];
+  const int head = blockIdx.x;
+  for (int i = threadIdx.x; HAS_BIAS && i <= 2 * FARTHEST; i += THREADS)
+    bias_by_distance[i] = float(bias[head * NUM_BUCKETS + buckets[i]]) * 1.44269504f;
   const u32 stages = __cvta_generic_to_shared(shared);
   auto stage = [&](int at) { return stages + at / TILE % 2 * 2 * HALF_BYTES; };
   for (int index = blockIdx.y; index < *num_tiles; index += gridDim.y) {
     const QueryTile tile = tiles[index];
-    const Element* text = qkv + u64(tile.first_row) * QKV_WIDTH + blockIdx.x * HEAD_SIZE;
+    const Element* text = qkv + u64(tile.first_row) * QKV_WIDTH;
+    const Element* keys = text + WIDTH + head / GROUP * HEAD_SIZE;
     const int first = tile.offset + threadIdx.x / 32 * 16;
+    const int begin = max(tile.offset - behind, 0), end = min(tile.offset + TILE + ahead, tile.length);
     const bool has_queries = first < tile.length;  // A warp with none still helps to fetch.
-    fetch(stage(0), text + WIDTH, 0, tile.length);
+    fetch(stage(begin), keys, begin, end);
     Queries queries = {};
-    queries.read(text, first, tile.length);
-    for (int at = 0; at < tile.length; at += TILE) {
+    queries.read(text + head * HEAD_SIZE, first, tile.length, behind, ahead);
+    for (int at = begin; at < end; at += TILE) {
       await_copies();
-      if (at + TILE < tile.length) fetch(stage(at + TILE), text + WIDTH, at + TILE, tile.length);
-      if (has_queries) queries.attend(stage(at), tile.length - at, scale_log2);
+      if (at + TILE < end) fetch(stage(at + TILE), keys, at + TILE, end);
+      if (has_queries) queries.attend(stage(at), at, scale_log2, bias_by_distance);
     }
-    if (has_queries) queries.write(output + u64(tile.first_row) * WIDTH + blockIdx.x * HEAD_SIZE, first, tile.length);
+    if (has_queries) queries.write(output + u64(tile.first_row) * WIDTH + head * HEAD_SIZE, first, tile.length);
     __syncthreads();
   }
 }

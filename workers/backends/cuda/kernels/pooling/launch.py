@@ -1,4 +1,4 @@
-"""Launches an encoder's kernels. They read a step from one fixed place on the device, so a graph serves any texts."""
+"""Launches the kernels for whole texts. They read a step from a fixed place on the device, so a graph serves any."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,11 @@ import numpy as np
 
 from shardline.models.arrays import Floats, cdiv, runs
 from shardline.models.checkpoint.pooling import MODES, Mode
+from shardline.models.nn.encoder import FARTHEST_BUCKET, bucket_of
+from shardline.models.nn.ops import AttentionWeights
+from shardline.models.nn.spec import NUM_BUCKETS, AttentionSpec
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.ir import Operation
+from shardline.workers.backends.cuda.graph.ir import Operation, Parameter
 from shardline.workers.backends.cuda.graph.launch import (
     Addresses,
     Enqueue,
@@ -18,12 +21,14 @@ from shardline.workers.backends.cuda.graph.launch import (
     Rows,
     Target,
 )
+from shardline.workers.backends.cuda.graph.schedule import in_order
+from shardline.workers.backends.cuda.kernels.attention.rotation import Rotations, rotation_defines, rotation_refusal
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.pooling.batch import Batch
 
 ROWS_FILE = "pooling/rows.cu"
-HEAD_SIZES = (32, 64)
+HEAD_SIZES = (32, 64, 96, 128)
 TILE = 64
 POOLED_COLUMNS = 32
 TOKENS_PER_BLOCK = 16
@@ -58,7 +63,7 @@ class PackedTexts:
             ("position", batch.positions),
             ("segment", batch.segments),
             ("texts", texts),
-            ("tiles", tiles[np.argsort(-tiles[:, 1])]),  # Longest first, so that the GPU ends on short ones.
+            ("tiles", tiles[np.argsort(-tiles[:, 1] - tiles[:, 2])]),  # The GPU then ends on those with few keys.
         ):
             self._staged[field][0, : len(values)] = values
         self._stream.copy(self._inputs, self._staged.ctypes.data, self._staged.nbytes)
@@ -72,8 +77,9 @@ class PackedLookUp(OperationLaunch):
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
         if target.shard.config.task == "generate":
-            return "it is for encoders"
-        return f"the hidden size must be a multiple of {ALIGNMENT}" if operation.result.width % ALIGNMENT else None
+            return "it is for models that embed or rerank"
+        width = operation.result.width
+        return f"a table's width must be a multiple of {ALIGNMENT}, not {width}" if width % ALIGNMENT else None
 
     def sources(self) -> list[KernelSource]:
         return [self.target.shaped_source(ROWS_FILE)]
@@ -81,33 +87,72 @@ class PackedLookUp(OperationLaunch):
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (table, *key), texts = self.operation.arguments, context.shared(PackedTexts)
         own, keys = (range(table.shape[0]), texts.at[key[0]]) if key else (self.target.shard.vocabulary, texts.at["id"])
-        arguments = (at(self.operation.result), at(table), own.start, len(own), texts.at["num_tokens"], keys)
-        return partial(context.kernel(self.sources()[0], "look_up"), context.stream, (self.num_tokens, 1), *arguments)
+        launch = partial(context.kernel(self.sources()[0], "look_up"), context.stream, (self.num_tokens, 1))
+        rows = at(table), table.shape[1], own.start, len(own)
+        return partial(launch, at(self.operation.result), *rows, texts.at["num_tokens"], keys)
 
 
 class PackedAttention(OperationLaunch):
+    """Attention within each text. It is causal in a decoder, and reaches to both sides in an encoder."""
+
     name = "packed attention"
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
-        config = target.shard.config
-        if config.task == "generate":
-            return "it is for encoders"
-        return (
-            None
-            if config.head_size in HEAD_SIZES
-            else f"the head size must be one of {HEAD_SIZES}, not {config.head_size}"
-        )
+        if target.shard.config.task == "generate":
+            return "it is for models that embed or rerank"
+        spec, weights = operation.arguments[1], _attention_weights(operation)
+        if spec.head_size not in HEAD_SIZES:
+            return f"the head size must be one of {HEAD_SIZES}, not {spec.head_size}"
+        if weights.sinks or spec.is_gated or spec.shares_kv:
+            return "it takes no sinks, gates or shared KV"
+        return rotation_refusal(spec, weights)
 
     def sources(self) -> list[KernelSource]:
-        return [self.target.shaped_source("pooling/attention.cu")]
+        (qkv, spec, *_), weights = self.operation.arguments, _attention_weights(self.operation)
+        num_kv_heads = (qkv.width - self.operation.result.width) // (2 * spec.head_size)
+        source = partial(
+            self.target.source, NUM_HEADS=self._num_heads, NUM_KV_HEADS=num_kv_heads, HEAD_SIZE=spec.head_size
+        )
+        of_bias = {"HAS_BIAS": bool(self._bias), "NUM_BUCKETS": NUM_BUCKETS, "FARTHEST": FARTHEST_BUCKET}
+        rope = [source("pooling/rope.cu", **rotation_defines(spec, weights))] if spec.rope or any(weights) else []
+        return [source("pooling/attention.cu", **of_bias), *rope]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (qkv, spec, *_), texts = self.operation.arguments, context.shared(PackedTexts)
-        grid = (len(self.target.shard.heads), cdiv(self.num_tokens, TOKENS_PER_BLOCK))
-        scale = spec.scale * math.log2(math.e)
-        arguments = (at(self.operation.result), at(qkv), scale, texts.at["num_tiles"], texts.at["tiles"])
-        return partial(context.kernel(self.sources()[0], "packed_attention"), context.stream, grid, *arguments)
+        of_attention, *of_rope = self.sources()
+        behind = spec.window - 1 if spec.window else self.num_tokens
+        ahead = 0 if self.target.shard.config.is_pooled_decoder else behind
+        attend = partial(
+            context.kernel(of_attention, "packed_attention"),
+            context.stream,
+            (self._num_heads, cdiv(self.num_tokens, TOKENS_PER_BLOCK)),
+            *(at(self.operation.result), at(qkv), at(self._bias), context.shared(_upload_buckets)),
+            *(spec.scale * math.log2(math.e), behind, ahead, texts.at["num_tiles"], texts.at["tiles"]),
+        )
+        if not of_rope:
+            return attend
+        constants = context.shared(Rotations).constants(spec, _attention_weights(self.operation), at)
+        arguments = at(qkv), constants, texts.at["num_tokens"], texts.at["position"]
+        rotate = partial(context.kernel(of_rope[0], "rotate"), context.stream, (self.num_tokens, 1), *arguments)
+        return in_order([rotate, attend])
+
+    @property
+    def _num_heads(self) -> int:
+        spec: AttentionSpec = self.operation.arguments[1]
+        return self.operation.result.width // spec.head_size
+
+    @property
+    def _bias(self) -> Parameter | None:
+        return self.operation.arguments[2] if self.operation.name == "bucketed_attention" else None
+
+
+def _attention_weights(operation: Operation) -> AttentionWeights:
+    return operation.arguments[2] if operation.name == "attention" else AttentionWeights()
+
+
+def _upload_buckets(context: LaunchContext) -> Address:
+    return context.gpu.upload(bucket_of(np.arange(-FARTHEST_BUCKET, FARTHEST_BUCKET + 1, dtype=np.int32)))
 
 
 class Pooler:
@@ -134,4 +179,7 @@ class Pooler:
         return fetched.copy()
 
 
-ROWS: Rows = {"embed": (PackedLookUp,), "look_up": (PackedLookUp,), "attention": (PackedAttention,)}
+ROWS: Rows = {
+    **dict.fromkeys(("embed", "look_up"), (PackedLookUp,)),
+    **dict.fromkeys(("attention", "bucketed_attention"), (PackedAttention,)),
+}

@@ -2,12 +2,12 @@
 #include "common/common.cuh"
 
 // One block per row of the bucket. Padding, and keys outside this rank's part of the table, become zeros.
-extern "C" __global__ void look_up(Element* rows, const Element* table, int first_key, int num_keys,
+extern "C" __global__ void look_up(Element* rows, const Element* table, int width, int first_key, int num_keys,
                                    const int* num_tokens, const int* keys) {
   const int own = blockIdx.x < *num_tokens ? keys[blockIdx.x] - first_key : -1;
   const bool is_own = own >= 0 && own < num_keys;
-  for (int i = threadIdx.x * VECTOR; i < HIDDEN; i += blockDim.x * VECTOR)
-    store(rows + u64(blockIdx.x) * HIDDEN + i, is_own ? load(table + u64(own) * HIDDEN + i) : uint4{});
+  for (int i = threadIdx.x * VECTOR; i < width; i += blockDim.x * VECTOR)
+    store(rows + u64(blockIdx.x) * width + i, is_own ? load(table + u64(own) * width + i) : uint4{});
 }
 EXPORT(look_up, 128, 0)
 

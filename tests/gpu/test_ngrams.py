@@ -1,0 +1,37 @@
+"""An n-gram table's look-up and convolution, against NumPy."""
+
+from dataclasses import replace
+
+import pytest
+
+from shardline.models.nn.decoder import Decoder
+from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.programs import programs_of
+from shardline.workers.backends.cuda.self_check import step
+from shardline.workers.backends.cuda.self_check.ngrams import CHECKS
+from shardline.workers.settings import ReplicaSettings
+from tests.support.checkpoints.decoders import ROW_VARIANTS
+from tests.support.checkpoints.shapes import shard_of
+
+[TABLE] = ROW_VARIANTS["streams"]["ngram_tables"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "tp", "options"),
+    [
+        ({}, 1, {}),
+        ({"head_size": 160, "head_rows": (7,) * 16, "num_rows": 128}, 2, {"quantization": "fp8"}),
+        ({"multipliers": (3, 5, 2**43 + 1, 9), "head_rows": (7,) * 6, "conv_size": 2}, 1, {"dtype": "float16"}),
+    ],
+)
+def test_runs_of_any_length_read_and_leave_the_right_states(stream, monkeypatch, changes, tp, options):
+    """Runs are shorter than a state, as long, and longer. The last rank of two has the later columns."""
+    monkeypatch.setattr(step, "LENGTHS", (2, 1, 9, 30, 5))
+    shard = shard_of(tp, rank=tp - 1, **ROW_VARIANTS["streams"] | {"ngram_tables": (replace(TABLE, **changes),)})
+    settings = ReplicaSettings("", "cuda", max_running=5, max_step_tokens=step.BUCKET, max_seq_len=256, **options)
+    trial, checked = step.StepTrial(LaunchContext(stream, shard, settings)), []
+    for subgraph in programs_of(settings, Decoder(shard)).base.forward.program.subgraphs:
+        if check := CHECKS.get((operation := subgraph.operations[0]).name):
+            check(trial, operation)
+            checked.append(operation.name)
+    assert checked == ["embed_ngrams", "dilated_conv"]

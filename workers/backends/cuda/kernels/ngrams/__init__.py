@@ -1,0 +1,1 @@
+"""The look-up and the convolution of an n-gram table."""

@@ -1,1 +1,0 @@
-"""Several residual streams, and n-gram tables."""

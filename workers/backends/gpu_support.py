@@ -1,0 +1,39 @@
+"""Asks the kernel table whether a GPU can run a model, before any weight is downloaded. It needs no GPU."""
+
+from importlib.util import find_spec
+
+from shardline.models.errors import InputError
+from shardline.models.nn.network import network_of
+from shardline.models.sharding import ModelShard, RankMapping
+from shardline.workers.settings import ReplicaSettings
+
+HOPPER = 90
+
+
+def check_gpu_support(settings: ReplicaSettings, mapping: RankMapping) -> None:
+    """Refuses a rank's share if it has an operation that no row takes on Hopper, which has every row.
+
+    Without the GPU packages there is no table to ask. The rank asks it again, for its own GPU and the stored formats.
+    """
+    if not (find_spec("cuda") and (find_spec("tensorrt") or find_spec("tensorrt_rtx"))):
+        return
+    from shardline.workers.backends.cuda.graph.launch import Target
+    from shardline.workers.backends.cuda.kernel_table import select
+    from shardline.workers.backends.cuda.programs import programs_of
+
+    target = Target(ModelShard.of(settings.open_checkpoint().config, mapping), settings, HOPPER)
+    for bucketed in programs_of(settings, network_of(target.shard)).bucketed:
+        for operation in (each for subgraph in bucketed.program.subgraphs for each in subgraph.operations):
+            select(operation, target, bucketed.buckets[-1])
+
+
+def gpu_refusal(settings: ReplicaSettings) -> str | None:
+    """Returns why no GPU can run a replica, if none can."""
+    layout = settings.layout
+    try:
+        # An uneven split gives its largest share to the first rank of a stage, and its smallest to the last.
+        for mapping in (each for each in layout.ranks() if each.tp_rank in (0, layout.tp - 1)):
+            check_gpu_support(settings, mapping)
+    except InputError as error:
+        return str(error)
+    return None
