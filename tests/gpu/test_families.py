@@ -1,6 +1,7 @@
 """Every family, and adapters, on the GPU, against transformers."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ RECENT = {
     "gemma4-e": ("gemma4-e", GEMMA4),
     "nemotron-h": ("nemotron-h", MAMBA),
     "nemotron-latent": ("nemotron-latent", MAMBA),
-    "phi4-mini": ("phi4-mini", {"head_dim": 128, "rope_parameters": LONGROPE | LONG_FACTORS}),
+    "phi4-mini": ("phi4-mini", {"hidden_size": 512, "head_dim": 128, "rope_parameters": LONGROPE | LONG_FACTORS}),
 }
 
 
@@ -96,7 +97,8 @@ def check_recent_family(folder, num_gpus, name, **options):
     requests = requests_for(PROMPTS)
     recorded, answers = answer_on(settings_for(folder, dtype="bfloat16", **options), num_gpus, requests)
     config = Checkpoint(folder).config
-    summarise = np.median if config.experts or config.indexer else np.sum  # Rounding changes the odd choice.
+    # Rounding changes the odd choice of experts or keys. The upper quartile still shows a fault in one of the requests.
+    summarise = partial(np.quantile, q=0.75) if config.experts or config.indexer else np.sum
     assert LogitsCheck(folder, "bfloat16").error_ratio(recorded, requests, answers, summarise) < 2
 
 
