@@ -20,6 +20,7 @@ from shardline.models.families.registry import find_family
 from shardline.models.nn.network import Network, constants_of, network_of
 from shardline.models.nn.ops import Source, Weight
 from shardline.models.quantization.formats import NUMPY_DTYPES, Fp8Block, Int4, Parts, WeightFormat, rows_of
+from shardline.models.quantization.kv_scales import kv_scale_names
 from shardline.models.quantization.stored import within_cover
 from shardline.models.sharding import ModelShard, Split
 
@@ -37,7 +38,8 @@ QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_blocks", ".weight_sc
 def tensor_names(network: Network) -> set[str]:
     """Returns the names of the rank's weights, in each of the ways in which a checkpoint may hold them."""
     sources = [source for weight in network.weights() for source in weight.sources]
-    return {each.name for source in sources for each in (source, source.joined) if each} | constants_of(network).keys()
+    names = {each.name for source in sources for each in (source, source.joined) if each}
+    return names | constants_of(network).keys() | kv_scale_names(network)
 
 
 def weight_files(checkpoint: Checkpoint, names: set[str]) -> list[str]:
@@ -80,6 +82,7 @@ class WeightReader:
         self._shard, files = network.shard, checkpoint.weight_files()
         self._sources = {source.name: source for weight in network.weights() for source in weight.sources}
         found = files.read(tensor_names(network))
+        self.kv_scale_tensors = {name: found[name] for name in kv_scale_names(network) & found.keys()}
         self.declared_formats = checkpoint.quantization.formats
         _check_files(checkpoint, files, self._shard)
         experts = self._shard.config.experts
@@ -174,6 +177,8 @@ class WeightReader:
                 is_large = each.size > DIGEST_BYTES and math.prod(each.shape[1:]) > 1
                 digest.update(_sample(each) if is_large else each.read_bytes())
             digests[name] = digest.hexdigest()
+        for name, each in sorted(self.kv_scale_tensors.items()):
+            digests[name] = blake2b(each.read_bytes(), digest_size=8).hexdigest()
         return digests
 
     def _read_into(self, result: NDArray[Any], source: Source) -> None:

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from shardline.models.arrays import cdiv
 from shardline.models.nn.ops import Projection
 from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHOLE_ROW, Int4
+from shardline.models.quantization.fp8 import E4M3
 from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.random_weights import random_parts
 from shardline.workers.backends.cuda.graph.ir import Operation
@@ -23,14 +25,19 @@ FORMATS = {
     "cut block fp8": lambda _: GpuFp8Block(16, 64),
     "fp8": lambda _: FP8_PER_ROW,
 }
-FP8_TOLERANCE = 0.06
-"""It is for the steps in which the tokens are rounded to FP8."""
+
+
+def exact_in_fp8(harness, rows, width):
+    """Returns tokens that rounding to FP8 leaves as they are, though their groups of 128 differ in scale."""
+    cells = np.clip(harness.normal(rows, width) * 128, -448, 448).astype(E4M3).astype(np.float32)
+    cells[:, ::128] = 448
+    return cells * 2.0 ** harness.random.integers(-8, -5, (rows, cdiv(width, 128))).repeat(128, axis=1)[:, :width]
 
 
 def check(harness, format, shape, sizes, is_gated=False):
     """Runs a projection with a bias and an addend. Rows past the step stay as they were."""
     (outputs, width), most = shape, max(sizes)
-    x, addends = harness.normal(most, width), harness.normal(1 + is_gated, most, outputs)
+    x, addends = exact_in_fp8(harness, most, width), harness.normal(1 + is_gated, most, outputs)
     on_host = [
         Projection(harness.random_weight(format, shape, width**-0.5), harness.weight(harness.normal(outputs)), addend)
         for addend in addends
@@ -43,9 +50,8 @@ def check(harness, format, shape, sizes, is_gated=False):
         enqueue = harness.bind(Operation(name, arguments, result), size)
         enqueue(), enqueue()  # The second finds what the first has left of its partial sums.
         got = harness.read(result, size + 1)
-        rounds_tokens = "FP8" in format.name and size > 16 and harness.gpu.capability >= 89
         errors = np.linalg.norm(got[:size] - expected[:size], axis=1) / np.linalg.norm(expected[:size], axis=1)
-        assert errors.max() < (FP8_TOLERANCE if rounds_tokens else harness.tolerance), size
+        assert errors.max() < harness.tolerance, (size, np.flatnonzero(~(errors < harness.tolerance)))
         assert np.isnan(got[size]).all()
 
 
@@ -65,11 +71,11 @@ def test_every_size_of_tile_matches_numpy(stream, name, is_gated):
 
 
 @pytest.mark.parametrize("name", ["awq", "block fp8"])
-@pytest.mark.parametrize(("num_blocks", "shape"), [(5, (1416, 544)), (7, (264, 2592)), (3, (776, 96))])
+@pytest.mark.parametrize(("num_blocks", "shape"), [(10, (1416, 544)), (15, (264, 2592)), (6, (776, 96))])
 def test_blocks_share_tiles_in_every_way(stream, monkeypatch, name, num_blocks, shape):
     """Few blocks make several waves of small matrices, with tiles that are whole, or cut once, or cut several times."""
     monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
-    check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (21, 100, 1250))
+    check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (13, 100, 1250))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

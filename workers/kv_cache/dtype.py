@@ -1,7 +1,7 @@
 """The type of a KV cache's cells, and what FP8 cells can hold.
 
-They are plain e4m3 with no scale, so their bytes mean the same in every layout. A float's precision does not depend on
-its size, and keys and values lie well within this one's range.
+They are e4m3, scaled only where the checkpoint has scales for a layer, so their bytes mean the same in every layout. A
+float's precision does not depend on its size, and most models' keys and values lie well within this one's range.
 """
 
 from typing import Any
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.decoder import Decoder
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import NUMPY_DTYPES
+from shardline.models.quantization.kv_scales import KvScales, read_kv_scales
 from shardline.workers.settings import ReplicaSettings
 
 KEY_BIAS_LIMIT = 32
@@ -32,6 +34,11 @@ def to_kv_dtype(values: NDArray[Any], kv_dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def from_kv_dtype(cells: NDArray[Any]) -> NDArray[np.float32]:
     return fp8.values_of(cells) if cells.dtype == fp8.E4M3 else cells.astype(np.float32, copy=False)
+
+
+def kv_scales_of(settings: ReplicaSettings, decoder: Decoder, reader: WeightReader | None) -> dict[CacheKey, KvScales]:
+    """Returns the checkpoint's scales if the cache is in FP8."""
+    return read_kv_scales(decoder, reader.kv_scale_tensors) if reader and settings.kv_dtype == "fp8" else {}
 
 
 def check_keys_fit(settings: ReplicaSettings, decoder: Decoder, reader: WeightReader | None) -> None:

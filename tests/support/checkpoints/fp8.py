@@ -72,3 +72,11 @@ def widened_by_torch(checkpoint, folder):
     scales = {name.removesuffix("_scale"): tensors.pop(name) for name in list(tensors) if name.endswith("_scale")}
     tensors |= {name: tensors[name].float() * scales[name].float().reshape(-1, 1) for name in scales.keys() & tensors}
     return save(folder, config | {"quantization_config": None}, tensors)
+
+
+def with_kv_scales(original, folder, scales):
+    """Returns the folder of a copy that has these tensors in the attention of layer 1."""
+    import torch
+
+    added = {f"model.layers.1.self_attn.{name}": torch.tensor(float(each)) for name, each in scales.items()}
+    return save(folder / "scaled", Checkpoint(original).read_json("config.json"), load(original) | added).folder

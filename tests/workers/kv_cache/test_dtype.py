@@ -14,20 +14,27 @@ from shardline.workers.kv_cache.dtype import from_kv_dtype, to_kv_dtype
 from shardline.workers.kv_transfer.precheck_pattern import Label, fill
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.families import write_family
+from tests.support.checkpoints.fp8 import with_kv_scales
 from tests.support.checkpoints.shapes import shard_of
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.reference import transformers as reference
 
 
-def test_logits_are_those_of_transformers_with_keys_and_values_rounded(tiny):
+@pytest.mark.parametrize("scales", [{}, {"k_scale": 0.001, "v_proj.v_scale": 0.0003}], ids=["plain", "scaled"])
+def test_logits_are_those_of_transformers_with_keys_and_values_rounded(tiny, tmp_path, scales):
+    """The checkpoint has scales for layer 1, which are so small that many cells saturate."""
     import torch
     from transformers import DynamicCache
 
     class RoundingCache(DynamicCache):
-        def update(self, keys, values, *rest, **options):
-            return super().update(*(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *rest, **options)
+        def update(self, keys, values, layer, *rest, **options):
+            pairs = zip((keys, values), scales.values() if scales and layer == 1 else (1, 1), strict=True)
+            rounded = ((each / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale for each, scale in pairs)
+            return super().update(*rounded, layer, *rest, **options)
 
-    with Driver(ReplicaSettings(str(tiny.folder), "cpu", kv_dtype="fp8", max_step_tokens=16)) as driver:
+    with Driver(
+        ReplicaSettings(str(with_kv_scales(tiny.folder, tmp_path, scales)), "cpu", kv_dtype="fp8", max_step_tokens=16)
+    ) as driver:
         recorded = driver.record_logits()
         [answer] = driver.ask([asked := request(range(5, 45), 6, seed=1)])
         assert {view.cells.itemsize for view in driver.rank.runner.pool.views.values()} == {1}
@@ -62,6 +69,11 @@ def test_huge_key_biases_are_refused_by_name(tmp_path):
     save_file(tensors, path)
     with pytest.raises(InputError, match=r"layers.1.self_attn.k_proj.bias adds up to 170 .* Leave kv_cache.dtype out"):
         Driver(settings)
+
+
+def test_a_kv_scale_of_zero_is_refused_by_name(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"layers.1.self_attn.kv_scale is 0.0, which cannot scale a KV cache"):
+        Driver(ReplicaSettings(str(with_kv_scales(tiny.folder, tmp_path, {"kv_scale": 0})), "cpu", kv_dtype="fp8"))
 
 
 def test_a_gpu_without_fp8_is_refused_by_name():

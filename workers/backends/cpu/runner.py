@@ -20,7 +20,7 @@ from shardline.workers.backends.cpu.step_cache import StepCache
 from shardline.workers.backends.cpu.weights import FLOAT32_BYTES, load_weights, take_cores
 from shardline.workers.distributed.all_reduce_check import check_all_reduce
 from shardline.workers.distributed.mpi_group import MpiGroup
-from shardline.workers.kv_cache.dtype import check_keys_fit
+from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.requests import SamplingParams
 from shardline.workers.sampling.penalties import MAX_COUNT, PenaltyState, penalty_state
@@ -57,6 +57,7 @@ class CpuRunner:
         self._ranks_here = placement.nodes.count(placement.nodes[group.mapping.rank])
         settings.compute_dtype(self._shard.config)  # It refuses all but float32.
         check_keys_fit(settings, decoder, reader)
+        self._kv_scales = kv_scales_of(settings, decoder, reader)
         self.detail = take_cores(settings, self._ranks_here)
         self.steps_in_flight = group.mapping.layout.pp
         self.weight_bytes = count_parameters(decoder) * FLOAT32_BYTES
@@ -88,7 +89,7 @@ class CpuRunner:
     def forward(self, plan: StepPlan) -> None:
         self._apply_changes(plan)
         shard, group = self._shard, self._group
-        cache = StepCache(self.pool.views, self._block_tables, plan)
+        cache = StepCache(self.pool.views, self._block_tables, plan, self._kv_scales)
         token_ids = np.where(plan.token_ids == IN_FLIGHT, self._last_sampled[cache.slots], plan.token_ids)
         keys: dict[Key, Ints] = {"position": cache.positions}
         numbers = self._adapters[cache.slots]

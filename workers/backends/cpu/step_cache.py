@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardline.models.arrays import Floats, Ints, cdiv, runs
 from shardline.models.nn.cache_spec import CacheKey, CacheSpec, PagedSpec
+from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.kv_cache.dtype import from_kv_dtype, to_kv_dtype
 from shardline.workers.step_plan import StepPlan
 
@@ -31,9 +32,15 @@ class StepEntry(NamedTuple):
 
 
 class StepCache:
-    def __init__(self, views: Mapping[CacheKey, CacheView], block_tables: Ints, plan: StepPlan) -> None:
+    def __init__(
+        self,
+        views: Mapping[CacheKey, CacheView],
+        block_tables: Ints,
+        plan: StepPlan,
+        kv_scales: Mapping[CacheKey, KvScales] = {},
+    ) -> None:
         """The tables are [groups, slots, width]."""
-        self._views, self._tables = views, block_tables
+        self._views, self._tables, self._kv_scales = views, block_tables, kv_scales
         self.slots, self.positions = np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)
         # A slot's guesses are entries of the plan in a row. They count as one here, so that its context is read once.
         last = np.diff(plan.slots, append=-1) != 0
@@ -47,6 +54,7 @@ class StepCache:
         """Stores [tokens, planes, heads, size] for all tokens of the step."""
         _, group, cells = self._views[key]
         indices, offsets = np.divmod(self.positions, cells.shape[1])
+        new = new / self._of_planes(key) if key in self._kv_scales else new
         cells[self._tables[group, self.slots, indices], offsets] = to_kv_dtype(new, cells.dtype)
 
     def context(self, key: CacheKey, entry: StepEntry) -> Floats:
@@ -55,7 +63,8 @@ class StepCache:
         assert isinstance(spec, PagedSpec)
         first, size = max(0, entry.start + 1 - spec.window) if spec.window else 0, cells.shape[1]
         blocks = cells[self._tables[group, entry.slot, first // size : cdiv(entry.end, size)]]
-        return from_kv_dtype(blocks.reshape(-1, *cells.shape[2:])[first % size :][: entry.end - first])
+        values = from_kv_dtype(blocks.reshape(-1, *cells.shape[2:])[first % size :][: entry.end - first])
+        return values * self._of_planes(key) if key in self._kv_scales else values
 
     def state(self, key: CacheKey, entry: StepEntry) -> Floats:
         """Returns a copy of the state before the entry's first token, [heads, size]."""
@@ -70,6 +79,9 @@ class StepCache:
         padded = np.zeros((len(state), len(blocks) * cells.shape[4]), np.float32)
         padded[:, : state.shape[1]] = state
         cells[blocks, 0, 0] = padded.reshape(len(state), len(blocks), -1).swapaxes(0, 1)
+
+    def _of_planes(self, key: CacheKey) -> Floats:
+        return np.array(self._kv_scales[key], np.float32)[:, None, None]
 
     def _state_blocks(self, key: CacheKey, entry: StepEntry) -> Ints:
         spec, group, cells = self._views[key]

@@ -20,7 +20,7 @@ from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, Ada
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
 from shardline.workers.distributed.mpi_group import MpiGroup
-from shardline.workers.kv_cache.dtype import check_keys_fit
+from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 from shardline.workers.step_plan import StepPlan
@@ -48,6 +48,7 @@ class CudaRunner:
         loaded = LoadedNetwork(Stream(self._gpu), settings, decoder, reader, group, placement, progress)
         self._context, self.detail, self.weight_bytes = loaded.context, loaded.detail, loaded.weight_bytes
         check_decoder_kernels(loaded.context, loaded.kernels.selection)
+        self._context.kv_scales = kv_scales_of(settings, decoder, reader)
         self.steps_in_flight = max(2, group.mapping.layout.pp)
         self._address_of = {weight: loaded.kernels.weights[weight]["data"] for weight in decoder.lora_ranks()}
         if loaded.programs.adapted:

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from shardline.models.config import DType
+from shardline.models.nn.cache_spec import CacheKey
+from shardline.models.quantization.kv_scales import KvScales
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Value
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
@@ -63,6 +65,7 @@ class LaunchContext:
 
     def __init__(self, stream: Stream, shard: ModelShard, settings: ReplicaSettings) -> None:
         self.stream, self.gpu, self.target = stream, stream.gpu, Target(shard, settings, stream.gpu.capability)
+        self.kv_scales: Mapping[CacheKey, KvScales] = {}
         self._cubins: dict[KernelSource, bytes] = {}
         self._kernels: dict[tuple[KernelSource, str], Kernel] = {}
         self._shared: dict[object, Any] = {}

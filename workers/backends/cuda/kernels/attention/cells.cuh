@@ -1,4 +1,4 @@
-// The cells of a KV cache. They are Elements or, if the compiler defines IS_KV_FP8 as 1, e4m3 with no scale.
+// The cells of a KV cache. They are Elements or, if the compiler defines IS_KV_FP8 as 1, e4m3.
 //
 // The GPU widens e4m3 to float16 in one instruction. So the operands of a product with FP8 cells are float16, whatever
 // the model computes in.

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import AttentionSpec
+from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import (
     Addresses,
@@ -105,8 +106,9 @@ class PagedAttentionLaunch(OperationLaunch):
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         key, slots = CacheKey(self._spec.layer), context.step.slots
-        layer, work = self._layer(at), context.step.layout.attention[self._shape]
-        kernels = [self._bind_rope(context, at), self._bind_decode(context, at, layer, work)]
+        scales = context.kv_scales.get(key, KvScales())
+        layer, work = self._layer(at, scales), context.step.layout.attention[self._shape]
+        kernels = [self._bind_rope(context, at, scales), self._bind_decode(context, at, layer, work)]
         if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
             kernels.append(self._bind_prefill(context, layer, work))
 
@@ -141,21 +143,22 @@ class PagedAttentionLaunch(OperationLaunch):
     def _uses_wgmma(self) -> bool:
         return self.target.capability == 90 and self._spec.head_size % 64 == 0
 
-    def _layer(self, at: Addresses) -> bytes:
+    def _layer(self, at: Addresses, scales: KvScales) -> bytes:
         """Returns a `struct AttentionLayer`."""
         (qkv, spec, weights, _), result = self.operation.arguments, self.operation.result
         gates = at(qkv) + (qkv.width - result.width) * ELEMENT_BYTES if spec.is_gated else 0
-        numbers = qkv.width, spec.window or NO_WINDOW, spec.scale * math.log2(math.e)
-        return struct.pack("4Q2if4x", at(result), at(qkv), gates, at(weights.sinks), *numbers)
+        numbers = qkv.width, spec.window or NO_WINDOW, spec.scale * scales.key * math.log2(math.e), scales.value
+        return struct.pack("4Q2i2f", at(result), at(qkv), gates, at(weights.sinks), *numbers)
 
-    def _bind_rope(self, context: LaunchContext, at: Addresses) -> CacheEnqueue:
+    def _bind_rope(self, context: LaunchContext, at: Addresses, scales: KvScales) -> CacheEnqueue:
         (qkv, spec, weights, _), step = self.operation.arguments, context.step
         kernel = context.kernel(self.sources()[0], "rotate_and_cache", pdl=True)
         # While tokens are too few to fill the GPU, several blocks share a token's heads.
         width = qkv.width - spec.is_gated * self.operation.result.width
         is_small = self.num_tokens <= context.gpu.num_multiprocessors
         grid = (self.num_tokens, cdiv(width, ROPE_THREADS * DIMENSIONS_PER_THREAD) if is_small else 1)
-        arguments = at(qkv), qkv.width, context.shared(Rotations).constants(spec, weights, at)
+        constants = context.shared(Rotations).constants(spec, weights, at)
+        arguments = at(qkv), qkv.width, constants, 1 / scales.key, 1 / scales.value
         return lambda cache: kernel(context.stream, grid, *arguments, cache, step.at["counts"], step.at["tokens"])
 
     def _bind_decode(self, context: LaunchContext, at: Addresses, layer: bytes, work: AttentionWork) -> CacheEnqueue:

@@ -16,10 +16,11 @@ struct AttentionLayer {
   int qkv_width;
   int window;              // How many tokens a token sees, itself included.
   float scale_log2;        // It turns a dot product into a score in base 2.
+  float value_scale;       // The cache holds values divided by this.
 
   // What multiplies the mixed values of a head, whose weights are relative to the score `top` and sum to `total`.
   __device__ float normaliser(int head, float top, float total) const {
-    return __fdividef(1, sinks ? total + fast_exp2(float(sinks[head]) * LOG2_E - top) : total);
+    return __fdividef(value_scale, sinks ? total + fast_exp2(float(sinks[head]) * LOG2_E - top) : total);
   }
 
   // Gates two neighbouring elements, `at` the given place of a tensor as wide as qkv.
