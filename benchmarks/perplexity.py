@@ -30,7 +30,7 @@ from quantizers import FORMATS, GROUP, Tensors, write_quantized
 from shardline.cluster.batch import Model
 from shardline.models.arrays import round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.reader import WeightReader
+from shardline.models.checkpoint.reader import WeightReader, tensor_names
 from shardline.models.checkpoint.safetensors_file import read_header
 from shardline.models.hub import fetch_weights, open_checkpoint
 from shardline.models.nn.decoder import Decoder
@@ -121,9 +121,10 @@ def share_of_file(folder: Path) -> float:
 
 
 def compare_packed(source: str, names: list[str], windows: list[list[int]], folder: Path) -> None:
-    checkpoint = fetch_weights(source, None, set(), print)
+    checkpoint = open_checkpoint(source)
     if checkpoint.config.architecture != "LlamaForCausalLM" or choose_device("auto") != "cuda":
         sys.exit("--formats needs a Llama and a GPU.")
+    checkpoint = fetch_weights(source, None, tensor_names(Decoder(ModelShard.whole(checkpoint.config))), print)
     config, tensors = padded(checkpoint)
     for name in names:
         keys = {"checkpoint": str(own := write_quantized(name, checkpoint.folder, config, tensors, folder / name))}

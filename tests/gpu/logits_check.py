@@ -35,6 +35,17 @@ def answer_on(settings, num_gpus, requests):
         return fetch_logits(), answers
 
 
+def largest_error(model, recorded, requests, answers):
+    """Of a request's logits, in proportion to `model`'s."""
+    errors = []
+    for asked, answer in zip(requests, answers, strict=True):
+        assert len(answer.token_ids) == TOKENS
+        exact = reference.logits_for(model, asked, answer)
+        errors.append(np.linalg.norm(logits_behind(recorded, asked, answer) - exact) / np.linalg.norm(exact))
+    print(f"errors {np.round(errors, 3)}")
+    return np.max(errors)
+
+
 class LogitsCheck:
     """Measures logits against transformers' in float32, in units of transformers' own error in the 16-bit type."""
 

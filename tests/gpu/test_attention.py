@@ -8,6 +8,7 @@ from ml_dtypes import finfo
 
 from shardline.models.config import Indexer, Rope, Window
 from shardline.models.nn.spec import attention_spec
+from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
 from shardline.workers.settings import ReplicaSettings
@@ -102,6 +103,12 @@ def test_attention_over_an_fp8_cache(stream, heads, options):
     qkv = harness.qkv(41)
     qkv[:, -heads[1] * heads[2] :] *= 1024  # Most of these values saturate.
     harness.check([(20, 1), (3, 40)], 64, qkv=qkv)
+
+
+def test_an_fp8_cache_takes_a_checkpoints_scales(stream):
+    harness = AttentionHarness(stream, (8, 2, 128), kv_dtype="fp8")
+    harness.context.kv_scales = {harness.key: KvScales(0.25, 8.0)}
+    harness.check([(20, 1), (3, 40)], 64)
 
 
 def test_queries_deep_in_a_prompt_lose_no_more_than_their_rounding_to_fp8(stream):

@@ -14,7 +14,7 @@ from shardline.models.sharding import Layout
 from shardline.workers.backends.cuda.weights import quantize_rows
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.kernel_harness import KernelHarness
-from tests.gpu.logits_check import TOKENS, answer_on, requests_for, settings_for
+from tests.gpu.logits_check import answer_on, largest_error, requests_for, settings_for
 from tests.support.checkpoints.families import load_adapted, write_adapter, write_family
 from tests.support.checkpoints.fp8 import FORMATS, quantise, widened_by_torch
 from tests.support.checkpoints.shapes import shard_of
@@ -83,17 +83,6 @@ def test_an_fp8_bundle_computes_in_fp8(smol, greedy, tmp_path):
         assert divergence(reference.load_model(smol.folder), recorded, requests, answers) < 0.05
     assert "150 matrices in FP8" in reports[0].detail
     assert reports[0].weight_bytes < 0.62 * reports[1].weight_bytes
-
-
-def largest_error(model, recorded, requests, answers):
-    """Of a request's logits, in proportion to `model`'s."""
-    errors = []
-    for asked, answer in zip(requests, answers, strict=True):
-        assert len(answer.token_ids) == TOKENS
-        exact = reference.logits_for(model, asked, answer)
-        errors.append(np.linalg.norm(logits_behind(recorded, asked, answer) - exact) / np.linalg.norm(exact))
-    print(f"errors {np.round(errors, 3)}")
-    return np.max(errors)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3", "gpt2", "adapter"])

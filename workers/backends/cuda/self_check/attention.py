@@ -120,7 +120,8 @@ class AttentionTrial(Trial):
     def _by_numpy(self, plan: StepPlan, table: Ints, cache: NDArray[Any], qkv: Floats, selected: Ints | None) -> Floats:
         """It also appends to the cache."""
         kept = PagedSpec(self.spec.num_kv_heads, self.spec.head_size, self.spec.window)
-        step_cache = StepCache({self.key: CacheView(kept, 0, cache.transpose(0, 3, 1, 2, 4))}, table[None], plan)
+        views = {self.key: CacheView(kept, 0, cache.transpose(0, 3, 1, 2, 4))}
+        step_cache = StepCache(views, table[None], plan, self.context.kv_scales)
         paged = PagedAttention(self.shard, step_cache, self._settings.max_seq_len)
         ops = NumpyOps(self.host_weights, self.shard, plan.token_ids, {}, paged, cast(Any, None))
         return ops.attention(qkv, self.spec, self.weights, None if selected is None else selected.astype(np.float32))

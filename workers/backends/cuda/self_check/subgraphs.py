@@ -15,8 +15,8 @@ from threadpoolctl import threadpool_limits
 
 from shardline.models.arrays import Floats, cdiv, round_up
 from shardline.models.errors import ShardlineError
-from shardline.models.quantization.formats import NUMPY_DTYPES, Dense
-from shardline.models.quantization.gpu_formats import BLOCK_ROWS
+from shardline.models.quantization.formats import NUMPY_DTYPES, Dense, Fp8PerRow
+from shardline.models.quantization.gpu_formats import BLOCK_ROWS, Gpu4Bit, GpuFp8Block
 from shardline.workers.backends.cpu.ops import NumpyDenseOps
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.ir import Parameter, SubgraphCall
@@ -57,7 +57,8 @@ def _check_call(loaded: LoadedKernels, call: SubgraphCall, executor: Executor) -
         expected = call.subgraph.replay(
             NumpyDenseOps(cast(Any, host)), [each.astype(np.float32) for each in inputs], on_device
         )
-    tolerance = TOLERANCE if all(isinstance(each.format, Dense) for each in call.parameters) else FP8_TOLERANCE
+    formats = {each.format for each in call.parameters}
+    tolerance = FP8_TOLERANCE if any(isinstance(each, Fp8PerRow | GpuFp8Block) for each in formats) else TOLERANCE
 
     def errors(size: int, first: int) -> Floats:
         """Runs rows from `first` on, and returns the errors of some of them as [outputs, rows]."""
@@ -80,7 +81,9 @@ def _check_call(loaded: LoadedKernels, call: SubgraphCall, executor: Executor) -
         by_row = np.concatenate([errors(size, first) for first in range(0, period, size)], axis=1)
         if not (error := np.sqrt(np.square(by_row).mean(axis=1)).max()) <= tolerance:
             rows = list(dict.fromkeys(loaded.selection.schedules[call.subgraph, size].rows))
-            remedy = "try another TensorRT version" if rows == [TensorRt.name] else "set tensorrt_only"
+            is_packed = any(isinstance(each, Gpu4Bit | GpuFp8Block) for each in formats)
+            remedy = "set quantization to none" if is_packed else "set tensorrt_only"
+            remedy = "try another TensorRT version" if rows == [TensorRt.name] else remedy
             names = [source.name for each in call.parameters for source in weights[each].sources]
             raise ShardlineError(
                 f"On {gpu.name}, {' with '.join(rows)} disagrees with NumPy by {error:.0%} in {dtype}, in a step of "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense
+from shardline.models.quantization.policy import MIN_FP8_COMPUTE_CAPABILITY
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Subgraph, SubgraphCall, Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Target
 from shardline.workers.backends.cuda.tensorrt.api import TensorRtEngine
@@ -22,6 +23,8 @@ class TensorRt:
 
     def refusal(self, operation: Operation, target: Target, num_tokens: int) -> str | None:
         formats = {each.format for each in operation.operands if not isinstance(each, Value)}
+        if FP8_PER_ROW in formats and target.capability < MIN_FP8_COMPUTE_CAPABILITY:
+            return "it takes FP8 weights only on a GPU that has FP8"
         return None if formats <= {Dense(target.dtype), FP8_PER_ROW} else "it takes 16-bit and FP8 weights"
 
 
