@@ -9,7 +9,15 @@ from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
 from shardline.models.replies.dialect import ChatOverrides
-from shardline.workers.requests import AdapterSettings, Finish, FinishReason, Logprobs, Pooled, SamplingParams
+from shardline.workers.requests import (
+    AdapterSettings,
+    Finish,
+    FinishReason,
+    Logprobs,
+    MediaItem,
+    Pooled,
+    SamplingParams,
+)
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="without an id")
 """The `x-request-id` of the HTTP request that is being served, for logs."""
@@ -41,6 +49,7 @@ class Prompt:
     """Lower goes first."""
     is_repeated: bool = False
     """Whether an earlier choice of the request has the same prompt, so that its tokens are not logged again."""
+    media: tuple[MediaItem, ...] = ()
 
 
 @dataclass(frozen=True)

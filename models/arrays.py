@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Pixels = NDArray[np.uint8]
+"""A picture of shape [height, width, 3], in RGB."""
 Masks = NDArray[np.uint32]
 """Token masks of shape [rows, words]. Bit `id % 32` of word `id // 32` is set if the token is allowed."""
 

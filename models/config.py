@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from shardline.models.errors import InputError
+from shardline.models.media_tokens import MediaTokens
 
 DType = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "classify"]
@@ -33,6 +34,8 @@ class Rope:
     short_factors: tuple[float, ...] = ()
     """LongRoPE slows each pair by its factor: by these within the original context, and by `long_factors` beyond."""
     long_factors: tuple[float, ...] = ()
+    axes: tuple[int, ...] = ()
+    """M-RoPE gives a token three positions: time, height and width. This says which of them turns each pair."""
 
 
 @dataclass(frozen=True)
@@ -270,6 +273,8 @@ class ModelConfig:
     """Whether an encoder has its norms ahead of the sublayers, as decoders do."""
     has_position_buckets: bool = False
     """Whether an encoder adds a learned bias to attention's scores, by the bucket of the distance between tokens."""
+    media: MediaTokens | None = None
+    """It is set by the checkpoint, if a tower is served too."""
 
     def __post_init__(self) -> None:
         for heads in (self, self.full_heads or self):

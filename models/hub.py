@@ -1,6 +1,7 @@
 """Turns what the user typed, a folder, a bundle or a Hub id, into a checkpoint on this machine."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from shardline.models.bundle.reading import open_bundle
 from shardline.models.checkpoint.checkpoint import ADAPTER_CONFIG_FILE, ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint
 from shardline.models.checkpoint.reader import weight_files
+from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.sharding import RankMapping
@@ -27,6 +29,9 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
         "tokenizer_config.json"
     ):
         _download(source, folder.name, ["tokenizer.json", ADDED_TOKENS_FILE])
+    if "vision_config" in checkpoint.read_json("config.json"):
+        with suppress(InputError):  # The model is then served for text, and its start says which file is missing.
+            _download(source, folder.name, list(PROCESSOR_FILES))
     return checkpoint
 
 

@@ -1,16 +1,18 @@
 """Opens the files of one rank's share of a model, fetching those that its node lacks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.reader import WeightReader, tensor_names
 from shardline.models.config import ModelConfig
+from shardline.models.errors import InputError
 from shardline.models.hub import fetch_weights, hub_commit, missing_files, open_adapter
 from shardline.models.lora.peft import Adapter, adaptable_shapes
 from shardline.models.lora.reader import adapter_digests
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
 from shardline.models.nn.network import Network, check_every_weight_is_read
+from shardline.models.nn.tower import Tower
 from shardline.models.sharding import ModelShard, RankMapping
 from shardline.workers.settings import ReplicaSettings
 
@@ -37,20 +39,38 @@ def open_decoder(
     if settings.lora:
         ranks = [dict.fromkeys(adaptable_shapes(config), settings.lora.max_rank)] * settings.lora.max_loaded
     decoder = Decoder(ModelShard.of(config, mapping), Lora(ranks))
-    reader, digests = open_weights(settings, decoder, progress)
+    tower = tower_of(checkpoint, decoder)
+    reader, digests = open_weights(settings, decoder, progress, tensor_names(tower) if tower else ())
     if reader and settings.loads_weights and reader.are_copies(decoder.embedding, decoder.head):
         decoder.head = decoder.embedding
     return decoder, reader, digests | adapter_digests(adapters)
 
 
+def open_tower(
+    settings: ReplicaSettings, checkpoint: Checkpoint, decoder: Decoder
+) -> tuple[Tower | None, WeightReader | None, Digests]:
+    """Returns the tower that a rank runs, if any. `open_decoder` has fetched its files."""
+    if not settings.loads_weights or (tower := tower_of(checkpoint, decoder)) is None:
+        return None, None, {}
+    try:
+        reader = None if settings.random_weights else WeightReader(checkpoint, tower)
+    except InputError as error:
+        raise InputError(f"{error} To serve the model without its tower, set images to false.") from None
+    return tower, reader, reader.digests() if reader else {}
+
+
+def tower_of(checkpoint: Checkpoint, decoder: Decoder) -> Tower | None:
+    return Tower(checkpoint.vision, checkpoint.config) if checkpoint.vision and decoder.reads_media else None
+
+
 def open_weights(
-    settings: ReplicaSettings, network: Network, progress: Callable[[str], None]
+    settings: ReplicaSettings, network: Network, progress: Callable[[str], None], also_fetched: Iterable[str] = ()
 ) -> tuple[WeightReader | None, Digests]:
     """There is no reader for random weights, nor for a precheck on a node that lacks the files."""
     check_every_weight_is_read(network)
     if settings.random_weights:
         return None, {}
-    source, revision, names = settings.checkpoint, settings.revision, tensor_names(network)
+    source, revision, names = settings.checkpoint, settings.revision, {*tensor_names(network), *also_fetched}
     checkpoint = settings.open_checkpoint()
     commit = hub_commit(source, revision)
     digests = {"the Hub commit": commit} if commit else {}

@@ -1,8 +1,10 @@
 """What goes into an engine and what comes out. Engines know token ids only; text is the gateway's business."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +81,39 @@ def prefix_salt(adapter: str | AdapterSettings | None, cache_salt: str) -> str:
     return content + (cache_salt and f"\0{cache_salt}")
 
 
+@dataclass(frozen=True, eq=False)
+class MediaItem:
+    """What a tower reads in one go, such as a picture or a tile of one. Its output stands for a run of tokens."""
+
+    digest: bytes
+    """It is equal only for items that give the same output."""
+    data: NDArray[Any]
+    offset: int
+    """The position of its first token. It has a part in the KV of every token from there on."""
+    length: int
+    columns: int = 1
+    """How many of its tokens lie side by side."""
+
+    @classmethod
+    def of(cls, data: NDArray[Any], offset: int, length: int, columns: int = 1) -> "MediaItem":
+        digest = sha256(repr((data.dtype, data.shape)).encode())
+        digest.update(np.ascontiguousarray(data).data)
+        return cls(digest.digest(), data, offset, length, columns)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+def media_marks(media: Iterable[MediaItem], block_size: int) -> dict[int, bytes]:
+    """Returns what a block's hash covers after its tokens, for each block in which items begin."""
+    marks: dict[int, bytes] = {}
+    for item in media:
+        index, place = item.offset // block_size, np.int32(~item.offset)  # It is negative, and so unlike any token.
+        marks[index] = marks.get(index, b"") + place.tobytes() + item.digest
+    return marks
+
+
 @dataclass(frozen=True)
 class KvSource:
     replica: str
@@ -111,6 +146,8 @@ class Request:
     """Requests share cached prefixes only if this is equal."""
     priority: int = 0
     """Its class, a signed 64-bit number. A lower number is a higher class: it goes first, and preempts the others."""
+    media: tuple[MediaItem, ...] = ()
+    """They are in the order of their tokens, and lie within the prompt."""
 
     @property
     def prompt_length(self) -> int:
@@ -131,6 +168,8 @@ class Request:
             return Finish(self.id, "error", error=f"Token ids must be from 0 to {vocab_size - 1}.")
         if not 0 <= sampling.seed < 2**64 or not 0 <= (sampling.num_logprobs or 0) <= MAX_LOGPROBS:
             return Finish(self.id, "error", error="The seed or the number of logprobs is out of range.")
+        if self.media and self.scores_prompt:
+            return Finish(self.id, "error", error="A prompt with pictures cannot be scored.")
         if self.prompt_length >= max_seq_len:
             return Finish(self.id, "error", error=f"The prompt leaves no room in a context of {max_seq_len} tokens.")
         if self.num_generated and tokens[-1] in self.stop_token_ids:

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Ints
+from shardline.models.arrays import Ints, runs
 from shardline.workers.requests import SamplingParams
 
 IN_FLIGHT = -1
 """This input id stands for the token that the slot sampled last, which has not reached the host yet."""
 NON_FINITE = -2
 """This sampled id means that the logits held NaN or infinity."""
+NO_MEDIA = -1
 PROMPT_SCORING_ROWS = 256
 """Rows of logits that a step may make for prompt logprobs, beyond one for each slot."""
 
@@ -47,6 +49,38 @@ class LogprobsPlan:
 
 
 @dataclass(frozen=True, eq=False)
+class Encoding:
+    """An item goes through the tower, and its output to these rows of the tower's cache."""
+
+    data: NDArray[Any]
+    cache_rows: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class MediaPlan:
+    """What pictures change in a step. The arrays have a row for each of its tokens."""
+
+    encodings: tuple[Encoding, ...]
+    """They run ahead of the step."""
+    cache_rows: Ints
+    """The row of the tower's cache that a token takes, or NO_MEDIA."""
+    rope_positions: Ints | None
+    """[tokens, 3], for a RoPE with axes. With None, all three are the token's position."""
+    last_seen: Ints | None
+    """The last position that a token attends to in layers that see ahead. It lies within the token's own entry."""
+
+    def with_guesses(self, lengths: Ints) -> "MediaPlan":
+        """Returns the plan of a step in which each token has become this many: itself, and then text."""
+        ahead = runs(np.zeros_like(lengths), lengths)
+        return MediaPlan(
+            self.encodings,
+            np.where(ahead, NO_MEDIA, self.cache_rows.repeat(lengths)),
+            None if self.rope_positions is None else self.rope_positions.repeat(lengths, axis=0) + ahead[:, None],
+            None if self.last_seen is None else self.last_seen.repeat(lengths) + ahead,
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class StepPlan:
     """Entry i computes `lengths[i]` tokens of the request in `slots[i]`, from position `starts[i]`.
 
@@ -71,6 +105,7 @@ class StepPlan:
     logprobs: LogprobsPlan | None = None
     block_copies: Ints | None = None
     """[n, 2]: blocks to copy before the step, each with the block that it goes to. They save and restore states."""
+    media: MediaPlan | None = None
 
     @cached_property
     def ends(self) -> Ints:

@@ -68,7 +68,7 @@ class LocalModel:
         request_id, token_ids = next(self._request_ids), np.array(prompt.token_ids, np.int32)
         generation = self._generations[request_id] = LocalGeneration(partial(self._cancel, request_id))
         request = Request(request_id, token_ids, prompt.max_tokens, prompt.sampling, prompt.stop_token_ids)
-        request = replace(request, adapter=prompt.adapter, cache_salt=prompt.cache_salt)
+        request = replace(request, adapter=prompt.adapter, cache_salt=prompt.cache_salt, media=prompt.media)
         self._rank.submit([replace(request, second_segment=prompt.second_segment, priority=prompt.priority)])
         return generation
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint, vocabulary_file
+from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.nn.network import network_of
 from shardline.models.sharding import Layout, ModelShard
@@ -17,7 +18,7 @@ def open_current(spec: ModelSpec) -> Checkpoint:
     """Return the checkpoint with a digest of its metadata, so that no tokenizer cached for older files is used."""
     checkpoint = spec.open_checkpoint()
     digest = sha256()
-    for pattern in (*METADATA_FILES, ADDED_TOKENS_FILE):
+    for pattern in (*METADATA_FILES, ADDED_TOKENS_FILE, *PROCESSOR_FILES):
         for path in sorted(checkpoint.folder.glob(pattern)):
             digest.update(_read(path))
     return replace(checkpoint, metadata_digest=digest.hexdigest())

@@ -168,7 +168,7 @@ class RoutedModel:
         if not has_use:
             return token_ids, np.empty(0, np.uint32)
         salt = prefix_salt(inflight.prompt.adapter, inflight.prompt.cache_salt)
-        return token_ids, prefix_keys(token_ids, kv_cache.block_size, salt)
+        return token_ids, prefix_keys(token_ids, kv_cache.block_size, salt, inflight.prompt.media)
 
     def _successor_for(self, prompt: Prompt) -> "RoutedModel | None":
         successor = self._succession.successor if self._succession else None

@@ -109,6 +109,7 @@ class InflightRequest:
             call_id=prompt.call_id,
             cache_salt=prompt.cache_salt,
             priority=prompt.priority,
+            media=prompt.media,
         )
 
     def completion(self, max_seq_len: int) -> FinishReason | None:

@@ -6,13 +6,14 @@ replica's own cache would. A wrong guess costs a prefill, never an answer.
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, chain, repeat, takewhile
 
 import numpy as np
 
 from shardline.models.arrays import Ints
 from shardline.workers.actor.output_router import PrefixKeys
+from shardline.workers.requests import MediaItem, media_marks
 
 TOKENS_PER_REQUEST = 64
 """One more request on a replica weighs as much as this many more prompt tokens to compute."""
@@ -22,10 +23,14 @@ SNAPSHOTS_PER_REQUEST = 2
 """With recurrent states, a request leaves a snapshot of its prompt and one of its answer."""
 
 
-def prefix_keys(token_ids: Ints, block_size: int, salt: str = "") -> PrefixKeys:
-    """Returns a key for each full block, which depends on the salt and on every token up to that block's end."""
-    blocks = token_ids[: len(token_ids) // block_size * block_size].reshape(-1, block_size)
-    keys = accumulate(blocks, lambda key, block: zlib.crc32(block.data, key), initial=zlib.crc32(salt.encode()))
+def prefix_keys(token_ids: Ints, block_size: int, salt: str = "", media: Iterable[MediaItem] = ()) -> PrefixKeys:
+    """Returns a key for each full block, which depends on the salt, and on every token and item up to its end."""
+    blocks, marks = (
+        token_ids[: len(token_ids) // block_size * block_size].reshape(-1, block_size),
+        media_marks(media, block_size),
+    )
+    contents = (block.tobytes() + marks.get(index, b"") for index, block in enumerate(blocks))
+    keys = accumulate(contents, lambda key, content: zlib.crc32(content, key), initial=zlib.crc32(salt.encode()))
     return np.fromiter(keys, np.uint32)[1:]
 
 

@@ -10,11 +10,13 @@ from typing import Any
 from shardline.models.bundle.reading import Bundle
 from shardline.models.checkpoint.safetensors_file import refuse_broken_link
 from shardline.models.checkpoint.task import TASK_KEY, with_task
+from shardline.models.checkpoint.vision import IMAGE_TOKENS_KEY, read_vision
 from shardline.models.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE, WeightFiles, has_both_tables
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.registry import check_model_type, find_family, find_plugin, package_of
+from shardline.models.families.towers.spec import Vision
 from shardline.models.quantization.declaration import MODELOPT_FILE, Declaration, read_declaration
 from shardline.models.quantization.formats import FP8_PER_ROW
 
@@ -66,7 +68,7 @@ class Checkpoint:
         if name != "config.json" or not self.config_overrides:
             return document
         overrides = json.loads(self.config_overrides)
-        if self.bundle and overrides.keys() != {TASK_KEY}:
+        if self.bundle and overrides.keys() - {TASK_KEY, IMAGE_TOKENS_KEY}:
             raise InputError(
                 f"{self.folder} is in a bundle, whose config is fixed. Remove config_overrides, or serve its source."
             )
@@ -88,14 +90,31 @@ class Checkpoint:
         Telling whether the two are equal would take a download and a full read in every process that opens the model.
         A rank compares its own slices as it loads.
         """
-        config = self._declared_config
+        config = self.vision.joined_to(self._declared_config) if self.vision else self._declared_config
         if not config.tied_embeddings:
             return config
+        has_own_head = has_both_tables(find_family(config.architecture), self._tensor_names())
+        return replace(config, tied_embeddings=not has_own_head)
+
+    @property
+    def vision(self) -> Vision | None:
+        return None if isinstance(self._vision, str) else self._vision
+
+    @property
+    def why_no_vision(self) -> str:
+        """Why a model whose config has a tower takes no pictures, as a sentence. For any other it is empty."""
+        return self._vision if isinstance(self._vision, str) else ""
+
+    @cached_property
+    def _vision(self) -> Vision | str:
+        return read_vision(self._declared_config, self.read_json, self._tensor_names)
+
+    def _tensor_names(self) -> list[str]:
         files = self.weight_files()
         names = [*files.index, *files.places]
         if self.list_remote_tensors and not any((self.folder / name).exists() for name in files.names):
-            names = self.list_remote_tensors() or names
-        return replace(config, tied_embeddings=not has_both_tables(find_family(config.architecture), names))
+            return self.list_remote_tensors() or names
+        return names
 
     def weight_files(self) -> WeightFiles:
         """Returns the weight files as they are now, since a download may have added some."""
@@ -178,6 +197,8 @@ class Checkpoint:
                 "LongRoPE takes its long factors for every request, unless max_seq_len is "
                 f"{rope.original_max_positions} or less. transformers takes the short ones up to that length."
             )
+        if self.why_no_vision:
+            notes.append(f"The model is served for text alone. {self.why_no_vision}")
         if self.bundle:
             try:
                 self._check_same_model(self._family_config)

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint
 from shardline.models.checkpoint.safetensors_file import LENGTH_BYTES, StoredTensor, read_header
+from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.checkpoint.weight_files import INDEX_FILE
 from shardline.models.errors import InputError
 from shardline.models.families.registry import find_family
@@ -25,7 +26,9 @@ INNER_SPLITS = {Split.HEADS, Split.INTERMEDIATE, Split.EXPERT_INTERMEDIATE}
 
 def copy_checkpoint(checkpoint: Checkpoint, folder: Path, as_fp8: bool, say: Callable[[str], None]) -> None:
     files = checkpoint.weight_files()
-    patterns = [each for each in (*METADATA_FILES, ADDED_TOKENS_FILE) if files.index or each != INDEX_FILE]
+    patterns = [
+        each for each in (*METADATA_FILES, ADDED_TOKENS_FILE, *PROCESSOR_FILES) if files.index or each != INDEX_FILE
+    ]
     for path in (path for pattern in patterns for path in checkpoint.folder.glob(pattern)):
         copy = folder / path.relative_to(checkpoint.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -27,6 +27,9 @@ def match_source(
 ) -> StoredWeight:
     """Returns a source's own tensors or, if the checkpoint joins it with others, its part of theirs."""
     joined, shape = source.joined, source.as_stored(source.full_shape)
+    if source.stored_shape is not None and source.stored_shape != shape:
+        stored = match_weight(source.name, source.stored_shape, declaration, found)
+        return replace(stored, tensors={role: replace(each, shape=shape) for role, each in stored.tensors.items()})
     tensors = {name: found[name] for name in declaration.tensor_names({joined.name}) & found.keys()} if joined else {}
     if not joined or not tensors:
         return match_weight(source.name, shape, declaration, found)

@@ -19,6 +19,7 @@ from shardline.models.errors import InputError, ShardlineError
 from shardline.models.families.registry import find_family
 from shardline.models.nn.network import Network, constants_of, network_of
 from shardline.models.nn.ops import Source, Weight
+from shardline.models.nn.tower import Tower
 from shardline.models.quantization.formats import NUMPY_DTYPES, Fp8Block, Int4, Parts, WeightFormat, rows_of
 from shardline.models.quantization.stored import within_cover
 from shardline.models.sharding import ModelShard, Split
@@ -87,7 +88,7 @@ class WeightReader:
             name: match_source(source, checkpoint.quantization, found, experts.count if experts else 0)
             for name, source in self._sources.items()
         }
-        left_over = _left_over(checkpoint, self._shard.config, set(files.places))
+        left_over = [] if isinstance(network, Tower) else _left_over(checkpoint, self._shard.config, set(files.places))
         if not self.declared_formats and (packed := [name for name in left_over if name.endswith(QUANTIZED_ENDINGS)]):
             raise InputError(f"{checkpoint.folder} holds {packed[0]}, but no quantization_config says how to read it.")
         mismatches = [problem for stored in self._stored.values() for problem in stored.problems]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from shardline.models.config import ModelConfig
 from shardline.models.families.names import WeightNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.families.towers.reading import VisionSources
+from shardline.models.families.towers.spec import Vision
 
 STACKED_ENDINGS = {
     "": ".weight",
@@ -31,6 +33,8 @@ class Family:
     """Whether the matrices of its layers are stored [in, out]."""
     unused_in: Callable[[ModelConfig], Iterable[str]] | None = None
     """Gives further patterns like `unused`, which depend on the config."""
+    read_vision: Callable[[VisionSources], Vision] | None = None
+    """Reads the tower of a checkpoint that has one. Its tensors must be among the `unused`."""
 
     def unused_patterns(self, config: ModelConfig) -> tuple[str, ...]:
         return *self.unused, *(self.unused_in(config) if self.unused_in else ())

@@ -1,4 +1,4 @@
-"""Gemma 3's text model, alone or from a checkpoint that also holds a vision tower.
+"""Gemma 3, with or without its tower.
 
 Most layers have a sliding window, and a RoPE base of their own. Each sublayer has a norm on both sides.
 """
@@ -10,6 +10,7 @@ from shardline.models.families import llama, qwen3
 from shardline.models.families.family import Family
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import parse_rope
+from shardline.models.families.towers.siglip import read_gemma3
 
 NAMES = replace(
     qwen3.NAMES,
@@ -63,6 +64,12 @@ FAMILY = Family(
     read_config,
     NAMES,
     prefixes=("language_model.",),
-    aliases=(("model.language_model.", "model."),),
+    aliases=(
+        ("model.language_model.", "model."),
+        ("model.vision_tower.", "vision_tower."),
+        ("vision_tower.vision_model.", "vision_tower."),
+        ("model.multi_modal_projector.", "multi_modal_projector."),
+    ),
     unused=("*vision_tower.*", "*multi_modal_projector.*"),
+    read_vision=read_gemma3,
 )

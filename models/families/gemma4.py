@@ -13,6 +13,7 @@ from shardline.models.families.family import Family
 from shardline.models.families.names import BesideMlpNames, ExpertNames, PerLayerNames, StackedExperts
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import KINDS, parse_rope
+from shardline.models.families.towers.gemma4 import read_gemma4
 
 NAMES = replace(
     gemma3.NAMES,
@@ -120,4 +121,5 @@ FAMILY = Family(
     aliases=(("model.language_model.", "model."),),
     unused=("*vision_tower.*", "*audio_tower.*", "*embed_vision.*", "*embed_audio.*"),
     unused_in=_unused_in,
+    read_vision=read_gemma4,
 )

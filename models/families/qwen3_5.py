@@ -1,7 +1,4 @@
-"""The text model of Qwen3.5 to 3.8: gated delta nets in most layers, and gated attention in the others.
-
-Its RoPE has an axis each for time, height and width. For text they are equal, which makes it a plain one.
-"""
+"""Qwen3.5 to 3.8: gated delta nets in most layers, and gated attention in the others."""
 
 from dataclasses import replace
 
@@ -11,6 +8,7 @@ from shardline.models.families.family import Family
 from shardline.models.families.names import DeltaNetNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
+from shardline.models.families.towers import qwen
 
 QKV = "in_proj_qkv"
 DELTA_NET = DeltaNetNames(
@@ -47,4 +45,4 @@ def read_hybrid(architecture: str, raw: RawConfig, layer_types: tuple[str, ...])
     return replace(config, tied_embeddings=is_tied, norm_offset=1.0, gates_attention=True, delta_net=delta_net)
 
 
-FAMILY = Family(read_config, NAMES, aliases=(("model.language_model.", "model."),), unused=("*visual.*", "mtp.*"))
+FAMILY = Family(read_config, NAMES, aliases=qwen.ALIASES, unused=(*qwen.UNUSED, "mtp.*"), read_vision=qwen.read_qwen3_5)

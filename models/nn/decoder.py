@@ -54,6 +54,8 @@ class Decoder:
         self.embedding = Weight.table(f"{names.embedding}.weight", vocabulary, scope.hidden)
         self.positions = Weight.table(f"{names.positions}.weight", positions, scope.hidden) if names.positions else None
         self.per_layer = PerLayerEmbedding(scope) if config.per_layer_embedding_size else None
+        self._embeds = shard.mapping.is_first_stage or self.per_layer is not None
+        self._deepstack_layers = config.media.deepstack_layers if config.media else 0
         self.blocks = [DecoderLayer(shard, layer, lora) for layer in shard.layers]
         streams = config.streams
         self.final_norm = StreamReader(scope, names.final_norm, streams) if streams else scope.norm(names.final_norm)
@@ -68,7 +70,14 @@ class Decoder:
             hidden = ops.write_streams(hidden, None, streams.count)
         for index, block in enumerate(self.blocks):
             hidden = block(ops, hidden, per_layer[index] if per_layer else None)
+            if (layer := self.shard.layers[index]) < self._deepstack_layers:
+                hidden = ops.merge_media(hidden, 1 + layer)
         return hidden
+
+    @property
+    def reads_media(self) -> bool:
+        """Whether this stage needs the tower's outputs."""
+        return bool(self.shard.config.media) and (self._embeds or self.shard.layers[0] < self._deepstack_layers)
 
     def logits(self, ops: Ops[Tensor], hidden: Tensor) -> Tensor:
         """Returns this rank's columns of the logits, [rows, vocabulary_stride]. Only the last stage has them."""
@@ -77,8 +86,7 @@ class Decoder:
 
     def weights(self) -> list[Weight]:
         """Returns every weight that this rank holds, each once."""
-        embeds = self.shard.mapping.is_first_stage or self.per_layer
-        first = filter(None, [self.embedding, self.positions]) if embeds else []
+        first = filter(None, [self.embedding, self.positions]) if self._embeds else []
         layers = (weight for layer in (self.per_layer, *self.blocks) if layer for weight in layer.weights())
         last = [*self.final_norm.weights(), self.head] if self.shard.mapping.is_last_stage else []
         return list(dict.fromkeys([*first, *layers, *last]))
@@ -98,7 +106,8 @@ class Decoder:
         if self.positions:
             hidden = ops.add(hidden, ops.look_up(self.positions, "position"))
         scale = self.shard.config.embedding_scale
-        return hidden if scale == 1.0 else ops.scale(hidden, scale)
+        hidden = hidden if scale == 1.0 else ops.scale(hidden, scale)
+        return ops.merge_media(hidden, 0) if self.shard.config.media else hidden
 
 
 def _mixer(scope: Scope, spec: MixerSpec) -> SelfAttention | LatentAttention | GatedDeltaNet | Mamba2:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from shardline.models.config import Activation, ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.families.names import MlpNames
+from shardline.models.families.names import MlpNames, WeightNames
 from shardline.models.families.registry import find_family
 from shardline.models.nn.lora import Lora, LoraRanks
 from shardline.models.nn.ops import (
@@ -93,12 +93,14 @@ class Norm(Layer):
 class Scope:
     """Makes the parts of one of a model's numbered layers, from their names within it."""
 
-    def __init__(self, shard: ModelShard, layer: int | None, lora: Lora | None = None) -> None:
-        """With no layer, it makes the parts that lie outside the layers, from their whole names."""
+    def __init__(
+        self, shard: ModelShard, layer: int | None, lora: Lora | None = None, names: WeightNames | None = None
+    ) -> None:
+        """With no layer, it makes the parts outside the layers, from their whole names. A tower gives its `names`."""
         family = find_family(shard.config.architecture)
-        self.shard, self.config, self.names = shard, shard.config, family.names
+        self.shard, self.config, self.names = shard, shard.config, names or family.names
         self.hidden = Axis(shard.config.hidden_size)
-        self.prefix = "" if layer is None else family.names.layer.format(layer) + "."
+        self.prefix = "" if layer is None else self.names.layer.format(layer) + "."
         self._is_transposed, self._lora = family.stores_transposed, lora
 
     def named(self, names: Names | None, field: str) -> Names:

@@ -39,6 +39,8 @@ class Source:
     """Where it lies in a checkpoint that joins it with its like in one tensor."""
     expert: int | None = None
     """Its index in `joined`, if that has a further first axis over the experts."""
+    stored_shape: tuple[int, ...] | None = None
+    """The tensor's own shape, if its elements are read in order as another. A convolution is so read as a matrix."""
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -213,6 +215,9 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
 
     def look_up(self, table: Weight, key: Key) -> Tensor:
         """Returns the row of each token's key. Every rank has the whole table."""
+
+    def merge_media(self, x: Tensor, part: int) -> Tensor:
+        """Returns `x` with a part of the tower's output in the media tokens' rows. Part 0 replaces, and others add."""
 
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, weights: AttentionWeights, selected: Tensor | None = None

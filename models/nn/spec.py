@@ -42,6 +42,8 @@ class AttentionSpec:
     """That of the heads' norms, if there are any."""
     is_gated: bool = False
     """Whether each element of the result is multiplied by the sigmoid of a gate."""
+    sees_ahead: bool = False
+    """Whether a picture's tokens see all of it. The window still counts back from each token's own position."""
 
     @property
     def caches(self) -> Caches:
@@ -157,6 +159,7 @@ def attention_spec(config: ModelConfig, layer: int) -> AttentionSpec:
     scale, kv_layer = config.attention_scale or heads.head_size**-0.5, config.kv_layer(layer)
     if rope and rope.size is None:  # While whole heads are rotated, the amplitude can be part of the scale.
         scale, rope = scale * rope.amplitude**2, replace(rope, amplitude=1.0)
+    sees_ahead = config.media.sees_ahead if config.media else "nowhere"
     return AttentionSpec(
         kv_layer,
         rope,
@@ -168,6 +171,7 @@ def attention_spec(config: ModelConfig, layer: int) -> AttentionSpec:
         keys_are_values=bool(full and full.keys_are_values),
         norms_values=config.norms_values,
         indexer=_indexer_spec(config, layer, heads.head_size),
+        sees_ahead=sees_ahead == "everywhere" or (sees_ahead == "in_windows" and window is not None),
         norm_eps=config.norm_eps,
         is_gated=config.gates_attention,
     )

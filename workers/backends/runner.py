@@ -3,7 +3,9 @@
 from typing import Protocol
 
 from shardline.models.arrays import Floats, Masks
+from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.lora import AdapterMatrices
+from shardline.models.nn.tower import Tower
 from shardline.workers.kv_transfer.transport import KvPool
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.step_plan import StepPlan, StepResult
@@ -37,6 +39,9 @@ class Runner(Protocol):
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
         """Puts an adapter in a slot that no step in flight uses. Steps may run meanwhile, on another thread."""
+
+    def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
+        """Gets ready to run the `encodings` of plans. It comes before the cache is sized."""
 
     def free_bytes(self) -> int:
         """Returns the memory that this rank can give to its KV pool."""

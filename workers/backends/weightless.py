@@ -50,4 +50,4 @@ class WeightlessRunner:
     def forward(self, *_: object) -> NoReturn:
         raise ShardlineError("This replica was started for a precheck, and has no weights.")
 
-    sample = logits = load_adapter = forward
+    sample = logits = load_adapter = load_tower = forward

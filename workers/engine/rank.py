@@ -25,11 +25,12 @@ from shardline.workers.kv_offload.factory import open_offload
 from shardline.workers.kv_offload.worker import DiscardJob, OffloadWorker
 from shardline.workers.kv_transfer.pulling import PullingTransceiver
 from shardline.workers.kv_transfer.transceiver import Transceiver
-from shardline.workers.loading import open_adapters, open_decoder
+from shardline.workers.loading import open_adapters, open_decoder, open_tower
 from shardline.workers.sampling.masks import Grammar
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.chunked_prefill import Chunker, break_even_context
 from shardline.workers.scheduler.drafter import Drafter
+from shardline.workers.scheduler.media import MediaPlanner
 from shardline.workers.scheduler.scheduler import Scheduler
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.speculator import Speculator
@@ -49,12 +50,17 @@ class Rank(RunningRank[Engine]):
             check_speculation(config)
         if checkpoint.read_json("generation_config.json").get("repetition_penalty") not in (None, 1):
             settings = replace(settings, max_penalized=settings.running_limit)  # Every request has that penalty.
+        if config.media and settings.step_tokens < config.media.least_step_tokens:
+            settings = replace(settings, max_step_tokens=config.media.least_step_tokens)
         adapters = open_adapters(settings, config)
         decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress, adapters)
-        self.digests = digests
+        tower, tower_reader, tower_digests = open_tower(settings, checkpoint, decoder)
+        self.digests = digests = digests | tower_digests
         with ExitStack() as runners:
             self.runner = make_runner(settings, decoder, reader, self._group, placement, progress)
             runners.callback(self.runner.close)
+            if tower:
+                self.runner.load_tower(tower, tower_reader)
             for number, adapter in enumerate(adapters.values() if settings.loads_weights else (), 1):
                 self.runner.load_adapter(number, read_adapter(decoder, adapter, settings.compute_dtype(config)))
             drafter = open_drafter(settings, checkpoint, placement, progress, runners) if mapping.rank == 0 else None
@@ -127,4 +133,5 @@ def _make_scheduler(
     if drafter and (asked := settings.speculation):
         speculator = Speculator(drafter, slots, buckets, config.vocab_size, asked.max_tokens, settings.speculation_rows)
     chunker = Chunker(buckets, break_even_context(config))
-    return Scheduler(slots, chunker, config.vocab_size, settings.layout.pp, speculator)
+    media = MediaPlanner(slots, config, buckets.largest) if config.media else None
+    return Scheduler(slots, chunker, config.vocab_size, settings.layout.pp, speculator, media)

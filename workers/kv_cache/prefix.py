@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shardline.models.arrays import Ints
 from shardline.workers.kv_cache.geometry import UNLIMITED, CacheGeometry
+from shardline.workers.requests import MediaItem, media_marks
 
 Lookup = Callable[[int, Sequence[bytes]], list[int]]
 """Returns a group's block for each hash, up to the first that a cache lacks. One that only a tier has is NO_BLOCK."""
@@ -18,24 +19,27 @@ BlockKey = tuple[int, bytes]
 class BlockHashes:
     """The hashes of a request's full blocks. Each covers its block, everything before it, and the salt."""
 
-    def __init__(self, salt: str) -> None:
-        """`salt` names whatever decides the KV apart from the tokens, such as an adapter."""
-        self._root = _digest(salt.encode())
+    def __init__(self, salt: str, media: Sequence[MediaItem] = ()) -> None:
+        """`salt` names whatever decides the KV apart from the tokens and the media, such as an adapter."""
+        self._root, self._media = _digest(salt.encode()), media
         self.known: list[bytes] = []
 
     def of(self, token_ids: Ints, block_size: int) -> list[bytes]:
         """Returns a hash for at least each full block of the request's first tokens. None is computed twice."""
         hashes, width = self.known, block_size * token_ids.itemsize
         data = token_ids[len(hashes) * block_size :].tobytes()
+        marks = media_marks(self._media, block_size) if len(data) >= width else {}
         for start in range(0, len(data) - width + 1, width):
-            hashes.append(_digest((hashes[-1] if hashes else self._root) + data[start : start + width]))
+            block = data[start : start + width] + marks.get(len(hashes), b"")
+            hashes.append(_digest((hashes[-1] if hashes else self._root) + block))
         return hashes
 
     def of_all(self, token_ids: Ints, block_size: int) -> bytes:
         """Returns one hash of the request's first tokens, which need not end with a block."""
         num_full, rest = divmod(len(token_ids), block_size)
         before = self.of(token_ids, block_size)[num_full - 1] if num_full else self._root
-        return _digest(before + token_ids[-rest:].tobytes()) if rest else before
+        marks = media_marks((item for item in self._media if item.offset < len(token_ids)), block_size)
+        return _digest(before + token_ids[-rest:].tobytes() + marks.get(num_full, b"")) if rest else before
 
 
 def _digest(data: bytes) -> bytes:

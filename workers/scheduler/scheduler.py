@@ -25,6 +25,7 @@ from shardline.workers.scheduler.admission import Admitter
 from shardline.workers.scheduler.chunked_prefill import Chunker, deal
 from shardline.workers.scheduler.logprobs import plan_logprobs, report_logprobs
 from shardline.workers.scheduler.masking import Masker
+from shardline.workers.scheduler.media import MediaPlanner
 from shardline.workers.scheduler.pacing import Pacer
 from shardline.workers.scheduler.preemption import PreemptionPolicy
 from shardline.workers.scheduler.queue import RequestQueue
@@ -35,10 +36,16 @@ from shardline.workers.step_plan import IN_FLIGHT, NON_FINITE, PROMPT_SCORING_RO
 
 class Scheduler:
     def __init__(
-        self, slots: Slots, chunker: Chunker, vocab_size: int, num_stages: int, speculator: Speculator | None = None
+        self,
+        slots: Slots,
+        chunker: Chunker,
+        vocab_size: int,
+        num_stages: int,
+        speculator: Speculator | None = None,
+        media: MediaPlanner | None = None,
     ) -> None:
         self.slots, self._cache, self._speculator = slots, slots.cache, speculator
-        self._chunker, self._pacer = chunker, Pacer(slots)
+        self._chunker, self._pacer, self._media = chunker, Pacer(slots), media
         self._buckets, self._vocab_size, self._num_stages = chunker.buckets, vocab_size, num_stages
         self._queue: RequestQueue[Sequence] = RequestQueue()
         self._policy = PreemptionPolicy(slots, self._queue)
@@ -65,8 +72,10 @@ class Scheduler:
             return finish
         if (adapter := loaded_adapter or self.slots.adapter_numbers.get(request.adapter)) is None:
             return Finish(request.id, "error", error=f"This replica has no adapter named {request.adapter}.")
+        if request.media and not (self._media and self._media.takes(request.media)):
+            return Finish(request.id, "error", error="This replica has no tower that takes the request's pictures.")
         self._may_stop[list(request.stop_token_ids)] = True
-        hashes = BlockHashes(prefix_salt(request.adapter, request.cache_salt))
+        hashes = BlockHashes(prefix_salt(request.adapter, request.cache_salt), request.media)
         self._queue.add(request, Sequence(request, grammar, hashes, adapter))
         return None
 
@@ -229,9 +238,13 @@ class Scheduler:
         starts, priorities = self.slots.num_scheduled[prefills], self.slots.priority[prefills]
         if (limits := self._cache.chunk_limits(prefills, starts)) is not None:
             pending = np.minimum(pending, limits)
+        if self._media:
+            pending = self._media.limit(prefills, starts, pending)
         pace = self._pacer.pace(self._queue.num_waiting_from(int(priorities[0])))  # A lower class's queue slows no one.
         lengths = self._chunker.cut(starts, pending, priorities, num_decodes, pace)
         lengths = np.minimum(lengths, self._cache.capacity[prefills] - starts)
+        if self._media:
+            lengths = self._media.keep_whole(prefills, starts, lengths, num_decodes)
         return prefills[lengths > 0], lengths[lengths > 0]
 
     def _commit(self, rows: Ints, lengths: Ints) -> StepPlan:
@@ -248,6 +261,7 @@ class Scheduler:
         slots.token_ids[going_on, slots.num_known[going_on]] = IN_FLIGHT
         slots.num_known[going_on] += 1
         bucket, logprobs = self._buckets.pad(len(token_ids)), plan_logprobs(slots, rows, starts, lengths, sampled)
+        admissions = slots.take_admissions()
         return StepPlan(
             slots=rows,
             starts=starts,
@@ -255,11 +269,12 @@ class Scheduler:
             token_ids=token_ids,
             sampled=sampled,
             bucket=bucket,
-            admissions=slots.take_admissions(),
+            admissions=admissions,
             new_blocks=self._cache.take_changes(),
             masked=masked,
             logprobs=logprobs,
             block_copies=self._cache.take_copies(rows, starts),
+            media=self._media.plan(rows, starts, lengths, admissions) if self._media else None,
         )
 
     def _end(self, slot: int, reason: FinishReason, error: str = "") -> Finish:

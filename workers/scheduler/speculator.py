@@ -160,6 +160,7 @@ class Speculator:
             new_blocks=np.concatenate([plan.new_blocks, self._slots.cache.take_changes()]),
             masked=(np.cumsum(lengths, dtype=np.int32) - lengths)[plan.masked],
             logprobs=plan_logprobs(self._slots, rows, starts, ones, sampled),
+            media=plan.media and plan.media.with_guesses(lengths),
         )
 
     def _received(self, slot: int) -> Ints:

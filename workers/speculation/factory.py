@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.vision import WITHOUT_TOWER
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
@@ -38,7 +39,7 @@ def open_drafter(
         return None
     if asked.draft is None:
         return NgramDrafter()
-    draft = open_checkpoint(asked.draft, asked.draft_revision)
+    draft = replace(open_checkpoint(asked.draft, asked.draft_revision), config_overrides=WITHOUT_TOWER)
     check_draft(checkpoint, draft)
     context = min(settings.max_seq_len or checkpoint.config.max_positions, draft.config.max_positions)
     num_slots = settings.speculation_rows // 2
@@ -52,7 +53,7 @@ def open_drafter(
         disk_cache_path=None,
         quantization="none",
         kv_dtype=None,
-        config_overrides="",
+        config_overrides=WITHOUT_TOWER,
         adapters=(),
         lora=None,
         speculation=None,

@@ -9,6 +9,7 @@ from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec, LatentSpec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.step_cache import StepCache
+from shardline.workers.step_plan import MediaPlan
 
 Turns = tuple[Floats, Floats]
 """The cosine and the sine of each position's angles, [positions, 1, pairs]."""
@@ -17,7 +18,10 @@ Turns = tuple[Floats, Floats]
 class PagedAttention:
     """The attention of one step, which is called for each layer."""
 
-    def __init__(self, shard: ModelShard, cache: StepCache, max_seq_len: int | None = None) -> None:
+    def __init__(
+        self, shard: ModelShard, cache: StepCache, max_seq_len: int | None = None, media: MediaPlan | None = None
+    ) -> None:
+        self._rope_positions, self._last_seen = (media.rope_positions, media.last_seen) if media else (None, None)
         self.cache, self._shard, self._max_seq_len = cache, shard, max_seq_len
         self._turns: dict[tuple[Rope, int], Turns] = {}
 
@@ -35,7 +39,11 @@ class PagedAttention:
         output = np.empty_like(queries)
         for entry in self.cache.entries:
             context, seen = self.cache.context(key, entry), None if selected is None else selected[entry.rows]
-            output[entry.rows] = _attend(queries[entry.rows], context[:, 0], context[:, 1], spec.window, sinks, seen)
+            last = (
+                self._last_seen[entry.rows] - entry.start if spec.sees_ahead and self._last_seen is not None else None
+            )
+            keys, values = context[:, 0], context[:, 1]
+            output[entry.rows] = _attend(queries[entry.rows], keys, values, spec.window, sinks, seen, last)
         return output.reshape(len(qkv), -1)
 
     def latent(
@@ -61,7 +69,8 @@ class PagedAttention:
         """Rotates the start of each of [tokens, heads, size], by the step's positions unless it is given others."""
         size = heads.shape[2]
         if positions is None and (rope, size) not in self._turns:
-            self._turns[rope, size] = self._turns_at(self.cache.positions, rope, size)
+            own = self.cache.positions if self._rope_positions is None else self._rope_positions[:, rope.axes]
+            self._turns[rope, size] = self._turns_at(own, rope, size)
         cos, sin = self._turns[rope, size] if positions is None else self._turns_at(positions, rope, size)
         end = 2 * cos.shape[2]
         first, second = np.s_[0:end:2, 1:end:2] if rope.is_interleaved else np.s_[: end // 2, end // 2 : end]
@@ -71,7 +80,10 @@ class PagedAttention:
         return rotated
 
     def _turns_at(self, positions: Ints, rope: Rope, size: int) -> Turns:
-        angles = np.outer(positions.astype(np.float32), frequencies(rope, size, self._max_seq_len))[:, None]
+        """A token has one position, or one for each pair."""
+        angles = positions.astype(np.float32).reshape(len(positions), 1, -1) * frequencies(
+            rope, size, self._max_seq_len
+        )
         return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
 
 
@@ -82,8 +94,12 @@ def _attend(
     window: int | None = None,
     sinks: Floats | None = None,
     selected: Floats | None = None,
+    last_seen: Ints | None = None,
 ) -> Floats:
-    """Queries [n, heads, size] are the last n positions of keys and values [context, KV heads, size]."""
+    """Queries [n, heads, size] are the last n positions of keys and values [context, KV heads, size].
+
+    `last_seen` counts from the first query, and is by default each query's own position.
+    """
     (n, num_heads, size), (context, num_kv_heads, _) = queries.shape, keys.shape
     grouped = queries.swapaxes(0, 1).reshape(num_kv_heads, -1, size)
     scores = (grouped @ keys.transpose(1, 2, 0)).reshape(num_heads, n, context)
@@ -92,7 +108,8 @@ def _attend(
         np.put_along_axis(mask, selected.astype(np.int32), 0, axis=1)
         scores += mask[:, :-1]
     if n > 1:
-        scores[:, :, -n:] += np.triu(np.full((n, n), -np.inf, np.float32), 1)
+        is_ahead = np.arange(n) > (np.arange(n) if last_seen is None else last_seen)[:, None]
+        scores[:, :, -n:] += np.where(is_ahead, np.float32(-np.inf), np.float32(0))
         if window and context > window:
             scores[:, :, :n] += np.tril(np.full((n, n), -np.inf, np.float32), context - n - window)
     highest = scores.max(axis=-1, keepdims=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,13 @@ from shardline.workers.backends.cpu import activations, indexers, ngrams, recurr
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.experts import ExpertArrays, SharedArrays, mix_experts
 from shardline.workers.distributed.mpi_group import MpiGroup
+
+
+class MediaRows(NamedTuple):
+    rows: NDArray[np.intp]
+    """The step's tokens that come from a tower."""
+    values: Floats
+    """[those tokens, parts, hidden]"""
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,15 @@ class NumpyDenseOps(ComposedOps[Floats]):
         normed *= self.weights[scale].reshape(-1, size)
         return normed.reshape(x.shape)
 
+    def unit_norm(self, x: Floats, size: int, eps: float) -> Floats:
+        return _unit_rms(_runs(x, size), eps).reshape(x.shape)
+
+    def clamp(self, x: Floats, low: Weight, high: Weight) -> Floats:
+        return np.clip(x, self.vector(low), self.vector(high))
+
+    def join(self, *parts: Floats) -> Floats:
+        return np.concatenate(parts, axis=1)
+
     def soft_cap(self, x: Floats, cap: float) -> Floats:
         return self.scale(np.tanh(self.scale(x, 1 / cap)), cap)
 
@@ -103,6 +119,7 @@ class NumpyOps(NumpyDenseOps):
     adapters: LoadedAdapters = field(default_factory=dict, kw_only=True)
     adapter_rows: Mapping[int, NDArray[np.intp]] = field(default_factory=dict, kw_only=True)
     """The step's rows that use each adapter."""
+    media: MediaRows | None = field(default=None, kw_only=True)
 
     def embed(self, table: Weight) -> Floats:
         vocabulary = self.shard.vocabulary
@@ -113,6 +130,13 @@ class NumpyOps(NumpyDenseOps):
 
     def look_up(self, table: Weight, key: Key) -> Floats:
         return self.weights[table].T[self.keys[key]]
+
+    def merge_media(self, x: Floats, part: int) -> Floats:
+        if self.media is None:
+            return x
+        merged, (rows, values) = x.copy(), self.media
+        merged[rows] = x[rows] + values[:, part] if part else values[:, part]
+        return merged
 
     def attention(
         self, qkv: Floats, spec: AttentionSpec, weights: AttentionWeights, selected: Floats | None = None

@@ -40,10 +40,10 @@ class EncoderOps(NumpyOps):
 
     def _attend(self, qkv: Floats, spec: AttentionSpec, sinks: Floats | None, selected: Floats | None) -> Floats:
         assert sinks is None and selected is None
-        return attend(self.batch, spec.head_size, self._rotated(qkv, spec), spec)
+        return attend(_texts(self.batch, self._rotated(qkv, spec)), spec)
 
     def bucketed_attention(self, qkv: Floats, spec: AttentionSpec, bias: Weight) -> Floats:
-        return attend(self.batch, spec.head_size, self._rotated(qkv, spec), spec, self.weights[bias].T)
+        return attend(_texts(self.batch, self._rotated(qkv, spec)), spec, self.weights[bias].T)
 
     def _rotated(self, qkv: Floats, spec: AttentionSpec) -> Floats:
         if spec.rope is None:
@@ -92,14 +92,14 @@ def whole_text_ops(
     return NumpyOps(*parts) if shard.config.is_pooled_decoder else EncoderOps(*parts, batch)
 
 
-def attend(batch: Batch, head_size: int, qkv: Floats, spec: AttentionSpec, bias: Floats | None = None) -> Floats:
-    """Each token of `qkv`, [tokens, (queries, keys, values) x heads x head size], attends to its own text.
+def attend(texts: Sequence[Floats], spec: AttentionSpec, bias: Floats | None = None) -> Floats:
+    """Each token attends to its own text, which is [tokens, (queries, keys, values) x heads x head size].
 
     A window reaches to both sides. `bias` is [heads, buckets].
     """
     parts = []
-    for text in _texts(batch, qkv):
-        queries, keys, values = text.reshape(len(text), 3, -1, head_size).transpose(1, 2, 0, 3)
+    for text in texts:
+        queries, keys, values = text.reshape(len(text), 3, -1, spec.head_size).transpose(1, 2, 0, 3)
         positions, reach = np.arange(len(text), dtype=np.int32), spec.window - 1 if spec.window else len(text)
         for start in range(0, len(text), QUERY_ROWS):
             rows, seen = slice(start, start + QUERY_ROWS), slice(max(0, start - reach), start + QUERY_ROWS + reach)
@@ -111,7 +111,7 @@ def attend(batch: Batch, head_size: int, qkv: Floats, spec: AttentionSpec, bias:
             scores -= scores.max(axis=-1, keepdims=True)
             np.exp(scores, out=scores)
             parts.append((scores @ values[:, seen] / scores.sum(axis=-1, keepdims=True)).swapaxes(0, 1))
-    return np.concatenate(parts).reshape(len(qkv), -1)
+    return np.concatenate(parts).reshape(sum(map(len, texts)), -1)
 
 
 def pool(batch: Batch, modes: Sequence[Mode], hidden: Floats) -> Floats:

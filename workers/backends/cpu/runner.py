@@ -12,11 +12,13 @@ from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices, LoadedAdapters
 from shardline.models.nn.network import count_parameters
 from shardline.models.nn.ops import Key
+from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.kv_pool import CpuPool
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.sampling import sample, score
 from shardline.workers.backends.cpu.step_cache import StepCache
+from shardline.workers.backends.cpu.tower import CpuTower
 from shardline.workers.backends.cpu.weights import FLOAT32_BYTES, load_weights, take_cores
 from shardline.workers.distributed.all_reduce_check import check_all_reduce
 from shardline.workers.distributed.mpi_group import MpiGroup
@@ -62,6 +64,7 @@ class CpuRunner:
         self.weight_bytes = count_parameters(decoder) * FLOAT32_BYTES
         progress("loading weights")
         self._weights = load_weights(decoder, reader)
+        self._tower: CpuTower | None = None
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
         self._adapters = np.zeros(settings.num_slots, np.int32)
         self._loaded_adapters: LoadedAdapters = {}
@@ -71,6 +74,10 @@ class CpuRunner:
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
         self._loaded_adapters[number] = matrices
+
+    def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
+        self._tower = CpuTower(tower, reader, self._shard.config)
+        self.weight_bytes += count_parameters(tower) * FLOAT32_BYTES
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here)
@@ -93,9 +100,18 @@ class CpuRunner:
         keys: dict[Key, Ints] = {"position": cache.positions}
         numbers = self._adapters[cache.slots]
         rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
-        attention = PagedAttention(shard, cache, self._settings.max_seq_len)
+        attention = PagedAttention(shard, cache, self._settings.max_seq_len, plan.media)
+        media = self._tower.run(plan.media) if self._tower and plan.media else None
         ops = NumpyOps(
-            self._weights, shard, token_ids, keys, attention, group, adapters=self._loaded_adapters, adapter_rows=rows
+            self._weights,
+            shard,
+            token_ids,
+            keys,
+            attention,
+            group,
+            adapters=self._loaded_adapters,
+            adapter_rows=rows,
+            media=media,
         )
         shape = (len(token_ids), shard.config.stream_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
@@ -132,6 +148,7 @@ class CpuRunner:
 
     def close(self) -> None:
         self._weights.clear()
+        self._tower = None
 
     def _apply_changes(self, plan: StepPlan) -> None:
         groups, slots, indices, blocks = plan.new_blocks.T

@@ -5,9 +5,11 @@ from itertools import cycle
 
 from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
+from shardline.models.errors import InputError
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
+from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -70,6 +72,9 @@ class CudaRunner:
         if self._adapted:
             by_address = {self._address_of[weight]: bands for weight, bands in matrices.items()}
             self._context.step.adapters.load(number, by_address)
+
+    def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
+        raise InputError("No GPU kernel can run a vision tower. Use --device cpu, or set images to false.")
 
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings

@@ -1,0 +1,58 @@
+"""Reads a picture's file as a person would see it, and scales it for a tower. The file is not trusted."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from shardline.models.arrays import Pixels
+from shardline.models.errors import InputError
+from shardline.models.families.towers.sizing import Fit
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+"""Pillow has many other decoders, and some of those run outside programs."""
+BACKGROUND = "white"
+
+Image.MAX_IMAGE_PIXELS = None  # `Picture` is given a limit of its own.
+
+
+class Picture:
+    """Making one reads only the file's header. Of an animation it takes the first frame."""
+
+    def __init__(self, file: bytes, max_pixels: int) -> None:
+        with _refusing_damage():
+            self._image = Image.open(BytesIO(file), formats=FORMATS)
+        if (width := self._image.width) * (height := self._image.height) > max_pixels:
+            raise InputError(f"it has {width} x {height} pixels, and the limit is {max_pixels:,}. Scale it down")
+
+    def decode(self) -> Image.Image:
+        """Returns it upright and in RGB."""
+        with _refusing_damage():
+            image = ImageOps.exif_transpose(self._image)
+            if image.mode.startswith("I"):  # Converting would clip these 16 bits, and not scale them.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+            return image.convert("RGB")
+
+
+def cut(image: Image.Image, fit: Fit, resampling: int) -> list[Pixels]:
+    """Returns the pieces that `fit` describes."""
+    for size in fit.steps:
+        image = image.resize(size, resampling)
+    if not (side := fit.tile):
+        return [np.asarray(image)]
+    tiles = [image.crop((left, top, left + side, top + side)) for left, top in fit.corners]
+    return [np.asarray(each) for each in (*tiles, image.resize((side, side), resampling))]
+
+
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError:
+        raise InputError("it is not a PNG, JPEG, WebP or GIF file") from None
+    except Exception as error:  # The errors of Pillow's decoders share no other base.
+        raise InputError(f"its file is damaged ({error})") from None

@@ -1,0 +1,147 @@
+"""Plans the pictures of each step: which go through the tower, and where the decoder finds their rows.
+
+The ranks keep the tower's outputs in a cache of rows, which is managed here. A rank runs its steps in order, so an
+item's rows can be given away as soon as the last step that reads them has been planned. A request keeps its pixels,
+and an item that was evicted too early only goes through the tower again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardline.models.arrays import Ints, runs
+from shardline.models.config import ModelConfig
+from shardline.workers.requests import MediaItem
+from shardline.workers.scheduler.slots import Slots
+from shardline.workers.step_plan import NO_MEDIA, Admission, Encoding, MediaPlan
+
+
+class TowerCache:
+    """Which rows hold each item's output. The least recently used item gives way."""
+
+    def __init__(self, num_rows: int) -> None:
+        self._free = np.arange(num_rows, dtype=np.int32)
+        self.rows: OrderedDict[bytes, Ints] = OrderedDict()
+        """The rows of each item, by its digest."""
+
+    def hold(self, items: list[MediaItem]) -> list[Encoding]:
+        """Makes room for all these at once, and returns those that are new."""
+        for item in items:
+            if item.digest in self.rows:
+                self.rows.move_to_end(item.digest)
+        encodings = []
+        for item in items:
+            if item.digest not in self.rows:
+                while len(self._free) < item.length:
+                    self._free = np.concatenate([self._free, self.rows.popitem(last=False)[1]])
+                self.rows[item.digest], self._free = self._free[: item.length].copy(), self._free[item.length :]
+                encodings.append(Encoding(item.data, self.rows[item.digest]))
+        return encodings
+
+
+class MediaPlanner:
+    def __init__(self, slots: Slots, config: ModelConfig, step_tokens: int) -> None:
+        assert config.media is not None
+        self._slots, self._media, self._step_tokens = slots, config.media, step_tokens
+        self._has_rope_axes = bool(config.rope and config.rope.axes)
+        self._cache = TowerCache(config.media.cache_rows)
+        self._ends = np.zeros_like(slots.num_known)
+        """For each slot, the position after its last item."""
+        self._rope_shifts = np.zeros_like(slots.num_known)
+        """For each slot, what is added to a position from there on to give the position of its RoPE."""
+
+    def takes(self, items: tuple[MediaItem, ...]) -> bool:
+        return all(item.length <= self._media.max_length for item in items)
+
+    def limit(self, prefills: Ints, starts: Ints, pending: Ints) -> Ints:
+        """Returns how many of its pending tokens each prompt may compute, before an item that the step has no room for.
+
+        A step's first new item always has room.
+        """
+        limits, held, new = pending.copy(), dict[bytes, int](), 0
+        for index, (slot, start) in enumerate(zip(prefills.tolist(), starts.tolist(), strict=True)):
+            for item in self._items(slot, start, start + min(int(pending[index]), self._step_tokens)):
+                if item.digest in held:
+                    continue
+                cost = 0 if item.digest in self._cache.rows else item.length
+                is_over_budget = new and cost and new + cost > self._media.tower_budget(self._step_tokens)
+                if is_over_budget or sum(held.values()) + item.length > self._media.cache_rows:
+                    limits[index] = max(0, item.offset - start)
+                    break
+                held[item.digest], new = item.length, new + cost
+        return limits
+
+    def keep_whole(self, prefills: Ints, starts: Ints, lengths: Ints, num_decodes: int) -> Ints:
+        """Returns the chunks' lengths such that none ends within an item whose tokens see each other.
+
+        An item that does not fit holds up the prompts behind it, so that it has room once enough decodes have ended.
+        """
+        if self._media.sees_ahead == "nowhere":
+            return lengths
+        whole, room = np.zeros_like(lengths), self._step_tokens - num_decodes
+        for index, (slot, start) in enumerate(zip(prefills.tolist(), starts.tolist(), strict=True)):
+            end = start + min(int(lengths[index]), room)
+            if end > start and (cut := next(self._items(slot, end - 1, end), None)):
+                if cut.end > min(start + room, self._slots.cache.capacity[slot]):
+                    whole[index] = max(0, cut.offset - start)
+                    break
+                end = cut.end
+            whole[index], room = end - start, room - (end - start)
+        return whole
+
+    def plan(self, slots: Ints, starts: Ints, lengths: Ints, admissions: tuple[Admission, ...]) -> MediaPlan | None:
+        """Returns None for a step that is like one of a model without pictures."""
+        for admission in admissions:
+            items = (
+                self._slots.sequences[admission.slot].request.media if self._slots.is_running[admission.slot] else ()
+            )
+            self._ends[admission.slot] = items[-1].end if items else 0
+            self._rope_shifts[admission.slot] = sum(map(_rope_shift, items)) if self._has_rope_axes else 0
+        among_items, shifts = np.flatnonzero(starts < self._ends[slots]).tolist(), self._rope_shifts[slots]
+        if not among_items and not shifts.any():
+            return None
+        positions, first_rows = runs(starts, lengths), np.cumsum(lengths) - lengths
+        rope_positions = np.repeat(runs(starts + shifts, lengths)[:, None], 3, axis=1)
+        placed: list[tuple[MediaItem, slice]] = []
+        for entry in among_items:
+            slot, start, first, length = (int(each[entry]) for each in (slots, starts, first_rows, lengths))
+            for item in self._items(slot, start, start + length):
+                placed.append((item, slice(first + max(item.offset - start, 0), first + min(item.end - start, length))))
+            if self._has_rope_axes:
+                items = self._slots.sequences[slot].request.media
+                rope_positions[first : first + length] = _rope_positions(items, positions[first : first + length])
+        encodings = self._cache.hold([item for item, _ in placed])
+        cache_rows, last_seen = np.full_like(positions, NO_MEDIA), positions.copy()
+        for item, rows in placed:
+            cache_rows[rows], last_seen[rows] = (
+                self._cache.rows[item.digest][positions[rows] - item.offset],
+                item.end - 1,
+            )
+        return MediaPlan(
+            tuple(encodings),
+            cache_rows,
+            rope_positions if self._has_rope_axes else None,
+            last_seen if placed and self._media.sees_ahead != "nowhere" else None,
+        )
+
+    def _items(self, slot: int, start: int, end: int) -> Iterator[MediaItem]:
+        """Yields the slot's items that have a token between these positions."""
+        return (item for item in self._slots.sequences[slot].request.media if item.offset < end and item.end > start)
+
+
+def _rope_shift(item: MediaItem) -> int:
+    """Text goes on from the highest position that a picture has used, which is that of its longer side."""
+    return max(item.columns, item.length // item.columns) - item.length
+
+
+def _rope_positions(items: tuple[MediaItem, ...], positions: Ints) -> Ints:
+    """Returns [tokens, 3]. A picture's tokens share one time, and count their rows and columns from it."""
+    result, shift = np.repeat(positions[:, None], 3, axis=1), 0
+    for item in items:
+        inside = (positions >= item.offset) & (positions < item.end)
+        result[inside] = item.offset + shift
+        result[inside, 1:] += np.stack(np.divmod(positions[inside] - item.offset, item.columns), axis=1)
+        result[positions >= item.end] += _rope_shift(item)
+        shift += _rope_shift(item)
+    return result
