@@ -1,14 +1,20 @@
 """What the kernel table says of whole models, before any start. It needs no GPU."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.network import network_of
 from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import Layout, ModelShard
+from shardline.workers.backends.cuda.autotune import EVERY_SIZE
+from shardline.workers.backends.cuda.graph.launch import Target
+from shardline.workers.backends.cuda.kernel_table import select_kernels
 from shardline.workers.backends.cuda.programs import programs_of
-from shardline.workers.backends.gpu_support import gpu_refusal
+from shardline.workers.backends.cuda.tensorrt.api import build_plan
+from shardline.workers.backends.gpu_support import HOPPER, gpu_refusal
 from shardline.workers.settings import ReplicaSettings
 from tests.support.shared_data import shared_data
 
@@ -47,6 +53,16 @@ def test_every_operation_of_a_published_model_has_a_kernel(name, tp):
 def test_a_decoder_embeds_or_is_refused_with_what_is_missing(name, missing):
     refusal = gpu_refusal(ReplicaSettings(str(shared_data("configs") / name), "cuda", config_overrides=EMBEDS))
     assert missing in refusal if missing else refusal is None
+
+
+@pytest.mark.parametrize("name", ["Qwen--Qwen4-35B-A3B", "google--gemma-4-E4B-it", "answerdotai--ModernBERT-base"])
+def test_tensorrt_builds_every_dense_part_of_a_published_model(name):
+    settings = ReplicaSettings(str(shared_data("configs") / name), "cuda", tensorrt_only=True)
+    target = Target(ModelShard.whole(settings.open_checkpoint().config), settings, HOPPER)
+    programs = [replace(each, buckets=[16]) for each in programs_of(settings, network_of(target.shard)).bucketed]
+    selection = select_kernels(programs, target, EVERY_SIZE)
+    assert selection.engines == [key for key in selection.schedules if key[0].is_dense]
+    assert all(build_plan(*key, "bfloat16", gpu_name=None) for key in selection.engines)
 
 
 def test_random_weights_of_gpt_oss_are_packed_only_in_the_experts():
