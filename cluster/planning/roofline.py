@@ -10,7 +10,7 @@ from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.moe import MoE
 from shardline.models.nn.ops import Weight
-from shardline.models.nn.spec import AttentionSpec, LatentSpec
+from shardline.models.nn.spec import MAX_DEFERRED, AttentionSpec, LatentSpec
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
 
@@ -82,9 +82,10 @@ class Stage:
     def _attention(self, step: StepWork) -> float:
         """Returns the mixers' seconds. A prompt's rows share the keys they read, and a decoding row reads its own.
 
-        A decoding row also reads and writes its recurrent states. Sparse attention is counted as if it were dense.
+        A decoding row also reads its recurrent states, and now and then writes them. Sparse attention counts as dense.
         """
-        rank, shard, num_bytes, operations = self._rank, self._rank.shard, 2.0 * self._rank.state_bytes, 0.0
+        rank, shard, operations = self._rank, self._rank.shard, 0.0
+        num_bytes = rank.state_bytes * (1 + 1 / (MAX_DEFERRED + 1))
         for spec in self._attention_layers:
             if isinstance(spec, LatentSpec):
                 context, elements = step.context, spec.kv_rank + spec.rope_size

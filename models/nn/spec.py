@@ -8,6 +8,8 @@ from shardline.models.nn.cache_spec import CacheKey, CacheSpec, PagedSpec, State
 Caches = tuple[CacheSpec, ...]
 NUM_BUCKETS = 32
 """The buckets of relative positions. Half are for earlier keys, and half for later ones."""
+MAX_DEFERRED = 3
+"""A GPU decodes this many tokens without writing a recurrent layer's matrices, and keeps their updates apart."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,14 @@ class RecurrentSpec:
         return self.heads_per_group * self.key_size * self.value_size
 
     @property
+    def tail_size(self) -> int:
+        return (self.conv_size - 1) * (2 * self.key_size + self.heads_per_group * self.value_size)
+
+    @property
     def caches(self) -> Caches:
-        """A group's state is its matrices, and then the inputs that its convolution will read again."""
-        channels = 2 * self.key_size + self.heads_per_group * self.value_size
-        return (StateSpec(self.num_groups, self.matrices_size + (self.conv_size - 1) * channels),)
+        """A group's state is its matrices, the inputs that its convolution will read again, and its deferred tokens."""
+        deferred = MAX_DEFERRED * (self.key_size + self.value_size) + self.value_size
+        return (StateSpec(self.num_groups, self.matrices_size + self.tail_size + self.heads_per_group * deferred),)
 
 
 @dataclass(frozen=True)

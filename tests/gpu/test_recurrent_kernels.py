@@ -121,6 +121,14 @@ def test_other_shapes_in_float16(stream, name):
     Recurrence(stream, MIXERS[name], num_slots=8, dtype="float16").check(RAGGED)
 
 
+@pytest.mark.parametrize("name", ["delta net", "Mamba2"])
+def test_each_kernel_goes_on_from_any_number_of_deferred_tokens(stream, name):
+    """In every step the four slots are at different positions modulo 4."""
+    decodes = [(4, (1, 1, 1, 1))] * 5
+    steps = [(16, (1, 2, 3, 4)), *decodes, (128, (17, 17, 17, 17)), *decodes, (8, (2, 2, 2, 2)), *decodes]
+    Recurrence(stream, MIXERS[name], num_slots=4).check(steps)
+
+
 def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream):
     lengths = [17 + slot % 3 for slot in range(70)]
     recurrence = Recurrence(stream, MIXERS["delta net"], len(lengths), step_tokens=1280)

@@ -230,11 +230,11 @@ def test_a_hybrid_models_states_take_their_room_from_the_cache():
     (own,) = model["pools"]
     (rank,) = own["ranks"]
     # 30 layers keep 32 matrices of 128 x 128 and 3 inputs of 8,192 channels, and 10 keep 2 KV heads of 256.
-    assert rank["state_bytes_per_request"] == 30 * (32 * 128 * 128 + 3 * 8192) * 4
+    # Each matrix also has room for 3 keys, 3 updates, and a decay for each row.
+    assert rank["state_bytes_per_request"] == 30 * (32 * (128 + 7) * 128 + 3 * 8192) * 4
     assert rank["kv_bytes_per_token"] == 10 * 2 * 2 * 256 * 2
     each = rank["state_bytes_per_request"] + 2000 * rank["kv_bytes_per_token"]
     assert own["estimated_running"] == pytest.approx(rank["estimated_kv_bytes"] / each, rel=0.02)
-    assert "no GPU kernel for" in model["notes"][-1]
 
 
 def test_fp8_is_refused_for_a_family_that_no_gpu_runs():

@@ -4,7 +4,8 @@ Both keep a matrix S of [value, key] for each head. A token multiplies S by its 
 update and its key, and reads S with its query. In Mamba2 the update is `step * value`. In the delta rule it is
 `beta * (value - S @ key)`. A chunk of tokens is computed at once, as attention within it plus what S held before.
 
-A group's state is its heads' matrices, and then the tail of its convolution: [taps - 1, query, key and values].
+A group's state is its heads' matrices, and then the tail of its convolution: [taps - 1, query, key and values]. The
+room for deferred tokens that follows is used only on a GPU.
 """
 
 from collections.abc import Iterator
@@ -83,10 +84,10 @@ def _requests(
     by_group = np.argsort(np.concatenate([np.arange(num_groups).repeat(size) for size in sizes]), kind="stable")
     by_group = by_group.reshape(num_groups, -1)
     for entry in cache.entries:
-        state = cache.state(key, entry)
-        matrices = state[:, : spec.matrices_size].reshape(num_groups, -1, spec.value_size, spec.key_size)
+        matrices, stored_tail, _ = np.hsplit(cache.state(key, entry), np.cumsum([spec.matrices_size, spec.tail_size]))
+        matrices = matrices.reshape(num_groups, -1, spec.value_size, spec.key_size)
         tail = np.empty((spec.conv_size - 1, channels.shape[1]), np.float32)
-        tail[:, by_group] = state[:, spec.matrices_size :].reshape(num_groups, len(tail), sum(sizes)).swapaxes(0, 1)
+        tail[:, by_group] = stored_tail.reshape(num_groups, len(tail), sum(sizes)).swapaxes(0, 1)
         convolved, tail = convolve(tail, channels[entry.rows], weights.conv)
         convolved = silu(convolved if weights.conv_bias is None else convolved + weights.conv_bias)
         yield entry.rows, np.split(convolved, [keys_width, 2 * keys_width], axis=1), matrices

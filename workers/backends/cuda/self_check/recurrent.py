@@ -24,8 +24,9 @@ from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step.recurrent_work import LARGEST_STEPPED_BUCKET
 from shardline.workers.step_plan import StepPlan
 
-# Each step has its bucket and a length for each slot. Each kernel starts a state, and goes on from another's.
-STEPS = ((BUCKET, (1, 70)), (BUCKET, (20, 2)), (LARGEST_STEPPED_BUCKET, (1, 3)))
+# Each step has its bucket and a length for each slot. Each kernel starts a state, and goes on from another's,
+# and from a token that was deferred.
+STEPS = ((BUCKET, (1, 70)), (LARGEST_STEPPED_BUCKET, (1, 1)), (BUCKET, (20, 2)), (LARGEST_STEPPED_BUCKET, (1, 3)))
 
 
 class StateTrial(Trial):

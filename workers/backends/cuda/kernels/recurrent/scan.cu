@@ -7,6 +7,7 @@
 // On Hopper the products are wgmma, and TMA fetches the next chunk meanwhile. Other GPUs use mma and one stage.
 #include "common/wgmma.cuh"
 #include "recurrent/chunk.cuh"
+#include "recurrent/deferred.cuh"
 
 #define IS_HOPPER (__CUDA_ARCH__ == 900)
 constexpr int THREADS = 128, STAGES = IS_HOPPER ? 2 : 1;
@@ -219,6 +220,24 @@ __device__ inline void visit_matrix(Sums (&matrix)[KEY_PANELS], const State& sta
   }
 }
 
+// Applies the deferred tokens to the block's rows, which begin at `first_row` of the head.
+__device__ inline void catch_up(Sums (&matrix)[KEY_PANELS], const StoredDeferred& stored, int first_row, int num_tokens) {
+  const int row = first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const float4 upper = __ldcg(stored.vector(row)), lower = __ldcg(stored.vector(row + 8));
+#pragma unroll
+  for (int i = 0; i < 32 * KEY_PANELS; i++) matrix[i / 32][i / 4 % 8][i % 4] *= i % 4 < 2 ? upper.w : lower.w;
+#pragma unroll 1
+  for (int token = 0; token < num_tokens; token++) {
+    const float of_upper = update_of(upper, token), of_lower = update_of(lower, token);
+#pragma unroll
+    for (int n = 0; n < 8 * KEY_PANELS; n++) {
+      const float2 key = __ldcg(stored.key<float2>(token, 8 * n + threadIdx.x % 4 * 2));
+      float* c = matrix[n / 8][n % 8];
+      c[0] += of_upper * key.x, c[1] += of_upper * key.y, c[2] += of_lower * key.x, c[3] += of_lower * key.y;
+    }
+  }
+}
+
 // It lets the next kernel start only after its own wait, so that the decode kernel need not wait for it.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) scan_chunks(const Layer layer, const GroupChunk* chunks) {
   const int head = blockIdx.x / VALUE_PANELS, panel = blockIdx.x % VALUE_PANELS, group = head / GROUP_HEADS;
@@ -238,6 +257,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) scan_chunks(const Layer
         const float2 read = __ldcs(place);
         two[0] = read.x, two[1] = read.y;
       });
+    const StoredDeferred stored(state, head);
+    if (num_deferred(entry.start)) catch_up(matrix, stored, 64 * panel, num_deferred(entry.start));
     await_previous_kernel();
     let_next_kernel_start();
 
@@ -261,6 +282,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) scan_chunks(const Layer
       fetch(chunk + STAGES, stage);
     }
     visit_matrix(matrix, state, first_number, [](float* two, float2* place) { __stcs(place, {two[0], two[1]}); });
+    stored.clear(64 * panel, 64, num_deferred(entry.start));
   }
 }
 EXPORT(scan_chunks, THREADS, sizeof(Shared))
