@@ -262,11 +262,19 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
         """Does the same for blocks, with equal heads. A block's key is its normed mean, rotated as its first token."""
 
     def delta_rule(
-        self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Tensor, gate: Activation
+        self,
+        x: Tensor,
+        weights: RecurrentWeights,
+        spec: RecurrentSpec,
+        eps: float,
+        rates: Tensor,
+        gate: Activation,
+        to_rates: Weight | None = None,
     ) -> Tensor:
         """Advances a gated delta net, and returns the RMS norm of each head's output times its activated gate.
 
         `x` holds queries, keys, values and gates. `rates` holds each value head's beta, and then each one's step.
+        With `to_rates`, a 16-bit weight, it holds the input of the matmul that gives them.
         """
 
     def selective_scan(self, x: Tensor, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Tensor:

@@ -26,8 +26,10 @@ class GatedDeltaNet(Layer):
         self.spec, self.eps, self.gate = spec, scope.config.norm_eps, net.gate
 
     def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
-        rates = self.rates(ops, x)
-        mixed = ops.delta_rule(self.input(ops, x), self.recurrence, self.spec, self.eps, rates, self.gate)
+        # The convolution's taps are never quantised. A matmul of its own would take longer to launch than to compute.
+        is_plain = not self.rates.lora and ops.have_one_format(self.rates.weight, self.recurrence.conv)
+        rates, to_rates = (x, self.rates.weight) if is_plain else (self.rates(ops, x), None)
+        mixed = ops.delta_rule(self.input(ops, x), self.recurrence, self.spec, self.eps, rates, self.gate, to_rates)
         return self.output(ops, mixed, residual)
 
 

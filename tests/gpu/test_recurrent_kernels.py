@@ -135,6 +135,31 @@ def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids
     recurrence.check([(1280, lengths), (128, [1] * len(lengths))])
 
 
+class Projecting(Recurrence):
+    """Its rows end with the input of the matmul that gives the betas and the steps."""
+
+    def __init__(self, stream, mixer, hidden_size):
+        super().__init__(stream, mixer, num_slots=8)
+        self.to_rates = self.weight(self.normal(2 * self.num_heads, hidden_size, spread=hidden_size**-0.5))
+
+    def inputs(self, num_tokens):
+        return self.normal(num_tokens, self.channels + self.width + self.to_rates.shape[1])
+
+    def _run(self, rows):
+        x, hidden = map(self.value, np.split(rows, [self.channels + self.width], axis=1))
+        arguments = x, self.weights, self.spec, EPS, hidden, self.mixer.gate, self.to_rates
+        return self.run("delta_rule", (len(rows), self.width), *arguments)
+
+    def _reference(self, x):
+        x, hidden = np.split(x, [self.channels + self.width], axis=1)
+        return super()._reference(np.hstack([x, hidden @ self.host_weights[self.to_rates]]))
+
+
+@pytest.mark.parametrize(("name", "hidden_size"), [("delta net", 5120), ("narrow delta net", 72)])
+def test_rates_that_are_still_to_be_projected(stream, name, hidden_size):
+    Projecting(stream, MIXERS[name], hidden_size).check(RAGGED)
+
+
 def test_a_token_that_repeats_is_corrected_for(stream):
     """Equal keys with betas near 1 are the hardest case for the substitution, since every update undoes the last."""
     recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=1, dtype="float16")

@@ -18,6 +18,7 @@ from shardline.models.nn.ops import (
     AttentionWeights,
     ExpertVectors,
     Key,
+    Projection,
     RecurrentWeights,
     SharedProjections,
     Weight,
@@ -177,10 +178,18 @@ class NumpyOps(NumpyDenseOps):
         return indexers.select_blocks(self._step, queries, key, partial(self.rms_norm, scale=key_scale, eps=eps), spec)
 
     def delta_rule(
-        self, x: Floats, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Floats, gate: Activation
+        self,
+        x: Floats,
+        weights: RecurrentWeights,
+        spec: RecurrentSpec,
+        eps: float,
+        rates: Floats,
+        gate: Activation,
+        to_rates: Weight | None = None,
     ) -> Floats:
         arrays = recurrent.RecurrentArrays(*self._values(weights))
         channels, gates = np.split(x, [arrays.conv.shape[-1]], axis=1)
+        rates = self.linear(rates, Projection(to_rates)) if to_rates else rates
         mixed = recurrent.delta_rule(self._step.cache, channels, rates, arrays, spec)
         return self.group_norm(mixed, weights.norm_scale, spec.value_size, eps) * self.activate(gates, gate)
 

@@ -121,9 +121,16 @@ class Recorder:
         return self._record("select_blocks", selection_width(spec), queries, key, key_scale, eps, spec)
 
     def delta_rule(
-        self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec, eps: float, rates: Value, gate: Activation
+        self,
+        x: Value,
+        weights: RecurrentWeights,
+        spec: RecurrentSpec,
+        eps: float,
+        rates: Value,
+        gate: Activation,
+        to_rates: Weight | None = None,
     ) -> Value:
-        return self._record("delta_rule", self._recurrent_width(spec), x, weights, spec, eps, rates, gate)
+        return self._record("delta_rule", self._recurrent_width(spec), x, weights, spec, eps, rates, gate, to_rates)
 
     def selective_scan(self, x: Value, weights: RecurrentWeights, spec: RecurrentSpec, eps: float) -> Value:
         return self._record("selective_scan", self._recurrent_width(spec), x, weights, spec, eps)

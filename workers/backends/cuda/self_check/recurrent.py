@@ -89,12 +89,14 @@ def random_recurrent_weights(trial: Trial, spec: RecurrentSpec, is_delta: bool) 
 
 
 def check_recurrence(step_trial: StepTrial, operation: Operation) -> None:
-    _, weights, spec, *_ = RecurrentArguments(*operation.arguments)
+    _, weights, spec, *_, to_rates = RecurrentArguments(*operation.arguments)
     target = step_trial.context.target
     context = step_trial.context.on(step_trial.gpu, target.shard, target.settings)
     trial = StateTrial(context, [CacheKey(spec.layer)], num_slots=2)
-    made_up = random_recurrent_weights(trial, spec, is_delta=operation.name == "delta_rule")
-    arguments = [made_up if each is weights else each for each in operation.arguments]
+    made_up = {weights: random_recurrent_weights(trial, spec, is_delta=operation.name == "delta_rule")}
+    if to_rates:
+        made_up[to_rates] = trial.weight(trial.normal(*to_rates.shape, spread=to_rates.shape[1] ** -0.5))
+    arguments = [made_up.get(each, each) for each in operation.arguments]
     num_heads = operation.result.width // spec.value_size
     for bucket, lengths in STEPS:
         numpy = trial.begin(bucket, lengths)

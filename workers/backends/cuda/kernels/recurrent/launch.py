@@ -1,22 +1,28 @@
 """Launches the gated delta rule and Mamba2. Grids are sized for a bucket, and the work lists are on the device."""
 
 import struct
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.config import Activation
 from shardline.models.nn.cache_spec import CacheKey
+from shardline.models.nn.ops import Projection
 from shardline.models.nn.spec import RecurrentSpec
-from shardline.workers.backends.cuda.graph.ir import Operation, Value
+from shardline.models.sharding import ALIGNMENT
+from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value
 from shardline.workers.backends.cuda.graph.launch import (
     Addresses,
     Enqueue,
+    Launch,
     LaunchContext,
     OperationLaunch,
     Rows,
     Target,
 )
+from shardline.workers.backends.cuda.kernels.gemm import launch as gemm
+from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma
 from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
 from shardline.workers.backends.cuda.step.recurrent_work import CHUNK, LONGEST_STEPPED, RecurrentWork
@@ -25,6 +31,8 @@ SIZES = (64, 128)
 """Of keys and of values."""
 PANEL_COLUMNS = 64
 MAX_GROUP_WIDTH = 2048
+MAX_PROJECTED_WIDTH = 7168
+"""The decode kernel's shared memory has room for two rows of this width."""
 MAX_DECODE_ROWS, MAX_SCAN_ROWS = 64, 8
 """The grids' heights. Their blocks take several entries in turn, since a block without work takes time too."""
 STATE_CACHE = struct.Struct("<2Q2I")
@@ -48,6 +56,7 @@ class RecurrentArguments(NamedTuple):
     eps: float
     rates: Value | None = None
     gate: Activation = "silu"
+    to_rates: Parameter | None = None
 
 
 class RecurrentScratch:
@@ -70,15 +79,34 @@ class RecurrentLaunch(OperationLaunch):
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
-        x, _, spec, *_ = RecurrentArguments(*operation.arguments)
+        x, _, spec, *_, to_rates = RecurrentArguments(*operation.arguments)
         if spec.key_size not in SIZES or spec.value_size not in SIZES:
             return f"the sizes of keys and values must be among {SIZES}, not {spec.key_size} and {spec.value_size}"
         if (width := spec.heads_per_group * spec.value_size) > MAX_GROUP_WIDTH:
             return f"the values of a group of heads may be {MAX_GROUP_WIDTH} wide, not {width}"
         if not 2 <= spec.conv_size <= LONGEST_STEPPED:
             return f"the convolution must have 2 to {LONGEST_STEPPED} taps, not {spec.conv_size}"
+        if to_rates and to_rates.shape[1] % ALIGNMENT:
+            return f"a hidden size of {to_rates.shape[1]} is not a multiple of {ALIGNMENT}"
         num_heads = operation.result.width // spec.value_size
         return f"each rank must have a multiple of 4 heads, not {num_heads}" if x.width % 4 else None
+
+    @classmethod
+    def lower(cls, operation: Operation, target: Target, num_tokens: int) -> list[Launch]:
+        """Where the decode kernel cannot apply `to_rates`, a GEMM does so first."""
+        whole, arguments = cls(operation, target, num_tokens), RecurrentArguments(*operation.arguments)
+        if not arguments.to_rates or not (whole._has_runs or arguments.to_rates.shape[1] > MAX_PROJECTED_WIDTH):
+            return [whole]
+        rates = Value(operation.result.number + 1, arguments.to_rates.shape[0])
+        linear = Operation("linear", (arguments.rates, Projection[Any](arguments.to_rates), None), rates)
+        # A rank may have too few heads for the tiled GEMMs. The last one is slower, but takes any number of outputs.
+        row = next((each for each in gemm.ROWS["linear"] if not each.refusal(linear, target, num_tokens)), SkinnyMma)
+        rest = replace(operation, arguments=tuple(arguments._replace(rates=rates, to_rates=None)))
+        return [*row.lower(linear, target, num_tokens), cls(rest, target, num_tokens)]
+
+    @property
+    def _has_runs(self) -> bool:
+        return self._work.max_runs(self.num_tokens) > 0
 
     @property
     def _work(self) -> RecurrentWork:
@@ -92,7 +120,7 @@ class RecurrentLaunch(OperationLaunch):
         return list(self._sources().values())
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        x, weights, spec, eps, rates, _ = RecurrentArguments(*self.operation.arguments)
+        x, weights, spec, eps, rates, _, to_rates = RecurrentArguments(*self.operation.arguments)
         stream, step, bucket, key = context.stream, context.step, self.num_tokens, CacheKey(spec.layer)
         width, scratch = self.operation.result.width, context.shared(RecurrentScratch)
         num_heads, max_runs = width // spec.value_size, self._work.max_runs(bucket)
@@ -102,7 +130,7 @@ class RecurrentLaunch(OperationLaunch):
         launches = {
             "prepare_chunks": ((num_groups, self._work.max_chunks(bucket)), step.at["recurrent_chunks"], chunks),
             "scan_chunks": ((width // PANEL_COLUMNS, min(max_runs, MAX_SCAN_ROWS)), chunks),
-            "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), int(max_runs > 0)),
+            "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), at(to_rates)),
             "gated_norm": ((bucket, 1), step.at["counts"]),
         }
         kernels = {name: context.kernel(source, name, pdl=True) for name, source in self._sources().items()}
@@ -119,12 +147,7 @@ class RecurrentLaunch(OperationLaunch):
 
     def _sources(self) -> dict[str, KernelSource]:
         """Returns the file of each kernel that runs, by the kernel's name and in their order."""
-        _, _, spec, *_, gate = RecurrentArguments(*self.operation.arguments)
-        has_runs = self._work.max_runs(self.num_tokens) > 0
-        files = {"prepare_chunks": "prepare", "scan_chunks": "scan"} if has_runs else {}
-        files["recurrent_decode"] = "decode"
-        if has_runs or not self._is_delta:
-            files["gated_norm"] = "gated_norm"
+        _, _, spec, *_, gate, to_rates = RecurrentArguments(*self.operation.arguments)
         section = pool_layout(self.target.shard, self.target.settings).places[CacheKey(spec.layer)].section
         defines = {
             "IS_DELTA": self._is_delta,
@@ -136,7 +159,16 @@ class RecurrentLaunch(OperationLaunch):
             "PIECE": section.size,
             "ACTIVATION": ACTIVATIONS.index(gate),
         }
-        return {name: self.target.source(f"recurrent/{file}.cu", **defines) for name, file in files.items()}
+
+        def source(file: str, **own: int) -> KernelSource:
+            return self.target.source(f"recurrent/{file}.cu", **defines, **own)
+
+        sources = {"prepare_chunks": source("prepare"), "scan_chunks": source("scan")} if self._has_runs else {}
+        projected_width = to_rates.shape[1] if to_rates else 0
+        sources["recurrent_decode"] = source("decode", FOLLOWS_SCAN=self._has_runs, PROJECTED_WIDTH=projected_width)
+        if self._has_runs or not self._is_delta:
+            sources["gated_norm"] = source("gated_norm")
+        return sources
 
 
 def _group_chunk_bytes(spec: RecurrentSpec, is_delta: bool) -> int:

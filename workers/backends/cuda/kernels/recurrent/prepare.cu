@@ -38,7 +38,7 @@ struct Chunk {
     Rates own[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      own[i] = reader.convert(reader.fetch(layer, row(2 * lane + i)));
+      own[i] = reader.convert(to_floats(reader.fetch(layer, row(2 * lane + i))));
       if (first_token + 2 * lane + i >= entry.length) own[i] = {};
     }
     float sum = own[0].log_decay + own[1].log_decay;

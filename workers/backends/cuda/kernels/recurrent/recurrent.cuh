@@ -130,8 +130,8 @@ struct RateReader {
     return {__ldcg(beta), __ldcg(IS_DELTA ? beta + HEADS : beta)};
   }
 
-  __device__ Rates convert(Pair fetched) const {
-    const float beta = fetched.x, biased = float(fetched.y) + step_bias;
+  __device__ Rates convert(float2 fetched) const {
+    const float beta = fetched.x, biased = fetched.y + step_bias;
     const float step = fmaxf(biased, 0) + log1pf(__expf(-fabsf(biased)));
     return {log_decay_per_step * step, IS_DELTA ? times_sigmoid(1, beta) : step};
   }
