@@ -20,6 +20,8 @@ from shardline.models.sharding import ModelShard
 STATE_DTYPE = np.dtype(np.float32)
 VECTOR_BYTES = 16
 """Blocks and the pieces of a state are multiples of the widest load that a GPU has."""
+SECTOR_BYTES, SPARING_VECTORS = 32, 32
+"""A GPU's caches move whole sectors. A piece of this many vectors can spare one to begin and end with a sector."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def piece_sizes(config: ModelConfig, block_size: int, kv_dtype: np.dtype[Any]) -
     sizes = []
     for group in groups.states:
         fitting = max(1, block_bytes // (len(group.keys) * group.spec.num_heads * VECTOR_BYTES))
+        if fitting >= SPARING_VECTORS:
+            fitting -= fitting % (SECTOR_BYTES // VECTOR_BYTES)
         sizes.append(vector * min(fitting, cdiv(group.spec.head_size, vector)))
     return sizes
 
