@@ -5,9 +5,11 @@ from itertools import cycle
 
 from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
+from shardline.models.errors import InputError
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
+from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -20,7 +22,7 @@ from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, Ada
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
 from shardline.workers.distributed.mpi_group import MpiGroup
-from shardline.workers.kv_cache.dtype import check_keys_fit
+from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 from shardline.workers.step_plan import StepPlan
@@ -48,6 +50,7 @@ class CudaRunner:
         loaded = LoadedNetwork(Stream(self._gpu), settings, decoder, reader, group, placement, progress)
         self._context, self.detail, self.weight_bytes = loaded.context, loaded.detail, loaded.weight_bytes
         check_decoder_kernels(loaded.context, loaded.kernels.selection)
+        self._context.kv_scales = kv_scales_of(settings, decoder, reader)
         self.steps_in_flight = max(2, group.mapping.layout.pp)
         self._address_of = {weight: loaded.kernels.weights[weight]["data"] for weight in decoder.lora_ranks()}
         if loaded.programs.adapted:
@@ -70,6 +73,9 @@ class CudaRunner:
         if self._adapted:
             by_address = {self._address_of[weight]: bands for weight, bands in matrices.items()}
             self._context.step.adapters.load(number, by_address)
+
+    def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
+        raise InputError("No GPU kernel can run a vision tower. Use --device cpu, or set images to false.")
 
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings
