@@ -41,8 +41,14 @@ def mix_experts(
     spec: MoESpec,
     shared: SharedArrays | None = None,
 ) -> Floats:
-    chosen, shares = route(scores, spec, weights.choice_bias)
-    shares = shares if weights.share_scale is None else shares * weights.share_scale[chosen]
+    total = apply_experts(shard, x, *route(scores, spec, weights.choice_bias, weights.share_scale), weights, spec)
+    return total if shared is None else total + apply_shared(x, shared, spec)
+
+
+def apply_experts(
+    shard: ModelShard, x: Floats, chosen: Ints, shares: Floats, weights: ExpertArrays, spec: MoESpec
+) -> Floats:
+    """Returns the sum of what each token's chosen experts give, for those that the rank has."""
     down_bias = None if shard.expert_intermediate.start else weights.down_bias  # One of an expert's ranks adds it.
 
     def project(rows: Floats, matrix: Floats, bias: Floats | None, expert: int) -> Floats:
@@ -50,16 +56,30 @@ def mix_experts(
         own = slice(index * width, (index + 1) * width)
         return rows @ matrix[:, own] if bias is None else rows @ matrix[:, own] + bias[own]
 
-    total = np.zeros_like(x) if shared is None else _shared_expert(x, shared, spec)
+    total = np.zeros_like(x)
     for expert in np.intersect1d(chosen, shard.experts).tolist():
-        rows, places = np.nonzero(chosen == expert)
+        rows = np.flatnonzero((is_chosen := chosen == expert).any(axis=1))
         inner = _activate(project(x[rows], weights.gate_up, weights.gate_up_bias, expert), spec)
-        total[rows] += project(inner, weights.down, down_bias, expert) * shares[rows, places, None]
+        share = shares[rows].sum(axis=1, keepdims=True, where=is_chosen[rows])
+        total[rows] += project(inner, weights.down, down_bias, expert) * share
     return total
 
 
-def route(scores: Floats, spec: MoESpec, choice_bias: Floats | None = None) -> tuple[Ints, Floats]:
+def apply_shared(x: Floats, shared: SharedArrays, spec: MoESpec) -> Floats:
+    inner = np.concatenate([x @ matrix for matrix in (shared.gate, shared.up) if matrix is not None], axis=1)
+    output = _activate(inner, spec) @ shared.down
+    return output if shared.share is None else output * shared.share
+
+
+def route(
+    scores: Floats, spec: MoESpec, choice_bias: Floats | None = None, share_scale: Floats | None = None
+) -> tuple[Ints, Floats]:
     """Returns each token's experts and their shares. Of equal scores the first wins."""
+    chosen, shares = _choose(scores, spec, choice_bias)
+    return chosen, shares if share_scale is None else shares * share_scale[chosen]
+
+
+def _choose(scores: Floats, spec: MoESpec, choice_bias: Floats | None) -> tuple[Ints, Floats]:
     if (router := spec.sigmoid_router) is None:
         chosen, odds = _ranked(scores)[:, : spec.per_token], np.exp(scores - scores.max(axis=1, keepdims=True))
         kept = np.take_along_axis(odds, chosen, axis=1)
@@ -72,12 +92,6 @@ def route(scores: Floats, spec: MoESpec, choice_bias: Floats | None = None) -> t
     chosen = _ranked(groups.reshape(odds.shape))[:, : spec.per_token]
     kept = np.take_along_axis(odds, chosen, axis=1)
     return chosen, kept * router.scale / (kept.sum(axis=1, keepdims=True) + LEAST_TOTAL if spec.renormalises else 1)
-
-
-def _shared_expert(x: Floats, shared: SharedArrays, spec: MoESpec) -> Floats:
-    inner = np.concatenate([x @ matrix for matrix in (shared.gate, shared.up) if matrix is not None], axis=1)
-    output = _activate(inner, spec) @ shared.down
-    return output if shared.share is None else output * shared.share
 
 
 def _ranked(scores: Floats) -> Ints:

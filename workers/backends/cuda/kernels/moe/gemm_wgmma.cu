@@ -1,148 +1,191 @@
-// The grouped matmuls on Hopper, for experts that get many tokens each. One block stays on each multiprocessor and
-// takes task after task. A task is up to 128 choices of one expert, against two bands of 128 rows of its weights: one
-// of the gate and the same of the up, or simply two in a row.
+// A grouped matmul on Hopper. One block stays on each multiprocessor, and takes task after task. The tasks of one
+// expert are neighbours, so they run at the same time and share its weights in L2.
 //
-// The first warpgroup fills a ring of stages, each 64 columns of the choices' rows and of both bands, and runs ahead
-// into the next task. It gathers the rows with cp.async, and has TMA fetch the bands. The other two warpgroups
-// compute 64 choices each with wgmma. Results pass through shared memory, so that they are stored as whole vectors.
-#include "common/tiles.cuh"
-#include "common/wgmma_gemm.cuh"
-#include "moe/moe.cuh"
+// The first warpgroup finds the tasks and fills the ring of ring.cuh, running ahead into the next task. It gathers the
+// inputs with cp.async, and has TMA fetch the weights. The other two compute, as products.cuh describes. Their results
+// are transposed through shared memory, so that they are stored as whole vectors.
+#include "moe/products.cuh"
 
-constexpr int TILE = 128, BAND = 128, COLUMNS = 64, STAGES = 4, COMPUTING_WARPS = 8, BLOCK_THREADS = 3 * 128;
-constexpr int STAGE_BYTES = 3 * PANEL_BYTES, RESULT_ROW_BYTES = 2 * BAND + 16;  // Padded against bank conflicts.
-constexpr int RESULTS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = RESULTS_AT + TILE * RESULT_ROW_BYTES;
+constexpr int LOADING_THREADS = 128, THREADS = LOADING_THREADS + 32 * COMPUTING_WARPS;
 
-extern __shared__ __align__(1024) char shared[];
-
-// The place of the block's nth turn, counted over all of its tasks: [the choices, then two bands][128 rows][COLUMNS].
-struct Stage {
-  u32 n;
-
-  __device__ u32 panel(int i) const { return __cvta_generic_to_shared(shared) + n % STAGES * STAGE_BYTES + i * PANEL_BYTES; }
-  __device__ Barrier filled() const { return {u32(__cvta_generic_to_shared(shared)) + BARRIERS_AT + n % STAGES * 16}; }
-  __device__ Barrier emptied() const { return {filled().address + 8}; }
-
-  __device__ void release() const { if (threadIdx.x % 32 == 0) emptied().arrive(); }
+// The `matrices` of the Matmul.
+struct Maps {
+  Matrix of[3];
 };
 
-// Calls visit(tile, its choices, first output) for each of the block's tasks. The tasks of one expert are neighbours,
-// so they run at the same time and share its weights in L2.
-template <bool IS_GATED, class Visit>
-__device__ inline void for_tasks(int num_outputs, const int* lengths, const int* lists, int capacity, Visit visit) {
-  constexpr int OUTPUTS = IS_GATED ? BAND : 2 * BAND;
-  const Tiles<TILE> tiles(lengths);
-  const u32 tasks_per_tile = (num_outputs + OUTPUTS - 1) / OUTPUTS;
-  for (u32 task = blockIdx.x;; task += gridDim.x) {
-    const Tile tile = tiles.find(task / tasks_per_tile);
-    if (!tile.count) return;
-    visit(tile, lists + tile.expert * capacity + tile.first, int(task % tasks_per_tile) * OUTPUTS);
+// Eight threads copy each band's records. Past the last group they are zeros.
+__device__ inline void copy_records(const Matmul& matmul, const Task& task, Stage stage, int column) {
+  const int first_row = threadIdx.x / 8 * 16;
+  const WeightRow row = task.weight_row(matmul, first_row);
+  const unsigned char* from = matmul.matrices[row.matrix].record(row.index, column);
+  const u32 to = address_of(stage.records(first_row));
+  if constexpr (WEIGHT_FORMAT == FP8_BLOCKS) {
+    if (threadIdx.x % 8 == 0) copy_word_async(to, from, true);
+  } else if constexpr (IS_4_BIT) {
+    for (int at = threadIdx.x % 8 * 16; at < BAND_RECORD_BYTES; at += 8 * 16) {
+      const bool is_inside = column + at / max(Weights::RECORD_BYTES, 1) * WEIGHT_GROUP < matmul.width();
+      copy_async(to + at, from + (is_inside ? at : 0), is_inside);
+    }
   }
 }
 
-// Rows past the tile's choices keep what the stage held before. Their results are never stored.
-template <bool IS_GATED>
-__device__ inline void load_task(const Matmul<IS_GATED>& matmul, const Matrix& weights, const Tile& tile,
-                                 const int* choices, int first_output, u32& n) {
-  const int own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;  // The copies go 16 rows at a time.
-  const int first_row = (IS_GATED ? 2 : 1) * tile.expert * matmul.num_outputs + first_output;
-  const Element* rows[TILE / 16];
+__device__ inline void copy_weights(const Matmul& matmul, const Maps& maps, const Task& task, bool is_read_once, Stage stage,
+                                    int column) {
+  int boxes = 0;
 #pragma unroll
-  for (int i = 0; i < TILE / 16; i++) rows[i] = matmul.input_row(choices[min(16 * i + own_row, tile.count - 1)]);
-  for (int column = 0; column < matmul.width; column += COLUMNS, n++) {
-    const Stage stage{n};
-    stage.emptied().await(n / STAGES - 1);
-    if (threadIdx.x == 0) {
-      stage.filled().arrive_expecting(2 * PANEL_BYTES);
-      weights.copy_box(stage.panel(1), first_row, column, stage.filled());
-      weights.copy_box(stage.panel(2), first_row + (IS_GATED ? matmul.num_outputs : BAND), column, stage.filled());
-    }
-    const int at = column + own_chunk * VECTOR;
-    const u32 to = stage.panel(0) + own_row * PANEL_ROW_BYTES + (own_chunk ^ own_row % 8) * 16;
-#pragma unroll
-    for (int i = 0; i < TILE / 16; i++)
-      if (16 * i + own_row < tile.count)
-        copy_async(to + 16 * i * PANEL_ROW_BYTES, rows[i] + (at < matmul.width ? at : 0), at < matmul.width);
-    stage.filled().arrive_after_copies();
+  for (int box = 0; box < BOXES; box++) boxes += task.column(box * BOX_ROWS) < matmul.num_outputs;
+  stage.filled().arrive_expecting(boxes * BOX_BYTES);
+  for (int box = 0; box < boxes; box++) {
+    const WeightRow row = task.weight_row(matmul, box * BOX_ROWS);
+    const int byte = column * Weights::BITS / 8;
+    if (is_read_once) maps.of[row.matrix].stream_box(stage.weights(box * BOX_ROWS), row.index, byte, stage.filled());
+    else maps.of[row.matrix].copy_box(stage.weights(box * BOX_ROWS), row.index, byte, stage.filled());
   }
 }
 
-template <bool IS_GATED>
-__device__ inline void compute_task(const Matmul<IS_GATED>& matmul, int warp, const Tile& tile, const int* choices,
-                                    int first_output, u32& n) {
-  const u32 first_turn = n, lane = threadIdx.x % 32;
-  n += (matmul.width + COLUMNS - 1) / COLUMNS;
-  if (warp / 4 * 64 >= tile.count) {
-    for (u32 turn = first_turn; turn < n; turn++) Stage{turn}.filled().await(turn / STAGES), __syncwarp(), Stage{turn}.release();
-    return;
+// Rows past the task's choices or past the last output keep what the stage held before. Their results are never stored.
+__device__ inline void load_tasks(const Matmul& matmul, const Maps& maps, const Lists& lists) {
+  const int own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;  // The inputs are copied 16 rows at a time.
+  const u32 row_bytes = matmul.width() * INPUT_BYTES, tasks_per_tile = (matmul.num_outputs + TASK_OUTPUTS - 1) / TASK_OUTPUTS;
+  const Tiles<UNIT, UNITS> tiles(lists.lengths);
+  Stage stage{0};
+  for (u32 number = blockIdx.x;; number += gridDim.x) {
+    const Tile tile = tiles.find(number / tasks_per_tile);
+    if (!tile.count) break;
+    const Task task{tile.expert, tile.expert * lists.capacity + tile.first, tile.count, int(number % tasks_per_tile) * TASK_OUTPUTS};
+    u32 choices[TILE / 16];
+#pragma unroll
+    for (int i = 0; i < TILE / 16; i++) choices[i] = lists.choices[task.first_choice + min(16 * i + own_row, task.count - 1)];
+    for (int column = 0; column < matmul.width(); column += COLUMNS, stage.n++) {
+      stage.await_emptied();
+      if (threadIdx.x == 0) stage.task() = task, copy_weights(matmul, maps, task, tile.is_whole_list, stage, column);
+      copy_records(matmul, task, stage, column);
+#pragma unroll
+      for (int panel = 0; panel < INPUT_PANELS; panel++) {
+        const u32 at = column * INPUT_BYTES + panel * PANEL_ROW_BYTES + own_chunk * 16;
+        const char* from = static_cast<const char*>(matmul.input) + (at < row_bytes ? at : 0);
+        const u32 to = stage.inputs(panel) + own_row * PANEL_ROW_BYTES + (own_chunk ^ own_row % 8) * 16;
+#pragma unroll
+        for (int i = 0; i < TILE / 16; i++)
+          if (16 * i + own_row < task.count)
+            copy_async(to + 16 * i * PANEL_ROW_BYTES, from + u64(matmul.input_row(choices[i])) * row_bytes, at < row_bytes);
+      }
+      stage.filled().arrive_after_copies();
+    }
   }
-  const int own_choice = choices[min(16 * warp + int(lane) % 16, tile.count - 1)];
-  float c[2 * BAND / 8][4] = {};
-  pin(c);
-  for (u32 turn = first_turn; turn < n; turn++) {
-    const Stage stage{turn};
-    stage.filled().await(turn / STAGES);
-    publish_to_products();  // The rows were written by cp.async.
-    start_panel_product(c, stage.panel(0) + warp / 4 * 64 * PANEL_ROW_BYTES, stage.panel(1));
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    if (turn > first_turn) Stage{turn - 1}.release();
-  }
-  await_product<0>(c);
-  Stage{n - 1}.release();
+  stage.await_emptied();
+  if (threadIdx.x == 0) stage.task().count = 0, stage.filled().arrive();
+  stage.filled().arrive();
+  await_own_copies();
+}
 
-  char* rows = shared + RESULTS_AT + 16 * warp * RESULT_ROW_BYTES;
+__device__ inline void store_matrices_transposed(u32 to, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory");
+}
+
+// What turns a warp's products into rows of the output. Lane i holds what belongs to choice i of each unit.
+struct Epilogue {
+  static constexpr int VECTORS = 4 / HALVES;  // That the warp has of each choice's row.
+  int choices[UNITS];
+  float input_scales[UNITS];
+  RowTerms terms[2][2];  // [band][half]
+
+  __device__ Epilogue(const Task& task, const Lists& lists) {
 #pragma unroll
-  for (int band = 0; band < (IS_GATED ? 1 : 2); band++) {
+    for (int unit = 0; unit < UNITS; unit++)
+      choices[unit] = lists.choices[task.first_choice + min(UNIT * unit + int(threadIdx.x) % 32, task.count - 1)];
+  }
+
+  __device__ void load_terms(const Matmul& matmul, const Task& task, const WarpProducts& products, const float* scales) {
 #pragma unroll
-    for (int i = 0; i < BAND / 4; i++) {
-      const int chunk = i / 2, half = i % 2;
-      const float *own = c[band * BAND / 8 + chunk] + 2 * half, *up = c[BAND / 8 + chunk] + 2 * half;
-      *reinterpret_cast<u32*>(rows + (8 * half + lane / 4) * RESULT_ROW_BYTES + 16 * chunk + lane % 4 * 4) =
-          IS_GATED ? pack(activate(own[0]) * up[0], activate(own[1]) * up[1]) : pack(own[0], own[1]);
+    for (int i = 0; i < 4; i++)
+      terms[i / 2][i % 2] = matmul.terms(task.weight_row(matmul, products.first_row(i / 2) + i % 2 * 8 + products.lane / 4));
+#pragma unroll
+    for (int unit = 0; unit < UNITS; unit++) input_scales[unit] = IS_FP8 ? scales[matmul.input_row(choices[unit])] : 1;
+  }
+
+  __device__ static int swizzled(int choice, int vector) { return choice * VECTORS + (vector ^ choice * VECTORS / 8 % VECTORS); }
+
+  __device__ void store(const Matmul& matmul, const Task& task, WarpProducts& products) {
+    const int lane = products.lane, column = task.column(products.first_row(0)) + lane % VECTORS * VECTOR;
+    uint4* staged = shared().results[products.warp];
+#pragma unroll
+    for (int i = 0; i < 4; i++) terms[i / 2][i % 2].factor *= products.block_scales[i / 2];
+#pragma unroll
+    for (int unit = 0; unit < UNITS; unit++) {
+      if (UNIT * unit >= task.count) break;
+#pragma unroll
+      for (int four = 0; four < VECTORS; four++) {
+        u32 matrices[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) matrices[i] = results(matmul, products, unit, (4 * four + i) / VECTORS, i % VECTORS);
+        const int pointed = 4 * four + lane / 8;
+        store_matrices_transposed(address_of(staged + swizzled(pointed / VECTORS * 8 + lane % 8, pointed % VECTORS)), matrices);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < VECTORS; i++) {
+        const int place = (32 * i + lane) / VECTORS, choice = __shfl_sync(ALL_LANES, choices[unit], place);
+        if (UNIT * unit + place < task.count && column < matmul.num_outputs)
+          copy_out(matmul.output_of(choice) + column, reinterpret_cast<const char*>(staged + swizzled(place, lane % VECTORS)));
+      }
+      __syncwarp();
     }
-    __syncwarp();
-    const int column = first_output + band * BAND + lane % 16 * VECTOR;
+  }
+
+  // The lane's two elements of the 8 x 8 results for a vector of outputs, and for eight of the unit's choices.
+  __device__ u32 results(const Matmul& matmul, WarpProducts& products, int unit, int eight, int vector) const {
+    float values[2];
 #pragma unroll
-    for (int pair = 0; pair < 16; pair += 2) {
-      const int row = pair + lane / 16, choice = __shfl_sync(ALL_LANES, own_choice, row);
-      if (16 * warp + row < tile.count && column < matmul.num_outputs)
-        copy_out(matmul.output + u64(choice) * matmul.num_outputs + column, rows + row * RESULT_ROW_BYTES + lane % 16 * 16);
+    for (int odd = 0; odd < 2; odd++) {
+      const float scale = IS_FP8 ? __shfl_sync(ALL_LANES, input_scales[unit], 8 * eight + products.lane % 4 * 2 + odd) : 1;
+      auto projection = [&](int band) {
+        return terms[band][vector % 2](products.sum(band, vector % 2, UNIT / 8 * unit + eight, odd) * scale);
+      };
+      values[odd] = IS_GATED ? matmul.gated(projection(0), projection(1)) : activate(projection(vector / 2));
     }
-    __syncwarp();
+    return pack(values[0], values[1]);
+  }
+};
+
+__device__ inline void compute_tasks(const Matmul& matmul, const Lists& lists, const float* input_scales, int warp) {
+  const u32 turns = (matmul.width() + COLUMNS - 1) / COLUMNS;
+  for (u32 first = 0;; first += turns) {
+    Stage{first}.await_filled();
+    const Task task = Stage{first}.task();
+    // Through a shuffle, so the compiler knows that a warp stays together.
+    const int count = __shfl_sync(ALL_LANES, task.count, 0);
+    if (!count) return;
+    if (__shfl_sync(ALL_LANES, task.column(warp / 4 * 128) >= matmul.num_outputs, 0)) {
+      for (Stage stage{first}; stage.n < first + turns; stage.n++) stage.await_filled(), stage.release();
+      continue;
+    }
+    Epilogue epilogue(task, lists);
+    WarpProducts products{warp};
+    products.multiply(count, first, first + turns, [&] { epilogue.load_terms(matmul, task, products, input_scales); });
+    epilogue.store(matmul, task, products);
   }
 }
 
-template <bool IS_GATED>
-__device__ inline void multiply(const Matmul<IS_GATED>& matmul, const Matrix& weights, const int* lengths,
-                                const int* lists, int capacity) {
+// FP8 inputs have a scale for each row.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+grouped_matmul(const __grid_constant__ Maps maps, const __grid_constant__ Matmul matmul, const Lists lists,
+               const float* input_scales) {
   let_next_kernel_start();
   if (threadIdx.x < STAGES) {
-    Stage{threadIdx.x}.filled().open(128 + 1), Stage{threadIdx.x}.emptied().open(COMPUTING_WARPS);
+    Stage{threadIdx.x}.filled().open(LOADING_THREADS + 1), Stage{threadIdx.x}.emptied().open(COMPUTING_WARPS);
     publish_to_products();
   }
   __syncthreads();
   await_previous_kernel();
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // So the compiler knows that a warp stays together.
-  u32 n = 0;
-  if (warp < 4) {
-    for_tasks<IS_GATED>(matmul.num_outputs, lengths, lists, capacity, [&](const Tile& tile, const int* choices, int first) {
-      load_task(matmul, weights, tile, choices, first, n);
-    });
-    await_own_copies();
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  if (warp < LOADING_THREADS / 32) {
+    lower_registers<56>();
+    load_tasks(matmul, maps, lists);
   } else {
-    for_tasks<IS_GATED>(matmul.num_outputs, lengths, lists, capacity, [&](const Tile& tile, const int* choices, int first) {
-      compute_task(matmul, warp - 4, tile, choices, first, n);
-    });
+    raise_registers<224>();
+    compute_tasks(matmul, lists, input_scales, warp - LOADING_THREADS / 32);
   }
 }
-
-#define GROUPED_WGMMA(name, is_gated)                                                                          \
-  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)                                               \
-  name(Element* output, const Element* input, const __grid_constant__ Matrix weights, int num_outputs,         \
-       int width, const int* lengths, const int* lists, int capacity) {                                        \
-    multiply(Matmul<is_gated>{output, input, nullptr, num_outputs, width}, weights, lengths, lists, capacity); \
-  }                                                                                                            \
-  EXPORT(name, BLOCK_THREADS, BARRIERS_AT + 16 * STAGES)
-
-GROUPED_WGMMA(gate_up, true)
-GROUPED_WGMMA(down, false)
+EXPORT(grouped_matmul, THREADS, sizeof(Shared))

@@ -1,90 +1,75 @@
-// What the kernels of a mixture of experts share. The compiler defines NUM_EXPERTS, OWN_EXPERTS (on this rank),
-// PER_TOKEN and ACTIVATION.
+// What the kernels of a mixture of experts share. The compiler defines OWN_EXPERTS (on this rank), PER_TOKEN and
+// HAS_SHARED. A shared expert counts as one more own expert, which every token chooses in its last place.
 //
-// A choice is one of a token's experts, and is numbered token * PER_TOKEN + place. Routing lists the choices of each
+// A choice is one of a token's experts, and is numbered token * PLACES + place. Routing lists the choices of each
 // own expert, two grouped matmuls compute one row for each choice, and a last kernel sums each token's rows. The order
 // within a list depends on timing, but no row depends on that order, so the results never vary.
 #pragma once
-#include "common/activation.cuh"
 #include "common/common.cuh"
 
-constexpr int THREADS = 128, WARPS = THREADS / 32;
+constexpr int PLACES = PER_TOKEN + HAS_SHARED, LISTS = OWN_EXPERTS + HAS_SHARED;
+constexpr int ELSEWHERE = -1;
+
+struct alignas(8) Choice {
+  float share;
+  int expert;  // Counted among the own ones, or ELSEWHERE.
+};
+
+__device__ inline bool is_shared(int expert) { return HAS_SHARED && expert == OWN_EXPERTS; }
+
+struct Lists {
+  int *lengths, *choices;  // [LISTS], and [LISTS][capacity].
+  int capacity;
+
+  __device__ int* of(int expert) const { return choices + expert * capacity; }
+};
 
 // Some consecutive choices in one expert's list.
 struct Tile {
   int expert, first, count;
+  bool is_whole_list;
 };
 
-// Cuts every list into tiles of up to SIZE choices. It is for a whole warp: each lane goes through a run of experts.
-template <int SIZE>
+// Cuts every list into the fewest tiles of up to UNITS x UNIT choices, of nearly equal numbers of units.
+// It is for a whole warp: each lane goes through a run of experts.
+template <int UNIT, int UNITS>
 struct Tiles {
-  static constexpr int RUN = (OWN_EXPERTS + 31) / 32;
-  int own[RUN], before;  // The lengths of the lane's experts, and the tiles of earlier lanes.
+  static constexpr int RUN = (LISTS + 31) / 32;
+  const int* lengths;
+  int before;  // The tiles of earlier lanes.
 
-  __device__ explicit Tiles(const int* lengths) {
-    const int lane = threadIdx.x % 32;
+  __device__ static int tiles_in(u32 length) { return (length + UNIT * UNITS - 1) / (UNIT * UNITS); }
+  __device__ static int own_expert(int i) { return threadIdx.x % 32 * RUN + i; }
+  __device__ int own_length(int i) const { return own_expert(i) < LISTS ? lengths[own_expert(i)] : 0; }
+
+  __device__ explicit Tiles(const int* lengths) : lengths(lengths) {
     int tiles = 0;
 #pragma unroll
-    for (int i = 0; i < RUN; i++) {
-      own[i] = lane * RUN + i < OWN_EXPERTS ? __ldcg(lengths + lane * RUN + i) : 0;
-      tiles += (own[i] + SIZE - 1) / SIZE;
-    }
+    for (int i = 0; i < RUN; i++) tiles += tiles_in(own_length(i));
     int through = tiles;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
       const int earlier = __shfl_up_sync(ALL_LANES, through, step);
-      if (lane >= step) through += earlier;
+      if (threadIdx.x % 32 >= step) through += earlier;
     }
     before = through - tiles;
   }
 
   // Past the last tile, the result is empty.
   __device__ Tile find(int index) const {
-    Tile found = {};
+    u32 expert = 0, nth = 0, length = 0;
     index -= before;
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      if (index >= 0 && index * SIZE < own[i])
-        found = {int(threadIdx.x) % 32 * RUN + i, index * SIZE, min(SIZE, own[i] - index * SIZE)};
-      index -= (own[i] + SIZE - 1) / SIZE;
+      const int own = own_length(i);
+      if (index >= 0 && index < tiles_in(own)) expert = own_expert(i), nth = index, length = own;
+      index -= tiles_in(own);
     }
     // At most one lane has found it, and the others hold zeros.
-    return {__reduce_max_sync(ALL_LANES, found.expert), __reduce_max_sync(ALL_LANES, found.first),
-            __reduce_max_sync(ALL_LANES, found.count)};
+    expert = __reduce_max_sync(ALL_LANES, expert), nth = __reduce_max_sync(ALL_LANES, nth);
+    length = __reduce_max_sync(ALL_LANES, length);
+    const u32 tiles = max(tiles_in(length), 1), units = (length + UNIT - 1) / UNIT;
+    const u32 first = UNITS == 1 ? nth : nth * units / tiles, end = UNITS == 1 ? nth + 1 : (nth + 1) * units / tiles;
+    return {int(expert), int(first * UNIT), int(min(end * UNIT, length) - first * UNIT), tiles == 1};
   }
 };
-
-// A grouped matmul: output[choice] = input[its row] @ weights[its expert]^T, for rows of `width` elements.
-// The first of the two IS_GATED: its input has a row for each token, and an expert is its gate above its up.
-template <bool IS_GATED>
-struct Matmul {
-  Element* output;
-  const Element *input, *weights;
-  int num_outputs, width;
-
-  // A band is 16 rows of weights: 8 of the gate and the same 8 of the up, or simply 16 in a row.
-  static constexpr int BAND_OUTPUTS = IS_GATED ? 8 : 16;
-
-  __device__ static int column(int band, int row) { return band * BAND_OUTPUTS + row % BAND_OUTPUTS; }
-
-  // Past the last output, rows repeat it.
-  __device__ const Element* weight_row(int expert, int band, int row) const {
-    const int matrix = IS_GATED ? 2 * expert + row / 8 : expert;
-    return weights + (u64(matrix) * num_outputs + min(column(band, row), num_outputs - 1)) * width;
-  }
-
-  __device__ const Element* input_row(int choice) const { return input + u64(IS_GATED ? choice / PER_TOKEN : choice) * width; }
-};
-
-// Blocks are laid out as (tile, outputs), so that the tiles of one expert run together and share its weights in L2.
-// `lists` is [OWN_EXPERTS][capacity].
-#define GROUPED_MATMUL(name, body, is_gated, tile_size, resident)                                                     \
-  extern "C" __global__ void __launch_bounds__(THREADS, resident)                                                     \
-  name(Element* output, const Element* input, const Element* weights, int num_outputs, int width, const int* lengths, \
-       const int* lists, int capacity) {                                                                              \
-    let_next_kernel_start();                                                                                          \
-    await_previous_kernel();                                                                                          \
-    const Tile tile = Tiles<tile_size>(lengths).find(blockIdx.x);                                                     \
-    if (tile.count)                                                                                                   \
-      body(Matmul<is_gated>{output, input, weights, num_outputs, width}, tile, lists + tile.expert * capacity + tile.first); \
-  }

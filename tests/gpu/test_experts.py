@@ -1,0 +1,89 @@
+"""The kernels of a mixture of experts, against NumPy."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from shardline.models.quantization import fp8
+from shardline.workers.backends.cpu import experts
+from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.kernel_table import select
+from shardline.workers.backends.cuda.kernels.moe.launch import MoeFusedGemv, MoeGemv, MoeMma, MoeWgmma, is_fp8
+from shardline.workers.backends.cuda.kernels.moe.operands import Mixture
+from shardline.workers.backends.cuda.programs import TOKEN_BUCKETS
+from shardline.workers.backends.cuda.self_check.experts import MixtureTrial, check_moe
+from shardline.workers.settings import ReplicaSettings
+from tests.support.checkpoints.mixtures import MIXTURES
+
+# The real tokens, the bucket, and whether every token chooses the last expert. That one gets tiles of every width.
+GEMM_STEPS = [(7, 16, False), (50, 64, True), (90, 128, True), (150, 192, True), (270, 320, True), (3, 256, False)]
+STEPS = {
+    MoeFusedGemv: [(1, 1, False), (3, 4, False), (4, 4, True)],
+    MoeGemv: [(3, 4, False), (16, 16, True), (30, 32, False)],
+    MoeWgmma: GEMM_STEPS,
+    MoeMma: GEMM_STEPS[1::3],
+}
+SUBNORMAL_ROW = 1e-3
+"""A row whose norm is less than this has lost bits in float16."""
+
+
+def trial_of(stream, name):
+    shard, dtype, operation = MIXTURES[name]
+    settings = ReplicaSettings("", "cuda", dtype=dtype, max_running=4, max_step_tokens=320, max_seq_len=512)
+    return MixtureTrial(LaunchContext(stream, shard, settings), operation), operation
+
+
+def round_inner_rows_to_fp8(monkeypatch, element):
+    def rounded(inner, spec, activate=experts._activate):
+        values, scales = fp8.quantize(activate(inner, spec).astype(element))
+        return fp8.values_of(values) * scales
+
+    monkeypatch.setattr(experts, "_activate", rounded)
+
+
+def check_steps(trial, row, tolerance):
+    """Padding holds NaN, as does one real token, and every launch finds what the last one left."""
+    for count, bucket, is_favoured in STEPS[row]:
+        x, scores, shares = trial.inputs(bucket)
+        scores[::2] = np.rint(scores[::2])  # Ties, and zeros of both signs.
+        scores[:, -1] = 9 if is_favoured else scores[:, -1]
+        healthy = slice(count - (count > 3))
+        expected = trial.expected(x[healthy], scores[healthy], shares[healthy])
+        x[healthy.stop :], scores[healthy.stop :], shares[healthy.stop :] = np.nan, np.nan, np.nan
+        first, second = (trial.launch(row, x, scores, shares, count) for _ in range(2))
+        np.testing.assert_array_equal(first, second)
+        errors, sizes = (np.linalg.norm(each, axis=1) for each in (first[healthy] - expected, expected))
+        np.testing.assert_array_less(errors / (sizes + SUBNORMAL_ROW), tolerance, f"{count} tokens")
+        assert (first[count:] == 0).all()
+
+
+@pytest.mark.parametrize("row", [MoeFusedGemv, MoeGemv, MoeWgmma], ids=lambda row: row.__name__)
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_under_any_routing(stream, monkeypatch, name, row):
+    trial, operation = trial_of(stream, name)
+    if row is MoeWgmma and stream.gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    assert row.refusal(operation, trial.context.target, 1) is None
+    tolerance = 0.012 if trial.context.target.dtype == "bfloat16" else 0.002
+    if row is MoeWgmma and is_fp8(Mixture(operation, trial.shard).down):
+        round_inner_rows_to_fp8(monkeypatch, trial.element)
+        tolerance = 0.03  # A value that lies between two of FP8 may fall to either.
+    check_steps(trial, row, tolerance)
+
+
+@pytest.mark.parametrize("each_generation", ["as Ampere"], indirect=True)
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_on_a_gpu_with_no_wgmma_or_fp8(each_generation, stream, name):
+    trial, _ = trial_of(stream, name)
+    for row in (MoeMma, MoeFusedGemv, MoeGemv) if name == "block FP8, shared" else (MoeMma,):
+        check_steps(trial, row, 0.012 if trial.context.target.dtype == "bfloat16" else 0.002)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_the_check_at_start_tries_each_kernel_that_serves(stream, monkeypatch, name):
+    trial, operation = trial_of(stream, name)
+    monkeypatch.setattr(trial, "compare", compare := mock.Mock(wraps=trial.compare))
+    check_moe(trial, operation)
+    serving = {select(operation, trial.context.target, size).name for size in TOKEN_BUCKETS}
+    assert {call.args[0] for call in compare.mock_calls} == {f"experts' {each}" for each in serving}
