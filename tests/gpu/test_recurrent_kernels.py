@@ -121,10 +121,43 @@ def test_other_shapes_in_float16(stream, name):
     Recurrence(stream, MIXERS[name], num_slots=8, dtype="float16").check(RAGGED)
 
 
+@pytest.mark.parametrize("name", ["delta net", "Mamba2"])
+def test_each_kernel_goes_on_from_any_number_of_deferred_tokens(stream, name):
+    """In every step the four slots are at different positions modulo 4."""
+    decodes = [(4, (1, 1, 1, 1))] * 5
+    steps = [(16, (1, 2, 3, 4)), *decodes, (128, (17, 17, 17, 17)), *decodes, (8, (2, 2, 2, 2)), *decodes]
+    Recurrence(stream, MIXERS[name], num_slots=4).check(steps)
+
+
 def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream):
     lengths = [17 + slot % 3 for slot in range(70)]
     recurrence = Recurrence(stream, MIXERS["delta net"], len(lengths), step_tokens=1280)
     recurrence.check([(1280, lengths), (128, [1] * len(lengths))])
+
+
+class Projecting(Recurrence):
+    """Its rows end with the input of the matmul that gives the betas and the steps."""
+
+    def __init__(self, stream, mixer, hidden_size):
+        super().__init__(stream, mixer, num_slots=8)
+        self.to_rates = self.weight(self.normal(2 * self.num_heads, hidden_size, spread=hidden_size**-0.5))
+
+    def inputs(self, num_tokens):
+        return self.normal(num_tokens, self.channels + self.width + self.to_rates.shape[1])
+
+    def _run(self, rows):
+        x, hidden = map(self.value, np.split(rows, [self.channels + self.width], axis=1))
+        arguments = x, self.weights, self.spec, EPS, hidden, self.mixer.gate, self.to_rates
+        return self.run("delta_rule", (len(rows), self.width), *arguments)
+
+    def _reference(self, x):
+        x, hidden = np.split(x, [self.channels + self.width], axis=1)
+        return super()._reference(np.hstack([x, hidden @ self.host_weights[self.to_rates]]))
+
+
+@pytest.mark.parametrize(("name", "hidden_size"), [("delta net", 5120), ("narrow delta net", 72)])
+def test_rates_that_are_still_to_be_projected(stream, name, hidden_size):
+    Projecting(stream, MIXERS[name], hidden_size).check(RAGGED)
 
 
 def test_a_token_that_repeats_is_corrected_for(stream):

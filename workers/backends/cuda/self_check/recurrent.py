@@ -24,8 +24,9 @@ from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step.recurrent_work import LARGEST_STEPPED_BUCKET
 from shardline.workers.step_plan import StepPlan
 
-# Each step has its bucket and a length for each slot. Each kernel starts a state, and goes on from another's.
-STEPS = ((BUCKET, (1, 70)), (BUCKET, (20, 2)), (LARGEST_STEPPED_BUCKET, (1, 3)))
+# Each step has its bucket and a length for each slot. Each kernel starts a state, and goes on from another's,
+# and from a token that was deferred.
+STEPS = ((BUCKET, (1, 70)), (LARGEST_STEPPED_BUCKET, (1, 1)), (BUCKET, (20, 2)), (LARGEST_STEPPED_BUCKET, (1, 3)))
 
 
 class StateTrial(Trial):
@@ -88,12 +89,14 @@ def random_recurrent_weights(trial: Trial, spec: RecurrentSpec, is_delta: bool) 
 
 
 def check_recurrence(step_trial: StepTrial, operation: Operation) -> None:
-    _, weights, spec, *_ = RecurrentArguments(*operation.arguments)
+    _, weights, spec, *_, to_rates = RecurrentArguments(*operation.arguments)
     target = step_trial.context.target
     context = step_trial.context.on(step_trial.gpu, target.shard, target.settings)
     trial = StateTrial(context, [CacheKey(spec.layer)], num_slots=2)
-    made_up = random_recurrent_weights(trial, spec, is_delta=operation.name == "delta_rule")
-    arguments = [made_up if each is weights else each for each in operation.arguments]
+    made_up = {weights: random_recurrent_weights(trial, spec, is_delta=operation.name == "delta_rule")}
+    if to_rates:
+        made_up[to_rates] = trial.weight(trial.normal(*to_rates.shape, spread=to_rates.shape[1] ** -0.5))
+    arguments = [made_up.get(each, each) for each in operation.arguments]
     num_heads = operation.result.width // spec.value_size
     for bucket, lengths in STEPS:
         numpy = trial.begin(bucket, lengths)
