@@ -30,6 +30,13 @@ LATENT = {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v
 MAMBA = {"head_dim": 64, "mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 64}
 GEMMA4 = {"head_dim": 256, "global_head_dim": 512}
 LONG_FACTORS = {key: np.repeat(LONGROPE[key], 8).tolist() for key in ("short_factor", "long_factor")}
+# Every answer outgrows the original context, so transformers takes the long factors too.
+PHI4 = {
+    "hidden_size": 512,
+    "head_dim": 128,
+    "rope_parameters": LONGROPE | LONG_FACTORS,
+    "original_max_position_embeddings": 8,
+}
 # By name: the family, and what gives it heads that the kernels take.
 RECENT = {
     "qwen3.5": ("qwen3.5", DELTA_NET),
@@ -46,7 +53,7 @@ RECENT = {
     "gemma4-e": ("gemma4-e", GEMMA4),
     "nemotron-h": ("nemotron-h", MAMBA),
     "nemotron-latent": ("nemotron-latent", MAMBA),
-    "phi4-mini": ("phi4-mini", {"hidden_size": 512, "head_dim": 128, "rope_parameters": LONGROPE | LONG_FACTORS}),
+    "phi4-mini": ("phi4-mini", PHI4),
 }
 
 
