@@ -7,9 +7,12 @@ import pytest
 from ml_dtypes import finfo
 
 from shardline.models.config import Indexer, Rope, Window
+from shardline.models.media_tokens import MediaTokens
+from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import attention_spec
 from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.runtime import nvrtc
 from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import shard_of
@@ -25,14 +28,18 @@ class AttentionHarness(AttentionTrial):
     ):
         has_norms, has_sinks = options.pop("has_norms", False), options.pop("has_sinks", False)
         sizes = dict(zip(("num_heads", "num_kv_heads", "head_size"), heads, strict=True))
-        shard = shard_of(num_layers=1, window=window and Window(window, (0,)), indexer=indexer, **sizes)
+        media = MediaTokens(256, sees_ahead="everywhere") if options.pop("sees_ahead", False) else None
+        of_config = {"window": window and Window(window, (0,)), "rope": options.pop("rope", Rope(500_000.0))}
+        shard = shard_of(num_layers=1, indexer=indexer, media=media, **of_config, **sizes)
         settings = ReplicaSettings("", "cuda", dtype=dtype, block_size=block_size, kv_dtype=kv_dtype)
         context = LaunchContext(stream, shard, replace(settings, max_running=256, max_step_tokens=2048))
+        context.kv_scales = {CacheKey(0): KvScales(0.5, 1.3)} if kv_dtype else {}
         super().__init__(context, replace(attention_spec(shard.config, 0), **options), has_norms, has_sinks)
         self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
 
     def check_ragged(self):
         self.check([(0, 1)], 1)
+        self.check([(64, 1)], 1)
         self.check([(1500, 1)], 1)
         self.check([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1)], 16)
         self.check([(60, 20), (0, 11)], 32)
@@ -61,9 +68,9 @@ class AttentionHarness(AttentionTrial):
     [
         ((16, 4, 128), {}),
         ((9, 3, 64), {"has_norms": True}),
-        ((3, 3, 128), {"dtype": "float16", "block_size": 32, "window": 200}),
+        ((3, 3, 128), {"dtype": "float16", "block_size": 32, "window": 200, "sees_ahead": True}),
         ((16, 2, 64), {"window": 128, "has_sinks": True}),
-        ((6, 1, 256), {"has_norms": True, "is_gated": True, "rope": Rope(1e7, size=64)}),
+        ((6, 1, 256), {"has_norms": True, "is_gated": True, "rope": Rope(1e7, size=64, axes=(0, 1, 2) * 10 + (0, 1))}),
         ((8, 1, 512), {"has_norms": True, "norms_values": True, "rope": Rope(1e6, "proportional", size=128)}),
     ],
 )
@@ -78,7 +85,7 @@ def test_attention_at_ragged_lengths(each_generation, stream, heads, options):
         ((3, 3, 96), {"dtype": "float16", "window": 2047, "has_norms": True, "is_gated": True}),
         ((3, 1, 128), {"rope": Rope(1e4, "longrope", amplitude=1.2, size=96, **LONG_FACTORS), "has_sinks": True}),
         ((16, 1, 128), {"rope": Rope(1e4, size=64, is_interleaved=True), "block_size": 48}),
-        ((4, 2, 256), {"window": 17, "has_norms": True, "shares_kv": True}),
+        ((4, 2, 256), {"window": 17, "has_norms": True, "shares_kv": True, "sees_ahead": True}),
         ((2, 2, 512), {"dtype": "float16", "has_sinks": True, "is_gated": True}),
     ],
 )
@@ -105,10 +112,11 @@ def test_attention_over_an_fp8_cache(stream, heads, options):
     harness.check([(20, 1), (3, 40)], 64, qkv=qkv)
 
 
-def test_an_fp8_cache_takes_a_checkpoints_scales(stream):
-    harness = AttentionHarness(stream, (8, 2, 128), kv_dtype="fp8")
-    harness.context.kv_scales = {harness.key: KvScales(0.25, 8.0)}
-    harness.check([(20, 1), (3, 40)], 64)
+@pytest.mark.parametrize("head_size", [128, 512])
+def test_attention_over_an_fp8_cache_as_ada(stream, monkeypatch, head_size):
+    monkeypatch.setattr(stream.gpu, "capability", 89)
+    monkeypatch.setattr(nvrtc, "OUTPUT", "ptx")
+    AttentionHarness(stream, (2, 1, head_size), kv_dtype="fp8").check([(70, 1), (0, 70), (1100, 40)], 128)
 
 
 def test_queries_deep_in_a_prompt_lose_no_more_than_their_rounding_to_fp8(stream):

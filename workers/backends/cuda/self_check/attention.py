@@ -12,6 +12,7 @@ from shardline.models.config import Indexer
 from shardline.models.nn.cache_spec import CacheKey, PagedSpec
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.spec import AttentionSpec
+from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.step_cache import CacheView, StepCache
@@ -23,13 +24,18 @@ from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.attention_work import PAGE, AttentionShape
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.kv_cache.dtype import to_kv_dtype
-from shardline.workers.step_plan import StepPlan
+from shardline.workers.step_plan import MediaPlan, StepPlan
 
 ENTRIES = ((0, 1), (37, 1), (1100, 1), (0, 140), (90, 9), (1050, 3))
 """Each is a start and a length. There are decodes and runs, with contexts that are split and others that are not."""
-BUCKET, MAX_CONTEXT = 192, 1152
+FP8_ENTRIES = (*ENTRIES[:-1], (4150, 3))
+"""Deep in a prompt, queries are rounded for an FP8 product."""
+ONE_TOKEN = (3, 1)
+"""Such a step has a kernel of its own. In a context this short, the token's own key and value weigh enough to show."""
+BUCKET, MAX_CONTEXT = 192, 4224
 WINDOW = BUDGET = 72
 """The entries have tokens within a window or an indexer's budget of this size, and past it."""
+KV_SCALES = KvScales(0.5, 1.5)
 DISTINCT_TOKENS = 211
 """A made-up history repeats itself after this many tokens, since random numbers take long to draw."""
 
@@ -74,6 +80,7 @@ class AttentionTrial(Trial):
         new_blocks = np.stack([groups, *places, first_block + blocks], axis=1).astype(np.int32)
         token_ids = np.zeros(lengths.sum(), np.int32)
         plan = StepPlan(slots, starts, lengths, token_ids, slots, bucket, admissions=(), new_blocks=new_blocks)
+        plan = replace(plan, media=self._pictures(starts, lengths))
         self.context.stream.wait()
         self._step.send_inputs(plan)
 
@@ -90,9 +97,17 @@ class AttentionTrial(Trial):
         lists = None if selected is None else self._value_of_bytes(selected)
         return AttentionCase((padded, self.spec, self.weights, lists), expected, cache)
 
+    def _pictures(self, starts: Ints, lengths: Ints) -> MediaPlan:
+        """All but the first and last eighth of each entry is one picture."""
+        positions, margins = runs(starts, lengths), lengths // 8
+        firsts, lasts = (np.repeat(each, lengths) for each in (starts + margins, starts + lengths - 1 - margins))
+        last_seen = np.where(positions < firsts, positions, np.maximum(positions, lasts))
+        axes = self.random.integers(0, 1000, (len(positions), 3), np.int32) if self.shape.has_axes else None
+        return MediaPlan((), np.zeros_like(positions), axes, last_seen)
+
     def _history(self, plan: StepPlan, table: Ints, num_blocks: int) -> NDArray[Any]:
         """Returns [blocks, planes, heads, tokens, size]. With shared KV, the step's own tokens are there too."""
-        (_, num_kv_heads, size, window, _), block_size = self.shape, self._settings.block_size
+        (_, num_kv_heads, size, window, *_), block_size = self.shape, self._settings.block_size
         firsts = np.maximum(plan.starts + 1 - window, 0) & -PAGE if window else 0 * plan.starts
         counts = (plan.ends if self.spec.shares_kv else plan.starts) - firsts
         slots, positions = np.repeat(plan.slots, counts), runs(firsts, counts)
@@ -122,13 +137,13 @@ class AttentionTrial(Trial):
         kept = PagedSpec(self.spec.num_kv_heads, self.spec.head_size, self.spec.window)
         views = {self.key: CacheView(kept, 0, cache.transpose(0, 3, 1, 2, 4))}
         step_cache = StepCache(views, table[None], plan, self.context.kv_scales)
-        paged = PagedAttention(self.shard, step_cache, self._settings.max_seq_len)
+        paged = PagedAttention(self.shard, step_cache, self._settings.max_seq_len, plan.media)
         ops = NumpyOps(self.host_weights, self.shard, plan.token_ids, {}, paged, cast(Any, None))
         return ops.attention(qkv, self.spec, self.weights, None if selected is None else selected.astype(np.float32))
 
 
 def check_attention(step: StepTrial, operation: Operation) -> None:
-    """It makes a step of its own, for the one layer, with a window and a budget that the step's contexts go past."""
+    """It makes steps of its own, for the one layer, with a window and a budget that their contexts go past."""
     (_, spec, weights, _), config = operation.arguments, step.shard.config
     indexer = config.indexer and replace(config.indexer, budget=round_up(BUDGET, config.indexer.block_size))
     config = replace(config, window=config.window and replace(config.window, size=WINDOW), indexer=indexer)
@@ -136,10 +151,13 @@ def check_attention(step: StepTrial, operation: Operation) -> None:
     shard = replace(step.shard, config=config, layers=range(spec.layer, spec.layer + 1))
     settings = replace(step.context.target.settings, max_running=len(ENTRIES), max_seq_len=MAX_CONTEXT)
     context, spec = step.context.on(step.gpu, shard, settings), replace(spec, scale=spec.head_size**-0.5)
+    is_fp8 = settings.kv_dtype == "fp8"
+    context.kv_scales = {CacheKey(spec.layer): KV_SCALES} if is_fp8 else {}
     trial = AttentionTrial(context, spec, bool(weights.query_scale), bool(weights.sinks))
-    arguments, expected, _ = trial.begin(ENTRIES, BUCKET)
-    got = trial.run("attention", (BUCKET, expected.shape[1]), *arguments)
-    trial.compare("sliding-window attention" if spec.window else "attention", got, expected)
+    for entries, bucket in ((FP8_ENTRIES if is_fp8 else ENTRIES, BUCKET), ([ONE_TOKEN], 1)):
+        arguments, expected, _ = trial.begin(entries, bucket)
+        got = trial.run("attention", (bucket, expected.shape[1]), *arguments)
+        trial.compare("sliding-window attention" if spec.window else "attention", got, expected)
 
 
 CHECKS: Checks = {"attention": check_attention}

@@ -11,7 +11,7 @@ from shardline.models.arrays import Ints, cdiv, runs
 from shardline.models.config import Indexer
 from shardline.models.nn.spec import AttentionSpec
 from shardline.models.sharding import Axis, ModelShard
-from shardline.workers.backends.cuda.step.shares import TokenRuns, pieces_of
+from shardline.workers.backends.cuda.step.shares import pieces_of
 from shardline.workers.step_plan import StepPlan
 
 PAGE = 16
@@ -29,6 +29,9 @@ MAX_VALUE_SIZE = 256
 LEAST_PREFILL_SPLIT, MOST_PREFILL_SPLITS = 512, 16
 """With fewer tokens in each split, or with more splits, merging them would take longer than splitting saves."""
 
+Columns = tuple[Ints, ...]
+"""A list of items, field by field. An empty list may have no columns."""
+
 
 class AttentionShape(NamedTuple):
     """A layer's heads on one rank, and how far they see."""
@@ -38,12 +41,16 @@ class AttentionShape(NamedTuple):
     head_size: int
     window: int | None
     indexer: Indexer | None
+    sees_ahead: bool
+    has_axes: bool
+    """Whether its RoPE takes three positions for each token."""
 
     @classmethod
     def of(cls, shard: ModelShard, spec: AttentionSpec) -> Self:
         num_heads = shard.width(Axis.heads(shard.config.num_heads, 1, spec.num_kv_heads))
         num_kv_heads = len(shard.own_heads(spec.num_kv_heads))
-        return cls(num_heads, num_kv_heads, spec.head_size, spec.window, spec.indexer and spec.indexer.indexer)
+        indexer, has_axes = spec.indexer and spec.indexer.indexer, bool(spec.rope and spec.rope.axes)
+        return cls(num_heads, num_kv_heads, spec.head_size, spec.window, indexer, spec.sees_ahead, has_axes)
 
     @property
     def group(self) -> int:
@@ -91,42 +98,57 @@ class AttentionWork:
     def fields(self) -> list[tuple[str, type, tuple[int, ...]]]:
         """The items mirror DecodeItem in attention/decode.cu, and PrefillItem in attention/prefill.cuh."""
         max_prefill_items = self.prefill_tiles(self.max_tokens) + self.num_slots + 2 * self.prefills_at_once
-        return [
-            (self.field("num_decode_items"), np.int32, (1,)),
-            (self.field("decode_items"), np.int32, (self.max_decode_items(self.max_tokens), 6)),
-            (self.field("num_prefill_items"), np.int32, (1,)),
-            (self.field("prefill_items"), np.int32, (max_prefill_items, 10)),
-        ]
+        shapes = {
+            "num_decode_items": (1,),
+            "decode_items": (self.max_decode_items(self.max_tokens), 6),
+            "num_prefill_items": (1,),
+            "prefill_items": (max_prefill_items, 10),
+            **({"rope_positions": (self.max_tokens, 3)} if self.shape.has_axes else {}),
+            **({"last_seen": (self.max_tokens,)} if self.shape.sees_ahead else {}),
+        }
+        return [(self.field(name), np.int32, shape) for name, shape in shapes.items()]
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
-        singles, dense = self._divide(plan)
-        for name, items in (("decode", self._decode_items(singles)), ("prefill", self._prefill_items(dense))):
-            record[self.field(f"num_{name}_items")] = len(items[0]) if items else 0
-            rows = record[self.field(f"{name}_items")][0]
-            for index, column in enumerate(items):
-                rows[: len(column), index] = column
+        only_decodes, media = len(plan.token_ids) == len(plan.lengths), plan.media
+        positions = last_seen = plan.starts if only_decodes else runs(plan.starts, plan.lengths)
+        if self.shape.sees_ahead:
+            last_seen = positions if media is None or media.last_seen is None else media.last_seen
+            record[self.field("last_seen")][0, : len(positions)] = last_seen
+        if self.shape.has_axes:
+            axes = positions[:, None] if media is None or media.rope_positions is None else media.rope_positions
+            record[self.field("rope_positions")][0, : len(positions)] = axes
+        if only_decodes:
+            lists = self._decode_items(plan.first_rows, plan.slots, positions, last_seen + 1), Columns()
+        else:
+            lists = self._mixed_items(plan, positions, last_seen)
+        for name, columns in zip(("decode", "prefill"), lists, strict=True):
+            record[self.field(f"num_{name}_items")] = len(columns[0]) if columns else 0
+            items = record[self.field(f"{name}_items")][0]
+            for index, column in enumerate(columns):
+                items[: len(column), index] = column
 
-    def _divide(self, plan: StepPlan) -> tuple[TokenRuns, TokenRuns | None]:
-        """Returns the single tokens that the decode kernel takes, and the runs that the prefill kernel takes."""
-        whole = TokenRuns(plan.first_rows, plan.lengths, plan.slots, plan.starts)
-        if len(plan.token_ids) == len(plan.lengths):
-            return whole, None
-        num_dense = np.where((plan.lengths > 1) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET), plan.lengths, 0)
+    def _mixed_items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
+        """The prefill kernel takes the first tokens of each run, and the decode kernel takes the rest one by one."""
+        num_dense = plan.lengths * ((plan.lengths > 1) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET))
         if indexer := self.shape.indexer:  # Past its budget, each token has a context of its own.
-            num_dense = np.minimum(num_dense, indexer.budget - plan.starts)
-        return whole.between(num_dense, plan.lengths).cut(1), whole.between(0, num_dense)
+            num_dense = (indexer.budget - plan.starts).clip(0, num_dense)
+        num_singles = plan.lengths - num_dense
+        rows, slots = runs(plan.first_rows + num_dense, num_singles), np.repeat(plan.slots, num_singles)
+        return (
+            self._decode_items(rows, slots, positions[rows], last_seen[rows] + 1) if len(rows) else (),
+            self._prefill_items(plan, num_dense, last_seen) if len(rows) < len(positions) else (),
+        )
 
-    def _decode_items(self, tokens: TokenRuns) -> tuple[Ints, ...]:
+    def _decode_items(self, rows: Ints, slots: Ints, positions: Ints, ends: Ints) -> Columns:
         """Returns the items longest first, so that the GPU ends on short ones.
 
         The split ones therefore lead the list. Only a context longer than a span is split, so they are fewer than
         twice `decodes_at_once`.
         """
-        ends = tokens.starts + 1
         if indexer := self.shape.indexer:
             size = indexer.block_size
             ends = np.minimum(ends // size, indexer.budget // size) * size + ends % size
-        firsts = self._first_visible(tokens.starts)
+        firsts = self._first_visible(positions)
         bases = firsts & -PAGE
         sizes = ends - bases
         span = DECODE_STRIDE * max(1, cdiv(int(sizes.sum()), self.decodes_at_once * DECODE_STRIDE))
@@ -136,37 +158,38 @@ class AttentionWork:
         begins = bases[owners] + index * span
         ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + span, ends[owners])
         first_splits = np.arange(len(index), dtype=np.int32) - index
-        return tokens.first_rows[owners], tokens.slots[owners], *ranges, first_splits, np.repeat(splits, splits)
+        return rows[owners], slots[owners], *ranges, first_splits, np.repeat(splits, splits)
 
-    def _prefill_items(self, tokens: TokenRuns | None) -> tuple[Ints, ...]:
-        """Returns the items longest first. At most twice `prefills_at_once` of them are splits."""
-        if tokens is None or not len(tokens.slots):
-            return ()
+    def _prefill_items(self, plan: StepPlan, lengths: Ints, last_seen: Ints) -> Columns:
+        """Returns the items of each entry's first `lengths` tokens, longest first."""
         group = self.shape.group
-        owners, index = pieces_of(cdiv(tokens.lengths * group, PREFILL_ROWS))
-        offsets, starts = index * PREFILL_ROWS, tokens.starts[owners]
-        num_rows = np.minimum(PREFILL_ROWS, tokens.lengths[owners] * group - offsets)
+        entries, index = pieces_of(cdiv(lengths * group, PREFILL_ROWS))
+        first_rows, starts, offsets = plan.first_rows[entries], plan.starts[entries], index * PREFILL_ROWS
+        num_rows = np.minimum(PREFILL_ROWS, lengths[entries] * group - offsets)
         bases = self._first_visible(starts + offsets // group) & -PAGE
-        ends = starts + (offsets + num_rows - 1) // group + 1
-        spans = cdiv(ends - bases, self._prefill_splits(ends - bases) * PREFILL_TILE) * PREFILL_TILE
-        splits = cdiv(ends - bases, spans)
-        jobs, split = pieces_of(splits)
-        begins = bases[jobs] + split * spans[jobs]
-        ends = np.minimum(begins + spans[jobs], ends[jobs])
-        first_splits = np.cumsum(splits[jobs] > 1, dtype=np.int32) - 1 - split
-        of_rows = tokens.slots[owners], tokens.first_rows[owners], starts, offsets, num_rows
-        order = np.argsort(begins - ends, kind="stable")
-        columns = *(each[jobs] for each in of_rows), begins, ends, first_splits, split, splits[jobs]
-        return tuple(each[order] for each in columns)
+        jobs, *ranges = self._split(bases, last_seen[first_rows + (offsets + num_rows - 1) // group] + 1)
+        order = np.argsort(ranges[0] - ranges[1], kind="stable")
+        of_rows, jobs = (plan.slots[entries], first_rows, starts, offsets, num_rows), jobs[order]
+        return *(each[jobs] for each in of_rows), *(each[order] for each in ranges)
 
-    def _prefill_splits(self, sizes: Ints) -> Ints:
-        """Splits what is several times a block's share of the work, and what would leave the last round half empty."""
-        at_once = self.prefills_at_once
-        splits = sizes // cdiv(int(sizes.sum()), at_once)
+    def _split(self, bases: Ints, ends: Ints) -> Columns:
+        """Splits what is several times a block's share of the work, and what would leave the last round half empty.
+
+        It returns each piece's job, and the last five fields of its item. At most twice `prefills_at_once` pieces are
+        of jobs that were split.
+        """
+        at_once, sizes = self.prefills_at_once, ends - bases
+        wanted = sizes // cdiv(int(sizes.sum()), at_once)
         if len(sizes) > at_once and (num_last := len(sizes) % at_once):
             last = np.argsort(sizes)[:num_last]
-            splits[last] = np.maximum(splits[last], at_once // num_last)
-        return np.minimum(splits, sizes // LEAST_PREFILL_SPLIT).clip(1, MOST_PREFILL_SPLITS)
+            wanted[last] = np.maximum(wanted[last], at_once // num_last)
+        wanted = np.minimum(wanted, sizes // LEAST_PREFILL_SPLIT).clip(1, MOST_PREFILL_SPLITS)
+        spans = cdiv(sizes, wanted * PREFILL_TILE) * PREFILL_TILE
+        splits = cdiv(sizes, spans)
+        jobs, split = pieces_of(splits)
+        begins = bases[jobs] + split * spans[jobs]
+        first_splits = np.cumsum(splits[jobs] > 1, dtype=np.int32) - 1 - split
+        return jobs, begins, np.minimum(begins + spans[jobs], ends[jobs]), first_splits, split, splits[jobs]
 
     def _first_visible(self, positions: Ints) -> Ints:
         return np.maximum(positions + 1 - self.shape.window, 0) if self.shape.window else np.zeros_like(positions)

@@ -8,6 +8,8 @@
 //
 // If the compiler defines IS_SPARSE as 1, the context is a token's list of selected positions, and a page is 16 of those.
 // A long context is split over several blocks, which decode_merge.cuh brings together.
+// If the compiler defines APPENDS as 1, the step has one token, and this kernel does the work of rope.cu too.
+#include "attention/append.cuh"
 #include "attention/decode_merge.cuh"
 
 constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
@@ -37,6 +39,15 @@ struct Page {
     asm("" : "+l"(cells));  // The compiler would otherwise add the constant in first, at the cost of registers.
     return cells + further * HEAD_SIZE;
   }
+
+  // It may come before the previous kernel has ended, since what that kernel writes will be in L2 too.
+  __device__ void prefetch(const PagedCache& cache, int kv_head) const {
+    constexpr int LINE = 128 / sizeof(Cell);
+    const Cell* keys = cache.key(block, kv_head, position & -PAGE);
+#pragma unroll
+    for (int at = threadIdx.x % 32 * LINE; at < PAGE * HEAD_SIZE; at += 32 * LINE)
+      asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(keys + at), "l"(keys + at + KEY_TO_VALUE));
+  }
 };
 
 // Adds the scores of the warp that has the other half of the dimensions. Pages in a row use different places.
@@ -49,9 +60,29 @@ __device__ inline void add_other_half(float (&p)[4], int at) {
   p[0] += other.x, p[1] += other.y, p[2] += other.z, p[3] += other.w;
 }
 
+// Leaves the block's queries, normed and rotated, in the room of `queries`. A block whose range ends with the token
+// also caches its key and value. Several blocks may do that, and they write the same cells.
+__device__ inline void rotate_own_heads(Partial* queries, const Element* qkv, const NewTokens& step, const PagedCache& cache,
+                                        int first_head, int num_heads, int end) {
+  __shared__ Rotation rotation;
+  const int count = num_heads + (!SHARES_KV && end > step.tokens->position ? 2 : 0);
+  Cell* place = step.prepare(rotation, cache, 0);
+  await_previous_kernel();
+  for (int first = 0; first < count; first += 32 * WARPS / THREADS_PER_HEAD) {
+    const int own = first + threadIdx.x / THREADS_PER_HEAD;
+    const int of_cache = NUM_HEADS + (own - num_heads) * NUM_KV_HEADS + first_head / GROUP;
+    const int own_head = own < num_heads ? first_head + own : own < count ? of_cache : ALL_HEADS;
+    rotation.apply_to(own_head, qkv, step.constants.eps, [&](int head, int dimension, float (&values)[VECTOR]) {
+      if (head >= NUM_HEADS) step.append(place, head, dimension, values);
+      else store(reinterpret_cast<Element*>(queries + own) + dimension, pack(values));
+    });
+  }
+  __syncthreads();
+}
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-decode_attention(AttentionLayer layer, PagedCache cache, const int* num_items, const DecodeItem* items, Partial* partials,
-                 int* arrivals, const int* selected, int selected_width) {
+decode_attention(const int* num_items, const DecodeItem* items, Partial* partials, int* arrivals, const int* selected,
+                 int selected_width, AttentionLayer layer, NewTokens step, PagedCache cache) {
   const DecodeItem& item = items[blockIdx.y];  // Registers are too scarce to hold all of it throughout.
   const int begin = item.begin, end = item.end, slot = item.slot, row = item.row;
   if (leaves_early(blockIdx.y < *num_items)) return;
@@ -90,14 +121,19 @@ decode_attention(AttentionLayer layer, PagedCache cache, const int* num_items, c
   int at = (begin & -PAGE) + warp / WARPS_PER_PAGE * PAGE;
   if (IS_SPARSE) await_previous_kernel();  // The list is no step input.
   Page page = page_at(at);
-  if (!IS_SPARSE) await_previous_kernel();
+  if (!IS_SPARSE && at < end) page.prefetch(cache, kv_head);
+  __shared__ Partial of_page[PAGES][HEADS_PER_BLOCK];
+  if (APPENDS) rotate_own_heads(of_page[0], layer.queries, step, cache, first_head, num_heads, end);
+  else await_previous_kernel();
   uint4 q[KEY_TURNS][CELLS / VECTOR];
-  const Element* query = layer.queries + u64(row) * layer.qkv_width + (first_head + g) * HEAD_SIZE;
+  const Element* query = APPENDS ? reinterpret_cast<const Element*>(of_page[0] + g)
+                                 : layer.queries + u64(row) * layer.qkv_width + (first_head + g) * HEAD_SIZE;
 #pragma unroll
   for (int j = 0; j < KEY_TURNS; j++)
 #pragma unroll
     for (int i = 0; i < CELLS / VECTOR; i++)
       q[j][i] = g < num_heads && has_key(j) ? to_operands(load(query + key_dimension(j) + VECTOR * i)) : uint4{};
+  if (APPENDS) __syncthreads();  // The queries' room is free again.
 
   float top = LOWEST_TOP, total = 0;            // Of head g.
   float mixed[VALUE_TURNS][CELLS / 2][4] = {};  // [j][w]: value_dimension(j) + 2w and the next, of heads 2t and 2t + 1.
@@ -147,7 +183,6 @@ decode_attention(AttentionLayer layer, PagedCache cache, const int* num_items, c
       }
   }
 
-  __shared__ Partial of_page[PAGES][HEADS_PER_BLOCK];
   Partial* own = of_page[warp / WARPS_PER_PAGE];
   total = quad_sum(total);
   if (t == 0 && warp % WARPS_PER_PAGE == 0) own[g].top = top, own[g].total = total;
@@ -160,7 +195,7 @@ decode_attention(AttentionLayer layer, PagedCache cache, const int* num_items, c
         if (has_value(j)) own[2 * t + i % 2].values[value_dimension(j) + 2 * w + i / 2] = mixed[j][w][i];
   __syncthreads();
 
-  const int head = threadIdx.x / THREADS_PER_HEAD;
+  const int head = threadIdx.x / SLICES_PER_HEAD;
   Slice slice;
   slice.add<PAGES, false>(&of_page[0][head], HEADS_PER_BLOCK, PAGES);
   const bool is_whole = merge_splits(slice, blockIdx.y - item.first_split, item.num_splits,

@@ -4,7 +4,7 @@
 
 constexpr int WARPS = 4, HEADS_PER_BLOCK = 8;
 // A thread merges four dimensions at a time, in as many turns as its head needs.
-constexpr int THREADS_PER_HEAD = GROUP > 4 ? 16 : GROUP > 2 ? 32 : 64, TURNS = (HEAD_SIZE - 1) / (4 * THREADS_PER_HEAD) + 1;
+constexpr int SLICES_PER_HEAD = GROUP > 4 ? 16 : GROUP > 2 ? 32 : 64, TURNS = (HEAD_SIZE - 1) / (4 * SLICES_PER_HEAD) + 1;
 // One block would take long to read all splits of a long context, so they are merged in a tree with this many branches.
 constexpr int BRANCHES = 16;
 
@@ -18,8 +18,8 @@ struct Slice {
   float4 values[TURNS] = {};
   float top = LOWEST_TOP, total = 0;
 
-  __device__ static int dimension(int turn) { return 4 * (turn * THREADS_PER_HEAD + threadIdx.x % THREADS_PER_HEAD); }
-  __device__ static bool has(int turn) { return HEAD_SIZE % (4 * THREADS_PER_HEAD) == 0 || dimension(turn) < HEAD_SIZE; }
+  __device__ static int dimension(int turn) { return 4 * (turn * SLICES_PER_HEAD + threadIdx.x % SLICES_PER_HEAD); }
+  __device__ static bool has(int turn) { return HEAD_SIZE % (4 * SLICES_PER_HEAD) == 0 || dimension(turn) < HEAD_SIZE; }
 
   // What another block wrote must not come from L1.
   template <bool IS_GLOBAL>

@@ -42,7 +42,7 @@ SPARE_PREFILL_BLOCKS = 8
 ROPE_THREADS = 384
 TUNING = {"LAZY": 1}
 NEIGHBOURS = 1
-USES_TMA = True
+USES_TMA = FUSES = True
 
 CacheEnqueue = Callable[[bytes], None]
 """It is given the `struct PagedCache`, as the pool does not exist yet when a launch is bound."""
@@ -65,7 +65,10 @@ class AttentionScratch:
 
 
 class PagedAttentionLaunch(OperationLaunch):
-    """Norms and rotates the heads, writes the cache, and runs the decode kernel and then the prefill kernel."""
+    """Norms and rotates the heads, writes the cache, and runs the decode kernel and then the prefill kernel.
+
+    In a step of one token, the decode kernel does all of that.
+    """
 
     name = "paged attention"
 
@@ -78,39 +81,17 @@ class PagedAttentionLaunch(OperationLaunch):
             return f"the head size must be one of {HEAD_SIZES}, not {spec.head_size}"
         if block_size % PAGE:
             return f"kv_cache.block_size must be a multiple of {PAGE}, not {block_size}"
-        if spec.indexer and spec.window:
-            return "sparse attention cannot have a window"
+        if spec.indexer and (spec.window or spec.sees_ahead):
+            return "sparse attention cannot have a window, or see ahead within an image"
         return rotation_refusal(spec, weights)
 
     def sources(self) -> list[KernelSource]:
-        _, spec, weights, selected = self.operation.arguments
-        source = partial(
-            self.target.source,
-            IS_KV_FP8=self._is_kv_fp8,
-            BLOCK_SIZE=self.target.settings.block_size,
-            NUM_HEADS=self._shape.num_heads,
-            NUM_KV_HEADS=self._shape.num_kv_heads,
-            HEAD_SIZE=spec.head_size,
-        )
-        sources = [
-            source("attention/rope.cu", **rotation_defines(spec, weights)),
-            source("attention/decode.cu", IS_SPARSE=selected is not None),
-        ]
-        if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
-            sources.append(
-                source(
-                    "attention/prefill.cu", USES_WGMMA=self._uses_wgmma, ITEM_ROWS=attention_work.PREFILL_ROWS, **TUNING
-                )
-            )
-        return sources
+        return list(self._sources.values())
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         key, slots = CacheKey(self._spec.layer), context.step.slots
-        scales = context.kv_scales.get(key, KvScales())
-        layer, work = self._layer(at, scales), context.step.layout.attention[self._shape]
-        kernels = [self._bind_rope(context, at, scales), self._bind_decode(context, at, layer, work)]
-        if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
-            kernels.append(self._bind_prefill(context, layer, work))
+        binders = {"rope": self._bind_rope, "decode": self._bind_decode, "prefill": self._bind_prefill}
+        kernels = [binders[name](context, at, context.step.layout.attention[self._shape]) for name in self._sources]
 
         def enqueue() -> None:
             cells, block_stride = context.pool.cache(key)
@@ -143,37 +124,64 @@ class PagedAttentionLaunch(OperationLaunch):
     def _uses_wgmma(self) -> bool:
         return self.target.capability == 90 and self._spec.head_size % 64 == 0
 
-    def _layer(self, at: Addresses, scales: KvScales) -> bytes:
+    @cached_property
+    def _sources(self) -> dict[str, KernelSource]:
+        """The kernels that a step of this size needs, in their order."""
+        _, spec, weights, selected = self.operation.arguments
+        source = partial(
+            self.target.source,
+            IS_KV_FP8=self._is_kv_fp8,
+            BLOCK_SIZE=self.target.settings.block_size,
+            NUM_HEADS=self._shape.num_heads,
+            NUM_KV_HEADS=self._shape.num_kv_heads,
+            HEAD_SIZE=spec.head_size,
+        )
+        rotation, appends = rotation_defines(spec, weights), self.num_tokens == 1 and selected is None and FUSES
+        sources = {} if appends else {"rope": source("attention/rope.cu", **rotation)}
+        sources["decode"] = source("attention/decode.cu", IS_SPARSE=selected is not None, APPENDS=appends, **rotation)
+        if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
+            sources["prefill"] = source(
+                "attention/prefill.cu", USES_WGMMA=self._uses_wgmma, ITEM_ROWS=attention_work.PREFILL_ROWS, **TUNING
+            )
+        return sources
+
+    def _layer(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> bytes:
         """Returns a `struct AttentionLayer`."""
         (qkv, spec, weights, _), result = self.operation.arguments, self.operation.result
         gates = at(qkv) + (qkv.width - result.width) * ELEMENT_BYTES if spec.is_gated else 0
+        last_seen = context.step.at.get(work.field("last_seen"), 0)
+        scales = context.kv_scales.get(CacheKey(spec.layer), KvScales())
         numbers = qkv.width, spec.window or NO_WINDOW, spec.scale * scales.key * math.log2(math.e), scales.value
-        return struct.pack("4Q2i2f", at(result), at(qkv), gates, at(weights.sinks), *numbers)
+        return struct.pack("5Q2i2f", at(result), at(qkv), gates, at(weights.sinks), last_seen, *numbers)
 
-    def _bind_rope(self, context: LaunchContext, at: Addresses, scales: KvScales) -> CacheEnqueue:
-        (qkv, spec, weights, _), step = self.operation.arguments, context.step
-        kernel = context.kernel(self.sources()[0], "rotate_and_cache", pdl=True)
+    def _new_tokens(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> bytes:
+        """Returns a `struct NewTokens`."""
+        (_, spec, weights, _), fields = self.operation.arguments, context.step.at
+        factors = (1 / scale for scale in context.kv_scales.get(CacheKey(spec.layer), KvScales()))
+        of_step = struct.pack("2Q2f", fields["tokens"], fields.get(work.field("rope_positions"), 0), *factors)
+        return context.shared(Rotations).constants(spec, weights, at) + of_step
+
+    def _bind_rope(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
+        kernel, qkv = context.kernel(self._sources["rope"], "rotate_and_cache", pdl=True), self.operation.arguments[0]
         # While tokens are too few to fill the GPU, several blocks share a token's heads.
-        width = qkv.width - spec.is_gated * self.operation.result.width
+        width = qkv.width - self._spec.is_gated * self.operation.result.width
         is_small = self.num_tokens <= context.gpu.num_multiprocessors
         grid = (self.num_tokens, cdiv(width, ROPE_THREADS * DIMENSIONS_PER_THREAD) if is_small else 1)
-        constants = context.shared(Rotations).constants(spec, weights, at)
-        arguments = at(qkv), qkv.width, constants, 1 / scales.key, 1 / scales.value
-        return lambda cache: kernel(context.stream, grid, *arguments, cache, step.at["counts"], step.at["tokens"])
+        arguments = context.step.at["counts"], at(qkv), qkv.width, self._new_tokens(context, at, work)
+        return partial(kernel, context.stream, grid, *arguments)
 
-    def _bind_decode(self, context: LaunchContext, at: Addresses, layer: bytes, work: AttentionWork) -> CacheEnqueue:
-        kernel, scratch = (
-            context.kernel(self.sources()[1], "decode_attention", pdl=True),
-            context.shared(AttentionScratch),
-        )
-        grid, selected = (work.decode_columns, work.max_decode_items(self.num_tokens)), self.operation.arguments[3]
+    def _bind_decode(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
+        kernel = context.kernel(self._sources["decode"], "decode_attention", pdl=True)
+        scratch, selected = context.shared(AttentionScratch), self.operation.arguments[3]
+        grid = (work.decode_columns, work.max_decode_items(self.num_tokens))
         items = (context.step.at[work.field(name)] for name in ("num_decode_items", "decode_items"))
-        positions_per_row = selected.width // 2 if selected else 0
-        arguments = *items, scratch.partials, scratch.arrivals, at(selected), positions_per_row
-        return lambda cache: kernel(context.stream, grid, layer, cache, *arguments)
+        lists = *items, scratch.partials, scratch.arrivals, at(selected), selected.width // 2 if selected else 0
+        structs = self._layer(context, at, work), self._new_tokens(context, at, work)
+        return partial(kernel, context.stream, grid, *lists, *structs)
 
-    def _bind_prefill(self, context: LaunchContext, layer: bytes, work: AttentionWork) -> CacheEnqueue:
-        kernel = context.kernel(self.sources()[2], "prefill_attention", pdl=self._uses_wgmma)
+    def _bind_prefill(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
+        kernel = context.kernel(self._sources["prefill"], "prefill_attention", pdl=self._uses_wgmma)
+        layer = self._layer(context, at, work)
         items = (context.step.at[work.field(name)] for name in ("num_prefill_items", "prefill_items"))
         scratch, stream = context.shared(AttentionScratch), context.stream
         packed = struct.pack("4Q", *items, scratch.partials, scratch.arrivals)

@@ -13,10 +13,11 @@ struct AttentionLayer {
   const Element* queries;  // The same, but that a token's row is `qkv_width` long.
   const Element* gates;    // As the queries, or null. The sigmoid of each multiplies an element of the output.
   const Element* sinks;    // [NUM_HEADS], or null. A sink is a score that takes part in the softmax and has no value.
+  const int* last_seen;    // [tokens], or null. The last position that a token sees, which in an image is past its own.
   int qkv_width;
   int window;              // How many tokens a token sees, itself included.
   float scale_log2;        // It turns a dot product into a score in base 2.
-  float value_scale;       // The cache holds values divided by this.
+  float value_scale;       // It turns a cell into a value.
 
   // What multiplies the mixed values of a head, whose weights are relative to the score `top` and sum to `total`.
   __device__ float normaliser(int head, float top, float total) const {
@@ -33,9 +34,7 @@ struct AttentionLayer {
 // Counts one of `expected` arrivals, each of which has left a partial result, and tells the last that it may read them.
 // One thread calls it, between two barriers of those that write and read. The counter is left at zero.
 __device__ inline bool arrives_last(int* counter, int expected) {
-  __threadfence();
-  if (atomicAdd(counter, 1) < expected - 1) return false;
-  __threadfence();
-  *counter = 0;
-  return true;
+  int earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(expected - 1) : "memory");
+  return earlier == expected - 1;
 }

@@ -23,22 +23,25 @@ struct PrefillItem {
   int first_split, split, num_splits;  // If items share these rows, their partial results begin at `first_split`.
 
   __device__ int position_of(int row) const { return start + u32(offset + row) / GROUP; }
+  __device__ int token_of(int row) const { return first_token + u32(offset + row) / GROUP; }
   __device__ int head_of(int row, int kv_head) const { return kv_head * GROUP + u32(offset + row) % GROUP; }
 
   // Where a row begins in a tensor of [tokens, width]. Those past the last give the last.
   __device__ u64 element_of(int row, int kv_head, int width) const {
     row = min(row, num_rows - 1);
-    return u64(first_token + u32(offset + row) / GROUP) * width + head_of(row, kv_head) * HEAD_SIZE;
+    return u64(token_of(row)) * width + head_of(row, kv_head) * HEAD_SIZE;
   }
 
   // Hides what a band must not see of the tile that begins `at`. Most tiles are seen whole.
   template <int N>
-  __device__ void mask(float (&scores)[N][4], int band, int at, int window) const {
+  __device__ void mask(float (&scores)[N][4], int band, int at, const AttentionLayer& layer) const {
+    const int window = layer.window;
     if (at + 8 * N <= min(end, position_of(16 * band) + 1) && at > position_of(16 * band + 15) - window) return;
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int position = position_of(16 * band + 8 * half + g), last = min(position, end - 1);
+      const int row = min(16 * band + 8 * half + g, num_rows - 1), position = position_of(row);
+      const int last = min(layer.last_seen ? layer.last_seen[token_of(row)] : position, end - 1);
       const u32 num_visible = max(0, last - (position - window)), distance = last - at - 2 * t;
 #pragma unroll
       for (int i = 0; i < 2 * N; i++)  // A token after the last wraps around to a great distance.

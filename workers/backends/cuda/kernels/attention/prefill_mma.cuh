@@ -95,7 +95,7 @@ __device__ inline void attend(const AttentionLayer& layer, const PagedCache& cac
     if (at + TILE < end) fetch(k_tile, 0, at + TILE);
 
 #pragma unroll
-    for (int m = 0; m < BANDS; m++) item.mask(scores[m], first_band + m, at, layer.window);
+    for (int m = 0; m < BANDS; m++) item.mask(scores[m], first_band + m, at, layer);
 #pragma unroll
     for (int m = 0; m < BANDS; m++) bands[m].weigh(scores[m], {layer.scale_log2, layer.scale_log2}), bands[m].rescale();
 

@@ -59,26 +59,29 @@ struct Queries {
   template <int N>
   __device__ void start_scores(float (&scores)[N][4], Buffer buffer) const {
     const u64 keys = describe(buffer.address()), queries = describe(shared_address(first_byte()));
-    begin_products();
     if constexpr (MULTIPLIES_FP8) {
-#pragma unroll
-      for (int k = 0; k < STEPS / 2; k++) multiply_fp8_keys(scores, fragments[k], advanced(keys, 32 * k), k > 0);
-      if (is_exact) {
-#pragma unroll
-        for (int k = 0; k < STEPS / 2; k++) multiply_fp8_keys(scores, fragments[STEPS / 2 + k], advanced(keys, 32 * k), true);
-      }
+      is_exact ? start_fp8_scores<STEPS>(scores, keys) : start_fp8_scores<STEPS / 2>(scores, keys);
     } else {
+      begin_products();
 #pragma unroll
       for (int k = 0; k < STEPS; k++) {
         const u64 own_keys = advanced(keys, k / 4 * TILE_PANEL_BYTES + k % 4 * 32);
         if constexpr (IN_REGISTERS) multiply_keys(scores, fragments[k], own_keys, k > 0);
         else multiply_keys(scores, advanced(queries, k / 4 * QUERY_PANEL_BYTES + k % 4 * 32), own_keys, k > 0);
       }
+      commit_products();
     }
-    commit_products();
   }
 
  private:
+  template <int COUNT, int N>
+  __device__ void start_fp8_scores(float (&scores)[N][4], u64 keys) const {
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) multiply_fp8_keys(scores, fragments[k], advanced(keys, k % 4 * 32), k > 0);
+    commit_products();
+  }
+
   __device__ u32 first_byte() const { return QUERIES_AT + warp / 4 * QUERY_PANELS * QUERY_PANEL_BYTES; }
 
   __device__ u32 place(u32 row, u32 chunk) const {

@@ -36,7 +36,7 @@ __device__ inline void attend(int warp, Tasks tasks, const AttentionLayer& layer
     };
     auto weigh = [&] {
       Buffer{KEYS, n}.release();
-      item.mask(scores, own_band, at, layer.window);
+      item.mask(scores, own_band, at, layer);
       band.weigh(scores, queries.scale_log2);
       // The branch also keeps the assembler from moving the wait for P V ahead of the softmax.
       pin(scores);

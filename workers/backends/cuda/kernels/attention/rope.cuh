@@ -1,5 +1,6 @@
 // The norms and the rotation of one token's heads: its queries and then, unless SHARES_KV, its keys and values.
-// The compiler also defines ROTATED, the number of dimensions that turn, IS_INTERLEAVED, NORMS_HEADS and NORMS_VALUES.
+// The compiler also defines ROTATED, the number of dimensions that turn, IS_INTERLEAVED, NORMS_HEADS, NORMS_VALUES and
+// HAS_AXES. With axes a token has three positions, of time, height and width, and each pair turns by one of them.
 //
 // A thread takes 16 dimensions of a head as two vectors. Where they turn by halves, the second has the first's partners.
 #pragma once
@@ -9,7 +10,7 @@ constexpr int ALL_HEADS = NUM_HEADS + (SHARES_KV ? 0 : 2 * NUM_KV_HEADS), PAIRS 
 constexpr int THREADS_PER_HEAD = HEAD_SIZE == 96 ? 8 : HEAD_SIZE / 16;  // A power of two, for the norm's shuffles.
 
 struct RotationConstants {
-  const float* frequencies;
+  const float* frequencies;  // [PAIRS], or [3, PAIRS] with zeros for the two axes that a pair does not follow.
   const Element *query_scale, *key_scale;
   float amplitude, eps;
 };
@@ -20,14 +21,17 @@ struct alignas(16) Rotation {
   float sines[HEAD_SIZE / 2], cosines[HEAD_SIZE / 2];
 
   // It reads no activation, so it can come before the wait for the previous kernel.
-  __device__ void prepare(const RotationConstants& constants, int position) {
+  __device__ void prepare(const RotationConstants& constants, int position) { prepare(constants, int3{position, position, position}); }
+
+  __device__ void prepare(const RotationConstants& constants, int3 at) {
     for (int i = threadIdx.x * VECTOR; NORMS_HEADS && i < HEAD_SIZE; i += blockDim.x * VECTOR) {
       store(scales[0] + i, load(constants.query_scale + i));
       if (!SHARES_KV) store(scales[1] + i, load(constants.key_scale + i));
     }
     for (int i = threadIdx.x; i < PAIRS; i += blockDim.x) {
+      const float* rates = constants.frequencies + i;
       float sine, cosine;
-      sincosf(position * constants.frequencies[i], &sine, &cosine);
+      sincosf(HAS_AXES ? at.x * rates[0] + at.y * rates[PAIRS] + at.z * rates[2 * PAIRS] : at.x * rates[0], &sine, &cosine);
       sines[i] = sine * constants.amplitude, cosines[i] = cosine * constants.amplitude;
     }
     __syncthreads();
@@ -36,23 +40,26 @@ struct alignas(16) Rotation {
   // Calls `write(head, dimension, values)` for each vector of the row. Blocks along y share the heads.
   template <class Write>
   __device__ void apply(const Element* row, float eps, Write write) const {
-    const int own = threadIdx.x % THREADS_PER_HEAD, heads_per_block = blockDim.x / THREADS_PER_HEAD;
+    const int heads_per_block = blockDim.x / THREADS_PER_HEAD;
+    for (int first = blockIdx.y * heads_per_block; first < ALL_HEADS; first += gridDim.y * heads_per_block)
+      apply_to(first + threadIdx.x / THREADS_PER_HEAD, row, eps, write);
+  }
+
+  // The same for the one head that the thread shares with its neighbours. It may lie past the last, and so not exist.
+  template <class Write>
+  __device__ void apply_to(int head, const Element* row, float eps, Write write) const {
+    const int own = threadIdx.x % THREADS_PER_HEAD;
     const bool turns = own * VECTOR < PAIRS, by_halves = turns && !IS_INTERLEAVED;
     const int low = own * (by_halves ? VECTOR : 2 * VECTOR), high = low + (by_halves ? PAIRS : VECTOR);
-    for (int first = blockIdx.y * heads_per_block; first < ALL_HEADS; first += gridDim.y * heads_per_block) {
-      const int head = first + threadIdx.x / THREADS_PER_HEAD;
-      const bool exists = head < ALL_HEADS && low < HEAD_SIZE, is_value = head >= NUM_HEADS + NUM_KV_HEADS;
-      float x[2][VECTOR];
-      unpack(exists ? load(row + head * HEAD_SIZE + low) : uint4{}, x[0]);
-      unpack(exists ? load(row + head * HEAD_SIZE + high) : uint4{}, x[1]);
-      const float inverse = NORMS_HEADS ? inverse_rms(x, eps) : 1;
-      if (!exists) continue;
-      if (NORMS_HEADS && (NORMS_VALUES || !is_value)) {
-        norm(x[0], inverse, head, low), norm(x[1], inverse, head, high);
-      }
-      if (turns && !is_value) turn(x, own * VECTOR);
-      write(head, low, x[0]), write(head, high, x[1]);
-    }
+    const bool exists = head < ALL_HEADS && low < HEAD_SIZE, is_value = head >= NUM_HEADS + NUM_KV_HEADS;
+    float x[2][VECTOR];
+    unpack(exists ? load(row + head * HEAD_SIZE + low) : uint4{}, x[0]);
+    unpack(exists ? load(row + head * HEAD_SIZE + high) : uint4{}, x[1]);
+    const float inverse = NORMS_HEADS ? inverse_rms(x, eps) : 1;
+    if (!exists) return;
+    if (NORMS_HEADS && (NORMS_VALUES || !is_value)) norm(x[0], inverse, head, low), norm(x[1], inverse, head, high);
+    if (turns && !is_value) turn(x, own * VECTOR);
+    write(head, low, x[0]), write(head, high, x[1]);
   }
 
  private:

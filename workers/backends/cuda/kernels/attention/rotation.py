@@ -3,6 +3,10 @@
 import struct
 from functools import cache
 
+import numpy as np
+
+from shardline.models.arrays import Floats
+from shardline.models.config import Rope
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec
@@ -26,6 +30,7 @@ def rotation_defines(spec: AttentionSpec, weights: AttentionWeights) -> dict[str
         "IS_INTERLEAVED": bool(spec.rope and spec.rope.is_interleaved),
         "NORMS_HEADS": bool(weights.query_scale),
         "NORMS_VALUES": spec.norms_values,
+        "HAS_AXES": bool(spec.rope and spec.rope.axes),
     }
 
 
@@ -34,12 +39,17 @@ class Rotations:
 
     def __init__(self, context: LaunchContext) -> None:
         max_seq_len = context.target.settings.max_seq_len
-        self._frequencies = cache(lambda rope, size: context.gpu.upload(frequencies(rope, size, max_seq_len)))
+        self._frequencies = cache(lambda rope, size: context.gpu.upload(_by_axis(rope, size, max_seq_len)))
 
     def constants(self, spec: AttentionSpec, weights: AttentionWeights, at: Addresses) -> bytes:
         """Returns a `struct RotationConstants`."""
         addresses = self._frequencies(spec.rope, spec.head_size), at(weights.query_scale), at(weights.key_scale)
         return struct.pack("3Q2f", *addresses, spec.rope.amplitude if spec.rope else 1.0, spec.norm_eps)
+
+
+def _by_axis(rope: Rope | None, head_size: int, max_seq_len: int | None) -> Floats:
+    rates = frequencies(rope, head_size, max_seq_len)
+    return np.where(np.arange(3)[:, None] == rope.axes, rates, 0) if rope and rope.axes else rates
 
 
 def _rotated_size(spec: AttentionSpec) -> int:
