@@ -192,7 +192,7 @@ class DenseOps(Protocol[Tensor]):
     def columns(self, x: Tensor, span: range) -> Tensor: ...
 
     def read_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
-        """Returns the sum of `count` residual streams, each multiplied by its own columns of `gates`."""
+        """Returns the sum of `count` residual streams, each times the sigmoid of its own columns of `gates`."""
 
     def write_streams(self, x: Tensor, gates: Tensor | None, count: int) -> Tensor:
         """Returns a copy of `x` for each of `count` residual streams, times that stream's one column of `gates`."""

@@ -41,8 +41,7 @@ class StreamReader(Layer):
         return ops.scale(self.norm.by_group(ops, hidden, self.hidden_size), 1 / self.count)
 
     def read(self, ops: Ops[Tensor], shares: Tensor) -> Tensor:
-        gates = self.up(ops, self.down(ops, shares, activation="silu"), activation="sigmoid")
-        return ops.read_streams(shares, gates, self.count)
+        return ops.read_streams(shares, self.up(ops, self.down(ops, shares, activation="silu")), self.count)
 
 
 class GatedResidual(Layer):

@@ -64,6 +64,6 @@ class LogitsCheck:
             exact = reference.logits_for(self.exact, asked, answer)
             ours.extend(np.square(logits_behind(recorded, asked, answer) - exact).sum(axis=1))
             theirs.extend(np.square(reference.logits_for(self.rounded, asked, answer) - exact).sum(axis=1))
-        ratio = np.sqrt(summarise(ours) / summarise(theirs))
+        ratio = np.max(np.sqrt(summarise(ours) / summarise(theirs)))
         print(f"error against float32: {ratio:.2f} times transformers' own")
         return ratio

@@ -105,7 +105,7 @@ def check_recent_family(folder, num_gpus, name, **options):
     recorded, answers = answer_on(settings_for(folder, dtype="bfloat16", **options), num_gpus, requests)
     config = Checkpoint(folder).config
     # Rounding changes the odd choice of experts or keys. The upper quartile still shows a fault in one of the requests.
-    summarise = partial(np.quantile, q=0.75) if config.experts or config.indexer else np.sum
+    summarise = partial(np.quantile, q=(0.5, 0.75)) if config.experts or config.indexer else np.sum
     assert LogitsCheck(folder, "bfloat16").error_ratio(recorded, requests, answers, summarise) < 2
 
 

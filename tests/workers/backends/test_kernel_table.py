@@ -99,7 +99,7 @@ def test_only_a_pair_of_gpu_and_library_with_no_rule_is_timed(monkeypatch, tmp_p
 def interpret(launch, ops, values):
     """Does with NumPy what a launch does. A value's FP8 form stands for the value itself."""
     if isinstance(launch, CublasGemm):
-        values[launch.product] = ops.matmul(values[launch.x], launch.weight)
+        values[launch.product] = ops.add(ops.matmul(values[launch.x], launch.weight), None, launch.bias)
         return
     held = {each: values[each] for each in launch.reads if isinstance(each, Value)}
     for operation in launch.operations if isinstance(launch, RowPass) else [launch.operation]:

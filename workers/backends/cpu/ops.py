@@ -97,7 +97,7 @@ class NumpyDenseOps(ComposedOps[Floats]):
         return x[:, span.start : span.stop]
 
     def read_streams(self, streams: Floats, gates: Floats, count: int) -> Floats:
-        total: Floats = _runs(streams * gates, streams.shape[1] // count).sum(axis=1)
+        total: Floats = _runs(streams * activations.sigmoid(gates), streams.shape[1] // count).sum(axis=1)
         return total
 
     def write_streams(self, x: Floats, gates: Floats | None, count: int) -> Floats:

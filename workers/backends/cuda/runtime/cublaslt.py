@@ -19,11 +19,12 @@ FLOAT32, E4M3, ELEMENTS = 0, 28, {"float16": 2, "bfloat16": 14}
 COMPUTE_FLOAT32, TRANSPOSE = 68, 1
 TRANSPOSES_A, ACCUMULATES_FAST, MOST_WORKSPACE, REDUCTION_SCHEMES = 3, 25, 1, 3
 REDUCES_IN_FLOAT32 = 2
+EPILOGUE, BIAS_POINTER, ADDS_BIAS = 7, 8, 4
 Algorithm = c_uint64 * 12
 """A cublasLtMatmulHeuristicResult_t, which begins with the algorithm."""
 
-Matmul = Callable[[Address, Address, Address], None]
-"""Takes the addresses of the product, x and the weight."""
+Matmul = Callable[[Address, Address, Address, Address], None]
+"""Takes the addresses of the product, x, the weight and the bias, which is 0 unless the matmul was planned with one."""
 
 
 @cache
@@ -48,7 +49,9 @@ class Cublas:
         self._handle = self._create("")
         self.matmul = cache(self._plan)
 
-    def _plan(self, num_tokens: int, num_outputs: int, width: int, is_fp8: bool, all_outputs: int = 0) -> Matmul:
+    def _plan(
+        self, num_tokens: int, num_outputs: int, width: int, is_fp8: bool, has_bias: bool, all_outputs: int = 0
+    ) -> Matmul:
         """Plans x @ weight.T with a 16-bit result, which may be some columns of rows that have `all_outputs`.
 
         cuBLAS goes by columns, so it is asked for the transpose of that.
@@ -56,6 +59,8 @@ class Cublas:
         operation, preference = self._create("MatmulDesc", COMPUTE_FLOAT32, FLOAT32), self._create("MatmulPreference")
         self._set("MatmulDesc", operation, TRANSPOSES_A, c_int32(TRANSPOSE))
         self._set("MatmulPreference", preference, MOST_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+        if has_bias:
+            self._set("MatmulDesc", operation, EPILOGUE, c_int32(ADDS_BIAS))
         if is_fp8:
             self._set("MatmulDesc", operation, ACCUMULATES_FAST, c_int8(1))
         else:  # Left alone, a split-K algorithm may add its parts up in 16 bits.
@@ -72,7 +77,9 @@ class Cublas:
                 "Set tensorrt_only."
             )
 
-        def enqueue(product: Address, x: Address, weight: Address) -> None:
+        def enqueue(product: Address, x: Address, weight: Address, bias: Address) -> None:
+            if has_bias:
+                self._set("MatmulDesc", operation, BIAS_POINTER, c_void_p(bias))
             factors = (byref(c_float(SHRINK if is_fp8 else 1)), c_void_p(weight), of_weight, c_void_p(x), of_x)
             result = (c_void_p(product), of_product)
             how = (algorithm, self._workspace, c_size_t(WORKSPACE_BYTES), c_void_p(self._stream.handle))

@@ -114,7 +114,7 @@ class NetworkOps(ComposedOps[Any]):
         return self._network.add_slice(x, (0, span.start), (x.shape[0], len(span)), (1, 1)).get_output(0)
 
     def read_streams(self, streams: Any, gates: Any, count: int) -> Any:
-        gated, size = self._cast(self.multiply(streams, gates), trt.float32), streams.shape[1] // count
+        gated, size = self._cast(self.multiply(streams, self.sigmoid(gates)), trt.float32), streams.shape[1] // count
         total = reduce(
             self.sum, (self.columns(gated, range(index * size, (index + 1) * size)) for index in range(count))
         )

@@ -34,7 +34,7 @@ WIDENED_ROWS = 8
 
 @dataclass(frozen=True)
 class CublasGemm(Launch):
-    """One product, `x @ weight.T`. The class is a row of the kernel table."""
+    """One product, `x @ weight.T + bias`. The class is a row of the kernel table."""
 
     name: ClassVar[str] = "cuBLASLt"
     target: Target
@@ -42,6 +42,7 @@ class CublasGemm(Launch):
     x: Value
     weight: Parameter
     product: Value
+    bias: Parameter | None = None
 
     @staticmethod
     def refusal(operation: Operation, target: Target, num_tokens: int) -> str | None:
@@ -59,22 +60,23 @@ class CublasGemm(Launch):
             RowTerm(product, each.bias, each.addend, each.weight if fp8_input else None)
             for each, product in zip(projections, products, strict=False)
         ]
-        if not activation and not any(terms[0][1:]):
-            return [*launches, product_of(projections[0].weight, result)]
+        if not (activation or fp8_input or projections[0].addend):  # A bias alone is not worth a pass.
+            return [*launches, product_of(projections[0].weight, result, projections[0].bias)]
         launches += [product_of(each.weight, term.value) for each, term in zip(projections, terms, strict=True)]
         return [*launches, RowPass.epilogue(target, num_tokens, terms, fp8_input, activation, result)]
 
     @property
     def reads(self) -> tuple[Operand, ...]:
-        return self.x, self.weight
+        return self.x, self.weight, *filter(None, [self.bias])
 
     @property
     def writes(self) -> tuple[Value, ...]:
         return (self.product,)
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        matmul = context.shared(_open_cublas).matmul(self.num_tokens, *self.weight.shape, self.x.form == "fp8")
-        return partial(matmul, at(self.product), at(self.x), at(self.weight))
+        cublas = context.shared(_open_cublas)
+        matmul = cublas.matmul(self.num_tokens, *self.weight.shape, self.x.form == "fp8", bool(self.bias))
+        return partial(matmul, at(self.product), at(self.x), at(self.weight), at(self.bias))
 
 
 class WidenedGemm(CublasGemm):
@@ -97,9 +99,10 @@ class WidenedGemm(CublasGemm):
         for first in range(0, num_rows, slab_rows):
             rows = min(slab_rows, num_rows - first)
             grid = rows // WIDENED_ROWS, cdiv(width, RUN_COLUMNS)
-            matmul = context.shared(_open_cublas).matmul(self.num_tokens, rows, width, False, num_rows)
+            matmul = context.shared(_open_cublas).matmul(self.num_tokens, rows, width, False, bool(self.bias), num_rows)
             steps.append(partial(widen, context.stream, grid, wide, *packed_pointers(at, self.weight), first, width))
-            steps.append(partial(matmul, at(self.product) + first * ELEMENT_BYTES, at(self.x), wide))
+            product, bias = (at(each) + first * ELEMENT_BYTES if each else 0 for each in (self.product, self.bias))
+            steps.append(partial(matmul, product, at(self.x), wide, bias))
         return in_order(steps)
 
 

@@ -106,7 +106,7 @@ class PassWriter:
             case "read_streams", (streams, gates, _):
                 firsts = range(0, streams.width, width)
                 pairs = ([self._fetch(self._columns(each, at)) for each in (streams, gates)] for at in firsts)
-                return " + ".join(map(" * ".join, pairs))
+                return " + ".join(f"{stream} * activated<SIGMOID>({gate})" for stream, gate in pairs)
             case "write_streams", (x, gates, _):
                 copies = self._fetch(f"own.repeated({self._input(x)} + u64(blockIdx.x) * {x.width}, {x.width})")
                 return f"{copies} * {row(gates)}" if gates else copies
