@@ -81,9 +81,8 @@ class PagedAttention:
 
     def _turns_at(self, positions: Ints, rope: Rope, size: int) -> Turns:
         """A token has one position, or one for each pair."""
-        angles = positions.astype(np.float32).reshape(len(positions), 1, -1) * frequencies(
-            rope, size, self._max_seq_len
-        )
+        by_pair = positions[:, None] if positions.ndim == 1 else positions
+        angles = by_pair[:, None].astype(np.float32) * frequencies(rope, size, self._max_seq_len)
         return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
 
 
