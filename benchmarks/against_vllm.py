@@ -128,7 +128,7 @@ class Comparison:
     def _default_rows(self) -> list[str]:
         """FP8 and expert routing both magnify rounding, so only dense bf16 models have their logprobs compared."""
         checks = [] if self._is_fp8 or self._config.experts else ["logprobs"]
-        return [*checks, *loads.ROWS.get(self._model.name, loads.ROWS["llama-3.1-8b"]), "poisson"]
+        return [*checks, *loads.ROWS.get(self._model.name.lower(), loads.ROWS["llama-3.1-8b"]), "poisson"]
 
     def _try_row(self, side: str, row: str, server: Server, client: Client) -> bool:
         try:

@@ -90,7 +90,11 @@ class NcclTimer:
         return self._time_transfer(self._collectives.receive_from_previous_stage)
 
     def _time_transfer(self, transfer: Callable[[int, int], None]) -> float:
-        return _time(lambda: (transfer(self._buffer, LARGE_BYTES // ELEMENT_BYTES), self._collectives.wait()))
+        def transfer_and_wait() -> None:
+            transfer(self._buffer, LARGE_BYTES // ELEMENT_BYTES)
+            self._collectives.wait()
+
+        return _time(transfer_and_wait)
 
 
 def time_collectives(settings: ReplicaSettings, mapping: RankMapping, placement: RankPlacement) -> CollectiveSpeeds:

@@ -34,7 +34,7 @@ class MessageSizes(NamedTuple):
     sent: Sequence[int]
 
 
-class _Sender:
+class _SendBuffer:
     """Holds a step's output while it travels to the next stage."""
 
     def __init__(self, gpu: Gpu, num_bytes: int) -> None:
@@ -53,7 +53,7 @@ class Collectives:
 
         self._nccl, self._stream, self._mapping = nccl, stream, group.mapping
         self._group, self._dtype = group, dtype
-        self._sender: _Sender | None = None
+        self._outgoing: _SendBuffer | None = None
         self._symmetric: SymmetricAllReduce | None = None
         self._element = nccl.DataType.Bfloat16 if dtype == "bfloat16" else nccl.DataType.Float16
         layout = self._mapping.layout
@@ -69,7 +69,7 @@ class Collectives:
         """
         gpu, tp = self._stream.gpu, self._mapping.layout.tp
         if sizes.sent:
-            self._sender = _Sender(gpu, sizes.sent[-1] * ELEMENT_BYTES)
+            self._outgoing = _SendBuffer(gpu, sizes.sent[-1] * ELEMENT_BYTES)
         with closing(gpu.scope()) as scope, self._group.under_deadline("NCCL's first collectives"):
             self.time_all_reduce()
             largest = max(
@@ -97,8 +97,8 @@ class Collectives:
     def wait(self) -> None:
         """Waits for the compute stream, and for the sends."""
         self._stream.wait()
-        if self._sender:
-            self._sender.stream.wait()
+        if self._outgoing:
+            self._outgoing.stream.wait()
 
     def all_reduce(self, result: Address, part: Address, count: int) -> None:
         if self._symmetric and count <= self._symmetric.most_elements:
@@ -116,14 +116,14 @@ class Collectives:
 
     def send_to_next_stage(self, hidden: Address, count: int) -> None:
         """Sends a copy on a stream of its own, so that the next step need not wait for the next stage."""
-        peer, share, sender = self._mapping.rank + self._mapping.layout.tp, self._share(count), self._sender
-        assert sender is not None, "The collectives have not been warmed."
-        self._stream.wait_for(sender.sent)
-        self._stream.copy(sender.buffer, hidden + share.start * ELEMENT_BYTES, len(share) * ELEMENT_BYTES)
-        self._stream.record(sender.copied)
-        sender.stream.wait_for(sender.copied)
-        self._nccl.send(sender.buffer, len(share), self._element, peer, self._replica, sender.stream.handle)
-        sender.stream.record(sender.sent)
+        peer, share, outgoing = self._mapping.rank + self._mapping.layout.tp, self._share(count), self._outgoing
+        assert outgoing is not None, "The collectives have not been warmed."
+        self._stream.wait_for(outgoing.sent)
+        self._stream.copy(outgoing.buffer, hidden + share.start * ELEMENT_BYTES, len(share) * ELEMENT_BYTES)
+        self._stream.record(outgoing.copied)
+        outgoing.stream.wait_for(outgoing.copied)
+        self._nccl.send(outgoing.buffer, len(share), self._element, peer, self._replica, outgoing.stream.handle)
+        outgoing.stream.record(outgoing.sent)
 
     def receive_from_previous_stage(self, hidden: Address, count: int) -> None:
         peer, share = self._mapping.rank - self._mapping.layout.tp, self._share(count)
