@@ -38,7 +38,7 @@ def main() -> None:
 
     checkpoint, workload = open_checkpoint(options.model), options.workload
     settings = ReplicaSettings(options.model, "cuda", random_weights=True)
-    planned = ReplicaMemory(checkpoint.config, settings, find_gpu_type(options.gpu_type), stores_fp8=False)
+    planned = ReplicaMemory(checkpoint.config, settings, find_gpu_type(options.gpu_type))
     running = planned.num_running(workload.input_tokens + workload.output_tokens)
     print(f"plan: {planned.kv_tokens:,} tokens of KV, and {running} requests together", flush=True)
     with closing(Rank(settings, RankMapping(settings.layout, 0), RankPlacement(), lambda _: None)) as rank:

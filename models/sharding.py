@@ -2,13 +2,36 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
-from shardline.models.arrays import cdiv
+from shardline.models.arrays import Counts, cdiv
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 
 # Matrix units want rows that are a multiple of this many elements.
 ALIGNMENT, FP8_ALIGNMENT = 8, 16
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The ranks that keep a request's KV. They are one of each stage with data-parallel attention, and otherwise all.
+
+    A replica's slots and blocks are dealt to its `count` owners in turn. An owner numbers its own blocks from 0.
+    """
+
+    index: int = 0
+    count: int = 1
+
+    def owns(self, numbers: Counts) -> Any:
+        """Returns whether each of the replica's slots, or each of its blocks, is this owner's."""
+        return numbers % self.count == self.index
+
+    def to_local(self, blocks: Counts) -> Counts:
+        return blocks // self.count
+
+    def to_replica(self, blocks: Counts) -> Counts:
+        """Is the inverse of `to_local`. A negative number stays negative."""
+        return blocks * self.count + self.index
 
 
 @dataclass(frozen=True)
@@ -19,6 +42,15 @@ class Layout:
     pp: int = 1
     expert_parallel: bool = False
     """The ranks of a stage hold whole experts, rather than a slice of each."""
+    data_parallel_attention: bool = False
+    """Each rank of a stage attends with all heads for its own requests, and caches only those."""
+
+    @property
+    def num_owners(self) -> int:
+        return self.tp if self.data_parallel_attention else 1
+
+    def owners(self) -> list["Owner"]:
+        return [Owner(index, self.num_owners) for index in range(self.num_owners)]
 
     @property
     def size(self) -> int:
@@ -42,6 +74,10 @@ class RankMapping:
     @property
     def pp_rank(self) -> int:
         return self.rank // self.layout.tp
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.rank % self.layout.num_owners, self.layout.num_owners)
 
     @property
     def is_first_stage(self) -> bool:
@@ -77,10 +113,6 @@ class Axis:
     @classmethod
     def heads(cls, num_heads: int, head_size: int, num_kv_heads: int | None = None) -> "Axis":
         return cls(num_heads * head_size, Split.HEADS, num_heads, num_kv_heads or num_heads)
-
-    @property
-    def is_tensor_parallel(self) -> bool:
-        return self.split not in (Split.NONE, Split.LAYERS)
 
 
 @dataclass(frozen=True)
@@ -144,6 +176,12 @@ class ModelShard:
             case Split.LAYERS:
                 return _scale(self.layers, axis.size // self.config.num_layers)
 
+    def splits(self, axis: Axis) -> bool:
+        """Returns whether the ranks of a stage each hold a part of `axis`."""
+        layout = self.mapping.layout
+        is_whole = axis.split is Split.HEADS and layout.data_parallel_attention
+        return layout.tp > 1 and not is_whole and axis.split not in (Split.NONE, Split.LAYERS)
+
     def width(self, axis: Axis) -> int:
         """The size of `axis` in this rank's memory, padding included."""
         return self.vocabulary_stride if axis.split is Split.VOCABULARY else len(self.span(axis))
@@ -177,6 +215,13 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
     if layout.expert_parallel and config.experts and layout.tp > config.experts.count:
         count = config.experts.count
         raise InputError(f"tp={layout.tp} is more than the model's {count} experts. Remove expert_parallel.")
+    if layout.data_parallel_attention and (
+        not config.latent or config.delta_net or config.mamba or config.ngram_tables
+    ):
+        raise InputError(
+            "data_parallel_attention needs a model that keeps only a latent cache, as DeepSeek-V3 does, and "
+            f"{config.architecture} keeps caches that tp splits by head. Remove it."
+        )
 
 
 def _deal(count: int, parts: int, index: int) -> range:
@@ -206,6 +251,8 @@ def _deal_experts(config: ModelConfig, mapping: RankMapping) -> tuple[range, ran
 
 def _deal_heads(num_heads: int, num_kv_heads: int, mapping: RankMapping) -> tuple[range, range]:
     """Returns a rank's query heads and KV heads. A query head always lives with the KV head that it reads."""
+    if mapping.layout.data_parallel_attention:
+        return range(num_heads), range(num_kv_heads)
     group, tp, tp_rank = num_heads // num_kv_heads, mapping.layout.tp, mapping.tp_rank
     if tp <= num_kv_heads:
         kv_heads = _deal(num_kv_heads, tp, tp_rank)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints, runs
+from shardline.models.sharding import Owner
 from shardline.workers.requests import SamplingParams
 
 IN_FLIGHT = -1
@@ -121,6 +122,18 @@ class StepPlan:
         """The tokens of the step that need logits: first those that sample."""
         sampled_rows = (self.first_rows + self.lengths - 1)[self.sampled]
         return np.concatenate([sampled_rows, self.logprobs.prompt_rows]) if self.logprobs else sampled_rows
+
+    def rows_of(self, owner: Owner) -> NDArray[np.intp]:
+        """Returns the tokens of the step that belong to an owner's requests."""
+        return np.flatnonzero(np.repeat(owner.owns(self.slots), self.lengths))
+
+    def entries_of(self, owner: Owner) -> "StepPlan":
+        """Returns the step as an owner's attention sees it: only its own entries, which sample and change nothing."""
+        if owner.count == 1:
+            return self
+        own = owner.owns(self.slots)
+        entries = self.slots[own], self.starts[own], self.lengths[own], self.token_ids[self.rows_of(owner)]
+        return StepPlan(*entries, self.sampled[:0], self.bucket, (), self.new_blocks[:0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -79,8 +79,11 @@ def judge_pair(model: str, pair: PairReport) -> Finding:
 
 
 def _stand_in(model: ModelSpec, generated: Path) -> ModelSpec:
-    """Returns the generated model in the real one's pools, named apart from any that is serving on the cluster."""
-    small = {"max_step_tokens": STEP_TOKENS, "max_running": 16}
+    """Returns the generated model in the real one's pools, named apart from any that is serving on the cluster.
+
+    It has no latent cache, so its attention is split by head. Data-parallel attention uses the same collectives.
+    """
+    small = {"max_step_tokens": STEP_TOKENS, "max_running": 16, "data_parallel_attention": False}
     pools = {POOL_KEYS[role]: pool.model_copy(update=small) for role, pool in model.pools().items()}
     name, cache = f"{model.name} (doctor {secrets.token_hex(3)})", KvCache(max_tokens=4 * CONTEXT)
     return ModelSpec.model_validate({"name": name, "checkpoint": str(generated), "kv_cache": cache, **pools})

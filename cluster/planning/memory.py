@@ -5,19 +5,28 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardline.cluster.planning.gpus import GpuType
-from shardline.models.arrays import round_up
+from shardline.models.arrays import ELEMENT_BYTES, round_up
+from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
 from shardline.models.nn.network import count_parameters, network_of
+from shardline.models.nn.ops import Weight
 from shardline.models.quantization.formats import NUMPY_DTYPES
-from shardline.models.quantization.policy import Formats, computes_in_fp8, formats_on_gpu, weight_bytes
+from shardline.models.quantization.policy import (
+    Formats,
+    StoredFormats,
+    computes_in_fp8,
+    expected_formats,
+    formats_on_gpu,
+    weight_bytes,
+)
 from shardline.models.sharding import ModelShard
 from shardline.workers.kv_cache.dtype import kv_dtype_of
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.layout import STATE_DTYPE
-from shardline.workers.kv_cache.sizing import CacheSize, bytes_per_token, size_cache, tokens_for_context
+from shardline.workers.kv_cache.sizing import CacheSize, bytes_per_token, size_cache, token_step, tokens_for_context
 from shardline.workers.settings import ReplicaSettings
 
 RESERVED_BYTES = 2_500_000_000
@@ -31,6 +40,8 @@ class RankMemory:
     kv_element_bytes: int
     is_fp8: bool
     is_on_gpu: bool
+    stored_formats: StoredFormats
+    """The formats in which weights stay packed."""
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -45,7 +56,7 @@ class RankMemory:
 
     @cached_property
     def _formats(self) -> Formats:
-        return formats_on_gpu(network_of(self.shard), "bfloat16", "fp8" if self.is_fp8 else "none")
+        return formats_on_gpu(network_of(self.shard), "bfloat16", "fp8" if self.is_fp8 else None, self.stored_formats)
 
     @cached_property
     def kv_bytes_per_token(self) -> int:
@@ -69,19 +80,23 @@ class RankMemory:
 class ReplicaMemory:
     """The memory of a replica's ranks. `gpu` is None on CPUs, where the room for KV depends on the host."""
 
-    def __init__(self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None, stores_fp8: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None, checkpoint: Checkpoint | None = None
+    ) -> None:
+        """Without a checkpoint, the weights are taken to be stored in 16 bits."""
         settings.check_quantization(config)
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
         self.settings, self.config, self.has_cache = settings, config, config.task == "generate"
         shards = [ModelShard.of(config, mapping) for mapping in settings.layout.ranks()]
-        loads_fp8 = stores_fp8 and not settings.random_weights
+        loads_fp8 = checkpoint is not None and checkpoint.stores_fp8 and not settings.random_weights
         self.is_fp8 = gpu is not None and computes_in_fp8(network_of(shards[0]), settings.quantization, loads_fp8)
         if gpu and not gpu.has_fp8 and (self.is_fp8 or settings.kv_dtype == "fp8"):
             raise InputError(
                 f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
             )
         cell_bytes = kv_dtype_of(settings, config).itemsize
-        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu)) for shard in shards]
+        stored = expected_formats(checkpoint.quantization) if checkpoint and not settings.quantization else _unpacked
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu), stored) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property
@@ -90,9 +105,7 @@ class ReplicaMemory:
         if not self.has_cache or (self.usable_bytes is None and self.settings.max_kv_tokens is None):
             return None
         usable = self.usable_bytes
-        free = (
-            {} if usable is None else {rank.shard: usable - RESERVED_BYTES - rank.weight_bytes for rank in self.ranks}
-        )
+        free = {} if usable is None else {rank.shard: usable - self.fixed_bytes(rank) for rank in self.ranks}
         return size_cache(self.settings, self.config, free)
 
     @property
@@ -101,15 +114,25 @@ class ReplicaMemory:
             return 0
         return self.cache.num_tokens if self.cache else None
 
+    def fixed_bytes(self, rank: RankMemory) -> int:
+        """Returns what a GPU holds beside KV. Latent attention also keeps a widened query and result for each head."""
+        config, num_heads = self.config, len(rank.shard.heads)
+        if (latent := config.latent) is None:
+            return rank.weight_bytes + RESERVED_BYTES
+        widths = config.head_size + latent.value_size + 2 * latent.kv_rank + latent.rope_size
+        return rank.weight_bytes + RESERVED_BYTES + self.settings.step_tokens * num_heads * widths * ELEMENT_BYTES
+
     def kv_bytes(self, rank: RankMemory, num_tokens: int) -> int:
         """Returns the memory that a cache of this many tokens takes on a rank."""
-        return num_tokens * bytes_per_token(self.settings, rank.shard) if self.has_cache else 0
+        own_tokens = num_tokens // self.settings.layout.num_owners
+        return own_tokens * bytes_per_token(self.settings, rank.shard) if self.has_cache else 0
 
     def num_running(self, length: int) -> int | None:
         """Returns how many requests of this length run together, or None if the cache's size is not known."""
         if self.cache is None:
             return None
         fitting = CacheGeometry.of(self.config, self.settings).num_running(self.cache.num_blocks, length)
+        fitting *= self.settings.layout.num_owners
         return min(fitting, self.settings.running_limit) if length <= self.cache.max_seq_len else 0
 
     def shortfall(self) -> str | None:
@@ -117,10 +140,10 @@ class ReplicaMemory:
         settings = self.settings
         needed = settings.max_kv_tokens or settings.max_seq_len or settings.block_size
         if settings.max_kv_tokens:
-            num_tokens = round_up(needed, settings.block_size)
+            num_tokens = round_up(needed, token_step(settings))
         else:
             num_tokens = tokens_for_context(settings, self.config, needed)
-        most = max(rank.weight_bytes + self.kv_bytes(rank, num_tokens) for rank in self.ranks) + RESERVED_BYTES
+        most = max(self.fixed_bytes(rank) + self.kv_bytes(rank, num_tokens) for rank in self.ranks)
         if self.usable_bytes is None or most <= self.usable_bytes:
             return None
         rest = f", working memory and {needed:,} tokens of KV" if self.has_cache else " and working memory"
@@ -128,3 +151,7 @@ class ReplicaMemory:
             f"A rank needs about {most / 1e9:.1f} GB for its weights{rest}, "
             f"and may fill {self.usable_bytes / 1e9:.1f} GB."
         )
+
+
+def _unpacked(weight: Weight) -> None:
+    return None

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Literal
 
 from shardline.cluster.planning.gpus import GpuType
-from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
+from shardline.cluster.planning.memory import RankMemory, ReplicaMemory
 from shardline.cluster.topology.checks import check_fp8_layout, gpu_refusals
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.spec import ModelSpec, Role, Topology
@@ -49,6 +49,7 @@ class PoolPlan:
     min_replicas: int
     tp: int
     pp: int
+    data_parallel_attention: bool
     gpus: float
     """The GPUs of all replicas. What is left of a card when no further stage fits on it counts as used."""
     ranks: list[RankPlan]
@@ -109,7 +110,7 @@ def _plan_model(model: ModelSpec, gpu: GpuType, request_tokens: int) -> ModelPla
     pools = []
     for role, pool in model.pools().items():
         settings = model.replica_settings(role, device)
-        memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None, checkpoint.stores_fp8)
+        memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None, checkpoint)
         if memory.is_fp8:
             check_fp8_layout(config, settings.layout)
         pools.append(_plan_pool(role, pool, longest, memory, request_tokens))
@@ -138,6 +139,7 @@ def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory, requ
         min_replicas=pool.min_replicas,
         tp=pool.tp,
         pp=pool.pp,
+        data_parallel_attention=pool.data_parallel_attention,
         gpus=_gpus_of_pool(pool.max_replicas * pool.pp, settings) if settings.device == "cuda" else 0,
         ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
         estimated_kv_tokens=memory.kv_tokens,
@@ -150,6 +152,7 @@ def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory, requ
 def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
     shard, on_gpu = rank.shard, memory.settings.device == "cuda"
     kv_bytes = None if memory.kv_tokens is None else memory.kv_bytes(rank, memory.kv_tokens)
+    fixed_bytes = memory.fixed_bytes(rank) if on_gpu else rank.weight_bytes
     return RankPlan(
         rank=shard.mapping.rank,
         tp_rank=shard.mapping.tp_rank,
@@ -163,7 +166,7 @@ def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
         kv_bytes_per_token=rank.kv_bytes_per_token,
         state_bytes_per_request=rank.state_bytes,
         estimated_kv_bytes=kv_bytes,
-        estimated_total_bytes=None if kv_bytes is None else rank.weight_bytes + kv_bytes + RESERVED_BYTES * on_gpu,
+        estimated_total_bytes=None if kv_bytes is None else fixed_bytes + kv_bytes,
     )
 
 

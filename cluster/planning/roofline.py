@@ -148,7 +148,7 @@ def estimate_tokens_per_second(
 ) -> float:
     """What `shardline bench` should report as output tok/s for one replica with default settings."""
     settings = ReplicaSettings(checkpoint="", device="cuda", layout=layout, max_seq_len=isl + osl)
-    memory = ReplicaMemory(config, settings, gpu, stores_fp8=False)
+    memory = ReplicaMemory(config, settings, gpu)
     if shortfall := memory.shortfall():
         raise InputError(f"{shortfall} Raise tp or pp.")
     return Roofline(memory, gpu, isl, osl).tokens_per_second(requests)

@@ -57,7 +57,7 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
         )
     settings = replace(settings, max_seq_len=model.max_seq_len or isl + osl)
     memories = {
-        (layout, replicas): ReplicaMemory(config, replace(settings, layout=layout), gpu, checkpoint.stores_fp8)
+        (layout, replicas): ReplicaMemory(config, replace(settings, layout=layout), gpu, checkpoint)
         for layout, replicas in _layouts(config, gpus)
     }
     candidates = [
@@ -89,6 +89,8 @@ def _only_model(topology: Topology) -> ModelSpec:
         raise InputError("--gpus lays out one pool of workers on whole GPUs. Remove prefill, decode and gpus_per_rank.")
     if isinstance(model.pools()["worker"].replicas, Scaling):
         raise InputError("--gpus chooses a fixed number of replicas. Remove replicas, with its min and max.")
+    if model.pools()["worker"].data_parallel_attention:
+        raise InputError("--gpus has no estimate of speed for data_parallel_attention. Remove it, or leave --gpus out.")
     return model
 
 

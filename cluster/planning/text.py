@@ -78,6 +78,8 @@ def _pool_lines(pool: PoolPlan, request_tokens: int) -> Iterator[str]:
         yield "  The KV cache is sized from the host's memory at start. Set kv_cache.max_tokens to fix its size."
     else:
         yield f"  KV for ~{pool.estimated_kv_tokens:,} tokens, in sequences of up to {pool.estimated_max_seq_len:,}."
+        if pool.data_parallel_attention:
+            yield "  Attention is data-parallel, so each rank of a stage caches only its own requests."
         if pool.estimated_running:
             yield f"  Requests of {request_tokens:,} tokens that run together: ~{pool.estimated_running:,}."
 

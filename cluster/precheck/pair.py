@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 import numpy as np
 
@@ -72,8 +72,9 @@ class PairCheck:
             return self._note(verdict="INCOMPATIBLE", detail=f"The replicas differ: {disagreement}.")
         link = self._connect()
         blocks = [self._borrow(side, other) for side, other in self._both_ways()]
-        if mismatch := self._verify(link, *blocks):
-            return self._note(verdict="MISMATCH", detail=mismatch)
+        for of_pair in product(*map(_by_owner, (self._source, self._target), blocks)):
+            if mismatch := self._verify(link, *of_pair):
+                return self._note(verdict="MISMATCH", detail=mismatch)
         self._measure(link, *blocks)
         for (side, other), own in zip(self._both_ways(), blocks, strict=True):
             self._wait(side, side.ask_all(Transceiver.zero, link.id, own))
@@ -113,8 +114,8 @@ class PairCheck:
 
     def _verify(self, link: Link, theirs: Ints, ours: Ints) -> str | None:
         """Returns the first mismatch. All cache groups travel in one batch, unless too few blocks could be borrowed."""
-        num_groups = len(self._groups)
-        wanted = max(2 * num_groups, VERIFIED_TOKENS // self._settings.block_size)
+        num_groups, num_pairs = len(self._groups), self._source.layout.num_owners * self._target.layout.num_owners
+        wanted = max(2 * num_groups, VERIFIED_TOKENS // self._settings.block_size // num_pairs)
         count = max(1, min(wanted, len(theirs) // 2, len(ours) // 2))
         for first in range(0, num_groups, count):
             groups = np.sort(np.arange(first, first + count, dtype=np.int32) % num_groups)
@@ -156,10 +157,11 @@ class PairCheck:
         count, config = min(len(theirs), len(ours)), self._config
         groups = np.sort(np.arange(count, dtype=np.int32) % len(self._groups))
         latency = min(self._move(link, BlockBatch(theirs[:1], ours[:1], groups[:1]))[0] for _ in range(5))
-        seconds = min(self._move(link, BlockBatch(theirs[:count], ours[:count], groups))[1] for _ in range(2))
+        batch = BlockBatch(theirs[:count], ours[:count], groups)
+        seconds = min(self._move(link, batch)[1] for _ in range(2))
         layout = BlockLayout(ModelShard.whole(config), self._settings.block_size, kv_dtype_of(self._settings, config))
-        parts = (part for route in link.routes for _, part in route.parts(layout))
-        num_bytes = sum(part.num_bytes * int((groups == part.group).sum()) for part in parts)
+        parts = ((part, batch.on(route).groups) for route in link.routes for _, part in route.parts(layout))
+        num_bytes = sum(part.num_bytes * int((carried == part.group).sum()) for part, carried in parts)
         self._note(bandwidth_gbps=8 * num_bytes / seconds / 1e9, measured_bytes=num_bytes, latency_ms=1000 * latency)
 
     def _move(self, link: Link, batch: BlockBatch) -> tuple[float, float]:
@@ -176,6 +178,11 @@ class PairCheck:
 
     def _note(self, **findings: object) -> None:
         self._report = replace(self._report, **findings)  # type: ignore[arg-type]
+
+
+def _by_owner(side: ReplicaHandle, blocks: Ints) -> list[Ints]:
+    """Any of a replica's owners may send to any of the other's, so each such pair is verified."""
+    return [blocks[owner.owns(blocks)] for owner in side.layout.owners()]
 
 
 def part(side: ReplicaHandle, other: str, seconds: float) -> None:

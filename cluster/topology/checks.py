@@ -47,6 +47,7 @@ def _check_layouts(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
             ("tp", Layout(tp=pool.tp)),
             ("pp", Layout(pp=pool.pp)),
             ("expert_parallel", Layout(min(pool.tp, config.num_heads), 1, pool.expert_parallel)),
+            ("data_parallel_attention", Layout(data_parallel_attention=pool.data_parallel_attention)),
         ):
             try:
                 check_layout(config, layout)

@@ -56,6 +56,8 @@ class Pool(Section):
     """Pipeline parallelism: the stages that the layers are dealt to. They may be on different nodes."""
     expert_parallel: bool = False
     """For a mixture of experts: deal whole experts to the tp ranks, rather than a slice of each to all."""
+    data_parallel_attention: bool = False
+    """For latent attention: deal whole requests to the tp ranks, rather than a copy of the cache to each."""
     gpus_per_rank: Annotated[float, Field(ge=MIN_GPU_SHARE, le=1)] = 1.0
     """A rank's share of a GPU. Below 1, ranks share a card."""
     node_labels: dict[Label, Label] = Field(default={})
@@ -78,4 +80,4 @@ class Pool(Section):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tp, self.pp, self.expert_parallel)
+        return Layout(self.tp, self.pp, self.expert_parallel, self.data_parallel_attention)

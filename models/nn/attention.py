@@ -49,7 +49,7 @@ class SelfAttention(Layer):
 
 
 class LatentAttention(Layer):
-    """Ranks split the heads. Each computes and caches the whole latent vector."""
+    """All heads read one latent vector. So ranks that split the heads each compute and cache all of it."""
 
     def __init__(self, scope: Scope, spec: LatentSpec, latent: Latent) -> None:
         config, names = scope.config, scope.named(scope.names.latent, "latent")
@@ -75,12 +75,23 @@ class LatentAttention(Layer):
         self.output = scope.linear(scope.names.attention_output, scope.hidden, values, config.output_bias)
         self.spec = spec
 
-    def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None = None) -> Tensor:
         query_input = self.query_norm(ops, self.query_down(ops, x)) if self.query_norm else x
         queries, latent = self.query(ops, query_input), self.latent_norm(ops, self.latent(ops, x))
         selected = self.indexer(ops, x, query_input) if self.indexer else None
         mixed = ops.latent_attention(queries, latent, self.rope_key(ops, x), self.up, self.spec, selected)
         return self.output(ops, mixed, residual)
+
+
+class DataParallelAttention(Layer):
+    """Ranks split the requests instead of the heads. The all-reduce that would join the heads joins the rows."""
+
+    def __init__(self, attention: LatentAttention) -> None:
+        self.attention = attention
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
+        joined = ops.all_reduce(ops.on_own_rows(self.attention, x))
+        return joined if residual is None else ops.add(joined, residual)
 
 
 class TokenIndexer(Layer):

@@ -1,6 +1,6 @@
 """The decoder-only transformer."""
 
-from shardline.models.nn.attention import LatentAttention, SelfAttention
+from shardline.models.nn.attention import DataParallelAttention, LatentAttention, SelfAttention
 from shardline.models.nn.embeddings import NgramEmbedding, PerLayerEmbedding, PerLayerInput
 from shardline.models.nn.layers import Layer, Linear, Mlp, Scope
 from shardline.models.nn.lora import Lora, LoraRanks
@@ -10,6 +10,8 @@ from shardline.models.nn.recurrent import GatedDeltaNet, Mamba2
 from shardline.models.nn.residual import GatedResidual, Residual, StreamReader
 from shardline.models.nn.spec import AttentionSpec, LatentSpec, MixerSpec, MlpSpec, MoESpec, layer_spec, mlp_spec
 from shardline.models.sharding import Axis, ModelShard, Split
+
+Mixer = SelfAttention | LatentAttention | DataParallelAttention | GatedDeltaNet | Mamba2
 
 
 class DecoderLayer(Layer):
@@ -110,13 +112,14 @@ class Decoder:
         return ops.merge_media(hidden, 0) if self.shard.config.media else hidden
 
 
-def _mixer(scope: Scope, spec: MixerSpec) -> SelfAttention | LatentAttention | GatedDeltaNet | Mamba2:
+def _mixer(scope: Scope, spec: MixerSpec) -> Mixer:
     config = scope.config
     if isinstance(spec, AttentionSpec):
         return SelfAttention(scope, spec)
     if isinstance(spec, LatentSpec):
         assert config.latent is not None
-        return LatentAttention(scope, spec, config.latent)
+        attention = LatentAttention(scope, spec, config.latent)
+        return DataParallelAttention(attention) if scope.shard.mapping.layout.num_owners > 1 else attention
     if config.delta_net and spec.layer in config.delta_net.layers:
         return GatedDeltaNet(scope, spec, config.delta_net)
     assert config.mamba is not None

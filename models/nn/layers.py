@@ -131,8 +131,7 @@ class Scope:
         """Makes one matmul of these bands."""
         weight = Weight(tuple(bands))
         lora = self._lora.ranks_on(weight) if self._lora else None
-        is_partial = bands[0].axes[1].is_tensor_parallel and self.shard.mapping.layout.tp > 1
-        return Linear(weight, bias_of(weight) if has_bias else None, lora, is_partial)
+        return Linear(weight, bias_of(weight) if has_bias else None, lora, self.shard.splits(bands[0].axes[1]))
 
     def linear(self, name: str, writes: Axis, reads: Axis, has_bias: bool = False) -> Linear:
         return self.fused(self.bands([Band(name, writes)], reads), has_bias)

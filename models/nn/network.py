@@ -1,6 +1,7 @@
 """What decoders and encoders have in common: one rank's share of a model, as a list of weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from shardline.models.errors import InputError
@@ -58,6 +59,9 @@ class _WeightCollector:
 
     def __getattr__(self, name: str) -> Any:
         return self._note
+
+    def on_own_rows(self, layer: Callable[[Any, object], object], x: object) -> object:
+        return layer(self, x)
 
     def _note(self, *arguments: object) -> object:
         for argument in arguments:

@@ -1,6 +1,6 @@
 """The tensor operations that layers are written against. Each backend implements them once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -251,6 +251,9 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum over the tensor-parallel group."""
+
+    def on_own_rows(self, layer: Callable[["Ops[Tensor]", Tensor], Tensor], x: Tensor) -> Tensor:
+        """Applies a layer that keeps the width to the rows of this rank's own requests. The other rows become zeros."""
 
     def latent_attention(
         self, queries: Tensor, latent: Tensor, rope_key: Tensor, up: Weight, spec: LatentSpec, selected: Tensor | None

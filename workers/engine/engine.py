@@ -34,7 +34,8 @@ class Engine:
         make_jobs: Callable[[OnEngine], JobLeader],
         max_loaded_adapters: int,
     ) -> None:
-        self._jobs, self._offload = make_jobs(self._unless_failed), scheduler.slots.cache.offload
+        self._jobs = make_jobs(self._unless_failed)
+        self._offloads = [part.offload for part in scheduler.slots.cache.parts if part.offload]
         gate = AdapterGate(max_loaded_adapters, self._load_adapter, self._let_in, scheduler.withdraw)
         self._gate = gate if max_loaded_adapters else None
         self._scheduler, self._executor, self._compile_grammar = scheduler, executor, compile_grammar
@@ -59,10 +60,14 @@ class Engine:
         self.commands.put(partial(self._finish_pull, pull, has_arrived))
 
     def lend_blocks(self, borrower: str, most: int) -> Future[list[int]]:
-        return self.ask_scheduler(lambda scheduler: scheduler.slots.cache.pool.lend(borrower, most))
+        return self.ask_scheduler(lambda scheduler: scheduler.slots.cache.lend(borrower, most))
 
     def take_back_blocks(self, borrower: str) -> Future[None]:
-        return self.ask_scheduler(lambda scheduler: scheduler.slots.cache.pool.take_back(borrower))
+        def take_back(scheduler: Scheduler) -> None:
+            for part in scheduler.slots.cache.parts:
+                part.pool.take_back(borrower)
+
+        return self.ask_scheduler(take_back)
 
     def ask_scheduler(self, question: Callable[[Scheduler], Result]) -> Future[Result]:
         answer: Future[Result] = Future()
@@ -85,8 +90,8 @@ class Engine:
             self._stopwatch.note_admissions(self._scheduler.take_started())
             if pulls := self._scheduler.slots.take_pulls():
                 pull(pulls)
-            if self._offload:
-                start_offload_jobs(self._offload, self._jobs, self._scheduler.finish_load)
+            for owner, offload in enumerate(self._offloads):
+                start_offload_jobs(owner, offload, self._jobs, self._scheduler.finish_load)
             self.load = self._load()
             is_idle = plan is None and not self._executor
             if is_idle:

@@ -17,12 +17,12 @@ from shardline.workers.distributed.rank_jobs import JobFollower, JobLeader, JobS
 from shardline.workers.engine.base_rank import Deliver, RunningRank
 from shardline.workers.engine.engine import Engine
 from shardline.workers.engine.step_executor import StepExecutor, follow
+from shardline.workers.kv_cache.data_parallel import DataParallelCacheManager
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.hybrid import make_cache_manager
-from shardline.workers.kv_cache.offload import LoadJob, StoreJob
 from shardline.workers.kv_cache.sizing import CacheSize, check_cache_size, size_cache
 from shardline.workers.kv_offload.factory import open_offload
-from shardline.workers.kv_offload.worker import DiscardJob, OffloadWorker
+from shardline.workers.kv_offload.worker import OffloadJob, OffloadWorker
 from shardline.workers.kv_transfer.pulling import PullingTransceiver
 from shardline.workers.kv_transfer.transceiver import Transceiver
 from shardline.workers.loading import open_adapters, open_decoder, open_tower
@@ -75,6 +75,7 @@ class Rank(RunningRank[Engine]):
             self._job_starters = _job_starters(settings, decoder, self.runner, offload, runners)
             opened = runners.pop_all()
         geometry = CacheGeometry.of(config, settings)
+        tier_blocks = sum(max(each.capacity for each in own) for own in offload.stores) if offload else 0
         report = RankReport(
             backend="tensorrt" if settings.device == "cuda" else "numpy",
             detail=self.runner.detail,
@@ -82,14 +83,15 @@ class Rank(RunningRank[Engine]):
             num_blocks=size.num_tokens // settings.block_size,
             max_seq_len=size.max_seq_len,
             all_reduce_seconds=all_reduce_seconds,
-            num_tier_blocks=max(each.capacity for each in offload.stores) // geometry.num_groups if offload else 0,
+            num_tier_blocks=tier_blocks // geometry.num_groups,
             num_state_blocks=geometry.state_tokens // settings.block_size,
         )
         engine = None
         if mapping.rank == 0:
             scheduler = _make_scheduler(settings, size, buckets, config, drafter)
             if offload:
-                scheduler.slots.cache.add_tiers(offload.stores)
+                for part, stores in zip(scheduler.slots.cache.parts, offload.stores, strict=True):
+                    part.add_tiers(stores)
             engine = Engine(
                 scheduler,
                 StepExecutor(self.runner, self._group),
@@ -113,9 +115,7 @@ class Rank(RunningRank[Engine]):
 def _job_starters(
     settings: ReplicaSettings, decoder: Decoder, runner: Runner, offload: OffloadWorker | None, owner: ExitStack
 ) -> JobStarters:
-    starters: JobStarters = (
-        {LoadJob: offload.load, StoreJob: offload.store, DiscardJob: offload.discard} if offload else {}
-    )
+    starters: JobStarters = {OffloadJob: offload.start} if offload else {}
     if settings.lora:
         loader = AdapterLoader(decoder, runner, settings.compute_dtype(decoder.shard.config), settings.lora.max_rank)
         return {**starters, AdapterJob: owner.enter_context(closing(loader)).start}
@@ -125,9 +125,9 @@ def _job_starters(
 def _make_scheduler(
     settings: ReplicaSettings, size: CacheSize, buckets: Buckets, config: ModelConfig, drafter: Drafter | None
 ) -> Scheduler:
-    cache = make_cache_manager(
-        CacheGeometry.of(config, settings), size.num_blocks, settings.running_limit, settings.prefix_cache
-    )
+    sizes = CacheGeometry.of(config, settings), size.num_blocks, settings.running_limit
+    parts = [make_cache_manager(*sizes, settings.prefix_cache) for _ in settings.layout.owners()]
+    cache = DataParallelCacheManager(parts) if len(parts) > 1 else parts[0]
     slots = Slots(cache, size.max_seq_len, settings.penalty_rows, [adapter.name for adapter in settings.adapters])
     speculator = None
     if drafter and (asked := settings.speculation):

@@ -8,7 +8,7 @@ A block is released only once the steps that read it have retired, because trans
 Ranks are not told of it: attention never follows a table entry that lies wholly behind the window.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from shardline.models.arrays import Ints, cdiv
 from shardline.models.errors import ShardlineError
+from shardline.models.sharding import Owner
 from shardline.workers.kv_cache.block_pool import NO_BLOCK, BlockPool
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.offload import KeyedBlock, OffloadQueue
@@ -55,6 +56,25 @@ class KVCacheManager:
     def blocks_in_use(self) -> int:
         """The blocks in use as users count them, where one block holds its tokens for all layers."""
         return cdiv(self.pool.num_in_use, self.geometry.num_groups)
+
+    @property
+    def num_allocated(self) -> int:
+        return len(self._allocations)
+
+    @property
+    def parts(self) -> Sequence["KVCacheManager"]:
+        """The manager of each owner. Without data-parallel attention there is only this one."""
+        return [self]
+
+    def owner_of(self, slot: int) -> Owner:
+        return Owner()
+
+    def slots_to_try(self, free: Sequence[int], token_ids: Ints, hashes: BlockHashes) -> Iterable[int]:
+        """Returns the free slots that a request may be offered, in order. Here one is as good as another."""
+        return free[:1]
+
+    def lend(self, borrower: str, most: int) -> list[int]:
+        return self.pool.lend(borrower, most)
 
     def add_tiers(self, stores: Sequence[Container[BlockKey]]) -> OffloadQueue:
         """Lets hits come from these stores too, and returns the queue of what is to be loaded and stored."""

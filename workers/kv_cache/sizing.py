@@ -21,35 +21,42 @@ from shardline.workers.settings import ReplicaSettings
 @dataclass(frozen=True)
 class CacheSize:
     num_blocks: int
-    """The blocks of the pool. Each serves one group at a time."""
+    """The blocks of a rank's pool. Each serves one group at a time."""
     num_tokens: int
-    """The tokens that the pool holds if every layer keeps them."""
+    """The tokens that the replica holds if every layer keeps them. With data-parallel attention, pools add up."""
     max_seq_len: int
     """The longest context, which windows can make longer than `num_tokens`."""
 
 
 def bytes_per_token(settings: ReplicaSettings, shard: ModelShard) -> int:
-    """Returns the memory that a rank's pool takes for each of its `num_tokens`, padding included."""
+    """Returns the memory that a rank's pool takes for each token that it holds, padding included."""
     layout = BlockLayout(shard, settings.block_size, kv_dtype_of(settings, shard.config))
     return cdiv(len(cache_groups(shard.config).paged) * layout.block_bytes, settings.block_size)
+
+
+def token_step(settings: ReplicaSettings) -> int:
+    """Returns the tokens of one block in each owner's pool. `num_tokens` is a multiple of that."""
+    return settings.block_size * settings.layout.num_owners
 
 
 def tokens_for_context(settings: ReplicaSettings, config: ModelConfig, length: int) -> int:
     """Returns the `num_tokens` of the smallest cache that holds one request of this length."""
     geometry = CacheGeometry.of(config, settings)
-    return cdiv(geometry.peak_blocks(length), geometry.num_groups) * settings.block_size
+    return cdiv(geometry.peak_blocks(length), geometry.num_groups) * token_step(settings)
 
 
 def size_cache(settings: ReplicaSettings, config: ModelConfig, free_bytes: Mapping[ModelShard, int]) -> CacheSize:
     """Returns the cache that the settings ask for, cut down to what each rank in `free_bytes` has room for."""
     geometry, block_size = CacheGeometry.of(config, settings), settings.block_size
-    context = settings.max_seq_len or config.max_positions
+    context, num_owners = settings.max_seq_len or config.max_positions, settings.layout.num_owners
     # More than every slot's full context would serve the prefix cache only; twice that is plenty.
-    wanted = settings.max_kv_tokens or 2 * settings.num_slots * (context + block_size + geometry.state_tokens)
+    wanted = 2 * cdiv(settings.num_slots, num_owners) * (context + block_size + geometry.state_tokens)
+    if settings.max_kv_tokens:
+        wanted = settings.max_kv_tokens // num_owners
     fitting = [max(free, 0) // bytes_per_token(settings, shard) for shard, free in free_bytes.items()]
     per_group = min([wanted, *fitting]) // block_size
     num_blocks = per_group * geometry.num_groups
-    return CacheSize(num_blocks, per_group * block_size, geometry.longest_context(num_blocks, context))
+    return CacheSize(num_blocks, per_group * token_step(settings), geometry.longest_context(num_blocks, context))
 
 
 def check_cache_size(settings: ReplicaSettings, config: ModelConfig, size: CacheSize) -> None:
@@ -58,7 +65,7 @@ def check_cache_size(settings: ReplicaSettings, config: ModelConfig, size: Cache
     if context > config.max_positions:
         raise InputError(f"max_seq_len is {context}, but the model has {config.max_positions} positions. Lower it.")
     remedy = "Raise tp or pp, give the ranks more memory, or lower"
-    is_as_asked = asked is not None and asked < size.num_tokens + settings.block_size
+    is_as_asked = asked is not None and asked < size.num_tokens + token_step(settings)
     if not size.num_blocks and not is_as_asked:
         raise InputError(f"The weights leave no memory for the KV cache. {remedy} max_running and max_step_tokens.")
     if asked and not is_as_asked:

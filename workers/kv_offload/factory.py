@@ -18,8 +18,8 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.layout import BlockLayout
 from shardline.workers.kv_offload.folders import FINGERPRINT_BYTES, delete_abandoned, own_folder
-from shardline.workers.kv_offload.stores import BlockStore, DiskStore, HostStore
-from shardline.workers.kv_offload.worker import OffloadWorker
+from shardline.workers.kv_offload.stores import BlockStore, DiskStore, HostStore, MirrorStore
+from shardline.workers.kv_offload.worker import OffloadWorker, Stores
 from shardline.workers.kv_transfer.transceiver import Transceiver
 from shardline.workers.settings import ReplicaSettings
 
@@ -55,9 +55,20 @@ def open_offload(
         buffers = pool.host_memory(2 * cdiv(DISK_BUFFER_BYTES, max(block_bytes)))
         disk = DiskStore(capacity, folder, fingerprint + group.mapping.rank.to_bytes(2), buffers)
         stores.append(owner.enter_context(closing(disk)))
-    worker = OffloadWorker(pool, stores)
+    worker = OffloadWorker(pool, _with_mirrors(stores, group))
     owner.callback(worker.close)
     return worker
+
+
+def _with_mirrors(stores: Stores, group: MpiGroup) -> list[Stores]:
+    """Returns the stores of each owner. The mirrors begin with the entries that the others found on their disks."""
+    own = group.mapping.owner
+    if own.count == 1:
+        return [stores]
+    found = group.gather([(store.capacity, store.list_keys()) for store in stores])
+    return [
+        stores if index == own.index else [MirrorStore(*each) for each in found[index]] for index in range(own.count)
+    ]
 
 
 def _capacity(key: str, num_bytes: int, block_bytes: int) -> int:

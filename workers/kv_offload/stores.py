@@ -1,6 +1,6 @@
 """The tiers below the device. Each rank has its own, which hold its share of each block.
 
-The ranks of a replica are given the same entries in the same order, and have room for equally many, so rank 0 can tell
+The ranks of an owner are given the same entries in the same order, and have room for equally many, so rank 0 can tell
 what all of them hold. Where that is wrong, a load fails and the request computes those tokens again.
 """
 
@@ -43,6 +43,10 @@ class BlockStore(ABC, Generic[Entry]):
     def __contains__(self, key: object) -> bool:
         return key in self._entries
 
+    def list_keys(self) -> list[BlockKey]:
+        """Returns the keys, least recently used first."""
+        return list(self._entries)
+
     def touch(self, key: BlockKey) -> None:
         with self._changing:
             if key in self._entries:
@@ -76,6 +80,24 @@ class BlockStore(ABC, Generic[Entry]):
         with self._changing:
             while len(self._entries) > max(size, 0):
                 self.discard(next(iter(self._entries)))
+
+
+class MirrorStore(BlockStore[None]):
+    """Follows another owner's store through the same jobs, and so knows its keys. It moves no bytes."""
+
+    def __init__(self, capacity: int, keys: Sequence[BlockKey]) -> None:
+        super().__init__(capacity)
+        self._entries.update(dict.fromkeys(keys))
+
+    def load(self, blocks: Sequence[KeyedBlock], copier: HostCopier) -> set[BlockKey]:
+        """It is for the owner to report what it lacks."""
+        return {each.key for each in blocks}
+
+    def _write(self, blocks: Sequence[KeyedBlock], copier: HostCopier) -> Iterator[tuple[BlockKey, None]]:
+        return ((each.key, None) for each in blocks)
+
+    def _delete(self, entry: None) -> None:
+        pass
 
 
 @dataclass(frozen=True, eq=False)

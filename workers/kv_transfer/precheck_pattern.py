@@ -3,7 +3,7 @@
 Layer and head ids come from the weight sharding, never from the routes, so a mistake in those cannot cancel out.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,19 +33,25 @@ class Difference:
 
 def fill(pool: KvPool, labels: Mapping[int, Label]) -> None:
     layout = BlockLayout(pool.shard, pool.block_size, pool.kv_dtype)
-    for block, label in labels.items():
-        pool.write(block, label.group, [_pattern(section, label.seed) for section in layout.sections_of(label.group)])
+    for _, local, label in _own(pool, labels):
+        pool.write(local, label.group, [_pattern(section, label.seed) for section in layout.sections_of(label.group)])
 
 
 def first_difference(pool: KvPool, labels: Mapping[int, Label]) -> Difference | None:
     """Returns the first element of these blocks that differs from the pattern of its label, if there is one."""
     layout = BlockLayout(pool.shard, pool.block_size, pool.kv_dtype)
-    for block, label in labels.items():
-        for section, bits in zip(layout.sections_of(label.group), pool.read(block, label.group), strict=True):
+    for block, local, label in _own(pool, labels):
+        for section, bits in zip(layout.sections_of(label.group), pool.read(local, label.group), strict=True):
             if (wrong := bits != _pattern(section, label.seed)).any():
                 place = _describe(section, *map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
                 return Difference(block, label.group, place)
     return None
+
+
+def _own(pool: KvPool, labels: Mapping[int, Label]) -> Iterator[tuple[int, int, Label]]:
+    """Yields the blocks that are in this pool, each with its number there and its label."""
+    owner = pool.shard.mapping.owner
+    return ((block, owner.to_local(block), label) for block, label in labels.items() if owner.owns(block))
 
 
 def _pattern(section: BlockSection, seed: int) -> NDArray[Any]:

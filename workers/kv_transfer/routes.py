@@ -8,7 +8,7 @@ from itertools import groupby
 from shardline.models.config import ModelConfig
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec
-from shardline.models.sharding import Layout, ModelShard
+from shardline.models.sharding import Layout, ModelShard, Owner
 from shardline.workers.kv_cache.layout import BlockLayout, BlockSection
 
 
@@ -22,6 +22,9 @@ class Route:
     kv_heads: range
     spec: CacheSpec
     """The shape of the caches, with no window. Most models have only one."""
+    source_owner: Owner
+    target_owner: Owner
+    """It carries only the blocks that go from the one owner to the other."""
 
     def parts(self, layout: BlockLayout) -> Iterator[tuple[BlockSection, BlockSection]]:
         """Yields each section that the route touches, and the part that it carries. No group has two."""
@@ -42,12 +45,14 @@ def plan_routes(config: ModelConfig, source: Layout, target: Layout) -> tuple[Ro
         for receiver in receivers
         for stage in stages
         for spec, layers in layers_of.items()
-        for route in _from_stage(stage, receiver, spec)
+        for owner in source.owners()
+        for route in _from_stage([each for each in stage if each.mapping.owner == owner], receiver, spec)
         if not layers.isdisjoint(route.layers)
     )
 
 
 def _from_stage(stage: list[ModelShard], receiver: ModelShard, spec: CacheSpec) -> list[Route]:
+    """`stage` has the ranks of a stage that belong to one owner."""
     theirs, ours, rank = stage[0].layers, receiver.layers, receiver.mapping.rank
     layers = range(max(theirs.start, ours.start), min(theirs.stop, ours.stop))
 
@@ -57,4 +62,5 @@ def _from_stage(stage: list[ModelShard], receiver: ModelShard, spec: CacheSpec) 
         return holders[rank % len(holders)]
 
     runs = ((sender, list(heads)) for sender, heads in groupby(receiver.own_heads(spec.num_heads), sender_of))
-    return [Route(sender, rank, layers, range(heads[0], heads[-1] + 1), spec) for sender, heads in runs]
+    owners = stage[0].mapping.owner, receiver.mapping.owner
+    return [Route(sender, rank, layers, range(heads[0], heads[-1] + 1), spec, *owners) for sender, heads in runs]

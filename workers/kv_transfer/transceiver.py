@@ -20,7 +20,7 @@ from shardline.workers.kv_transfer.routes import Route
 from shardline.workers.kv_transfer.transport import POSTED, BlockBatch, KvPool, Transport, TransportEndpoint
 
 # Raise this when ranks of two versions could no longer exchange blocks.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class Transceiver:
         try:
             with self._using(link) as ends:
                 deadline = Deadline(seconds, ends.closed)
-                for end in ends.by_route.values():
-                    end.post(batch, deadline)
+                for route, end in ends.by_route.items():
+                    end.post(batch.on(route), deadline)
         except Exception as error:
             found.posted.put(error)
         else:
@@ -103,8 +103,8 @@ class Transceiver:
                 if (error := ends.posted.get()) is not None:
                     raise error
             with self._using(link):
-                for end in ends.by_route.values():
-                    end.wait(batch, deadline)
+                for route, end in ends.by_route.items():
+                    end.wait(batch.on(route), deadline)
         except Exception:
             self.close(link)
             raise
@@ -143,8 +143,9 @@ class Transceiver:
             return first_difference(self.pool, labels)
 
     def zero(self, link: LinkId, blocks: Ints) -> None:
+        owner = self.pool.shard.mapping.owner
         with self._using(link):
-            self.pool.zero(blocks)
+            self.pool.zero(owner.to_local(blocks[owner.owns(blocks)]))
 
     def _make_endpoint(self, link: LinkId, route: Route, sources: Sequence[Peer] | None) -> TransportEndpoint:
         if link.transport != "host":

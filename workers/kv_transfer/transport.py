@@ -35,6 +35,12 @@ class BlockBatch:
     groups: Ints
     """The cache group that each block serves, in rising order."""
 
+    def on(self, route: Route) -> "BlockBatch":
+        """Returns the blocks that a route carries, as its two ranks number them."""
+        source, target = route.source_owner, route.target_owner
+        own = source.owns(self.source) & target.owns(self.target)
+        return BlockBatch(source.to_local(self.source[own]), target.to_local(self.target[own]), self.groups[own])
+
     def chunks(self, sizes: Mapping[int, int]) -> Iterator[tuple[int, slice]]:
         """Yields each group of `sizes` with each run of its blocks. A run is at most of the size given."""
         for group, size in sizes.items():

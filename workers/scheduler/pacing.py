@@ -42,8 +42,8 @@ class Pacer:
         limits = slots.max_length[running] - slots.prompt_length[running]
         answers = np.where(slots.may_stop[running], np.minimum(limits, self._typical_answer), limits)
         answers[slots.hands_off[running]] = 1
-        geometry = slots.cache.geometry
-        capacity, held = slots.cache.pool.num_blocks * geometry.block_size, geometry.tokens_held(prompts + answers / 2)
+        geometry, num_blocks = slots.cache.geometry, sum(part.pool.num_blocks for part in slots.cache.parts)
+        capacity, held = num_blocks * geometry.block_size, geometry.tokens_held(prompts + answers / 2)
         if held.mean() * (len(running) + num_waiting) <= capacity:
             return None
         return int((prompts / answers).sum() * capacity / held.sum())

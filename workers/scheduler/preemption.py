@@ -3,6 +3,7 @@
 import numpy as np
 
 from shardline.models.arrays import Ints
+from shardline.models.sharding import Owner
 from shardline.workers.requests import Request
 from shardline.workers.scheduler.queue import RequestQueue
 from shardline.workers.scheduler.slots import Sequence, Slots
@@ -20,9 +21,10 @@ class PreemptionPolicy:
             rows = rows[np.argsort(self._slots.priority[rows], kind="stable")]
         return rows
 
-    def last(self) -> int:
-        """Returns the slot that gives way when a running request needs a block."""
-        return int(self.in_order(self._slots.active())[-1])
+    def last(self, owner: Owner) -> int:
+        """Returns the slot that gives way when a running request needs one of an owner's blocks."""
+        active = self._slots.active()
+        return int(self.in_order(active[owner.owns(active)])[-1])
 
     def outranked_by(self, waiting: Request) -> int | None:
         """Returns the last slot of a lower class than a waiting request's that has what the request lacks."""

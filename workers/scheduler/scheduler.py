@@ -212,11 +212,11 @@ class Scheduler:
         slots, cache, is_starved = self.slots, self._cache, False
         for slot in decodes[slots.num_scheduled[decodes] == cache.capacity[decodes]].tolist():
             while slots.is_running[slot] and not cache.grow(slot):
-                is_starved = True
+                is_starved, owner = True, cache.owner_of(slot)
                 # These blocks come back soon, and waiting for them beats preempting.
-                if slots.leaving or (cache.offload and cache.offload.holds_idle_blocks):
+                if slots.leaving or ((offload := cache.parts[owner.index].offload) and offload.holds_idle_blocks):
                     break
-                self._preempt(self._policy.last())
+                self._preempt(self._policy.last(owner))
         return decodes[slots.is_running[decodes] & (slots.num_scheduled[decodes] < cache.capacity[decodes])], is_starved
 
     def _preempt(self, slot: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardline.models.arrays import Ints, Masks
-from shardline.workers.kv_cache.manager import KVCacheManager
+from shardline.workers.kv_cache.data_parallel import CacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.requests import Held, Pull, Request
 from shardline.workers.sampling.masks import Grammar, TokenFilter
@@ -36,9 +36,7 @@ class Sequence:
 class Slots:
     """The running requests. A slot outlives its request for as long as a step or a transfer may use its blocks."""
 
-    def __init__(
-        self, cache: KVCacheManager, max_seq_len: int, penalty_rows: int, adapters: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, cache: CacheManager, max_seq_len: int, penalty_rows: int, adapters: Iterable[str] = ()) -> None:
         self.cache, self.max_seq_len, count = cache, max_seq_len, len(cache.capacity)
         self.adapter_numbers: dict[object, int] = {name: number for number, name in enumerate((None, *adapters))}
         self.token_ids = np.zeros((count, max_seq_len), np.int32)
@@ -81,7 +79,7 @@ class Slots:
 
         Other threads read this, so a lease is taken out before its blocks are freed.
         """
-        self._free = list(reversed(range(count)))
+        self._free = list(range(count))
         self._free_penalty_rows = list(reversed(range(penalty_rows)))
         self._penalty_row_of: dict[int, int] = {}
         self._active: Ints | None = None
@@ -106,10 +104,13 @@ class Slots:
 
     def admit(self, sequence: Sequence) -> int | None:
         """Gives a request a slot and blocks, or returns None if they do not fit. Its penalty row must be free."""
-        if not self._free:
-            return None
-        request, slot = sequence.request, self._free[-1]
-        last = len(request.token_ids) - 1
+        for slot in self.cache.slots_to_try(self._free, sequence.request.token_ids, sequence.hashes):
+            if self._admit_to(slot, sequence):
+                return slot
+        return None
+
+    def _admit_to(self, slot: int, sequence: Sequence) -> bool:
+        request, last = sequence.request, len(sequence.request.token_ids) - 1
         num_cached = self.cache.allocate(
             slot,
             request.token_ids,
@@ -121,16 +122,17 @@ class Slots:
             spare=len(self.sequences),
         )
         if num_cached is None:
-            return None
-        self._describe(self._free.pop(), sequence)
+            return False
+        self._free.remove(slot)
+        self._describe(slot, sequence)
         self.num_scheduled[slot] = self.num_cached[slot] = num_cached
         if request.source and num_cached < last:
             self._new_pulls.append(Pull(slot, request.source, self.cache.tables(slot, num_cached, last)))
         elif not self.cache.is_loading(slot):
-            return slot
+            return True
         self.receiving.add(slot)
         self._set_parked(slot, True)
-        return slot
+        return True
 
     def hold(self, slot: int) -> None:
         """Keeps a prefilled request's blocks under its lease."""
@@ -221,4 +223,4 @@ class Slots:
         if slot in self._penalty_row_of:
             self._free_penalty_rows.append(self._penalty_row_of.pop(slot))
         self._admissions.pop(slot, None)
-        self._free.append(slot)
+        self._free.insert(0, slot)

@@ -248,3 +248,18 @@ def test_the_plan_says_what_no_gpu_kernel_can_run(tmp_path):
     config = json.loads((shared_data("configs/Qwen--Qwen3-0.6B") / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 80}))
     assert "No GPU kernel can run this model's attention" in plan(tmp_path)["models"][0]["notes"][-1]
+
+
+def test_data_parallel_attention_adds_up_the_caches_of_deepseek_on_eight_h200s(tmp_path):
+    def pool_with(**keys):
+        checkpoint, workers = shared_data("configs/deepseek-ai--DeepSeek-V3.2"), {"tp": 8, "expert_parallel": True}
+        model = {"checkpoint": str(checkpoint), "workers": workers | keys}
+        return pool(topology(tmp_path, model), "--gpu-type", "H200")
+
+    copied, dealt, token_bytes = pool_with(), pool_with(data_parallel_attention=True), 61 * (576 + 128) * 2
+    for each, heads, num_copies in ((copied, 16, 8), (dealt, 128, 1)):
+        assert {(rank["heads"], rank["kv_bytes_per_token"]) for rank in each["ranks"]} == {(heads, token_bytes)}
+        held = sum(rank["estimated_kv_bytes"] for rank in each["ranks"])
+        assert held == num_copies * each["estimated_kv_tokens"] * token_bytes
+        assert each["estimated_max_seq_len"] == 163_840
+    assert dealt["estimated_kv_tokens"] > 5 * copied["estimated_kv_tokens"]

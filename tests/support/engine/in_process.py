@@ -70,7 +70,7 @@ class Driver:
 
         def is_idle(scheduler):
             cache = scheduler.slots.cache
-            return not cache.blocks_in_use and not (cache.offload and cache.offload._backlog)
+            return not cache.blocks_in_use and not any(part.offload and part.offload._backlog for part in cache.parts)
 
         wait_until(lambda: self.rank.failure or self.rank._leader.ask_scheduler(is_idle).result(DEADLINE))
         assert self.rank.failure is None

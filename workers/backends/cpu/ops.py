@@ -1,7 +1,7 @@
 """The tensor operations, computed at once with NumPy."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from shardline.models.nn.ops import (
     AttentionWeights,
     ExpertVectors,
     Key,
+    Ops,
     Projection,
     RecurrentWeights,
     SharedProjections,
@@ -120,6 +121,8 @@ class NumpyOps(NumpyDenseOps):
     adapters: LoadedAdapters = field(default_factory=dict, kw_only=True)
     adapter_rows: Mapping[int, NDArray[np.intp]] = field(default_factory=dict, kw_only=True)
     """The step's rows that use each adapter."""
+    own_rows: NDArray[np.intp] | None = field(default=None, kw_only=True)
+    """The step's rows that `paged` is for."""
     media: MediaRows | None = field(default=None, kw_only=True)
 
     def embed(self, table: Weight) -> Floats:
@@ -186,6 +189,14 @@ class NumpyOps(NumpyDenseOps):
 
     def all_reduce(self, x: Floats) -> Floats:
         return self.group.sum_over_stage(x)
+
+    def on_own_rows(self, layer: Callable[[Ops[Floats], Floats], Floats], x: Floats) -> Floats:
+        assert self.own_rows is not None
+        result, own = np.zeros_like(x), self.own_rows
+        if len(own):
+            adapter_rows = {number: np.flatnonzero(np.isin(own, rows)) for number, rows in self.adapter_rows.items()}
+            result[own] = layer(replace(self, adapter_rows=adapter_rows), x[own])
+        return result
 
     def latent_attention(
         self, queries: Floats, latent: Floats, rope_key: Floats, up: Weight, spec: LatentSpec, selected: Floats | None

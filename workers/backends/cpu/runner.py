@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
-from shardline.models.arrays import Floats, Ints, Masks
+from shardline.models.arrays import Floats, Ints, Masks, runs
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices, LoadedAdapters
@@ -96,10 +96,11 @@ class CpuRunner:
     def forward(self, plan: StepPlan) -> None:
         self._apply_changes(plan)
         shard, group = self._shard, self._group
-        cache = StepCache(self.pool.views, self._block_tables, plan, self._kv_scales)
-        token_ids = np.where(plan.token_ids == IN_FLIGHT, self._last_sampled[cache.slots], plan.token_ids)
-        keys: dict[Key, Ints] = {"position": cache.positions}
-        numbers = self._adapters[cache.slots]
+        slots, owner = np.repeat(plan.slots, plan.lengths), shard.mapping.owner
+        cache = StepCache(self.pool.views, self._block_tables, plan.entries_of(owner), self._kv_scales)
+        token_ids = np.where(plan.token_ids == IN_FLIGHT, self._last_sampled[slots], plan.token_ids)
+        keys: dict[Key, Ints] = {"position": runs(plan.starts, plan.lengths)}
+        numbers = self._adapters[slots]
         rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
         attention = PagedAttention(shard, cache, self._settings.max_seq_len, plan.media)
         media = self._tower.run(plan.media) if self._tower and plan.media else None
@@ -112,6 +113,7 @@ class CpuRunner:
             group,
             adapters=self._loaded_adapters,
             adapter_rows=rows,
+            own_rows=plan.rows_of(owner),
             media=media,
         )
         shape = (len(token_ids), shard.config.stream_size)

@@ -32,18 +32,23 @@ class Executor:
     def __init__(self, loaded: LoadedKernels, bucketed: Bucketed, owner: Gpu | None = None) -> None:
         """The buffers belong to `owner`, which by default is the rank's GPU."""
         self._loaded, self.program, self.buckets = loaded, bucketed.program, bucketed.buckets
+        self.context = loaded.context
         gpu, program, max_rows = owner or loaded.context.gpu, bucketed.program, bucketed.buckets[-1]
         self.buffers = assign_buffers(program, lambda width: gpu.allocate(max_rows * width * ELEMENT_BYTES))
         self._tensors: dict[Operand, DeviceTensor] = {value: {"data": at} for value, at in self.buffers.items()}
         self._tensors |= {parameter: loaded.weights[weight] for parameter, weight in program.weights.items()}
         self.inputs = [self.buffers[value] for value in program.inputs]
         self.outputs = [self.buffers[value] for value in program.outputs]
-        self.enqueue = {size: in_order([self.bind(call, size) for call in program.calls]) for size in self.buckets}
+        self.bound = {size: [self.bind(call, size) for call in program.calls] for size in self.buckets}
+        self.enqueue = {size: in_order(calls) for size, calls in self.bound.items()}
         """The whole program, by bucket."""
 
     def bind(self, call: SubgraphCall, bucket: int) -> Enqueue:
         loaded, tensors = self._loaded, [self._tensors[operand] for operand in call.operands]
-        return loaded.selection.schedules[call.subgraph, bucket].bind(loaded.context, tensors, loaded.scratch)
+        return loaded.selection.schedules[call.subgraph, bucket].bind(self.context_of(call), tensors, loaded.scratch)
+
+    def context_of(self, call: SubgraphCall) -> LaunchContext:
+        return self.context
 
 
 def assign_buffers(program: Program, allocate: Callable[[int], Address]) -> dict[Value, Address]:

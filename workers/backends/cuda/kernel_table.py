@@ -22,6 +22,7 @@ from shardline.workers.backends.cuda.kernels.latent import launch as latent
 from shardline.workers.backends.cuda.kernels.lora import launch as lora
 from shardline.workers.backends.cuda.kernels.moe import launch as moe
 from shardline.workers.backends.cuda.kernels.ngrams import launch as ngrams
+from shardline.workers.backends.cuda.kernels.own_rows import launch as own_rows
 from shardline.workers.backends.cuda.kernels.pooling import launch as pooling
 from shardline.workers.backends.cuda.kernels.recurrent import launch as recurrent
 from shardline.workers.backends.cuda.kernels.row_pass import launch as row_pass
@@ -36,7 +37,7 @@ TENSORRT = TensorRt()
 _PARTS = [
     each.ROWS for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, ngrams, lora)
 ]
-_PARTS.append({"all_reduce": (NcclAllReduce,)})
+_PARTS += [own_rows.ROWS, {"all_reduce": (NcclAllReduce,)}]
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
     name: [*(row for part in _PARTS for row in part.get(name, ())), *([TENSORRT] if name in DENSE_OPERATIONS else [])]
     for name in (*DENSE_OPERATIONS, *(name for part in _PARTS for name in part))

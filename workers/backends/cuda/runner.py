@@ -10,6 +10,8 @@ from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
+from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor, DataParallelGraphs
+from shardline.workers.backends.cuda.executor import Executor
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -62,7 +64,11 @@ class CudaRunner:
             self.weight_bytes += self._context.step.adapters.num_bytes
 
         def graphs_of(programs: StagePrograms) -> tuple[ForwardGraphs, HeadGraphs | None]:
-            forward = ForwardGraphs(loaded.kernels, programs.forward)
+            forward: ForwardGraphs
+            if group.mapping.layout.num_owners > 1:
+                forward = DataParallelGraphs(DataParallelExecutor(loaded.kernels, programs.forward))
+            else:
+                forward = ForwardGraphs(Executor(loaded.kernels, programs.forward))
             return forward, HeadGraphs(loaded.kernels, programs.head, forward) if programs.head else None
 
         self._base = graphs_of(loaded.programs.base)
@@ -104,7 +110,7 @@ class CudaRunner:
         if plan.block_copies is not None:
             self._copy_blocks(plan.block_copies)
         forward, self._head = self._graphs_for(plan)
-        forward.run(plan.bucket)
+        forward.run(plan)
 
     def sample(self, plan: StepPlan, masks: Masks | None) -> GpuStep:
         if self._head and len(plan.head_rows):

@@ -19,22 +19,22 @@ from shardline.workers.step_plan import StepPlan
 
 
 class ForwardGraphs:
-    """Making it allocates its buffers. `capture` follows once the KV pool exists."""
+    """It is made before the KV pool is sized, and `capture` follows once that exists."""
 
-    def __init__(self, loaded: LoadedKernels, forward: Bucketed) -> None:
-        self._context, self.executor = loaded.context, Executor(loaded, forward)
+    def __init__(self, executor: Executor) -> None:
+        self._context, self.executor = executor.context, executor
 
     def capture(self) -> None:
         capture = self._context.stream.warm_and_capture
         self._graphs = {bucket: capture(enqueue) for bucket, enqueue in self.executor.enqueue.items()}
 
-    def run(self, bucket: int) -> None:
+    def run(self, plan: StepPlan) -> None:
         """The sends between pipeline stages stay outside of the graph."""
         context, shard = self._context, self._context.target.shard
-        count = bucket * shard.config.stream_size
+        count = plan.bucket * shard.config.stream_size
         if not shard.mapping.is_first_stage:
             context.collectives.receive_from_previous_stage(self.executor.inputs[0], count)
-        self._graphs[bucket]()
+        self._launch(plan)
         if not shard.mapping.is_last_stage:
             context.collectives.send_to_next_stage(self.executor.outputs[0], count)
 
@@ -43,6 +43,9 @@ class ForwardGraphs:
         seconds = min(self._context.stream.time(self._graphs[bucket]) for _ in range(2))
         mixtures = [call for call in self.executor.program.calls if call.subgraph.operations[0].name == "moe"]
         return seconds + len(mixtures) * self._time_experts(mixtures[0], bucket) if mixtures else seconds
+
+    def _launch(self, plan: StepPlan) -> None:
+        self._graphs[plan.bucket]()
 
     def _time_experts(self, call: SubgraphCall, bucket: int) -> float:
         """Returns the seconds for a full bucket that is routed at random."""

@@ -159,6 +159,9 @@ class Recorder:
     def all_reduce(self, x: Value) -> Value:
         return x if self._shard.mapping.layout.tp == 1 else self._record("all_reduce", x.width, x)
 
+    def on_own_rows(self, layer: Callable[[Ops[Value], Value], Value], x: Value) -> Value:
+        return self._record("place_own_rows", x.width, layer(self, self._record("take_own_rows", x.width, x)))
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"No GPU kernel can run {name}.")
 

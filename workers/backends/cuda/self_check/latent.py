@@ -118,17 +118,18 @@ def _sorted_scores(cache: StepCache, scores: indexers.Scores, block_size: int, s
 
 
 def _with_small_budget(trial: StepTrial) -> tuple[LatentTrial, Any]:
-    """Returns a trial for the rank's first layer that has attention, and that layer's spec."""
+    """Returns a trial for the rank's first layer that has attention, and that layer's spec.
+
+    The rank keeps its heads, and attends for all of the step's requests.
+    """
     shard, config = trial.shard, trial.shard.config
     if config.indexer:
         config = replace(config, indexer=replace(config.indexer, budget=max(BUDGET, config.indexer.block_size)))
     mixers: dict[int, Any] = {layer: layer_spec(config, layer).mixer for layer in shard.layers}
     layer = next(layer for layer, mixer in mixers.items() if hasattr(mixer, "indexer"))
-    own = StepTrial(
-        trial.context.on(
-            trial.gpu, replace(shard, config=config, layers=range(layer, layer + 1)), trial.context.target.settings
-        )
-    )
+    mapping = replace(shard.mapping, layout=replace(shard.mapping.layout, data_parallel_attention=False))
+    shard = replace(shard, config=config, mapping=mapping, layers=range(layer, layer + 1))
+    own = StepTrial(trial.context.on(trial.gpu, shard, trial.context.target.settings))
     return LatentTrial(own, own.plan, own.tables[0]), mixers[layer]
 
 

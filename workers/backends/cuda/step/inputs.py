@@ -17,6 +17,7 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.step.attention_work import AttentionShape, AttentionWork
 from shardline.workers.backends.cuda.step.indexer_work import IndexerWork
 from shardline.workers.backends.cuda.step.latent_work import LatentWork
+from shardline.workers.backends.cuda.step.own_rows import OwnRows
 from shardline.workers.backends.cuda.step.recurrent_work import RecurrentWork
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import StepPlan
@@ -31,6 +32,7 @@ class StepLayout:
     latent: LatentWork | None
     indexer: IndexerWork | None
     recurrent: RecurrentWork | None
+    own_rows: OwnRows | None
 
     @classmethod
     def of(cls, shard: ModelShard, settings: ReplicaSettings, num_multiprocessors: int) -> Self:
@@ -45,6 +47,7 @@ class StepLayout:
             config.latent and LatentWork(*sizes, len(shard.heads), budget, num_multiprocessors),
             config.indexer and IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors),
             RecurrentWork(*sizes) if config.delta_net or config.mamba else None,
+            OwnRows(settings.step_tokens, shard.mapping.owner) if shard.mapping.owner.count > 1 else None,
         )
 
     @property
@@ -62,6 +65,7 @@ class StepLayout:
                 ("sampled_rows", np.int32, (self.num_slots, 3)),
                 ("entries", np.int32, (self.max_head_rows, 4)),
                 *(field for work in self._of_mixers for field in work.fields),
+                *(self.own_rows.fields if self.own_rows else ()),
             ]
         )
 
@@ -83,5 +87,6 @@ class StepLayout:
             rows = record[field][0]
             for index, column in enumerate(columns):
                 rows[: len(column), index] = column
+        attended = self.own_rows.write(plan, record) if self.own_rows else plan
         for work in self._of_mixers:
-            work.write(plan, record)
+            work.write(attended, record)

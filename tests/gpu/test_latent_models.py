@@ -1,0 +1,53 @@
+"""Whole models with latent attention on the GPU, with the head sizes of the published ones."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardline.models.sharding import Layout
+from shardline.workers.settings import AdapterSettings
+from tests.gpu.logits_check import LogitsCheck, answer_on, requests_for, settings_for
+from tests.support.checkpoints.cpu_families import write_cpu_family
+from tests.support.checkpoints.families import write_adapter
+from tests.support.checkpoints.quantized import write_quantized
+
+PUBLISHED = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+PUBLISHED |= {"hidden_size": 256, "q_lora_rank": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
+PUBLISHED |= {"n_routed_experts": 24, "initializer_range": 0.05}
+SPARSE = PUBLISHED | {"index_head_dim": 128, "index_topk": 48}
+PROMPTS = [np.random.default_rng(length).integers(3, 500, length).tolist() for length in (100, 45, 3, 20)]
+SMALL_STEPS = {"dtype": "bfloat16", "max_step_tokens": 32, "max_running": 8, "max_seq_len": 256}
+
+
+def assert_close(folder, recorded, requests, answers, adapter=None, most=2):
+    """Rounding changes the odd choice of an expert or a token, here as in transformers. So medians are compared."""
+    assert LogitsCheck(folder, "bfloat16", adapter).error_ratio(recorded, requests, answers, np.median) < most
+
+
+def test_kimi_k2_is_within_twice_transformers_own_error(tmp_path, num_gpus):
+    """It is DeepSeek-V3 with one group of experts."""
+    write_cpu_family(tmp_path, "deepseek-v3", **PUBLISHED, n_group=1, topk_group=1)
+    recorded, answers = answer_on(settings_for(tmp_path, **SMALL_STEPS), num_gpus, requests := requests_for(PROMPTS))
+    assert_close(tmp_path, recorded, requests, answers)
+
+
+def test_a_block_fp8_checkpoint_gives_the_logits_of_its_values(tmp_path, num_gpus):
+    original = write_cpu_family(tmp_path / "original", "deepseek-v3.2", **SPARSE)
+    quantized, plain = write_quantized(original, tmp_path, "block fp8")
+    recorded, answers = answer_on(settings_for(quantized, **SMALL_STEPS), num_gpus, requests := requests_for(PROMPTS))
+    assert_close(plain, recorded, requests, answers)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True], ids=["plain", "with an adapter"])
+def test_data_parallel_attention_on_two_ranks(tmp_path, num_gpus, has_adapter):
+    folder = write_cpu_family(tmp_path / "model", "deepseek-v3.2", **SPARSE)
+    settings = settings_for(folder, layout=Layout(2, expert_parallel=True, data_parallel_attention=True), **SMALL_STEPS)
+    requests, adapter = requests_for(PROMPTS), None
+    if has_adapter:
+        adapter = write_adapter(tmp_path / "adapter", folder, target_modules=["q_b_proj", "o_proj"], lora_alpha=2)
+        settings = replace(settings, adapters=(AdapterSettings("tuned", str(adapter)),))
+        requests[:2] = [replace(each, adapter="tuned") for each in requests[:2]]
+    recorded, answers = answer_on(settings, num_gpus, requests)
+    assert_close(folder, recorded, requests[:2], answers[:2], adapter)
+    assert_close(folder, recorded, requests[2:], answers[2:])
