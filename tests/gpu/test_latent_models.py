@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings
@@ -11,6 +10,8 @@ from tests.gpu.logits_check import LogitsCheck, answer_on, requests_for, setting
 from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.families import write_adapter
 from tests.support.checkpoints.quantized import write_quantized
+from tests.support.engine.pairs import paired
+from tests.support.engine.processes import Replica
 
 PUBLISHED = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 PUBLISHED |= {"hidden_size": 256, "q_lora_rank": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
@@ -20,9 +21,29 @@ PROMPTS = [np.random.default_rng(length).integers(3, 500, length).tolist() for l
 SMALL_STEPS = {"dtype": "bfloat16", "max_step_tokens": 32, "max_running": 8, "max_seq_len": 256}
 
 
-def assert_close(folder, recorded, requests, answers, adapter=None, most=2):
+def assert_close(folder, recorded, requests, answers, adapter=None):
     """Rounding changes the odd choice of an expert or a token, here as in transformers. So medians are compared."""
-    assert LogitsCheck(folder, "bfloat16", adapter).error_ratio(recorded, requests, answers, np.median) < most
+    assert LogitsCheck(folder, "bfloat16", adapter).error_ratio(recorded, requests, answers, np.median) < 2
+
+
+def test_data_parallel_attention_takes_kv_from_prefill_and_serves_adapters(tmp_path, num_gpus):
+    folder = write_cpu_family(tmp_path / "model", "deepseek-v3.2", **SPARSE)
+    adapter = write_adapter(tmp_path / "adapter", folder, target_modules=["q_b_proj", "o_proj"], lora_alpha=2)
+    options = {"adapters": (AdapterSettings("tuned", str(adapter)),), "transfers_kv": True, "prefix_cache": False}
+    alone = settings_for(folder, gpus_per_rank=0.3, **options, **SMALL_STEPS)
+    dealt = replace(alone, layout=Layout(2, expert_parallel=True, data_parallel_attention=True))
+    plain = requests_for(PROMPTS)
+    tuned = [replace(each, adapter="tuned") for each in requests_for(PROMPTS * 2)[4:]]
+    with paired(Replica(alone, "prefill", num_gpus), Replica(dealt, "decode", num_gpus, 1)) as pair:
+        fetch_logits, answers = pair.decode.record_logits(), pair.decode.ask(plain + tuned)
+        assert_close(folder, fetch_logits(), plain, answers[:4])
+        assert_close(folder, fetch_logits(), tuned, answers[4:], adapter)
+        for transport in ("ipc", "nccl"):
+            assert pair.precheck(transport=transport).verdict == "PASS"
+            _, continued = pair.run_prefill(requests_for(PROMPTS))
+            answers = pair.decode.ask(continued)
+            assert_close(folder, fetch_logits(), continued, answers)
+        assert pair.decode.load().transfers_completed == 2 * len(PROMPTS)
 
 
 def test_kimi_k2_is_within_twice_transformers_own_error(tmp_path, num_gpus):
@@ -34,20 +55,6 @@ def test_kimi_k2_is_within_twice_transformers_own_error(tmp_path, num_gpus):
 
 def test_a_block_fp8_checkpoint_gives_the_logits_of_its_values(tmp_path, num_gpus):
     original = write_cpu_family(tmp_path / "original", "deepseek-v3.2", **SPARSE)
-    quantized, plain = write_quantized(original, tmp_path, "block fp8")
+    quantized, plain = (each.folder for each in write_quantized(original, tmp_path, "block fp8"))
     recorded, answers = answer_on(settings_for(quantized, **SMALL_STEPS), num_gpus, requests := requests_for(PROMPTS))
     assert_close(plain, recorded, requests, answers)
-
-
-@pytest.mark.parametrize("has_adapter", [False, True], ids=["plain", "with an adapter"])
-def test_data_parallel_attention_on_two_ranks(tmp_path, num_gpus, has_adapter):
-    folder = write_cpu_family(tmp_path / "model", "deepseek-v3.2", **SPARSE)
-    settings = settings_for(folder, layout=Layout(2, expert_parallel=True, data_parallel_attention=True), **SMALL_STEPS)
-    requests, adapter = requests_for(PROMPTS), None
-    if has_adapter:
-        adapter = write_adapter(tmp_path / "adapter", folder, target_modules=["q_b_proj", "o_proj"], lora_alpha=2)
-        settings = replace(settings, adapters=(AdapterSettings("tuned", str(adapter)),))
-        requests[:2] = [replace(each, adapter="tuned") for each in requests[:2]]
-    recorded, answers = answer_on(settings, num_gpus, requests)
-    assert_close(folder, recorded, requests[:2], answers[:2], adapter)
-    assert_close(folder, recorded, requests[2:], answers[2:])

@@ -82,6 +82,7 @@ MISTAKES = [
     ("    device: gpu", 5, "Use 'auto', 'cuda' or 'cpu'"),
     ("    device: cpu\n    dtype: float16", 6, "computes in float32"),
     ("    workers: {expert_parallel: true}", 5, "needs a mixture of experts"),
+    ("    workers: {data_parallel_attention: true}", 5, "keeps only a latent cache"),
     ("    adapters:\n      - {name: a, checkpoint: checkpoints/small}", 6, "has no adapter_config.json"),
     ("    speculation: {draft: ./absent}", 5, "There is no folder"),
     ("    speculation: {draft_revision: main}", 5, "There is no draft"),
