@@ -9,7 +9,7 @@ from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 
 # Matrix units want rows that are a multiple of this many elements.
-ALIGNMENT, FP8_ALIGNMENT = 8, 16
+ALIGNMENT, FP8_ALIGNMENT, FOUR_BIT_ALIGNMENT = 8, 16, 32
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,9 @@ def _scale(span: range, factor: int) -> range:
 
 
 def _deal_aligned(count: int, parts: int, index: int) -> range:
-    unit = next((each for each in (FP8_ALIGNMENT, ALIGNMENT) if count % each == 0 and count >= parts * each), 1)
+    """Deals in the largest unit that suits. That of 4-bit weights would make small shares too uneven."""
+    fewest = {FOUR_BIT_ALIGNMENT: 4 * FOUR_BIT_ALIGNMENT, FP8_ALIGNMENT: FP8_ALIGNMENT, ALIGNMENT: ALIGNMENT}
+    unit = next((each for each, share in fewest.items() if count % each == 0 and count >= parts * share), 1)
     return _scale(_deal(count // unit, parts, index), unit)
 
 

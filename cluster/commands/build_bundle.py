@@ -18,7 +18,8 @@ from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.hub import fetch_weights, hub_commit
 from shardline.models.nn.network import network_of
-from shardline.models.quantization import fp8
+from shardline.models.quantization.declaration import savings_note
+from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.devices import count_gpus
 
@@ -45,7 +46,8 @@ def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callabl
         _check(source)
         stored = " and ".join(sorted({format.name for format in source.quantization.formats}))
         if as_fp8:
-            say(f"The weights are {stored} already, and are copied as they are." if stored else fp8.NOTE)
+            copied = f"The weights are {stored} already, and are copied as they are."
+            say(copied if stored else savings_note([FP8_PER_ROW.name]))
         copy_checkpoint(replace(source, config_overrides=""), draft / CHECKPOINT_FOLDER, as_fp8 and not stored, say)
         _check(copy := Checkpoint(draft / CHECKPOINT_FOLDER, config_overrides=task_override))
         plans = _make_plans(model, copy, draft, say) if has_plans else None

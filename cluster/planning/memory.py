@@ -11,13 +11,12 @@ from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
-from shardline.models.nn.network import count_parameters, network_of
-from shardline.models.nn.ops import Weight
-from shardline.models.quantization.formats import NUMPY_DTYPES
+from shardline.models.nn.network import Network, network_of
+from shardline.models.quantization.declaration import Declaration
+from shardline.models.quantization.formats import NUMPY_DTYPES, Dense
 from shardline.models.quantization.policy import (
     Formats,
     StoredFormats,
-    computes_in_fp8,
     expected_formats,
     formats_on_gpu,
     weight_bytes,
@@ -38,25 +37,29 @@ class RankMemory:
     shard: ModelShard
     element_bytes: int
     kv_element_bytes: int
-    is_fp8: bool
-    is_on_gpu: bool
+    settings: ReplicaSettings
     stored_formats: StoredFormats
-    """The formats in which weights stay packed."""
+    """The formats that the config gives its weights."""
+
+    @cached_property
+    def network(self) -> Network:
+        return network_of(self.shard)
+
+    @cached_property
+    def formats(self) -> Formats:
+        dtype = self.settings.compute_dtype(self.shard.config)
+        if self.settings.device == "cpu":
+            return dict.fromkeys(self.network.weights(), Dense(dtype))
+        return formats_on_gpu(self.network, dtype, self.settings.quantization, self.stored_formats)
 
     @cached_property
     def weight_bytes(self) -> int:
-        if self.is_on_gpu:
-            return weight_bytes(self.shard, self._formats)
-        return count_parameters(network_of(self.shard)) * self.element_bytes
+        return weight_bytes(self.shard, self.formats) + self.host_bytes * (self.settings.device == "cpu")
 
     @property
     def host_bytes(self) -> int:
         """The size of the tables that a GPU leaves in host memory."""
-        return weight_bytes(self.shard, self._formats, on_host=True)
-
-    @cached_property
-    def _formats(self) -> Formats:
-        return formats_on_gpu(network_of(self.shard), "bfloat16", "fp8" if self.is_fp8 else None, self.stored_formats)
+        return weight_bytes(self.shard, self.formats, on_host=True)
 
     @cached_property
     def kv_bytes_per_token(self) -> int:
@@ -88,15 +91,11 @@ class ReplicaMemory:
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
         self.settings, self.config, self.has_cache = settings, config, config.task == "generate"
         shards = [ModelShard.of(config, mapping) for mapping in settings.layout.ranks()]
-        loads_fp8 = checkpoint is not None and checkpoint.stores_fp8 and not settings.random_weights
-        self.is_fp8 = gpu is not None and computes_in_fp8(network_of(shards[0]), settings.quantization, loads_fp8)
-        if gpu and not gpu.has_fp8 and (self.is_fp8 or settings.kv_dtype == "fp8"):
-            raise InputError(
-                f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
-            )
+        if gpu and not gpu.has_fp8 and settings.kv_dtype == "fp8":
+            raise InputError(f"{gpu.name} has no FP8. Use kv_cache.dtype auto, or another --gpu-type.")
         cell_bytes = kv_dtype_of(settings, config).itemsize
-        stored = expected_formats(checkpoint.quantization) if checkpoint and not settings.quantization else _unpacked
-        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu), stored) for shard in shards]
+        stored = expected_formats(checkpoint.quantization if checkpoint else Declaration())
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, settings, stored) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property
@@ -151,7 +150,3 @@ class ReplicaMemory:
             f"A rank needs about {most / 1e9:.1f} GB for its weights{rest}, "
             f"and may fill {self.usable_bytes / 1e9:.1f} GB."
         )
-
-
-def _unpacked(weight: Weight) -> None:
-    return None

@@ -13,6 +13,8 @@ from shardline.cluster.topology.spec import ModelSpec, Role, Topology
 from shardline.models.checkpoint.pooling import usual_length
 from shardline.models.config import DType, ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.quantization.formats import FP8_PER_ROW
+from shardline.models.quantization.policy import count_dequantized, packed_names
 from shardline.models.sharding import RankMapping
 from shardline.workers.settings import Device, Quantization, ReplicaSettings
 
@@ -69,7 +71,9 @@ class ModelPlan:
     device: Device
     dtype: DType
     quantization: Quantization
-    """The format of the layers' projections. All else is in `dtype`."""
+    """It is `fp8` if that, with a scale for each row, is the only one of `formats`."""
+    formats: list[str]
+    """The quantised formats that weights stay in. All else is in `dtype`."""
     kv_dtype: DType | Literal["fp8"]
     pools: list[PoolPlan]
     notes: list[str]
@@ -107,21 +111,28 @@ def _plan_model(model: ModelSpec, gpu: GpuType, request_tokens: int) -> ModelPla
     checkpoint = model.open_checkpoint()
     config, longest = checkpoint.config, model.max_seq_len or usual_length(checkpoint)
     device: Device = "cpu" if model.device == "cpu" else "cuda"
-    pools = []
+    pools, formats = [], set[str]()
     for role, pool in model.pools().items():
         settings = model.replica_settings(role, device)
         memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None, checkpoint)
-        if memory.is_fp8:
+        if settings.quantization == "fp8":
             check_fp8_layout(config, settings.layout)
+        formats.update(*(packed_names(rank.formats) for rank in memory.ranks))
         pools.append(_plan_pool(role, pool, longest, memory, request_tokens))
     dtype = settings.compute_dtype(config)
-    quantization: Quantization = "fp8" if memory.is_fp8 else "none"
-    notes = [] if memory.is_fp8 or settings.random_weights else checkpoint.quantization.notes
+    quantization: Quantization = "fp8" if formats == {FP8_PER_ROW.name} else "none"
+    notes = [] if formats or settings.random_weights else checkpoint.quantization.notes
     if device == "cuda":
-        notes = [*notes, *_host_memory_notes(config, memory), *gpu_refusals(model)]
-    return ModelPlan(
-        model.name, model.checkpoint, device, dtype, quantization, settings.kv_dtype or dtype, pools, notes
-    )
+        notes = [*notes, *_dequantized_notes(memory), *_host_memory_notes(config, memory), *gpu_refusals(model)]
+    kv_dtype = settings.kv_dtype or dtype
+    return ModelPlan(model.name, model.checkpoint, device, dtype, quantization, sorted(formats), kv_dtype, pools, notes)
+
+
+def _dequantized_notes(memory: ReplicaMemory) -> list[str]:
+    count = max(count_dequantized(rank.network, rank.formats, rank.stored_formats) for rank in memory.ranks)
+    if not count or memory.settings.quantization:
+        return []
+    return [f"{count} matrices of a rank cannot stay packed in this layout, and are dequantised as they load."]
 
 
 def _host_memory_notes(config: ModelConfig, memory: ReplicaMemory) -> list[str]:

@@ -1,6 +1,7 @@
 """Estimates a replica's speed: each part of a step takes as long as its memory traffic or its arithmetic needs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardline.cluster.planning.gpus import GpuType
@@ -8,9 +9,11 @@ from shardline.cluster.planning.memory import RankMemory, ReplicaMemory
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.moe import MoE
 from shardline.models.nn.ops import Weight
 from shardline.models.nn.spec import MAX_DEFERRED, AttentionSpec, LatentSpec
+from shardline.models.quantization.formats import Fp8PerRow
+from shardline.models.quantization.gpu_formats import GpuFp8Block
+from shardline.models.quantization.policy import expert_matrices, weight_bytes
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
 
@@ -35,6 +38,13 @@ class StepWork:
     is_prefill: bool
 
 
+@dataclass(frozen=True)
+class MatmulCost:
+    num_bytes: int
+    operations: float
+    """Those for one row. One in FP8 counts as half."""
+
+
 class Stage:
     """A pipeline stage, which is as fast as the largest of its ranks."""
 
@@ -42,13 +52,16 @@ class Stage:
         decoder, shard = Decoder(rank.shard), rank.shard
         self._rank, self._gpu = rank, gpu
 
-        def count(*weights: Weight) -> int:
-            return sum(math.prod(weight.shape(shard)) for weight in weights if not weight.is_on_host)
+        def cost(weights: Iterable[Weight]) -> MatmulCost:
+            formats = {weight: rank.formats[weight] for weight in weights if not weight.is_on_host}
+            in_fp8 = (gpu.has_fp8 and isinstance(each, Fp8PerRow | GpuFp8Block) for each in formats.values())
+            sizes = (math.prod(weight.shape(shard)) for weight in formats)
+            operations = sum(size if is_fp8 else 2 * size for size, is_fp8 in zip(sizes, in_fp8, strict=True))
+            return MatmulCost(weight_bytes(shard, formats), operations)
 
-        mixtures = [part for block in decoder.blocks for part in block.parts() if isinstance(part, MoE)]
-        self._expert_parameters = sum(count(each.gate_up, each.down) for each in mixtures)
-        self._dense_parameters = sum(count(*block.weights()) for block in decoder.blocks) - self._expert_parameters
-        self._head_parameters = count(decoder.head)
+        experts = set(expert_matrices(decoder))
+        self._expert_cost, self._head_cost = cost(experts), cost([decoder.head] * shard.mapping.is_last_stage)
+        self._dense_cost = cost(each for block in decoder.blocks for each in block.weights() if each not in experts)
         mixers = [block.spec.mixer for block in decoder.blocks]
         self._attention_layers = [each for each in mixers if isinstance(each, AttentionSpec | LatentSpec)]
 
@@ -56,11 +69,11 @@ class Stage:
         shard = self._rank.shard
         hidden_bytes = step.tokens * shard.config.hidden_size * self._rank.element_bytes
         layer = 2 * self._all_reduce(hidden_bytes) + LAYER_SECONDS
-        matmuls = self._matmul(self._dense_parameters, step.tokens, self._rank.is_fp8) + self._experts(step.tokens)
+        matmuls = self._matmul(self._dense_cost, step.tokens) + self._experts(step.tokens)
         if shard.mapping.is_last_stage:
             logits_bytes = step.sampled_rows * shard.config.vocab_size * self._rank.element_bytes
             gather = self._all_reduce(logits_bytes) / 2  # An all-gather is the second half of an all-reduce.
-            finish = self._matmul(self._head_parameters, step.sampled_rows) + gather
+            finish = self._matmul(self._head_cost, step.sampled_rows) + gather
         else:
             finish = SEND_SECONDS + hidden_bytes / self._gpu.send_bandwidth
         return len(shard.layers) * layer + matmuls + self._attention(step) + finish + STEP_SECONDS
@@ -71,13 +84,12 @@ class Stage:
             return 0.0
         chosen = experts.per_token / experts.count
         used = 1 - (1 - chosen) ** tokens
-        return self._matmul(used * self._expert_parameters, tokens * chosen / used)
+        return used * self._matmul(self._expert_cost, tokens * chosen / used)
 
-    def _matmul(self, parameters: float, rows: float, is_fp8: bool = False) -> float:
+    def _matmul(self, cost: MatmulCost, rows: float) -> float:
         share = FEW_TOKENS_BANDWIDTH if rows <= FEW_TOKENS else MATMUL_BANDWIDTH
-        reading = parameters * self._rank.element_bytes / (self._gpu.bandwidth * share)
-        seconds = max(reading, 2 * parameters * rows / (self._gpu.flops * MATMUL_FLOPS))
-        return seconds / 2 if is_fp8 else seconds  # Half the bytes, and twice the rate.
+        reading = cost.num_bytes / (self._gpu.bandwidth * share)
+        return max(reading, cost.operations * rows / (self._gpu.flops * MATMUL_FLOPS))
 
     def _attention(self, step: StepWork) -> float:
         """Returns the mixers' seconds. A prompt's rows share the keys they read, and a decoding row reads its own.

@@ -65,7 +65,7 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
         for (layout, replicas), memory in memories.items()
         if not memory.shortfall()
         and memory.num_running(isl + osl)
-        and (not memory.is_fp8 or _suits_fp8(config, layout))
+        and (settings.quantization != "fp8" or _suits_fp8(config, layout))
     ]
     if not candidates:
         (layout, _), widest = max(memories.items(), key=lambda item: item[0][0].size)

@@ -10,8 +10,8 @@ LAYOUTS_SHOWN = 10
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     for model in plan.models:
-        in_fp8 = [part for part, kind in (("layers", model.quantization), ("KV", model.kv_dtype)) if kind == "fp8"]
-        precision = f"{model.dtype} with FP8 {' and '.join(in_fp8)}" if in_fp8 else model.dtype
+        parts = [f"{' and '.join(model.formats)} layers"] * bool(model.formats) + ["FP8 KV"] * (model.kv_dtype == "fp8")
+        precision = f"{model.dtype} with {' and '.join(parts)}" if parts else model.dtype
         yield f"{model.name}: {precision} on {plan.gpu_type if model.device == 'cuda' else 'CPUs'}"
         yield from (f"  {note}" for note in model.notes)
         for pool in model.pools:

@@ -18,7 +18,6 @@ from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.registry import check_model_type, find_family, find_plugin, package_of
 from shardline.models.families.towers.spec import Vision
 from shardline.models.quantization.declaration import MODELOPT_FILE, Declaration, read_declaration
-from shardline.models.quantization.formats import FP8_PER_ROW
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADDED_TOKENS_FILE = "added_tokens.json"
@@ -180,11 +179,6 @@ class Checkpoint:
     @cached_property
     def quantization(self) -> Declaration:
         return read_declaration(RawConfig(self.read_json("config.json")), self.read_json(MODELOPT_FILE))
-
-    @property
-    def stores_fp8(self) -> bool:
-        """Whether all its quantised weights are FP8 by row, which a GPU keeps as they are."""
-        return self.quantization.formats == {FP8_PER_ROW}
 
     @property
     def notes(self) -> list[str]:

@@ -5,14 +5,13 @@ libraries' lists of the layers that they target or ignore serve only where there
 random weights.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from shardline.models.errors import InputError
 from shardline.models.families.raw_config import RawConfig
-from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHOLE_ROW, Fp8Block, Int4, WeightFormat
 from shardline.models.quantization.modules import ModuleList
 from shardline.models.quantization.stored import (
@@ -67,12 +66,7 @@ class Declaration:
     @property
     def notes(self) -> list[str]:
         """The lines that tell the user what the quantisation saves."""
-        if names := sorted({format.name for format in self.formats - {FP8_PER_ROW}}):
-            return [
-                f"The weights in {' and '.join(names)} are dequantised as they load, so they save no memory or time "
-                "against an unquantised checkpoint. Loading them has not been run on a GPU."
-            ]
-        return [fp8.NOTE] if self.stored else []
+        return [savings_note(format.name for format in self.formats)] if self.stored else []
 
     def expected_format(self, module: str, is_table: bool) -> WeightFormat | None:
         """Returns the format that the lists give a module. A table, as the head is, must be named in one."""
@@ -89,6 +83,13 @@ class Declaration:
         """Returns the name of every tensor that could be a part of these weights."""
         by_names = {tuple(each.names.values()): each for each in self.stored}
         return names.union(*(stored_names(each, name).values() for each in by_names.values() for name in names))
+
+
+def savings_note(names: Iterable[str]) -> str:
+    return (
+        f"The weights are stored in {' and '.join(sorted(set(names)))}. A decoder on a GPU can keep them so. "
+        "Anywhere else they are widened as they load, which saves no memory or time."
+    )
 
 
 def read_declaration(config: RawConfig, modelopt_file: Mapping[str, Any]) -> Declaration:

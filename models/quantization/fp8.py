@@ -9,10 +9,6 @@ from numpy.typing import NDArray
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 LARGEST = 448.0
 SCALE_SUFFIX = "_scale"
-NOTE = (
-    "The weights are stored in FP8. A dense decoder on a GPU can compute in it. "
-    "Anywhere else they are widened as they load, which saves no memory or time."
-)
 _VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 
 

@@ -82,11 +82,14 @@ def expected_formats(declaration: Declaration) -> StoredFormats:
     return expected
 
 
-def computes_in_fp8(network: Network, quantization: str | None, stores_fp8: bool) -> bool:
-    """Returns whether a GPU would multiply in FP8, judging by the config alone, so that all ranks agree."""
-    if quantization is None:
-        return stores_fp8 and any(not weight.sources[0].is_transposed for weight in projections(network))
-    return quantization == "fp8" and bool(projections(network))
+def packed_names(formats: Formats) -> set[str]:
+    return {format.name for format in formats.values() if not isinstance(format, Dense)}
+
+
+def count_dequantized(network: Network, formats: Formats, stored_format: StoredFormats) -> int:
+    """Returns how many of the matrices that may stay packed are stored so, and do not."""
+    weights = (each for together in _multiplied_together(network) for each in together)
+    return sum(isinstance(formats[each], Dense) and stored_format(each) is not None for each in weights)
 
 
 def check_capability(subject: str, gpu_name: str, capability: int, remedy: str) -> None:

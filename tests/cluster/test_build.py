@@ -25,7 +25,6 @@ from shardline.models.bundle.manifest import File
 from shardline.models.checkpoint.reader import tensor_names, weight_files
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.nn.decoder import Decoder
-from shardline.models.quantization import fp8
 from shardline.models.sharding import Layout, ModelShard
 from tests.support.checkpoints.encoders import write_encoder
 from tests.support.checkpoints.text import TEMPLATE, write_files, write_sentencepiece
@@ -119,13 +118,14 @@ def test_a_hub_model_becomes_a_bundle_that_answers_alike_with_no_network(source,
 
 
 def test_a_quantised_bundle_is_smaller_and_says_what_it_does_not_save(built, tmp_path, capsys):
-    assert fp8.NOTE in build(built, "-o", tmp_path / "fp8", "--quantize", "fp8", "--device", "cpu")
+    note = "The weights are stored in FP8. A decoder on a GPU can keep them so."
+    assert note in build(built, "-o", tmp_path / "fp8", "--quantize", "fp8", "--device", "cpu")
     plain, narrowed = (
         sum(path.stat().st_size for path in each.rglob("*.safetensors")) for each in (built, tmp_path / "fp8")
     )
     assert narrowed < plain / 2
     [expected], [answer] = chat(built), chat(tmp_path / "fp8")
-    assert fp8.NOTE in capsys.readouterr().err
+    assert note in capsys.readouterr().err
     first, other = (each["logprobs"]["content"][0]["logprob"] for each in (expected, answer))
     assert 0 < abs(first - other) < 0.3
     assert "FP8 already" in build(tmp_path / "fp8", "-o", tmp_path / "again", "--quantize", "fp8", "--device", "cpu")

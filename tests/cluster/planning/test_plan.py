@@ -204,7 +204,7 @@ def test_fp8_halves_the_projections_and_the_cache(tmp_path):
     projections, rows = 32 * 4096 * (6144 + 4096 + 3 * 14336), 32 * (6144 + 4096 + 2 * 14336 + 4096)
     assert rank["weight_bytes"] == 2 * PARAMETERS - projections + 4 * rows
     assert rank["kv_bytes_per_token"] == KV_BYTES_PER_TOKEN // 2
-    assert "bfloat16 with FP8 layers and KV on H100" in run(tmp_path / "fp8.yaml")
+    assert "bfloat16 with FP8 layers and FP8 KV on H100" in run(tmp_path / "fp8.yaml")
 
 
 def test_a_checkpoint_in_fp8_is_planned_so_unless_it_is_widened(llama_70b):
@@ -221,9 +221,16 @@ def test_fp8_keeps_to_layouts_whose_matrices_suit_it(tmp_path):
     with pytest.raises(InputError, match=r"--quantization: .* multiple of 16"):
         run(tmp_path, "--quantization", "fp8")
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    for flags in ([], ["--gpus", 1]):
-        with pytest.raises(InputError, match="multiple of 16"):
-            run(tmp_path, *flags)
+    assert "96 matrices of a rank cannot stay packed" in plan(tmp_path)["models"][0]["notes"][0]
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100-40GB"])
+def test_4_bit_weights_are_planned_at_the_size_of_their_file(gpu):
+    (model,) = plan(LLAMA_8B.with_name("qwen3-14b-awq"), "--gpu-type", gpu)["models"]
+    in_layers, in_tables = 40 * 5120 * (7168 + 5120 + 3 * 17408), 2 * 151_936 * 5120
+    file_bytes = in_layers * (1 / 2 + 2.5 / 128) + 2 * in_tables
+    assert 1 < model["pools"][0]["ranks"][0]["weight_bytes"] / file_bytes < 1.01
+    assert (model["formats"], model["notes"]) == (["INT4"], [])
 
 
 def test_a_hybrid_models_states_take_their_room_from_the_cache():

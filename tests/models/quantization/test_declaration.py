@@ -58,11 +58,10 @@ def test_plan_accepts_every_published_config_of_a_served_family():
     large = ("DeepSeek-V3.2", "Kimi-K2.5", "Super-120B-A12B-NVFP4", "gpt-oss-120b")
     planned = {}
     for folder in served:
-        layout = ("--tp", "8", "--pp", "2") if folder.name.endswith(large) else ()
+        layout = ("--tp", "8") if folder.name.endswith(large) else ()
         planned[folder.name] = json.loads(plan(folder, "--gpu-type", "H200", "--json", *layout))["models"][0]
-    for quantized, original in (("Qwen3-14B-AWQ", "Qwen3-14B"), ("Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B")):
-        assert planned[f"Qwen--{quantized}"]["pools"] == planned[f"Qwen--{original}"]["pools"]
-        assert "save no memory" in plan(shared_data("configs") / f"Qwen--{quantized}")
+    assert not any("cannot stay packed" in note for each in planned.values() for note in each["notes"])
+    assert "saves no memory" in plan(shared_data("configs/Qwen--Qwen3-14B-AWQ"), "--device", "cpu")
 
 
 def test_the_published_declarations_of_other_families_are_read_too():

@@ -84,7 +84,7 @@ def test_a_gpu_keeps_each_layer_of_a_mixed_checkpoint_in_its_own_format(tmp_path
     formats = formats_on_gpu(decoder, "bfloat16", None, reader.quantized_format)
     assert set(formats.values()) == {Dense("bfloat16"), FP8_PER_ROW, Gpu4Bit(NVFP4)}
     assert {reader.quantized_format(each) for each in formats if formats[each] == FP8_PER_ROW} == {FP8_PER_ROW}
-    assert "NVFP4 are dequantised as they load, so they save no memory" in checkpoint.notes[0]
+    assert "stored in FP8 and NVFP4. A decoder on a GPU can keep them so" in checkpoint.notes[0]
 
 
 def test_a_bundle_keeps_the_format_and_takes_an_adapter(original, tmp_path):

@@ -15,7 +15,6 @@ from shardline.models.checkpoint.safetensors_file import read_header
 from shardline.models.checkpoint.weight_files import INDEX_FILE
 from shardline.models.errors import InputError
 from shardline.models.nn.network import network_of
-from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW, PartSpec
 from shardline.models.sharding import Layout, ModelShard
 from tests.support.checkpoints.cpu_families import write_cpu_family
@@ -59,7 +58,7 @@ def assert_same_on_every_rank(checkpoint, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_rank_widens_its_slices_as_torch_does(originals, tmp_path, family, format):
     checkpoint = quantise(originals[family], tmp_path / "fp8", format)
-    assert checkpoint.notes == [fp8.NOTE]
+    assert checkpoint.notes[0].startswith("The weights are stored in FP8.")
     assert_same_on_every_rank(checkpoint, widened_by_torch(checkpoint, tmp_path / "wide"))
 
 
