@@ -228,12 +228,9 @@ def test_a_plug_in_that_leaves_out_the_names_of_a_part_is_told_which(install):
         Decoder(shard_of(architecture="Mine", has_sinks=True))
 
 
-def test_the_table_of_models_lists_every_decoder():
+def test_the_table_of_models_lists_every_architecture():
     table = (DOCS / "models.md").read_text().partition("\n## ")[0]
-    decoders = {
-        name for name, module in MODULES.items() if module not in ("bert", "xlm_roberta", "mpnet", "modernbert")
-    }
-    assert set(re.findall(r"`([A-Z]\w+)`", table)) == decoders
+    assert set(re.findall(r"`([A-Z]\w+)`", table)) == set(MODULES)
 
 
 def test_the_guide_lists_exactly_the_public_names():

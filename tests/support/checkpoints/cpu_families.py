@@ -1,4 +1,4 @@
-"""Small random checkpoints of the families that run only on the CPU, as transformers writes them."""
+"""Small random checkpoints of the recent families, in shapes too small for a GPU, as transformers writes them."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""The families that run only on the CPU give transformers' logits, on one rank and on several."""
+"""The recent families give transformers' logits on the CPU, on one rank and on several."""
 
 from dataclasses import replace
 from functools import cache
