@@ -21,18 +21,26 @@ class Device:
     """
 
     def __init__(self, cache):
-        self.windows, self.ref_counts = cache.geometry.windows, cache.pool._ref_counts
+        self.windows, self.cache = cache.geometry.windows, cache
         states = enumerate(cache.geometry.state_blocks, len(self.windows))
         self.pieces = [(group, index) for group, count in states for index in range(count)]
         self.cells, self.tables, self.last, self.penalty_rows = {}, {}, {}, {}
 
+    def is_held(self, block):
+        """Blocks have the replica's numbers here."""
+        local, owner = divmod(block, len(self.cache.parts))
+        return self.cache.parts[owner].pool._ref_counts[local] > 0
+
     def cell(self, group, slot, position):
         block = self.tables[group, slot, position // BLOCK]
-        assert self.ref_counts[block] > 0, "A step uses a freed block."
+        assert self.is_held(block), "A step uses a freed block."
         return block, position % BLOCK
 
     def run(self, plan):
-        changes = {(group, slot, index): block for group, slot, index, block in plan.new_blocks.tolist()}
+        changes = {
+            (group, slot, index): self.cache.owner_of(slot).to_replica(block)
+            for group, slot, index, block in plan.new_blocks.tolist()
+        }
         assert len(changes) == len(plan.new_blocks)
         self.tables |= changes
         for admission in plan.admissions:
@@ -40,7 +48,7 @@ class Device:
             self.penalty_rows[admission.slot] = admission.penalty_row
             self.cells["penalties", admission.penalty_row] = admission.slot
         for source, target in [] if plan.block_copies is None else plan.block_copies.tolist():
-            assert self.ref_counts[source] > 0 and self.ref_counts[target] > 0, "A copy uses a freed block."
+            assert self.is_held(source) and self.is_held(target), "A copy uses a freed block."
             self.cells |= {(target, offset): self.cells.get((source, offset)) for offset in range(BLOCK)}
         sampled = []
         for entry, (slot, start, row) in enumerate(
@@ -68,7 +76,7 @@ class Device:
 
     def finish_offload(self, job, store, chance):
         """Does a job for a tier of 40 blocks that loses some. Returns whether all of a load arrived."""
-        assert all(self.ref_counts[each.block] > 0 for each in job.blocks), "A tier uses a freed block."
+        assert all(self.is_held(each.block) for each in job.blocks), "A tier uses a freed block."
         if isinstance(job, StoreJob):
             for key, block in job.blocks:
                 store[key] = [self.cells.get((block, offset)) for offset in range(BLOCK)]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shardline.workers.backends.cpu.runner import FinishedStep
+from shardline.workers.kv_cache.data_parallel import DataParallelCacheManager
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.hybrid import make_cache_manager
 from shardline.workers.kv_cache.manager import KVCacheManager
@@ -117,6 +118,11 @@ def test_any_such_mix_gives_the_right_tokens_with_recurrent_states(seed):
     run_random_requests(seed, "no guesses", WINDOWS[seed % len(WINDOWS)], states=[(1,), (2,), (3, 1)][seed % 3])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_such_mix_gives_the_right_tokens_with_data_parallel_attention(seed):
+    run_random_requests(seed, list(DRAFTERS)[seed % 3], FULL, num_owners=2 + seed % 2)
+
+
 @pytest.mark.parametrize("states", [(), (2, 1)], ids=["no states", "states"])
 @pytest.mark.parametrize("windows", WINDOWS)
 def test_any_such_mix_gives_the_right_tokens_with_a_tier_that_loses_blocks(windows, states):
@@ -149,14 +155,16 @@ def is_held_back(slots, slot):
     return slots.is_fallback[slot] or slots.num_scheduled[slot] == slots.cache.capacity[slot]
 
 
-def run_random_requests(seed, guessing, windows, states=(), has_tier=False):
+def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_owners=1):
     chance = random.Random(seed)
     depth, stages = chance.choice([(1, 1), (2, 1), (3, 1), (2, 2), (3, 3)])
     lookahead, drafter = chance.choice([16, 16 * depth]), DRAFTERS[guessing](chance)
     num_blocks = CacheGeometry(windows, BLOCK, lookahead, states).peak_blocks(CONTEXT) + chance.choice(
         [0, 8, 4 if has_tier else 200]
     )
-    cache = cache_of(windows, num_blocks, chance.choice([2, 8]), lookahead, chance.random() < 0.7 or has_tier, states)
+    sizes = windows, num_blocks, chance.choice([2, 8]), lookahead, chance.random() < 0.7 or has_tier, states
+    parts = [cache_of(*sizes) for _ in range(num_owners)]
+    cache = DataParallelCacheManager(parts) if num_owners > 1 else parts[0]
     scheduler = scheduler_of(stages=stages, drafter=drafter, cache=cache)
     device, in_flight, pulls = Device(cache), deque(), []
     store, jobs = {}, []
