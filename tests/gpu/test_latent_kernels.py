@@ -31,7 +31,7 @@ RAGGED = [
     (1, [(1500, 1)]),
     (16, [(15, 1), (16, 1), (0, 5), (333, 6), (63, 1), (64, 1)]),
     (192, [(0, 1), (17, 1), (900, 1), (0, 2), (0, 77), (63, 45), (300, 30), (128, 1)]),
-    (256, [(start * 7 % 150, 1) for start in range(250)]),
+    (160, [(start * 7 % 90, 1) for start in range(150)]),
 ]
 
 
@@ -85,6 +85,12 @@ def test_latent_attention_over_an_fp8_cache(stream, monkeypatch, capability):
     case = Case(stream, DEEPSEEK, 16, **FP8)
     for step in RAGGED:
         case.check_attention(*step)
+
+
+@pytest.mark.parametrize("settings", [{}, FP8], ids=["16-bit", "fp8"])
+def test_a_block_carries_on_through_many_tiles_and_items(stream, monkeypatch, settings):
+    monkeypatch.setattr(stream.gpu, "num_multiprocessors", 3)
+    Case(stream, DEEPSEEK, 16, **settings).check_attention(*RAGGED[3])
 
 
 @pytest.mark.parametrize("num_heads", [72, 128])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import cdiv
+from shardline.models.arrays import Ints, cdiv
 from shardline.workers.backends.cuda.step.shares import Shares, TokenRuns, pieces_of
 from shardline.workers.step_plan import StepPlan
 
@@ -19,6 +19,8 @@ TILE = 64
 """Contexts are split at multiples of this many tokens."""
 JOB_OVERHEAD = 2
 """Reading a job's queries and writing its results takes about as long as this many tiles."""
+FEW_PIECES = 4
+"""Up to this many pieces, merge.cu takes four rows in one task."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class LatentWork:
         return [
             ("latent_bounds", np.int32, (self.num_blocks + 1,)),
             ("latent_items", np.int32, (max_jobs + self.num_blocks, 7)),
-            ("num_latent_merges", np.int32, (1,)),
+            ("latent_merge_counts", np.int32, (2,)),
             ("latent_merges", np.int32, (self.num_blocks, 4)),
         ]
 
@@ -56,7 +58,7 @@ class LatentWork:
         num_rows = np.minimum(ROWS, tokens.lengths[owners] * heads - skipped)
         contexts = (starts + (skipped + num_rows - 1) // heads + 1).clip(max=self.budget)
 
-        jobs, begins, ends, blocks, bounds = Shares.of(cdiv(contexts, TILE), self.num_blocks, JOB_OVERHEAD)
+        jobs, begins, ends, blocks = self._deal(cdiv(contexts, TILE))
         num_pieces = np.bincount(jobs)
         is_partial = num_pieces[jobs] > 1
         partial_rows = np.where(is_partial, (np.cumsum(is_partial) - 1) * ROWS, -1)
@@ -65,9 +67,23 @@ class LatentWork:
         merges = np.column_stack([of_jobs[:, :2], partial_rows, num_pieces[jobs]])[is_partial & (begins == 0)]
 
         # Whole jobs go first. The blocks then pass through a long prompt together, and L2 serves all but one of them.
-        record["latent_items"][0, : len(items)] = items[np.lexsort((is_partial, blocks))]
-        record["latent_bounds"][0], record["num_latent_merges"][0] = bounds, len(merges)
+        order = np.lexsort((is_partial, blocks))
+        record["latent_items"][0, : len(items)] = items[order]
+        record["latent_bounds"][0] = np.searchsorted(blocks[order], np.arange(self.num_blocks + 1))
+        num_tasks = np.where(merges[:, 3] <= FEW_PIECES, cdiv(merges[:, 1], 4), merges[:, 1])
+        record["latent_merge_counts"][0] = len(merges), num_tasks.max(initial=0)
         record["latent_merges"][0, : len(merges)] = merges
+
+    def _deal(self, tiles: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Returns each piece's job, first tile, end and block. A job's pieces follow each other.
+
+        If a token's heads fill several jobs, neighbouring blocks take those side by side, so its context is read once.
+        """
+        abreast = 1 if self.num_heads % ROWS else self.num_heads // ROWS
+        jobs, begins, ends, blocks, _ = Shares.of(tiles[::abreast], self.num_blocks // abreast, JOB_OVERHEAD)
+        place = np.arange(abreast, dtype=np.int32)[:, None]
+        jobs, blocks = ((each * abreast + place).ravel() for each in (jobs, blocks))
+        return jobs, np.tile(begins, abreast), np.tile(ends, abreast), blocks
 
     def _runs(self, plan: StepPlan) -> TokenRuns:
         whole = TokenRuns.of(plan)

@@ -118,7 +118,7 @@ class LatentAttentionLaunch(OperationLaunch):
             operands = queries, latent, rope_key, up
             absorb(stream, absorb_grid, scratch.absorbed, *operands, pages, *rope, step["counts"], step["tokens"])
             attend(stream, (scratch.num_blocks, 1), *results, scratch.absorbed, pages, scale_log2, *work)
-            merge(stream, (4 * scratch.num_blocks, 1), *results, step["num_latent_merges"], step["latent_merges"])
+            merge(stream, (4 * scratch.num_blocks, 1), *results, step["latent_merge_counts"], step["latent_merges"])
             expand(stream, expand_grid, output, scratch.mixed, up, step["counts"])
 
         return enqueue

@@ -1,8 +1,14 @@
 // Merges the partial results of the rows whose context was split.
-// A block takes one row at a time, and a warp 64 of its columns. Each quarter of the warp takes every fourth piece.
+//
+// A block takes one task at a time, and a warp 64 of its columns. With many pieces a task is one row, and each quarter
+// of the warp takes every fourth piece. With few it is four rows, one for each quarter.
 #include "latent/work.cuh"
 
-constexpr int THREADS = MIXED_WIDTH / 2, AT_ONCE = 4;
+constexpr int THREADS = MIXED_WIDTH / 2, AT_ONCE = 4;  // FEW_PIECES in latent_work.py is AT_ONCE.
+
+struct MergeCounts {
+  int merges, tasks_per_merge;
+};
 
 // A sum of results, and the sum of their weights. Both are relative to `top`, the largest logarithm of a weight.
 struct Sum {
@@ -24,34 +30,37 @@ struct Sum {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-merge(Element* mixed, Partials partials, const int* num_merges, const Merge* merges) {
-  const int count = *num_merges, quarter = threadIdx.x % 32 / 8, column = threadIdx.x / 32 * 64 + threadIdx.x % 8 * VECTOR;
-  if (leaves_early(blockIdx.x < count * ROWS)) return;
-  for (int task = blockIdx.x; task < count * ROWS; task += gridDim.x) {
+merge(Element* mixed, Partials partials, const MergeCounts* counts, const Merge* merges) {
+  const int count = counts->merges, num_tasks = count * counts->tasks_per_merge;
+  const int quarter = threadIdx.x % 32 / 8, column = threadIdx.x / 32 * 64 + threadIdx.x % 8 * VECTOR;
+  if (leaves_early(blockIdx.x < num_tasks)) return;
+  for (int task = blockIdx.x; task < num_tasks; task += gridDim.x) {
     const Merge own = merges[task % count];
-    const int row = task / count;
-    if (row >= own.num_rows) continue;
+    const bool has_few = own.num_pieces <= AT_ONCE;
+    const int first_row = task / count * (has_few ? 4 : 1), stride = has_few ? 1 : 4;
+    if (first_row >= own.num_rows) continue;
+    const int row = min(first_row + has_few * quarter, own.num_rows - 1);
     await_previous_kernel();
     Sum sum{{}, -1e30f, 0};
-    for (int first = quarter; first < own.num_pieces; first += 4 * AT_ONCE) {
+    for (int first = has_few ? 0 : quarter; first < own.num_pieces; first += stride * AT_ONCE) {
       uint4 vectors[AT_ONCE];
       float log_totals[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
-        const int from = own.first_partial + min(first + 4 * i, own.num_pieces - 1) * ROWS + row;
+        const int from = own.first_partial + min(first + stride * i, own.num_pieces - 1) * ROWS + row;
         vectors[i] = load(partials.mixed + from * MIXED_WIDTH + column), log_totals[i] = partials.log_totals[from];
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
-        Sum piece{{}, first + 4 * i < own.num_pieces ? log_totals[i] : MINUS_INFINITY, 1};
+        Sum piece{{}, first + stride * i < own.num_pieces ? log_totals[i] : MINUS_INFINITY, 1};
         unpack(vectors[i], piece.values);
         sum.add(piece);
       }
     }
-    sum.add(sum.of_lane(8)), sum.add(sum.of_lane(16));
+    if (!has_few) sum.add(sum.of_lane(8)), sum.add(sum.of_lane(16));
 #pragma unroll
     for (float& each : sum.values) each = __fdividef(each, sum.total);
-    if (quarter == 0) store(mixed + u64(own.first_row + row) * MIXED_WIDTH + column, pack(sum.values));
+    if (first_row + quarter == row) store(mixed + u64(own.first_row + row) * MIXED_WIDTH + column, pack(sum.values));
   }
 }
 EXPORT(merge, THREADS, 0)
