@@ -9,13 +9,16 @@ import pytest
 from shardline.models.config import Indexer, Latent
 from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
+from shardline.models.sharding import Layout, ModelShard, Owner
+from shardline.workers.backends.cuda.data_parallel import own_buckets
 from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import select_kernels
-from shardline.workers.backends.cuda.programs import programs_of
+from shardline.workers.backends.cuda.programs import TOKEN_BUCKETS, programs_of
 from shardline.workers.backends.cuda.runtime.nvrtc import compile_kernels
 from shardline.workers.backends.cuda.step import indexer_work
 from shardline.workers.backends.cuda.step.indexer_work import IndexerWork
 from shardline.workers.backends.cuda.step.latent_work import JOB_OVERHEAD, ROWS, TILE, LatentWork
+from shardline.workers.backends.cuda.step.own_rows import OwnRows
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import plan_of, shard_of
 
@@ -77,16 +80,45 @@ def test_each_key_of_a_token_past_the_budget_is_scored_once_in_that_tokens_pass(
         assert scored == [each if each > indexer.budget // indexer.block_size else 0 for each in num_keys]
 
 
+@pytest.mark.parametrize(
+    ("owner", "rows", "tokens"),
+    [
+        (Owner(0, 2), [0, 4, 5], [[0, 7], [2, 0], [2, 1]]),
+        (Owner(1, 2), [1, 2, 3], [[1, 4], [1, 5], [1, 6]]),
+        (Owner(3, 4), [], []),
+    ],
+)
+def test_a_rank_attends_for_the_rows_of_its_own_slots(owner, rows, tokens):
+    own, latent = OwnRows(8, owner), LatentWork(8, SLOTS, 128, 100, BLOCKS)
+    record = np.full(1, 9, own.fields + latent.fields)
+    latent.write(own.write(plan_of([(7, 1), (4, 3), (0, 2)]), record), record)
+    assert record["own_tokens"][0, : record["own_counts"][0, 0], 1:].tolist() == tokens
+    assert record["own_rows"][0].tolist() == rows + [-1] * (8 - len(rows))
+    assert record["own_places"][0].tolist() == [rows.index(row) if row in rows else -1 for row in range(8)]
+    assert record["latent_bounds"][0, -1] == 2 * len(rows)
+
+
+def test_a_ranks_own_rows_are_padded_to_the_step_or_to_one_of_its_halves():
+    assert own_buckets(TOKEN_BUCKETS, 1024, 8) == [128, 256, 512, 1024]
+    assert own_buckets(TOKEN_BUCKETS, 320, 3) == [192, 320]
+    assert own_buckets(TOKEN_BUCKETS, 1, 8) == [1]
+
+
 def sources_of(shape, capability=90, **options):
-    settings, decoder = ReplicaSettings("", "cuda", **options), Decoder(shard_of(num_layers=1, **shape))
+    settings = ReplicaSettings("", "cuda", **options)
+    decoder = Decoder(ModelShard.of(shard_of(num_layers=1, **shape).config, settings.layout.ranks()[0]))
     forward = replace(programs_of(settings, decoder).base.forward, buckets=(1, 512))
     sources = select_kernels([forward], Target(decoder.shard, settings, capability), frozenset()).sources
-    return [each for each in sources if each.file.startswith(("latent/", "indexer/"))]
+    return [each for each in sources if each.file.startswith(("latent/", "indexer/", "own_rows/"))]
 
 
 @pytest.mark.parametrize(
     ("shape", "capability", "options", "count"),
-    [(DEEPSEEK, 90, {}, 6), (DEEPSEEK | {"indexer": None}, 89, {"kv_dtype": "fp8"}, 3), (QWEN4, 80, {}, 3)],
+    [
+        (DEEPSEEK, 90, {"layout": Layout(2, data_parallel_attention=True)}, 7),
+        (DEEPSEEK | {"indexer": None}, 89, {"kv_dtype": "fp8"}, 3),
+        (QWEN4, 80, {}, 3),
+    ],
 )
 def test_the_kernels_compile_once_for_all_buckets(shape, capability, options, count):
     assert len(compile_kernels(sources_of(shape, capability, **options), capability)) == count
