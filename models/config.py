@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from shardline.models.encoder_config import EncoderConfig
 from shardline.models.errors import InputError
 from shardline.models.media_tokens import MediaTokens
 
@@ -272,9 +273,14 @@ class ModelConfig:
     norms_first: bool = False
     """Whether an encoder has its norms ahead of the sublayers, as decoders do."""
     has_position_buckets: bool = False
-    """Whether an encoder adds a learned bias to attention's scores, by the bucket of the distance between tokens."""
+    """Whether it adds a learned bias to attention's scores, by the bucket of the distance between tokens."""
     media: MediaTokens | None = None
     """It is set by the checkpoint, if a tower is served too."""
+    encoder: EncoderConfig | None = None
+    """With it the model is an encoder-decoder, and each layer attends to the encoder's output too."""
+    lacks_key_bias: bool = False
+    """Whether `qkv_bias` leaves out the keys."""
+    logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
         for heads in (self, self.full_heads or self):

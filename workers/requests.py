@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints
+from shardline.workers.sampling.transcripts import TranscriptRules
 
 MAX_LOGPROBS = 20
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -56,6 +57,7 @@ class SamplingParams:
     """Report each token's log-probability, with this many of the likeliest alternatives."""
     prompt_logprobs: bool = False
     """Report them for the prompt too, from its second token."""
+    transcript: TranscriptRules | None = None
 
     @property
     def is_greedy(self) -> bool:
@@ -67,7 +69,7 @@ class SamplingParams:
 
     @property
     def restricts_tokens(self) -> bool:
-        return bool(self.allowed_token_ids or self.banned_runs)
+        return bool(self.allowed_token_ids or self.banned_runs or self.transcript)
 
     @property
     def has_penalties(self) -> bool:
@@ -83,7 +85,10 @@ def prefix_salt(adapter: str | AdapterSettings | None, cache_salt: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class MediaItem:
-    """What a tower reads in one go, such as a picture or a tile of one. Its output stands for a run of tokens."""
+    """What a tower reads in one go, such as a picture or a tile of one. Its output stands for a run of tokens.
+
+    The input of an encoder-decoder is one too. Its offset is 0, and its length counts the encoder's rows.
+    """
 
     digest: bytes
     """It is equal only for items that give the same output."""
@@ -147,7 +152,7 @@ class Request:
     priority: int = 0
     """Its class, a signed 64-bit number. A lower number is a higher class: it goes first, and preempts the others."""
     media: tuple[MediaItem, ...] = ()
-    """They are in the order of their tokens, and lie within the prompt."""
+    """Pictures are in the order of their tokens, and lie within the prompt."""
 
     @property
     def prompt_length(self) -> int:
@@ -164,12 +169,13 @@ class Request:
             return Finish(self.id, "error", error="The prompt is empty.")
         named = [tokens.min(), tokens.max(), *self.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
         named += chain(sampling.allowed_token_ids, *sampling.banned_runs)
+        named += sampling.transcript.token_ids if sampling.transcript else ()
         if min(named) < 0 or max(named) >= vocab_size:
             return Finish(self.id, "error", error=f"Token ids must be from 0 to {vocab_size - 1}.")
         if not 0 <= sampling.seed < 2**64 or not 0 <= (sampling.num_logprobs or 0) <= MAX_LOGPROBS:
             return Finish(self.id, "error", error="The seed or the number of logprobs is out of range.")
         if self.media and self.scores_prompt:
-            return Finish(self.id, "error", error="A prompt with pictures cannot be scored.")
+            return Finish(self.id, "error", error="A prompt with pictures or an encoder's input cannot be scored.")
         if self.prompt_length >= max_seq_len:
             return Finish(self.id, "error", error=f"The prompt leaves no room in a context of {max_seq_len} tokens.")
         if self.num_generated and tokens[-1] in self.stop_token_ids:

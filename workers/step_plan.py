@@ -51,7 +51,7 @@ class LogprobsPlan:
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """An item goes through the tower, and its output to these rows of the tower's cache."""
+    """An item goes through the tower or the encoder, and its output to these rows of their cache."""
 
     data: NDArray[Any]
     cache_rows: Ints
@@ -59,12 +59,13 @@ class Encoding:
 
 @dataclass(frozen=True, eq=False)
 class MediaPlan:
-    """What pictures change in a step. The arrays have a row for each of its tokens."""
+    """What pictures or an encoder's inputs change in a step. The arrays have a row for each of its tokens."""
 
     encodings: tuple[Encoding, ...]
     """They run ahead of the step."""
     cache_rows: Ints
-    """The row of the tower's cache that a token takes, or NO_MEDIA."""
+    """The row of the tower's cache that a token takes, or NO_MEDIA. In an encoder-decoder, the first row of
+    its input in the cross-attention cache."""
     rope_positions: Ints | None
     """[tokens, 3], for a RoPE with axes. With None, all three are the token's position."""
     last_seen: Ints | None

@@ -103,7 +103,7 @@ class WeightReader:
         result = np.zeros(weight.shape(self._shard), NUMPY_DTYPES[dtype])
         row = 0
         for source in weight.sources:
-            if count := len(self._shard.span(source.axes[0])):
+            if (count := len(self._shard.span(source.axes[0]))) and not source.is_blank:
                 self._read_into(result[row : row + count], source)
             row += self._shard.width(source.axes[0])
         return result

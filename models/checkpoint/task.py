@@ -23,8 +23,14 @@ def with_task(config: ModelConfig, raw: RawConfig, modules: object, read_json: R
     """`modules` is what modules.json holds. read_pooling checks it later, if the model does not generate."""
     listed = [each for each in modules if isinstance(each, dict)] if isinstance(modules, list) else []
     paths = {str(each.get("type")).rpartition(".")[2]: each.get("path") for each in listed}
-    raw.require(TASK_KEY, "auto", "generate", "embed", "rerank")
+    raw.require(TASK_KEY, "auto", "generate", "embed", "rerank", "transcribe")
     asked = raw.get(TASK_KEY, str, "auto")
+    if config.encoder:
+        if asked not in ("auto", own := "transcribe" if config.encoder.reads_speech else "generate"):
+            raise InputError(f"The task of {config.architecture} is {own}, not {asked}. Leave task out.")
+        return config
+    if asked == "transcribe":
+        raise InputError(f"{config.architecture} has no encoder of speech, and cannot transcribe. Leave task out.")
     if config.task != "generate":
         if asked not in ("auto", own := "embed" if config.task == "embed" else "rerank"):
             raise InputError(f"{config.architecture} is an encoder whose task is {own}, not {asked}. Leave task out.")

@@ -130,6 +130,15 @@ class NgramNames:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CrossAttentionNames:
+    norm: str
+    query: str
+    key: str
+    value: str
+    output: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightNames:
     """A whole model. The names after `layer` are relative to it.
 
@@ -172,6 +181,9 @@ class WeightNames:
     """A tensor."""
     streams: StreamNames | None = None
     ngrams: NgramNames | None = None
+    cross_attention: CrossAttentionNames | None = None
+    encoder: "WeightNames | None" = None
+    """The encoder of an encoder-decoder. One for speech has braces in `embedding`, for a convolution's number."""
     embedding_norm: str | None = None
     """An encoder with its norms first has one on its embeddings too. This and the names below are whole paths."""
     pooler_norm: str | None = None

@@ -69,6 +69,8 @@ MODULES = {
     "RobertaForSequenceClassification": "xlm_roberta",
     "RobertaModel": "xlm_roberta",
     "SmolVLMForConditionalGeneration": "idefics3",
+    "T5ForConditionalGeneration": "t5",
+    "WhisperForConditionalGeneration": "whisper",
     "XLMRobertaForMaskedLM": "xlm_roberta",
     "XLMRobertaForSequenceClassification": "xlm_roberta",
     "XLMRobertaModel": "xlm_roberta",
@@ -88,8 +90,7 @@ MISSING_LAYERS = {
     "DeepseekV4": "compressed sparse attention, and no hash routing",
     "GlmMoeDsa": "indexer that several layers share",
     "Inkling2Loop": "looped layers",
-    "Qwen3ASR": "audio encoder",
-    "Whisper": "audio encoder, and no cross-attention",
+    "Qwen3ASR": "audio tower",
 }
 """What some well-known architectures need, by how their names start. No plug-in could add it."""
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from shardline.models.config import Latent
 from shardline.models.errors import InputError
-from shardline.models.nn.layers import Band, Layer, Norm, Scope
+from shardline.models.nn.layers import Band, Layer, Linear, Norm, Scope
 from shardline.models.nn.ops import AttentionWeights, Ops, Source, Tensor, Weight
-from shardline.models.nn.spec import NUM_BUCKETS, AttentionSpec, IndexerSpec, LatentSpec
+from shardline.models.nn.position_buckets import NUM_BUCKETS
+from shardline.models.nn.spec import AttentionSpec, CrossAttentionSpec, IndexerSpec, LatentSpec
 from shardline.models.sharding import Axis
 
 
@@ -20,6 +21,8 @@ class SelfAttention(Layer):
         of_queries, *of_gate, of_keys, of_values = scope.bands(modules, scope.hidden)
         of_kv = [] if spec.shares_kv else [of_keys, of_keys if spec.keys_are_values else of_values]
         self.qkv = scope.fused([of_queries, *of_kv, *of_gate], config.qkv_bias)
+        if config.lacks_key_bias:
+            self.qkv = _without_key_bias(self.qkv)
         query_norm = scope.named(names.query_norm, "query_norm") if spec.norms_values else names.query_norm
         self.query_scale = scope.norm(query_norm, head).scale if query_norm else None
         self.key_scale = scope.norm(names.key_norm, head).scale if names.key_norm and of_kv else None
@@ -46,6 +49,30 @@ class SelfAttention(Layer):
 
     def key_bias(self) -> Weight | None:
         return Weight((self.qkv.bias.sources[1],)) if self.qkv.bias and not self.spec.shares_kv else None
+
+
+class CrossAttention(Layer):
+    """Attention to the encoder's output. The encoder applies `to_keys_and_values`, once for each input."""
+
+    def __init__(self, scope: Scope, layer: int) -> None:
+        config, names = scope.config, scope.named(scope.names.cross_attention, "cross_attention")
+        heads = Axis.heads(config.num_heads, config.head_size)
+        self.query = scope.linear(names.query, heads, scope.hidden, config.qkv_bias)
+        bands = scope.bands([Band(names.key, heads), Band(names.value, heads)], scope.hidden)
+        fused = scope.fused(bands, config.qkv_bias)
+        self.to_keys_and_values = _without_key_bias(fused) if config.lacks_key_bias else fused
+        self.output = scope.linear(names.output, scope.hidden, heads, config.output_bias)
+        self.spec = CrossAttentionSpec(layer, config.attention_scale or config.head_size**-0.5, config.head_size)
+
+    def __call__(self, ops: Ops[Tensor], x: Tensor, residual: Tensor | None) -> Tensor:
+        return self.output(ops, ops.cross_attention(self.query(ops, x), self.spec), residual)
+
+
+def _without_key_bias(linear: Linear) -> Linear:
+    """Takes a projection that ends with keys and values."""
+    assert linear.bias is not None
+    *of_queries, _, of_values = linear.bias.sources
+    return replace(linear, bias=Weight((*of_queries, replace(of_values, is_blank=True), of_values)))
 
 
 class LatentAttention(Layer):

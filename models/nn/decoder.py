@@ -1,7 +1,8 @@
 """The decoder-only transformer."""
 
-from shardline.models.nn.attention import DataParallelAttention, LatentAttention, SelfAttention
+from shardline.models.nn.attention import CrossAttention, DataParallelAttention, LatentAttention, SelfAttention
 from shardline.models.nn.embeddings import NgramEmbedding, PerLayerEmbedding, PerLayerInput
+from shardline.models.nn.input_encoder import InputEncoder
 from shardline.models.nn.layers import Layer, Linear, Mlp, Scope
 from shardline.models.nn.lora import Lora, LoraRanks
 from shardline.models.nn.moe import MlpAndMoE, MoE
@@ -24,6 +25,9 @@ class DecoderLayer(Layer):
         if self.spec.mixer:
             self.around_mixer = _residual(scope, names.attention_norm, names.attention_output_norm)
         self.mixer = _mixer(scope, self.spec.mixer) if self.spec.mixer else None
+        if config.encoder:
+            self.around_cross_attention = Residual(scope, scope.named(names.cross_attention, "cross_attention").norm)
+        self.cross_attention = CrossAttention(scope, layer) if config.encoder else None
         if self.spec.mlp:
             norms_itself = isinstance(self.spec.mlp, MoESpec) and config.experts and config.experts.beside_mlp
             self.around_mlp = _residual(scope, None if norms_itself else names.mlp_norm, names.mlp_output_norm)
@@ -38,6 +42,8 @@ class DecoderLayer(Layer):
             hidden = self.ngrams(ops, hidden)
         if self.mixer:
             hidden = self.around_mixer(ops, hidden, self.mixer)
+        if self.cross_attention:
+            hidden = self.around_cross_attention(ops, hidden, self.cross_attention)
         if self.mlp:
             hidden = self.around_mlp(ops, hidden, self.mlp)
         if self.per_layer_input and per_layer is not None:
@@ -59,6 +65,8 @@ class Decoder:
         self._embeds = shard.mapping.is_first_stage or self.per_layer is not None
         self._deepstack_layers = config.media.deepstack_layers if config.media else 0
         self.blocks = [DecoderLayer(shard, layer, lora) for layer in shard.layers]
+        to_keys_and_values = [each.cross_attention.to_keys_and_values for each in self.blocks if each.cross_attention]
+        self.encoder = InputEncoder(shard, config.encoder, to_keys_and_values) if config.encoder else None
         streams = config.streams
         self.final_norm = StreamReader(scope, names.final_norm, streams) if streams else scope.norm(names.final_norm)
         own_head = Weight.table(f"{names.head}.weight", vocabulary, scope.hidden)
@@ -84,6 +92,8 @@ class Decoder:
     def logits(self, ops: Ops[Tensor], hidden: Tensor) -> Tensor:
         """Returns this rank's columns of the logits, [rows, vocabulary_stride]. Only the last stage has them."""
         logits, cap = ops.linear(self.final_norm(ops, hidden), Projection(self.head)), self.shard.config.logit_cap
+        if (scale := self.shard.config.logit_scale) != 1.0:
+            logits = ops.scale(logits, scale)
         return ops.soft_cap(logits, cap) if cap else logits
 
     def weights(self) -> list[Weight]:
@@ -91,7 +101,7 @@ class Decoder:
         first = filter(None, [self.embedding, self.positions]) if self._embeds else []
         layers = (weight for layer in (self.per_layer, *self.blocks) if layer for weight in layer.weights())
         last = [*self.final_norm.weights(), self.head] if self.shard.mapping.is_last_stage else []
-        return list(dict.fromkeys([*first, *layers, *last]))
+        return list(dict.fromkeys([*first, *layers, *last, *(self.encoder.weights() if self.encoder else ())]))
 
     def lora_ranks(self) -> dict[Weight, LoraRanks]:
         """Returns the weights of this rank that adapters may change, with the room that those have."""

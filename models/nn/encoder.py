@@ -1,25 +1,11 @@
 """The models that answer with one row for each text: encoders, and decoders that embed or rerank."""
 
-import numpy as np
-
-from shardline.models.arrays import Ints
 from shardline.models.nn.attention import SelfAttention
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.layers import Layer, Mlp, Scope
 from shardline.models.nn.ops import Ops, Projection, RowOps, Source, Tensor, Weight
-from shardline.models.nn.spec import NUM_BUCKETS, attention_spec, mlp_spec
+from shardline.models.nn.spec import attention_spec, mlp_spec
 from shardline.models.sharding import Axis, ModelShard, Split
-
-FARTHEST_BUCKET = 128
-"""All distances from this one on share the last bucket of a bias by relative position."""
-
-
-def bucket_of(ahead: Ints) -> Ints:
-    """Returns the bucket of a key that is so far ahead. On each side, half are one token wide, and the rest widen."""
-    each_side, num_exact = NUM_BUCKETS // 2, NUM_BUCKETS // 4
-    widening = num_exact * (FARTHEST_BUCKET / num_exact) ** (np.arange(num_exact) / num_exact)
-    starts = np.concatenate([np.arange(num_exact), widening])
-    return (np.searchsorted(starts, abs(ahead), side="right") - 1 + each_side * (ahead > 0)).astype(np.int32)
 
 
 class EncoderLayer(Layer):

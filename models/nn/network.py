@@ -43,6 +43,8 @@ def check_every_weight_is_read(network: Network) -> None:
             network.classifier(ops, hidden)
     elif isinstance(network, Decoder):
         network.logits(ops, network.forward(ops, None))
+        if network.encoder:
+            network.encoder(ops)
     if unread := [each.sources[0].name for each in network.weights() if each not in ops.read]:
         raise InputError(
             f"The family of {network.shard.config.architecture} names weights that Shardline's layers do not use, "

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from shardline.models.config import Activation
-from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
+from shardline.models.nn.spec import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    IndexerSpec,
+    LatentSpec,
+    MoESpec,
+    NgramSpec,
+    RecurrentSpec,
+)
 from shardline.models.sharding import Axis, ModelShard
 
 Tensor = TypeVar("Tensor")
@@ -39,6 +47,8 @@ class Source:
     """Where it lies in a checkpoint that joins it with its like in one tensor."""
     expert: int | None = None
     """Its index in `joined`, if that has a further first axis over the experts."""
+    is_blank: bool = False
+    """Whether zeros stand in its place. It then has the name of another tensor of its shape."""
     stored_shape: tuple[int, ...] | None = None
     """The tensor's own shape, if its elements are read in order as another. A convolution is so read as a matrix."""
 
@@ -264,7 +274,10 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
         """
 
     def bucketed_attention(self, qkv: Tensor, spec: AttentionSpec, bias: Weight) -> Tensor:
-        """Is an encoder's attention, with a bias on each score. It is [heads, buckets of the key's distance]."""
+        """Is attention with a bias on each score. The bias is [heads, buckets of the key's distance]."""
+
+    def cross_attention(self, queries: Tensor, spec: CrossAttentionSpec) -> Tensor:
+        """Each token attends to all the keys and values that the encoder has made of its request's input."""
 
     def select_tokens(self, queries: Tensor, key: Tensor, head_weights: Tensor, spec: IndexerSpec) -> Tensor:
         """Appends the rotated key to the indexer's cache, and returns the positions that each token attends to.

@@ -6,8 +6,6 @@ from shardline.models.config import Activation, Indexer, ModelConfig, NgramTable
 from shardline.models.nn.cache_spec import CacheKey, CacheSpec, PagedSpec, StateSpec
 
 Caches = tuple[CacheSpec, ...]
-NUM_BUCKETS = 32
-"""The buckets of relative positions. Half are for earlier keys, and half for later ones."""
 MAX_DEFERRED = 3
 """A GPU decodes this many tokens without writing a recurrent layer's matrices, and keeps their updates apart."""
 
@@ -51,6 +49,13 @@ class AttentionSpec:
     def caches(self) -> Caches:
         own = () if self.shares_kv else (PagedSpec(self.num_kv_heads, self.head_size, self.window),)
         return own + (self.indexer.caches if self.indexer else ())
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec:
+    layer: int
+    scale: float
+    head_size: int
 
 
 @dataclass(frozen=True)

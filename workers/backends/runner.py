@@ -46,6 +46,9 @@ class Runner(Protocol):
     def free_bytes(self) -> int:
         """Returns the memory that this rank can give to its KV pool."""
 
+    def open_cross_cache(self, num_inputs: int) -> None:
+        """Makes room for the keys and values of an encoder's inputs. It comes before `open_cache`. Collective."""
+
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         """Allocate the KV pool and finish getting ready. Collective."""
 

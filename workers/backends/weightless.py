@@ -31,6 +31,9 @@ class WeightlessRunner:
         state_tokens = CacheGeometry.of(self._shard.config, self._settings).state_tokens
         return (KV_TOKENS + state_tokens) * bytes_per_token(self._settings, self._shard)
 
+    def open_cross_cache(self, num_inputs: int) -> None:
+        """It runs no encoder."""
+
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         if self._settings.device == "cpu":
             self.pool = CpuPool(self._shard, self._settings, num_blocks)

@@ -14,6 +14,7 @@ from shardline.workers.backends.factory import make_runner
 from shardline.workers.backends.runner import Runner
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.distributed.rank_jobs import JobFollower, JobLeader, JobStarters
+from shardline.workers.encoder_decoders import check_encoder_decoder
 from shardline.workers.engine.base_rank import Deliver, RunningRank
 from shardline.workers.engine.engine import Engine
 from shardline.workers.engine.step_executor import StepExecutor, follow
@@ -30,6 +31,7 @@ from shardline.workers.sampling.masks import Grammar
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.chunked_prefill import Chunker, break_even_context
 from shardline.workers.scheduler.drafter import Drafter
+from shardline.workers.scheduler.encoder_inputs import InputPlanner
 from shardline.workers.scheduler.media import MediaPlanner
 from shardline.workers.scheduler.scheduler import Scheduler
 from shardline.workers.scheduler.slots import Slots
@@ -46,6 +48,7 @@ class Rank(RunningRank[Engine]):
         checkpoint = settings.open_checkpoint()
         config = checkpoint.config
         settings.check_quantization(config)
+        check_encoder_decoder(settings, config)
         if settings.speculation:
             check_speculation(config)
         if checkpoint.read_json("generation_config.json").get("repetition_penalty") not in (None, 1):
@@ -69,6 +72,8 @@ class Rank(RunningRank[Engine]):
             free_bytes = dict(zip(shards, self._group.gather(self.runner.free_bytes()), strict=True))
             size = size_cache(settings, config, free_bytes)
             check_cache_size(settings, config, size)
+            if config.encoder:
+                self.runner.open_cross_cache(size.max_running)
             buckets = self.runner.open_cache(size.num_blocks, size.max_seq_len)
             self.transceiver = Transceiver(self.runner.pool, digests)
             offload = open_offload(settings, self.transceiver, self._group, placement.nodes, runners)
@@ -125,7 +130,7 @@ def _job_starters(
 def _make_scheduler(
     settings: ReplicaSettings, size: CacheSize, buckets: Buckets, config: ModelConfig, drafter: Drafter | None
 ) -> Scheduler:
-    sizes = CacheGeometry.of(config, settings), size.num_blocks, settings.running_limit
+    sizes = CacheGeometry.of(config, settings), size.num_blocks, size.max_running
     parts = [make_cache_manager(*sizes, settings.prefix_cache) for _ in settings.layout.owners()]
     cache = DataParallelCacheManager(parts) if len(parts) > 1 else parts[0]
     slots = Slots(cache, size.max_seq_len, settings.penalty_rows, [adapter.name for adapter in settings.adapters])
@@ -133,5 +138,6 @@ def _make_scheduler(
     if drafter and (asked := settings.speculation):
         speculator = Speculator(drafter, slots, buckets, config.vocab_size, asked.max_tokens, settings.speculation_rows)
     chunker = Chunker(buckets, break_even_context(config))
-    media = MediaPlanner(slots, config, buckets.largest) if config.media else None
+    planner = InputPlanner if config.encoder else MediaPlanner if config.media else None
+    media = planner(slots, config, buckets.largest) if planner else None
     return Scheduler(slots, chunker, config.vocab_size, settings.layout.pp, speculator, media)

@@ -8,6 +8,7 @@ from shardline.models.arrays import Ints, Masks, round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.workers.requests import Request, SamplingParams
+from shardline.workers.sampling.transcripts import TranscriptFilter
 
 
 def mask_without(token_ids: Iterable[int], vocab_size: int) -> Masks:
@@ -24,7 +25,7 @@ def intersect_masks(mask: Masks, other: Masks) -> None:
 
 
 class TokenFilter:
-    """The masks for a request's `allowed_token_ids` and `banned_runs`."""
+    """The masks for a request's `allowed_token_ids`, `banned_runs` and `transcript`."""
 
     def __init__(self, sampling: SamplingParams, vocab_size: int) -> None:
         self._allowed = mask_without((), vocab_size)
@@ -32,12 +33,15 @@ class TokenFilter:
             self._allowed &= ~mask_without(sampling.allowed_token_ids, vocab_size)
         self._runs = [(list(run[:-1]), run[-1]) for run in sampling.banned_runs]
         self._longest = max(map(len, sampling.banned_runs), default=1)
+        self._transcript = TranscriptFilter(sampling.transcript, vocab_size) if sampling.transcript else None
 
     def restrict(self, mask: Masks, generated: Ints) -> None:
         allowed, recent = self._allowed.copy(), generated[-self._longest :].tolist()
         for beginning, last in self._runs:
             if not beginning or recent[-len(beginning) :] == beginning:
                 allowed[last // 32] &= ~np.uint32(1 << last % 32)
+        if self._transcript:
+            allowed &= self._transcript.mask(generated)
         intersect_masks(mask, allowed)
 
 

@@ -16,6 +16,8 @@ from shardline.workers.requests import MediaItem
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NO_MEDIA, Admission, Encoding, MediaPlan
 
+NO_TOWER = "This replica has no tower that takes the request's pictures."
+
 
 class TowerCache:
     """Which rows hold each item's output. The least recently used item gives way."""
@@ -51,8 +53,8 @@ class MediaPlanner:
         self._rope_shifts = np.zeros_like(slots.num_known)
         """For each slot, what is added to a position from there on to give the position of its RoPE."""
 
-    def takes(self, items: tuple[MediaItem, ...]) -> bool:
-        return all(item.length <= self._media.max_length for item in items)
+    def refusal(self, items: tuple[MediaItem, ...]) -> str | None:
+        return NO_TOWER if any(item.length > self._media.max_length for item in items) else None
 
     def limit(self, prefills: Ints, starts: Ints, pending: Ints) -> Ints:
         """Returns how many of its pending tokens each prompt may compute, before an item that the step has no room for.

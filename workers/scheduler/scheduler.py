@@ -23,9 +23,10 @@ from shardline.workers.requests import (
 from shardline.workers.sampling.masks import Grammar
 from shardline.workers.scheduler.admission import Admitter
 from shardline.workers.scheduler.chunked_prefill import Chunker, deal
+from shardline.workers.scheduler.encoder_inputs import InputPlanner
 from shardline.workers.scheduler.logprobs import plan_logprobs, report_logprobs
 from shardline.workers.scheduler.masking import Masker
-from shardline.workers.scheduler.media import MediaPlanner
+from shardline.workers.scheduler.media import NO_TOWER, MediaPlanner
 from shardline.workers.scheduler.pacing import Pacer
 from shardline.workers.scheduler.preemption import PreemptionPolicy
 from shardline.workers.scheduler.queue import RequestQueue
@@ -42,7 +43,7 @@ class Scheduler:
         vocab_size: int,
         num_stages: int,
         speculator: Speculator | None = None,
-        media: MediaPlanner | None = None,
+        media: MediaPlanner | InputPlanner | None = None,
     ) -> None:
         self.slots, self._cache, self._speculator = slots, slots.cache, speculator
         self._chunker, self._pacer, self._media = chunker, Pacer(slots), media
@@ -72,8 +73,8 @@ class Scheduler:
             return finish
         if (adapter := loaded_adapter or self.slots.adapter_numbers.get(request.adapter)) is None:
             return Finish(request.id, "error", error=f"This replica has no adapter named {request.adapter}.")
-        if request.media and not (self._media and self._media.takes(request.media)):
-            return Finish(request.id, "error", error="This replica has no tower that takes the request's pictures.")
+        if refusal := self._media.refusal(request.media) if self._media else NO_TOWER if request.media else None:
+            return Finish(request.id, "error", error=refusal)
         self._may_stop[list(request.stop_token_ids)] = True
         hashes = BlockHashes(prefix_salt(request.adapter, request.cache_salt), request.media)
         self._queue.add(request, Sequence(request, grammar, hashes, adapter))

@@ -5,6 +5,7 @@ import numpy as np
 from shardline.models.arrays import Floats, Ints
 from shardline.models.config import Rope
 from shardline.models.nn.cache_spec import CacheKey
+from shardline.models.nn.position_buckets import causal_bucket_of
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec, LatentSpec
 from shardline.models.sharding import ModelShard
@@ -26,8 +27,14 @@ class PagedAttention:
         self._turns: dict[tuple[Rope, int], Turns] = {}
 
     def __call__(
-        self, qkv: Floats, spec: AttentionSpec, sinks: Floats | None = None, selected: Floats | None = None
+        self,
+        qkv: Floats,
+        spec: AttentionSpec,
+        sinks: Floats | None = None,
+        selected: Floats | None = None,
+        bias: Floats | None = None,
     ) -> Floats:
+        """`bias` is [heads, buckets of the key's distance]."""
         heads = qkv.reshape(len(qkv), -1, spec.head_size)  # Queries, then keys, then values.
         num_kv_heads = 0 if spec.shares_kv else len(self._shard.own_heads(spec.num_kv_heads))
         num_heads, key = heads.shape[1] - 2 * num_kv_heads, CacheKey(spec.layer)
@@ -43,7 +50,8 @@ class PagedAttention:
                 self._last_seen[entry.rows] - entry.start if spec.sees_ahead and self._last_seen is not None else None
             )
             keys, values = context[:, 0], context[:, 1]
-            output[entry.rows] = _attend(queries[entry.rows], keys, values, spec.window, sinks, seen, last)
+            added = None if bias is None else bias[:, _buckets(entry.end - entry.start, len(context))]
+            output[entry.rows] = _attend(queries[entry.rows], keys, values, spec.window, sinks, seen, last, added)
         return output.reshape(len(qkv), -1)
 
     def latent(
@@ -86,6 +94,11 @@ class PagedAttention:
         return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
 
 
+def _buckets(num_queries: int, context: int) -> Ints:
+    positions = np.arange(context, dtype=np.int32)
+    return causal_bucket_of(positions - positions[-num_queries:, None])
+
+
 def _attend(
     queries: Floats,
     keys: Floats,
@@ -94,6 +107,7 @@ def _attend(
     sinks: Floats | None = None,
     selected: Floats | None = None,
     last_seen: Ints | None = None,
+    bias: Floats | None = None,
 ) -> Floats:
     """Queries [n, heads, size] are the last n positions of keys and values [context, KV heads, size].
 
@@ -102,6 +116,8 @@ def _attend(
     (n, num_heads, size), (context, num_kv_heads, _) = queries.shape, keys.shape
     grouped = queries.swapaxes(0, 1).reshape(num_kv_heads, -1, size)
     scores = (grouped @ keys.transpose(1, 2, 0)).reshape(num_heads, n, context)
+    if bias is not None:
+        scores += bias
     if selected is not None:
         mask = np.full((n, context + 1), -np.inf, np.float32)  # The padding of -1 lands in the last column.
         np.put_along_axis(mask, selected.astype(np.int32), 0, axis=1)

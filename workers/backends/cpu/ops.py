@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from shardline.models.arrays import Floats, Ints
 from shardline.models.config import Activation
-from shardline.models.errors import InputError
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.nn.lora import LoadedAdapters
 from shardline.models.nn.ops import (
@@ -24,10 +23,19 @@ from shardline.models.nn.ops import (
     SharedProjections,
     Weight,
 )
-from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
+from shardline.models.nn.spec import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    IndexerSpec,
+    LatentSpec,
+    MoESpec,
+    NgramSpec,
+    RecurrentSpec,
+)
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu import activations, indexers, ngrams, recurrent
 from shardline.workers.backends.cpu.attention import PagedAttention
+from shardline.workers.backends.cpu.cross_attention import CrossCache
 from shardline.workers.backends.cpu.experts import ExpertArrays, SharedArrays, mix_experts
 from shardline.workers.distributed.mpi_group import MpiGroup
 
@@ -124,6 +132,7 @@ class NumpyOps(NumpyDenseOps):
     own_rows: NDArray[np.intp] | None = field(default=None, kw_only=True)
     """The step's rows that `paged` is for."""
     media: MediaRows | None = field(default=None, kw_only=True)
+    cross_cache: CrossCache | None = field(default=None, kw_only=True)
 
     def embed(self, table: Weight) -> Floats:
         vocabulary = self.shard.vocabulary
@@ -204,7 +213,11 @@ class NumpyOps(NumpyDenseOps):
         return self._step.latent(queries, latent, rope_key, self.weights[up], spec, selected)
 
     def bucketed_attention(self, qkv: Floats, spec: AttentionSpec, bias: Weight) -> Floats:
-        raise InputError("A bias by relative position is for encoders, and this model's family makes it a decoder.")
+        return self._step(qkv, spec, bias=self.weights[bias].T)
+
+    def cross_attention(self, queries: Floats, spec: CrossAttentionSpec) -> Floats:
+        assert self.cross_cache is not None
+        return self.cross_cache.attend(queries, spec)
 
     def select_tokens(self, queries: Floats, key: Floats, head_weights: Floats, spec: IndexerSpec) -> Floats:
         return indexers.select_tokens(self._step, queries, key, head_weights, spec)

@@ -14,6 +14,8 @@ from shardline.models.nn.network import count_parameters
 from shardline.models.nn.ops import Key
 from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cpu.attention import PagedAttention
+from shardline.workers.backends.cpu.cross_attention import CrossCache
+from shardline.workers.backends.cpu.input_encoder import NumpyInputOps
 from shardline.workers.backends.cpu.kv_pool import CpuPool
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.sampling import sample, score
@@ -28,7 +30,7 @@ from shardline.workers.requests import SamplingParams
 from shardline.workers.sampling.penalties import MAX_COUNT, PenaltyState, penalty_state
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.settings import RankPlacement, ReplicaSettings
-from shardline.workers.step_plan import IN_FLIGHT, StepPlan, StepResult
+from shardline.workers.step_plan import IN_FLIGHT, MediaPlan, StepPlan, StepResult
 
 # Of the host's free memory, for a replica's KV cache. Pages are taken only as blocks are first written.
 KV_MEMORY_SHARE = 0.25
@@ -66,6 +68,7 @@ class CpuRunner:
         progress("loading weights")
         self._weights = load_weights(decoder, reader)
         self._tower: CpuTower | None = None
+        self._cross_cache = CrossCache(self._shard) if decoder.encoder else None
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
         self._adapters = np.zeros(settings.num_slots, np.int32)
         self._loaded_adapters: LoadedAdapters = {}
@@ -79,6 +82,9 @@ class CpuRunner:
     def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
         self._tower = CpuTower(tower, reader, self._shard.config)
         self.weight_bytes += count_parameters(tower) * FLOAT32_BYTES
+
+    def open_cross_cache(self, num_inputs: int) -> None:
+        """It takes its memory as inputs come."""
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available * KV_MEMORY_SHARE / self._ranks_here)
@@ -104,6 +110,8 @@ class CpuRunner:
         rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
         attention = PagedAttention(shard, cache, self._settings.max_seq_len, plan.media)
         media = self._tower.run(plan.media) if self._tower and plan.media else None
+        if self._cross_cache and plan.media:
+            self._encode_inputs(self._cross_cache, plan.media)
         ops = NumpyOps(
             self._weights,
             shard,
@@ -115,6 +123,7 @@ class CpuRunner:
             adapter_rows=rows,
             own_rows=plan.rows_of(owner),
             media=media,
+            cross_cache=self._cross_cache,
         )
         shape = (len(token_ids), shard.config.stream_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
@@ -152,6 +161,13 @@ class CpuRunner:
     def close(self) -> None:
         self._weights.clear()
         self._tower = None
+
+    def _encode_inputs(self, cache: CrossCache, plan: MediaPlan) -> None:
+        assert self._decoder.encoder is not None
+        for encoding in plan.encodings:
+            ops = NumpyInputOps.of(self._weights, self._shard, self._group, encoding.data)
+            cache.store(int(encoding.cache_rows[0]), self._decoder.encoder(ops))
+        cache.first_rows = plan.cache_rows
 
     def _apply_changes(self, plan: StepPlan) -> None:
         groups, slots, indices, blocks = plan.new_blocks.T

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from shardline.models.arrays import Floats, Ints, Masks
 from shardline.workers.requests import SamplingParams
 from shardline.workers.sampling.penalties import BIAS_SHIFT, IN_PROMPT, MAX_COUNT, PenaltyState
+from shardline.workers.sampling.transcripts import prefer_timestamps
 from shardline.workers.step_plan import NON_FINITE, LogprobsResult
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -22,6 +23,8 @@ def sample(
         _adjust(scores, sampling, penalties)
     if mask is not None:
         scores[np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
+    if sampling.transcript:
+        prefer_timestamps(scores, sampling.transcript.first_timestamp)
     if sampling.is_greedy:
         return int(scores.argmax())
     scores = (scores - scores.max()) / sampling.temperature
