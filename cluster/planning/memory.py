@@ -25,7 +25,14 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.kv_cache.dtype import kv_dtype_of
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.layout import STATE_DTYPE
-from shardline.workers.kv_cache.sizing import CacheSize, bytes_per_token, size_cache, token_step, tokens_for_context
+from shardline.workers.kv_cache.sizing import (
+    CacheSize,
+    bytes_per_input,
+    bytes_per_token,
+    size_cache,
+    token_step,
+    tokens_for_context,
+)
 from shardline.workers.settings import ReplicaSettings
 
 RESERVED_BYTES = 2_500_000_000
@@ -71,6 +78,11 @@ class RankMemory:
         """The size of one request's recurrent states."""
         states = (heads * spec.head_size for spec, heads in self._caches() if isinstance(spec, StateSpec))
         return sum(states) * STATE_DTYPE.itemsize
+
+    @property
+    def input_bytes(self) -> int:
+        """The size of one request's cross-attention cache."""
+        return bytes_per_input(self.settings, self.shard)
 
     def _caches(self) -> Iterator[tuple[CacheSpec, int]]:
         """Yields each of the rank's caches, with the number of its heads that the rank holds."""
@@ -132,7 +144,7 @@ class ReplicaMemory:
             return None
         fitting = CacheGeometry.of(self.config, self.settings).num_running(self.cache.num_blocks, length)
         fitting *= self.settings.layout.num_owners
-        return min(fitting, self.settings.running_limit) if length <= self.cache.max_seq_len else 0
+        return min(fitting, self.cache.max_running) if length <= self.cache.max_seq_len else 0
 
     def shortfall(self) -> str | None:
         """Returns why the replica does not fit, or None if it does."""
@@ -142,7 +154,7 @@ class ReplicaMemory:
             num_tokens = round_up(needed, token_step(settings))
         else:
             num_tokens = tokens_for_context(settings, self.config, needed)
-        most = max(self.fixed_bytes(rank) + self.kv_bytes(rank, num_tokens) for rank in self.ranks)
+        most = max(self.fixed_bytes(rank) + self.kv_bytes(rank, num_tokens) + rank.input_bytes for rank in self.ranks)
         if self.usable_bytes is None or most <= self.usable_bytes:
             return None
         rest = f", working memory and {needed:,} tokens of KV" if self.has_cache else " and working memory"

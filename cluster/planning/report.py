@@ -37,6 +37,8 @@ class RankPlan:
     kv_bytes_per_token: int
     state_bytes_per_request: int
     """The recurrent states, which take their room from the KV cache."""
+    input_bytes_per_request: int
+    """An encoder-decoder's cross-attention cache, which is part of `estimated_kv_bytes`."""
     estimated_kv_bytes: int | None
     estimated_total_bytes: int | None
 
@@ -155,7 +157,7 @@ def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory, requ
         ranks=[_plan_rank(rank, memory) for rank in memory.ranks],
         estimated_kv_tokens=memory.kv_tokens,
         estimated_max_seq_len=min(longest, memory.cache.max_seq_len) if memory.cache else longest,
-        estimated_running=memory.num_running(request_tokens),
+        estimated_running=memory.num_running(min(request_tokens, longest) if memory.config.encoder else request_tokens),
         shortfall=memory.shortfall(),
     )
 
@@ -163,6 +165,8 @@ def _plan_pool(role: Role, pool: Pool, longest: int, memory: ReplicaMemory, requ
 def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
     shard, on_gpu = rank.shard, memory.settings.device == "cuda"
     kv_bytes = None if memory.kv_tokens is None else memory.kv_bytes(rank, memory.kv_tokens)
+    if kv_bytes is not None and memory.cache:
+        kv_bytes += memory.cache.max_running * rank.input_bytes
     fixed_bytes = memory.fixed_bytes(rank) if on_gpu else rank.weight_bytes
     return RankPlan(
         rank=shard.mapping.rank,
@@ -176,6 +180,7 @@ def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
         weight_bytes=rank.weight_bytes,
         kv_bytes_per_token=rank.kv_bytes_per_token,
         state_bytes_per_request=rank.state_bytes,
+        input_bytes_per_request=rank.input_bytes,
         estimated_kv_bytes=kv_bytes,
         estimated_total_bytes=None if kv_bytes is None else fixed_bytes + kv_bytes,
     )

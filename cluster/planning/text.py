@@ -62,6 +62,7 @@ def _pool_lines(pool: PoolPlan, request_tokens: int) -> Iterator[str]:
             "weights": _size(rank.weight_bytes),
             "KV a token": _size(rank.kv_bytes_per_token),
             **({"state a request": _size(rank.state_bytes_per_request)} if has_states else {}),
+            **({"input a request": _size(rank.input_bytes_per_request)} if rank.input_bytes_per_request else {}),
             "KV cache": _estimated_size(rank.estimated_kv_bytes),
             "total": _estimated_size(rank.estimated_total_bytes),
         }
@@ -81,7 +82,8 @@ def _pool_lines(pool: PoolPlan, request_tokens: int) -> Iterator[str]:
         if pool.data_parallel_attention:
             yield "  Attention is data-parallel, so each rank of a stage caches only its own requests."
         if pool.estimated_running:
-            yield f"  Requests of {request_tokens:,} tokens that run together: ~{pool.estimated_running:,}."
+            length = min(request_tokens, pool.estimated_max_seq_len)
+            yield f"  Requests of {length:,} tokens that run together: ~{pool.estimated_running:,}."
 
 
 def _table(rows: Sequence[Mapping[str, object]]) -> list[str]:

@@ -15,6 +15,7 @@ from shardline.models.quantization.policy import check_shapes, formats_on_gpu
 from shardline.models.sharding import Layout, ModelShard, check_layout
 from shardline.models.text.chat_template import ChatTemplate, read_template
 from shardline.workers.backends.gpu_support import gpu_refusal
+from shardline.workers.encoder_decoders import encoder_decoder_refusals
 from shardline.workers.kv_cache.sizing import tokens_for_context
 from shardline.workers.speculation.factory import check_draft, check_speculation
 
@@ -29,6 +30,9 @@ def check_model(model: ModelSpec) -> list[Problem]:
         return [Problem(("checkpoint",), cause)]
     if config.task != "generate" and (refusals := list(check_encoder(model, checkpoint))):
         return refusals  # The checks below would find fault with the details of what is refused whole.
+    settings = model.replica_settings(next(iter(model.pools())), "cpu")
+    if refusals := [Problem((key,), cause) for key, cause in encoder_decoder_refusals(settings, config)]:
+        return refusals
     return [
         *_check_layouts(model, config),
         *_check_length(model, config),

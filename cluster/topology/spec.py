@@ -74,7 +74,7 @@ class ModelSpec(Section):
     """A branch, tag or commit of a Hub model."""
     aliases: tuple[Text, ...] = ()
     """Other names that clients may send, such as those that a program has built in."""
-    task: Literal["auto", "generate", "embed", "rerank"] = "auto"
+    task: Literal["auto", "generate", "embed", "rerank", "transcribe"] = "auto"
     """What a decoder is served for. auto goes by the checkpoint's files."""
     config_overrides: dict[str, JsonValue] = Field(default={})
     """Keys to lay over the checkpoint's config.json. null removes one."""
