@@ -30,6 +30,10 @@ class MediaTokens:
         """An item whose tokens see ahead is computed in one step, which must have room for it beside the decodes."""
         return 0 if self.sees_ahead == "nowhere" else 2 * self.max_length
 
+    def cache_size(self, hidden_size: int) -> int:
+        """Returns the numbers in the cache of tower outputs."""
+        return self.cache_rows * self.num_parts * hidden_size
+
     def tower_budget(self, step_tokens: int) -> int:
         """Returns for how many tokens a step may run the tower, which holds up its decodes. One item may exceed it."""
         return step_tokens // 2

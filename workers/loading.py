@@ -11,7 +11,7 @@ from shardline.models.lora.peft import Adapter, adaptable_shapes
 from shardline.models.lora.reader import adapter_digests
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
-from shardline.models.nn.network import Network, check_every_weight_is_read
+from shardline.models.nn.network import Network, check_every_weight_is_read, network_of
 from shardline.models.nn.tower import Tower
 from shardline.models.sharding import ModelShard, RankMapping
 from shardline.workers.settings import ReplicaSettings
@@ -61,6 +61,13 @@ def open_tower(
 
 def tower_of(checkpoint: Checkpoint, decoder: Decoder) -> Tower | None:
     return Tower(checkpoint.vision, checkpoint.config) if checkpoint.vision and decoder.reads_media else None
+
+
+def networks_of(checkpoint: Checkpoint, mapping: RankMapping) -> list[Network]:
+    """Returns a rank's share of the model, and then the tower if the rank runs one."""
+    network = network_of(ModelShard.of(checkpoint.config, mapping))
+    tower = tower_of(checkpoint, network) if isinstance(network, Decoder) else None
+    return [network, tower] if tower else [network]
 
 
 def open_weights(

@@ -5,7 +5,6 @@ Its body has a row for each patch. Its head has one for each token, and reads th
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Protocol
 
 from shardline.models.config import Activation, ModelConfig
@@ -29,6 +28,9 @@ class DenseTowerOps(Protocol[Tensor]):
 
     def join(self, *parts: Tensor) -> Tensor:
         """Returns the parts side by side."""
+
+    def average(self, x: Tensor, size: int, gain: float, centre: Weight | None, spread: Weight | None) -> Tensor:
+        """Returns `(gain * mean - centre) * spread`, of the mean of the runs of `size` columns. It rounds once."""
 
 
 class TowerOps(Ops[Tensor], DenseTowerOps[Tensor], Protocol[Tensor]):
@@ -69,7 +71,7 @@ class TowerLayer(Layer):
 
     def __init__(self, scope: Scope, vision: Vision, layer: int) -> None:
         names, config = scope.names, scope.config
-        self.spec, self._rope = attention_spec(config, layer), vision.rope
+        self.spec, self._rope = attention_spec(config, 0), vision.rope
         self._in_windows = bool(vision.window) and layer not in vision.full_layers
         self.around_attention = Residual(scope, names.attention_norm, names.attention_output_norm)
         self.around_mlp = Residual(scope, names.mlp_norm, names.mlp_output_norm)
@@ -140,19 +142,16 @@ class MergingConnector(Layer):
         return self.output(ops, self.hidden(ops, x, activation="gelu") if self.hidden else x)
 
 
-class PoolingConnector(Layer):
-    def __init__(self, scope: Scope, spec: Averager, num_patches: int, width: int) -> None:
-        hidden, self._gain, self._eps = scope.hidden, spec.gain / num_patches, scope.config.norm_eps
-        self._patches = [range(index * hidden.size, (index + 1) * hidden.size) for index in range(num_patches)]
-        self.centre, self.spread = (name and scope.tensor(name, hidden) for name in spec.standardizer or (None, None))
+class AveragingConnector(Layer):
+    def __init__(self, scope: Scope, spec: Averager, width: int) -> None:
+        hidden, self._config, self._gain = scope.hidden, scope.config, spec.gain
+        self.centre, self.spread = [scope.tensor(name, hidden) for name in spec.standardizer or ()] or (None, None)
         self.norm_scale = Weight((Source(spec.norm_scale, (hidden,), offset=1.0),)) if spec.norm_scale else None
         self.output = Weight((Source(spec.output, (Axis(width), hidden), is_transposed=spec.is_transposed),))
 
     def __call__(self, ops: TowerOps[Tensor], x: Tensor) -> Tensor:
-        x = ops.scale(reduce(ops.add, (ops.columns(x, span) for span in self._patches)), self._gain)
-        if self.centre and self.spread:
-            x = ops.scale_by(ops.scale(ops.add(ops.scale(x, -1.0), None, self.centre), -1.0), self.spread)
-        x = ops.unit_norm(x, len(self._patches[0]), self._eps)
+        size = self._config.hidden_size
+        x = ops.unit_norm(ops.average(x, size, self._gain, self.centre, self.spread), size, self._config.norm_eps)
         return ops.linear(ops.scale_by(x, self.norm_scale) if self.norm_scale else x, Projection(self.output))
 
 
@@ -172,9 +171,11 @@ class Tower:
         kind = NormedLayer if names.query_norm else PlainLayer
         self.blocks = [kind(Scope(self.shard, layer, names=names), vision, layer) for layer in self.shard.layers]
         self.final_norm = scope.norm(names.final_norm) if names.final_norm else None
-        sizes = vision.merge**2, decoder.hidden_size
+        width = decoder.hidden_size
         self.connectors = [
-            MergingConnector(scope, each, *sizes) if isinstance(each, Merger) else PoolingConnector(scope, each, *sizes)
+            MergingConnector(scope, each, vision.merge**2, width)
+            if isinstance(each, Merger)
+            else AveragingConnector(scope, each, width)
             for each in (vision.connector, *(merger for _, merger in vision.deepstack))
         ]
 

@@ -32,7 +32,7 @@ class PatchOrder:
     def of(cls, vision: Vision, height: int, width: int) -> "PatchOrder":
         merge, shape = vision.merge, (height // vision.token_side, width // vision.token_side)
         cells = np.indices(shape, np.int32).reshape(2, -1).T
-        windows = cells // (vision.window or max(shape)) @ (shape[1], 1)
+        windows = (cells // (vision.window or max(shape))) @ (shape[1], 1)
         tokens = np.argsort(windows, kind="stable").astype(np.int32)
         places = (cells[tokens, None] * merge + np.indices((merge, merge), np.int32).reshape(2, -1).T).reshape(-1, 2)
         lengths = np.unique_counts(windows).counts.astype(np.int32) * merge**2

@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 
 from shardline.models.errors import InputError
-from shardline.models.nn.network import network_of
-from shardline.models.sharding import ModelShard, RankMapping
+from shardline.models.sharding import RankMapping
+from shardline.workers.loading import networks_of
 from shardline.workers.settings import ReplicaSettings
 
 HOPPER = 90
@@ -21,10 +21,11 @@ def check_gpu_support(settings: ReplicaSettings, mapping: RankMapping) -> None:
     from shardline.workers.backends.cuda.kernel_table import select
     from shardline.workers.backends.cuda.programs import programs_of
 
-    target = Target(ModelShard.of(settings.open_checkpoint().config, mapping), settings, HOPPER)
-    for bucketed in programs_of(settings, network_of(target.shard)).bucketed:
-        for operation in (each for subgraph in bucketed.program.subgraphs for each in subgraph.operations):
-            select(operation, target, bucketed.buckets[-1])
+    for network in networks_of(settings.open_checkpoint(), mapping):
+        target = Target(network.shard, settings, HOPPER)
+        for bucketed in programs_of(settings, network).bucketed:
+            for operation in (each for subgraph in bucketed.program.subgraphs for each in subgraph.operations):
+                select(operation, target, bucketed.buckets[-1])
 
 
 def gpu_refusal(settings: ReplicaSettings) -> str | None:

@@ -1,10 +1,11 @@
 """What a family states about its pictures: the tower, the connector that follows it, and their place in a prompt."""
 
+import math
 from dataclasses import dataclass, replace
 
 from shardline.models.config import ModelConfig
 from shardline.models.families.names import WeightNames
-from shardline.models.families.towers.sizing import Fit, Size, Sizing
+from shardline.models.families.towers.sizing import Fit, Size, Sizing, Square, Tiles
 from shardline.models.media_tokens import MediaTokens, SeesAhead
 
 
@@ -121,10 +122,17 @@ class Vision:
     def token_side(self) -> int:
         return self.patches.size * self.merge
 
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens that a piece of a picture has."""
+        if isinstance(self.sizing, Square | Tiles):
+            return (math.isqrt(self.sizing.max_area) // self.token_side) ** 2
+        return self.sizing.max_area // self.token_side**2
+
     def num_tokens(self, piece: Size) -> int:
         return (piece.width // self.token_side) * (piece.height // self.token_side)
 
     def joined_to(self, decoder: ModelConfig) -> ModelConfig:
         """Returns the decoder's config with what it must know of pictures."""
-        media = MediaTokens(self.sizing.max_area // self.token_side**2, len(self.deepstack), self.sees_ahead)
+        media = MediaTokens(self.max_tokens, len(self.deepstack), self.sees_ahead)
         return replace(decoder, media=media, rope=decoder.rope and replace(decoder.rope, axes=self.rope_axes))

@@ -31,7 +31,7 @@ GEMMA4_TOWER = TOWER | {
 GEMMA4_PROCESSOR = ("Gemma4", {"patch_size": 4, "max_soft_tokens": 70})
 
 
-def _mrope(*sections):
+def mrope(*sections):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections)}}
 
 
@@ -45,7 +45,7 @@ VISION_FAMILIES = {
     "qwen2.5-vl": (
         "Qwen2_5_VL",
         {
-            "text_config": {key: value for key, value in SMALL.items() if key != "head_dim"} | _mrope(2, 3, 3),
+            "text_config": {key: value for key, value in SMALL.items() if key != "head_dim"} | mrope(2, 3, 3),
             "vision_config": QWEN_TOWER | {"window_size": 24, "fullatt_block_indexes": [1]},
             **QWEN_IDS,
         },
@@ -54,7 +54,7 @@ VISION_FAMILIES = {
     "qwen3-vl": (
         "Qwen3VL",
         {
-            "text_config": SMALL | _mrope(6, 5, 5),
+            "text_config": SMALL | mrope(6, 5, 5),
             "vision_config": QWEN_TOWER | {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1, 2]},
             **QWEN_IDS,
         },
@@ -62,7 +62,7 @@ VISION_FAMILIES = {
     ),
     "qwen3.5": (
         "Qwen3_5",
-        {"text_config": QWEN3_5 | _mrope(2, 1, 1), "vision_config": QWEN_TOWER, **QWEN_IDS},
+        {"text_config": QWEN3_5 | mrope(2, 1, 1), "vision_config": QWEN_TOWER, **QWEN_IDS},
         QWEN_PROCESSOR,
     ),
     "gemma3": (
@@ -142,14 +142,14 @@ def question(folder, parts, max_tokens=4, **sampling):
 
 
 class Reference:
-    def __init__(self, folder, dtype="float32", device="cpu"):
+    def __init__(self, folder, dtype="float32"):
         import torch
         import transformers
 
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=getattr(torch, dtype))
         kind = Checkpoint(folder).read_json("preprocessor_config.json")["image_processor_type"].removesuffix("Pil")
         self.model, self.processor = (
-            model.to(device).eval(),
+            model.eval(),
             getattr(transformers, f"{kind}Pil").from_pretrained(folder),
         )
 
@@ -167,7 +167,5 @@ class Reference:
             inputs[marks or "mm_token_type_ids"] = (token_ids == IMAGE_ID).long()
         others = ("unused", "num_crops", "num_soft_tokens_per_image")
         with torch.no_grad():
-            output = self.model(
-                **{key: each.to(self.model.device) for key, each in inputs.items() if key not in others}
-            )
-        return output.logits[0, -len(answer.token_ids) :].float().cpu().numpy()
+            output = self.model(**{key: each for key, each in inputs.items() if key not in others})
+        return output.logits[0, -len(answer.token_ids) :].float().numpy()

@@ -87,6 +87,10 @@ class NumpyDenseOps(ComposedOps[Floats]):
     def clamp(self, x: Floats, low: Weight, high: Weight) -> Floats:
         return np.clip(x, self.vector(low), self.vector(high))
 
+    def average(self, x: Floats, size: int, gain: float, centre: Weight | None, spread: Weight | None) -> Floats:
+        mean = self.scale(_runs(x, size).mean(axis=1), gain)
+        return (mean - self.vector(centre)) * self.vector(spread) if centre and spread else mean
+
     def join(self, *parts: Floats) -> Floats:
         return np.concatenate(parts, axis=1)
 

@@ -12,8 +12,8 @@ from shardline.models.bundle.reading import Bundle
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.config import DType
-from shardline.models.nn.network import network_of
-from shardline.models.sharding import ModelShard, RankMapping
+from shardline.models.nn.network import Network
+from shardline.models.sharding import RankMapping
 from shardline.workers.backends.cuda.autotune import known_sizes
 from shardline.workers.backends.cuda.graph.ir import Subgraph
 from shardline.workers.backends.cuda.graph.launch import Target
@@ -23,7 +23,7 @@ from shardline.workers.backends.cuda.runtime.driver import Gpu
 from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH, LIBRARY, PORTABLE_CAPABILITIES, build_plan
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey
 from shardline.workers.backends.devices import count_gpus
-from shardline.workers.loading import open_decoder
+from shardline.workers.loading import networks_of, open_decoder
 from shardline.workers.settings import ReplicaSettings
 
 
@@ -77,10 +77,17 @@ def _engines_of(
 
     Adapters change the subgraphs, and so does FP8. The weights' values play no part.
     """
-    network = network_of(ModelShard.of(checkpoint.config, mapping))
+    network, *towers = networks_of(checkpoint, mapping)
     reader = WeightReader(checkpoint, network)
     if settings.adapters or settings.lora:
         network = open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
+    own = _engines_for(settings, network, reader, gpu)
+    return own + [key for tower in towers for key in _engines_for(settings, tower, None, gpu)]
+
+
+def _engines_for(
+    settings: ReplicaSettings, network: Network, reader: WeightReader | None, gpu: Gpu | None
+) -> list[EngineKey]:
     programs = programs_of(settings, network, reader)
     if gpu is None or (sizes := known_sizes(settings, network.shard, programs, gpu.name)) is None:
         dense = (

@@ -26,6 +26,7 @@ from shardline.workers.backends.cuda.kernels.pooling import launch as pooling
 from shardline.workers.backends.cuda.kernels.recurrent import launch as recurrent
 from shardline.workers.backends.cuda.kernels.row_pass import launch as row_pass
 from shardline.workers.backends.cuda.kernels.row_pass.launch import fuse_row_passes
+from shardline.workers.backends.cuda.kernels.tower import launch as tower
 from shardline.workers.backends.cuda.programs import Bucketed
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt, TensorRtLaunch
@@ -34,7 +35,8 @@ Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
 _PARTS = [
-    each.ROWS for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, ngrams, lora)
+    each.ROWS
+    for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, ngrams, lora, tower)
 ]
 _PARTS.append({"all_reduce": (NcclAllReduce,)})
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
@@ -47,6 +49,7 @@ SUMMARISED = {
     "norm": "norms",
     "attention": "attention",
     "latent_attention": "attention",
+    "patch_attention": "attention",
     "delta_rule": "recurrence",
     "selective_scan": "recurrence",
     "moe": "experts",

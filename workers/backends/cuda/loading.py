@@ -82,7 +82,7 @@ class LoadedNetwork:
 
     def _compile(self, selection: KernelSelection) -> None:
         """Compiles the sampler beside the rest, though it is in no trace, so that its first use need not wait."""
-        samples = self.programs.base.head is not None
+        samples = self.programs.base.head and self.context.target.shard.config.task == "generate"
         self.context.compile([*selection.sources, *(Sampler.sources(self.context.target) if samples else [])])
 
     def _load_engines(self, selection: KernelSelection) -> None:

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardline.models.checkpoint.reader import WeightReader
+from shardline.models.families.towers.sizing import AreaRange
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder
 from shardline.models.nn.network import Network
+from shardline.models.nn.tower import Tower
+from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import Formats, StoredFormats, check_shapes, expected_formats, formats_on_gpu
 from shardline.models.sharding import RankMapping
 from shardline.workers.backends.cuda.graph.ir import Program, Value
+from shardline.workers.backends.cuda.graph.tower_trace import trace_tower
 from shardline.workers.backends.cuda.graph.trace import trace, trace_decoder
 from shardline.workers.backends.cuda.runtime.nccl import MessageSizes
 from shardline.workers.pooling.capacity import settle_capacity
@@ -17,6 +21,7 @@ from shardline.workers.settings import ReplicaSettings
 
 TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1536, 2048, 3072, 4096)
 ENCODER_BUCKETS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096)
+PICTURE_BUCKETS = (64, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
 ROW_BUCKETS = (1, 8, 16, 32, 128, 256, 512, 1024)
 
 
@@ -31,7 +36,7 @@ class Bucketed:
 class StagePrograms:
     forward: Bucketed
     head: Bucketed | None = None
-    """Only the last stage of a decoder has one."""
+    """Only a tower and the last stage of a decoder have one."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,8 @@ def stored_formats(settings: ReplicaSettings, reader: WeightReader | None) -> St
 
 
 def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReader | None = None) -> RankPrograms:
+    if isinstance(network, Tower):
+        return _tower_programs(settings, network)
     shard, stored_format = network.shard, stored_formats(settings, reader)
     formats = formats_on_gpu(network, settings.compute_dtype(shard.config), settings.quantization, stored_format)
     check_shapes(shard, formats)
@@ -92,3 +99,16 @@ def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReade
     base = Decoder(shard)
     base.head = network.head
     return RankPrograms(formats, traced(base), traced(network) if network.lora_ranks() else None)
+
+
+def _tower_programs(settings: ReplicaSettings, tower: Tower) -> RankPrograms:
+    """A tower is never quantised. One whose pictures all have about the same size needs a single bucket."""
+    vision, formats = tower.vision, dict.fromkeys(tower.weights(), Dense(settings.compute_dtype(tower.shard.config)))
+    sizes = (
+        buckets_up_to(vision.max_tokens, PICTURE_BUCKETS)
+        if isinstance(vision.sizing, AreaRange)
+        else [vision.max_tokens]
+    )
+    body, head = trace_tower(tower, formats)
+    patches = [size * vision.merge**2 for size in sizes]
+    return RankPrograms(formats, StagePrograms(Bucketed(body, patches), Bucketed(head, sizes)))

@@ -5,7 +5,6 @@ from itertools import cycle
 
 from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
-from shardline.models.errors import InputError
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
@@ -21,6 +20,7 @@ from shardline.workers.backends.cuda.self_check.decoder import check_decoder_ker
 from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, AdapterSlots
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
+from shardline.workers.backends.cuda.tower import GpuTower
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
 from shardline.workers.scheduler.buckets import Buckets
@@ -44,6 +44,8 @@ class CudaRunner:
         progress: Callable[[str], None],
     ) -> None:
         self._settings, self._shard, self._progress = settings, decoder.shard, progress
+        self._placement = placement
+        self._tower: GpuTower | None = None
         check_keys_fit(settings, decoder, reader)
         self._gpu = Gpu(placement.gpu)
         check_gpu_has_kv_dtype(self._gpu, settings)
@@ -75,7 +77,9 @@ class CudaRunner:
             self._context.step.adapters.load(number, by_address)
 
     def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
-        raise InputError("No GPU kernel can run a vision tower. Use --device cpu, or set images to false.")
+        self._tower = GpuTower(self._context, tower, reader, self._placement, self.steps_in_flight, self._progress)
+        self.weight_bytes += self._tower.weight_bytes
+        self.detail += f"; the tower's {self._tower.summary}"
 
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings
@@ -103,6 +107,8 @@ class CudaRunner:
         self._step.send_inputs(plan)
         if plan.block_copies is not None:
             self._copy_blocks(plan.block_copies)
+        if self._tower:
+            self._tower.run(plan.media)
         forward, self._head = self._graphs_for(plan)
         forward.run(plan.bucket)
 

@@ -91,6 +91,9 @@ class Recorder:
     def embed(self, table: Weight) -> Value:
         return self._record("embed", table.shape(self._shard)[1], table)
 
+    def merge_media(self, x: Value, part: int) -> Value:
+        return self._record("merge_media", x.width, x, part)
+
     def embed_ngrams(self, table: Weight, spec: NgramSpec) -> Value:
         return self._record("embed_ngrams", len(spec.table.head_rows) * spec.table.head_size, table, spec)
 
@@ -162,6 +165,18 @@ class Recorder:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"No GPU kernel can run {name}.")
 
+    def program(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
+        """Cuts what it has recorded into subgraphs. Look-ups read no activation, and go first, where they cut none."""
+        ordered = sorted(self.operations, key=lambda operation: operation.name != "look_up")
+        runs = [list(run) for _, run in groupby(ordered, lambda each: None if each.is_dense else each.result)]
+        calls: list[SubgraphCall] = []
+        read_later: set[Operand] = set(outputs)
+        for run in reversed(runs):
+            calls.append(cut(run, read_later))
+            read_later.update(calls[-1].inputs)
+        weights = {parameter: weight for weight, parameter in self.parameters.items()}
+        return Program(tuple(inputs), tuple(reversed(calls)), tuple(outputs), weights)
+
     def _recurrent_width(self, spec: RecurrentSpec) -> int:
         return len(self._shard.own_heads(spec.num_groups)) * spec.heads_per_group * spec.value_size
 
@@ -191,17 +206,7 @@ def trace(shard: ModelShard, formats: Formats, function: Callable[[Ops[Value], A
     output = function(recorder, received)
     if shard.config.task != "generate":
         _check_whole_text_operations(recorder.operations)
-
-    # Look-ups read no activation. They go first, where they cut no subgraph in two.
-    ordered = sorted(recorder.operations, key=lambda operation: operation.name != "look_up")
-    runs = [list(run) for _, run in groupby(ordered, lambda each: None if each.is_dense else each.result)]
-    calls: list[SubgraphCall] = []
-    read_later: set[Operand] = {output}
-    for run in reversed(runs):
-        calls.append(cut(run, read_later))
-        read_later.update(calls[-1].inputs)
-    weights = {parameter: weight for weight, parameter in recorder.parameters.items()}
-    return Program((received,) if received else (), tuple(reversed(calls)), (output,), weights)
+    return recorder.program([received] if received else [], [output])
 
 
 def _check_whole_text_operations(operations: Sequence[Operation]) -> None:

@@ -13,13 +13,13 @@ from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernel_table import KernelSelection
 from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head_rows
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
-from shardline.workers.backends.cuda.self_check import attention, experts, latent, lora, ngrams, recurrent, rows
+from shardline.workers.backends.cuda.self_check import attention, experts, latent, lora, ngrams, recurrent, rows, tower
 from shardline.workers.backends.cuda.self_check.step import BUCKET, MAX_CONTEXT, STARTS, Checks, StepTrial
 from shardline.workers.sampling.penalties import penalty_state
 
 CHECKS: Checks = {
     name: check
-    for each in (rows, ngrams, attention, latent, recurrent, experts, lora)
+    for each in (rows, ngrams, attention, latent, recurrent, experts, lora, tower)
     for name, check in each.CHECKS.items()
 }
 

@@ -104,6 +104,26 @@ class NetworkOps(ComposedOps[Any]):
         normed = self._cast(self._normalise(self._cast(self._reshape(x, size), trt.float32), eps), x.dtype)
         return self._reshape(self.multiply(self._reshape(normed, scale.shape[1]), scale), x.shape[1])
 
+    def unit_norm(self, x: Any, size: int, eps: float) -> Any:
+        normed = self._normalise(self._cast(self._reshape(x, size), trt.float32), eps)
+        return self._reshape(self._cast(normed, x.dtype), x.shape[1])
+
+    def clamp(self, x: Any, low: Any, high: Any) -> Any:
+        raised = self._network.add_elementwise(x, low, trt.ElementWiseOperation.MAX).get_output(0)
+        return self._network.add_elementwise(raised, high, trt.ElementWiseOperation.MIN).get_output(0)
+
+    def join(self, *parts: Any) -> Any:
+        layer = self._network.add_concatenation(list(parts))
+        layer.axis = 1
+        return layer.get_output(0)
+
+    def average(self, x: Any, size: int, gain: float, centre: Any, spread: Any) -> Any:
+        mean = self.scale(self._sum_of_runs(x, size), gain * size / x.shape[1])
+        if centre is not None:
+            centred = self.sum(mean, self.scale(self._cast(centre, trt.float32), -1.0))
+            mean = self.multiply(centred, self._cast(spread, trt.float32))
+        return self._cast(mean, x.dtype)
+
     def centre(self, x: Any) -> Any:
         return self._cast(self._centre(self._cast(x, trt.float32)), x.dtype)
 
@@ -114,19 +134,11 @@ class NetworkOps(ComposedOps[Any]):
         return self._network.add_slice(x, (0, span.start), (x.shape[0], len(span)), (1, 1)).get_output(0)
 
     def read_streams(self, streams: Any, gates: Any, count: int) -> Any:
-        gated, size = self._cast(self.multiply(streams, gates), trt.float32), streams.shape[1] // count
-        total = reduce(
-            self.sum, (self.columns(gated, range(index * size, (index + 1) * size)) for index in range(count))
-        )
-        return self._cast(total, streams.dtype)
+        return self._cast(self._sum_of_runs(self.multiply(streams, gates), streams.shape[1] // count), streams.dtype)
 
     def write_streams(self, x: Any, gates: Any, count: int) -> Any:
         factors = (self.columns(gates, range(index, index + 1)) for index in range(count))
-        layer = self._network.add_concatenation(
-            [x] * count if gates is None else [self.multiply(x, each) for each in factors]
-        )
-        layer.axis = 1
-        return layer.get_output(0)
+        return self.join(*([x] * count if gates is None else (self.multiply(x, each) for each in factors)))
 
     def match_streams(self, queries: Any, keys: Any, size: int) -> Any:
         terms = self.multiply(*(self._cast(self._reshape(each, size), trt.float32) for each in (queries, keys)))
@@ -175,6 +187,11 @@ class NetworkOps(ComposedOps[Any]):
         quantized = self._network.add_quantize(scaled, one, trt.fp8).get_output(0)
         factors = (self._network.add_dequantize(each, one, trt.float32).get_output(0) for each in (quantized, weight))
         return self._cast(self.multiply(self.multiply(self.matmul(*factors), scale), scales), x.dtype)
+
+    def _sum_of_runs(self, x: Any, size: int) -> Any:
+        """Returns the sum of the runs of `size` columns, in float32."""
+        wide = self._cast(x, trt.float32)
+        return reduce(self.sum, (self.columns(wide, range(at, at + size)) for at in range(0, x.shape[1], size)))
 
     def _gate(self, wide: Any, step: Any) -> Any:
         """Returns nothing of `wide` where `step` is -1, and all of it where that is 1."""

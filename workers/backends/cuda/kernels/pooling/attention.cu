@@ -4,11 +4,13 @@
 // A block takes 64 queries of one head of one text, 16 to a warp, and holds them in registers. It walks the text in
 // tiles of 64 keys and values with a running softmax. Shared memory has two such tiles: one arrives while the other is
 // used. A row there is 16 bytes longer than a head, which puts the 8 rows of an ldmatrix in different banks.
+// Products take 16 dimensions at a time, so a head with 8 left over is followed by zeros.
 #include "common/heads.cuh"
 #include "common/tiles.cuh"
 
 constexpr int THREADS = 128, TILE = 64, WIDTH = NUM_HEADS * HEAD_SIZE, KEYS_WIDTH = NUM_KV_HEADS * HEAD_SIZE;
-constexpr int CHUNKS = HEAD_SIZE / VECTOR, ROW_BYTES = 16 * (CHUNKS + 1), HALF_BYTES = TILE * ROW_BYTES;
+constexpr int CHUNKS = HEAD_SIZE / VECTOR, PADDED_CHUNKS = CHUNKS + CHUNKS % 2;
+constexpr int ROW_BYTES = 16 * (PADDED_CHUNKS + 1), HALF_BYTES = TILE * ROW_BYTES;
 
 struct QueryTile {
   int first_row, length;  // Of the whole text.
@@ -17,18 +19,19 @@ struct QueryTile {
 
 // Keys, then values, of the tokens from `at`. What lies past the text is another's, and becomes zeros.
 __device__ inline void fetch(u32 tile, const Element* keys, int at, int length) {
-  for (int i = threadIdx.x; i < TILE * CHUNKS; i += THREADS) {
-    const int row = i / CHUNKS, chunk = i % CHUNKS;
-    const Element* from = keys + u64(min(at + row, length - 1)) * QKV_WIDTH + chunk * VECTOR;
-    copy_async(tile + row * ROW_BYTES + 16 * chunk, from, at + row < length);
-    copy_async(tile + HALF_BYTES + row * ROW_BYTES + 16 * chunk, from + KEYS_WIDTH, at + row < length);
+  for (int i = threadIdx.x; i < TILE * PADDED_CHUNKS; i += THREADS) {
+    const int row = i / PADDED_CHUNKS, chunk = i % PADDED_CHUNKS;
+    const bool is_valid = at + row < length && chunk < CHUNKS;
+    const Element* from = keys + u64(min(at + row, length - 1)) * QKV_WIDTH + min(chunk, CHUNKS - 1) * VECTOR;
+    copy_async(tile + row * ROW_BYTES + 16 * chunk, from, is_valid);
+    copy_async(tile + HALF_BYTES + row * ROW_BYTES + 16 * chunk, from + KEYS_WIDTH, is_valid);
   }
 }
 
 // One warp's 16 queries. Indices of 2 are for a lane's two rows, g and g + 8; common.cuh has the fragments.
 struct Queries {
-  u32 q[HEAD_SIZE / 16][4];
-  float mixed[HEAD_SIZE / 8][4], top[2], total[2];
+  u32 q[PADDED_CHUNKS / 2][4];
+  float mixed[PADDED_CHUNKS][4], top[2], total[2];
   int position[2], first_seen[2], num_seen[2];
 
   __device__ void read(const Element* queries, int first, int length, int behind, int ahead) {
@@ -53,7 +56,7 @@ struct Queries {
 #pragma unroll
     for (int n = 0; n < TILE / 16; n++) {
 #pragma unroll
-      for (int d = 0; d < HEAD_SIZE / 16; d++) {
+      for (int d = 0; d < PADDED_CHUNKS / 2; d++) {
         const uint4 k = load_matrices(keys + 16 * n * ROW_BYTES + 32 * d);
         mma(scores[2 * n], q[d][0], q[d][1], q[d][2], q[d][3], k.x, k.y);
         mma(scores[2 * n + 1], q[d][0], q[d][1], q[d][2], q[d][3], k.z, k.w);
@@ -86,7 +89,7 @@ struct Queries {
       const float(&a)[4] = scores[2 * n], (&b)[4] = scores[2 * n + 1];
       const uint4 p = {pack(a[0], a[1]), pack(a[2], a[3]), pack(b[0], b[1]), pack(b[2], b[3])};
 #pragma unroll
-      for (int d = 0; d < HEAD_SIZE / 16; d++) {
+      for (int d = 0; d < PADDED_CHUNKS / 2; d++) {
         const uint4 v = load_matrices_transposed(values + 16 * n * ROW_BYTES + 32 * d);
         mma(mixed[2 * d], p.x, p.y, p.z, p.w, v.x, v.y);
         mma(mixed[2 * d + 1], p.x, p.y, p.z, p.w, v.z, v.w);

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from shardline.models.arrays import Floats, cdiv, runs
+from shardline.models.arrays import Floats, Ints, cdiv, runs
 from shardline.models.checkpoint.pooling import MODES, Mode
 from shardline.models.nn.encoder import FARTHEST_BUCKET, bucket_of
 from shardline.models.nn.ops import AttentionWeights
@@ -29,10 +29,24 @@ from shardline.workers.pooling.batch import Batch
 
 ROWS_FILE = "pooling/rows.cu"
 HEAD_SIZES = (32, 64, 96, 128)
+MAX_HEAD_SIZE = max(HEAD_SIZES)
 TILE = 64
 POOLED_COLUMNS = 32
 TOKENS_PER_BLOCK = 16
 """Attention's grid has a block for each tile if the texts are this long. With shorter ones, blocks take turns."""
+
+
+def query_tiles(lengths: Ints) -> Ints:
+    """Returns a `struct QueryTile` for every tile of texts that lie end to end. Those with few keys come last."""
+    texts, counts = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1), cdiv(lengths, TILE)
+    tiles = np.column_stack([np.repeat(texts, counts, axis=0), runs(np.zeros_like(counts), counts) * TILE])
+    return np.asarray(tiles[np.argsort(-tiles[:, 1] - tiles[:, 2])], np.int32)
+
+
+def attention_source(target: Target, num_heads: int, num_kv_heads: int, head_size: int, has_bias: bool) -> KernelSource:
+    heads = {"NUM_HEADS": num_heads, "NUM_KV_HEADS": num_kv_heads, "HEAD_SIZE": head_size}
+    of_bias = {"HAS_BIAS": has_bias, "NUM_BUCKETS": NUM_BUCKETS, "FARTHEST": FARTHEST_BUCKET}
+    return target.source("pooling/attention.cu", **heads, **of_bias)
 
 
 class PackedTexts:
@@ -55,15 +69,14 @@ class PackedTexts:
         self.at = {field: self._inputs + self._staged[field].ctypes.data - self._staged.ctypes.data for field in shapes}
 
     def send(self, batch: Batch) -> None:
-        texts, counts = np.stack([batch.first_rows, batch.lengths], axis=1), cdiv(batch.lengths, TILE)
-        tiles = np.column_stack([np.repeat(texts, counts, axis=0), runs(np.zeros_like(counts), counts) * TILE])
+        texts, tiles = np.stack([batch.first_rows, batch.lengths], axis=1), query_tiles(batch.lengths)
         self._staged["num_tokens"], self._staged["num_tiles"] = len(batch.token_ids), len(tiles)
         for field, values in (
             ("id", batch.token_ids),
             ("position", batch.positions),
             ("segment", batch.segments),
             ("texts", texts),
-            ("tiles", tiles[np.argsort(-tiles[:, 1] - tiles[:, 2])]),  # The GPU then ends on those with few keys.
+            ("tiles", tiles),
         ):
             self._staged[field][0, : len(values)] = values
         self._stream.copy(self._inputs, self._staged.ctypes.data, self._staged.nbytes)
@@ -114,9 +127,8 @@ class PackedAttention(OperationLaunch):
         source = partial(
             self.target.source, NUM_HEADS=self._num_heads, NUM_KV_HEADS=num_kv_heads, HEAD_SIZE=spec.head_size
         )
-        of_bias = {"HAS_BIAS": bool(self._bias), "NUM_BUCKETS": NUM_BUCKETS, "FARTHEST": FARTHEST_BUCKET}
         rope = [source("pooling/rope.cu", **rotation_defines(spec, weights))] if spec.rope or any(weights) else []
-        return [source("pooling/attention.cu", **of_bias), *rope]
+        return [attention_source(self.target, self._num_heads, num_kv_heads, spec.head_size, bool(self._bias)), *rope]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (qkv, spec, *_), texts = self.operation.arguments, context.shared(PackedTexts)

@@ -9,7 +9,7 @@ from shardline.models.arrays import cdiv, round_up
 from shardline.models.config import Activation
 from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.ir import DENSE_OPERATIONS, Operand, Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.ir import COMMON_DENSE_OPERATIONS, Operand, Operation, Parameter, Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Rows, Target
 from shardline.workers.backends.cuda.kernels.row_pass.writer import PassWriter, RowTerm
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
@@ -174,4 +174,4 @@ def _feeds(first: Launch, second: Launch) -> bool:
     return not set(first.writes).isdisjoint(second.reads)
 
 
-ROWS: Rows = {name: (RowPass,) for name in DENSE_OPERATIONS if name != "gated_linear"}
+ROWS: Rows = {name: (RowPass,) for name in COMMON_DENSE_OPERATIONS if name != "gated_linear"}

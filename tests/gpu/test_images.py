@@ -1,0 +1,65 @@
+"""Towers on the GPU: their kernels against NumPy, and prompts with pictures against transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardline.models.families.raw_config import RawConfig
+from shardline.models.families.towers import qwen
+from shardline.models.families.towers.reading import VisionSources
+from shardline.models.nn.tower import Tower
+from shardline.models.sharding import Layout
+from shardline.workers.settings import ReplicaSettings
+from tests.gpu.logits_check import answer_on, settings_for
+from tests.gpu.test_families import DELTA_NET, GEMMA4, short
+from tests.support.checkpoints.shapes import shard_of
+from tests.support.checkpoints.vision import IMAGE_ID, Reference, drawing, mrope, question, write_vision_family
+from tests.support.engine.in_process import logits_behind
+
+# By family: what gives the decoder heads that the kernels take, and the tower the heads of a published one.
+CHANGES = {
+    "qwen3-vl": ({"head_dim": 128} | mrope(24, 20, 20), {"hidden_size": 144}),
+    "gemma4": (GEMMA4, {"head_dim": 72}),
+    "qwen2.5-vl": ({"hidden_size": 256} | mrope(8, 12, 12), {"hidden_size": 160, "out_hidden_size": 256}),
+    "gemma3": ({}, {"hidden_size": 144}),
+    "smolvlm": ({"head_dim": 64}, {"hidden_size": 128}),
+    "gemma4-e": (GEMMA4, {"head_dim": 64}),
+    "qwen3.5": (DELTA_NET | mrope(3, 3, 2), {}),
+}
+
+
+@pytest.mark.parametrize("head_size", [64, 72, 80])
+def test_the_kernels_agree_with_numpy(stream, each_generation, head_size):
+    from shardline.workers.backends.cuda.graph.launch import LaunchContext
+    from shardline.workers.backends.cuda.kernel_table import select_kernels
+    from shardline.workers.backends.cuda.programs import programs_of
+    from shardline.workers.backends.cuda.self_check.tower import check_tower_kernels
+
+    keys = {"depth": 2, "hidden_size": 3 * head_size, "num_heads": 3, "patch_size": 4, "num_position_embeddings": 25}
+    decoder, raw = shard_of().config, RawConfig({"vision_config": keys})
+    vision = replace(qwen.read_qwen3_5(VisionSources(decoder, raw, RawConfig({}), 64)), window=3, full_layers=(1,))
+    tower, settings = Tower(vision, decoder), ReplicaSettings("", "cuda")
+    context = LaunchContext(stream, tower.shard, settings)
+    selection = select_kernels(programs_of(settings, tower).bucketed, context.target, range(1000))
+    assert ("wgmma" in selection.summary()) == (stream.gpu.capability == 90)
+    check_tower_kernels(context, selection, vision)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2, 2))], ids=short
+)
+def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, layout):
+    folder = write_vision_family(tmp_path, name, *CHANGES[name])
+    prompts = [(5, drawing(0), 3, drawing(1, 37, 70), 6), (30,), (40, drawing(2, 9, 5), 2), (1, drawing(0), 9)]
+    options = {"max_tokens": 10, "logit_bias": ((IMAGE_ID, -100),)}
+    questions = [question(folder, parts, seed=seed, **options) for seed, parts in enumerate(prompts)]
+    settings = settings_for(folder, dtype="bfloat16", layout=layout)
+    recorded, answers = answer_on(settings, num_gpus, [each.request for each in questions])
+    exact, rounded = Reference(folder), Reference(folder, "bfloat16")
+    for asked, answer in zip(questions, answers, strict=True):
+        wanted = exact.logits_for(asked, answer)
+        ours, theirs = logits_behind(recorded, asked.request, answer), rounded.logits_for(asked, answer)
+        ratio = np.linalg.norm(ours - wanted) / np.linalg.norm(theirs - wanted)
+        print(f"{name}: {ratio:.2f} times transformers' own error")
+        assert ratio < 2

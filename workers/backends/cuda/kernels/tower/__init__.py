@@ -1,0 +1,1 @@
+"""Kernels for a vision tower, and for the rows that it hands to the decoder."""
