@@ -116,7 +116,7 @@ full_attention(Element* output, const Element* qkv, float scale_log2, const int*
       if (at + STAGE_TOKENS < length) fetch(stages + (1 - stage) * STAGE_BYTES, head + WIDTH, at + STAGE_TOKENS, length);
     }
     const u32 keys = stages + stage * STAGE_BYTES + at % STAGE_TOKENS * 16;
-    float scores[STEP / 8][4];  // It is left unset, so that it holds no registers during the product with the values.
+    float scores[STEP / 8][4] = {};  // Unless it is set here, it holds its registers throughout the loop.
     multiply<0>(scores, queries, describe_cores(keys, CHUNK_BYTES, CORE_BYTES), 2 * CHUNK_BYTES, false);
     if (at + STEP > length) {
 #pragma unroll
