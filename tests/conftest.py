@@ -28,6 +28,12 @@ def smol():
 
 
 @pytest.fixture(scope="session")
+def smolvlm():
+    """The real model that takes images."""
+    return fetch_weights("HuggingFaceTB/SmolVLM-256M-Instruct", None, set(), print)
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return Checkpoint(reference.write_llama(tmp_path_factory.mktemp("tiny")))
 

@@ -1,4 +1,4 @@
-"""The limit on the memory that requests with many choices hold in a gateway.
+"""The limit on the memory that requests with many choices, or with images, hold in a gateway.
 
 A request counts once against `waiting_requests`, however many choices it has. What it holds beyond a request of one
 choice is estimated and counted here instead, so that a client's batches never cost an ordinary request its place.
@@ -26,6 +26,8 @@ class ModelResponse(Response):
 
     batch_bytes = 0
     """An estimate of what it holds for its echoes, and for each prompt and choice but the first."""
+    image_bytes = 0
+    """The size of its decoded images, which it keeps so that it can be resumed on another replica."""
 
 
 def check_batch_bytes(num_bytes: int, limits: ApiLimits, param: str) -> None:
@@ -40,9 +42,10 @@ def check_batch_bytes(num_bytes: int, limits: ApiLimits, param: str) -> None:
 
 @dataclass
 class BatchMemory:
-    """The bytes that the requests under way in one gateway count against `batch_bytes`."""
+    """The bytes that the requests under way in one gateway count against `batch_bytes` and `held_image_bytes`."""
 
     held: int = 0
+    held_images: int = 0
 
 
 class BatchResponse(Response):
@@ -50,14 +53,18 @@ class BatchResponse(Response):
 
     def __init__(self, response: ModelResponse, memory: BatchMemory, limits: ApiLimits) -> None:
         super().__init__()
-        self._response, self._memory, self._limit = response, memory, limits.batch_bytes
+        self._response, self._memory, self._limits = response, memory, limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        num_bytes = self._response.batch_bytes
-        if self._memory.held + num_bytes * HEADROOM > self._limit:
+        num_bytes, image_bytes = self._response.batch_bytes, self._response.image_bytes
+        if image_bytes and self._memory.held_images >= self._limits.held_image_bytes:
+            raise Overloaded("Too many requests with images are under way. Try again shortly.")
+        if num_bytes and self._memory.held + num_bytes * HEADROOM > self._limits.batch_bytes:
             raise Overloaded("Too many requests with many prompts or choices are under way. Try again shortly.")
         self._memory.held += num_bytes
+        self._memory.held_images += image_bytes
         try:
             await self._response(scope, receive, send)
         finally:
             self._memory.held -= num_bytes
+            self._memory.held_images -= image_bytes

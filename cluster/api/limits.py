@@ -10,6 +10,7 @@ class ApiLimits(spec.Limits):
 
     unknown_parameters: spec.UnknownParameters = "ignore"
     cors_origins: tuple[str, ...] = ()
+    image_hosts: tuple[str, ...] = ()
     choices: int = 2048
     """The most choices in a request, which is its prompts times `n`."""
     silent_seconds: float = 15.0
@@ -17,6 +18,5 @@ class ApiLimits(spec.Limits):
 
     @classmethod
     def of(cls, config: spec.GatewayConfig) -> Self:
-        return cls(
-            **dict(config.limits), unknown_parameters=config.unknown_parameters, cors_origins=config.cors_origins
-        )
+        others = config.model_dump(include={"unknown_parameters", "cors_origins", "image_hosts"})
+        return cls(**dict(config.limits), **others)

@@ -22,15 +22,21 @@ _large = ThreadPoolExecutor(max_workers=4, thread_name_prefix="large-work")
 _huge = ThreadPoolExecutor(max_workers=1, thread_name_prefix="huge-work")
 # A small schema can be slow to compile. With threads of their own, grammars hold up only each other.
 _grammars = ThreadPoolExecutor(max_workers=4, thread_name_prefix="grammars")
+# So can a small image be slow to fetch or to decode.
+_images = ThreadPoolExecutor(max_workers=4, thread_name_prefix="images")
 
 
-async def offload(num_bytes: int, work: Callable[[], Result], *, has_grammar: bool = False) -> Result:
+async def offload(
+    num_bytes: int, work: Callable[[], Result], *, has_grammar: bool = False, has_images: bool = False
+) -> Result:
     """Returns the result of `work`, which is about as costly as reading or writing `num_bytes` of JSON.
 
     A thread helps only while the work gives up the GIL, so no single call into C that keeps it may be long.
     """
     if num_bytes > LARGE_BYTES:
         threads = _huge
+    elif has_images:
+        threads = _images
     elif has_grammar:
         threads = _grammars
     elif num_bytes > INLINE_BYTES:

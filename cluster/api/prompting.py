@@ -23,7 +23,7 @@ from shardline.cluster.served_model import Prompt
 from shardline.models.replies.constraint import needs_grammar
 from shardline.models.replies.outline import PLAIN, Outline
 from shardline.models.text.detokenizer import Detokenizer
-from shardline.workers.requests import MAX_LOGPROBS
+from shardline.workers.requests import MAX_LOGPROBS, MediaItem
 
 Stop = Annotated[str, Field(min_length=1)]
 MAX_BIASED_TOKENS = 1024
@@ -106,6 +106,7 @@ class GenerationRequest(ModelRequest, SamplingParameters, StructuredParameters):
 class TokenizedPrompt:
     token_ids: Sequence[int]
     echo: Echo | None = None
+    media: tuple[MediaItem, ...] = ()
 
 
 def check_limits(call: ApiCall[GenerationRequest]) -> None:
@@ -209,6 +210,7 @@ def prepare_answer(
                 call_id=call_id,
                 cache_salt=salt,
                 is_repeated=index > 0,
+                media=question.media,
             )
             detokenizer = None if tokenizer is None else Detokenizer(tokenizer, preceding_ids, shown_ids)
             choices.append(Choice(len(choices), prompt, detokenizer, body.stop, outline, question.echo, options))

@@ -84,7 +84,7 @@ class ApiRoute(Generic[Body, Reply]):
             model = TenantModel(base.name, base, tenant, priority)
             call = ApiCall(body, model, await fetch_text_model(model.checkpoint, model.chat_overrides), limits)
             response = await self.prepare(state, call, raw.size + CHOICE_WORK_BYTES * (body.num_choices - 1), ignored)
-        if isinstance(response, ModelResponse) and response.batch_bytes:
+        if isinstance(response, ModelResponse) and (response.batch_bytes or response.image_bytes):
             response = BatchResponse(response, state.batches, limits)
         if not ignored.names:
             return response
@@ -94,8 +94,12 @@ class ApiRoute(Generic[Body, Reply]):
 
     async def prepare(self, state: ApiState, call: ApiCall[Body], work_bytes: int, ignored: IgnoredFields) -> Response:
         """Returns what `handle` makes of the call, on a thread if that is much work."""
-        has_grammar = call.body.may_need_grammar
-        return await offload(work_bytes, lambda: ignored.during(lambda: self.handle(call)), has_grammar=has_grammar)
+        return await offload(
+            work_bytes,
+            lambda: ignored.during(lambda: self.handle(call)),
+            has_grammar=call.body.may_need_grammar,
+            has_images=call.text.vision is not None and call.body.may_have_images,
+        )
 
     def find_model(self, models: Mapping[str, ServedModel], name: str) -> ServedModel:
         model = find_model(models, name)

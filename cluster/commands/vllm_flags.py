@@ -123,6 +123,8 @@ FLAGS = (
     VllmFlag("--reasoning-parser", _sets("reasoning_parser", REASONING_PARSERS)),
     VllmFlag("--lora-modules", _sets("adapters", lambda modules: list(map(_adapter, modules))), "+"),
     VllmFlag("--allowed-origins", _sets("cors_origins", _json)),
+    VllmFlag("--language-model-only", lambda _: {"images": False}, 0),
+    VllmFlag("--allowed-media-domains", _sets("image_hosts"), "+"),
     VllmFlag("--api-server-count -asc", _sets("gateways")),
     *(
         VllmFlag(f"--enable-{feature}", values=0)  # These are always on.
@@ -152,7 +154,9 @@ FLAGS = (
     _refused("--tokenizer", "Put its tokenizer.json in a folder with the checkpoint's files."),
     _refused("--runner --convert", "A model's task follows from its checkpoint, or from --task embed or score."),
     _refused("--cpu-offload-gb", "Weights stay on the GPUs. Use --tp, --pp or --quantization fp8 to fit them."),
-    _refused("--limit-mm-per-prompt", "Leave it out: models read only text here."),
+    _refused("--limit-mm-per-prompt", "Set limits.images in a topology file, or use --language-model-only."),
+    _refused("--allowed-local-media-path", "No local file is ever read. Send images as data URLs."),
+    _refused("--mm-processor-kwargs", "Set max_image_tokens in a topology file."),
     _refused("--ssl-ca-certs --ssl-cert-reqs", "Have a proxy in front of the server check clients' certificates."),
     _refused("--root-path", "Have the proxy in front of the server take the prefix off."),
 )

@@ -40,7 +40,7 @@ def open_version(spec: ModelSpec) -> Opened:
         raise InputError("\n".join(f"{spell(problem.place)}: {problem.text}" for problem in problems))
     checkpoint = open_current(spec)
     text = load_text_model(checkpoint, spec.chat_overrides)
-    facts = (checkpoint.config.task, text.vocab_size, sorted(text.eos_token_ids), spec.chat_overrides)
+    facts = (checkpoint.config.task, text.vocab_size, sorted(text.eos_token_ids), spec.chat_overrides, text.vision)
     digest = hashlib.sha256(repr(facts).encode())
     for name in (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         if (path := checkpoint.folder / name).is_file():

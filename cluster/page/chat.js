@@ -2,16 +2,26 @@
 
 import { byId, element } from "./dom.js";
 
+let seeingModels = [];
+
+// The button for images is shown while the chosen model is among these.
+export function offerImages(names = seeingModels) {
+  seeingModels = names;
+  byId("attach").hidden = !names.includes(byId("model").value);
+}
+
 export function startChat(ask) {
-  const [transcript, message, send] = ["transcript", "message", "send"].map(byId);
+  const [transcript, message, send, attached] = ["transcript", "message", "send", "attached"].map(byId);
   let conversation = [];
   let underWay = null;
 
-  async function takeTurn(content) {
+  async function takeTurn(content, images) {
     const earlier = conversation;
-    const question = { role: "user", content };
+    const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+    const question = { role: "user", content: images.length ? [...parts, { type: "text", text: content }] : content };
     const [reasoning, answer] = [element("p", "reasoning"), element("p", "assistant")];
     const turn = [element("p", "user", content), reasoning, answer];
+    turn[0].prepend(...images);
     keepingToEnd(transcript, () => transcript.append(...turn));
     try {
       const body = JSON.stringify({ model: byId("model").value, messages: [...earlier, question], stream: true });
@@ -26,16 +36,19 @@ export function startChat(ask) {
       if (error.name !== "AbortError") keepingToEnd(transcript, () => answer.after(element("p", "bad", error.message)));
     }
     if (answer.textContent) earlier.push(question, { role: "assistant", content: answer.textContent });
-    else if (answer.isConnected) message.value ||= content;
+    else if (answer.isConnected) {
+      message.value ||= content;
+      attached.prepend(...images.map((image) => image.cloneNode()));
+    }
   }
 
   byId("composer").addEventListener("submit", async (event) => {
     event.preventDefault();
     if (underWay) return underWay.abort();
-    const content = message.value.trim();
-    if (!content) return;
+    const [content, images] = [message.value.trim(), [...attached.children]];
+    if (!content && !images.length) return;
     [underWay, message.value, send.textContent] = [new AbortController(), "", "Stop"];
-    await takeTurn(content);
+    await takeTurn(content, images);
     [underWay, send.textContent] = [null, "Send"];
   });
   message.addEventListener("keydown", (event) => {
@@ -47,7 +60,31 @@ export function startChat(ask) {
     underWay?.abort();
     conversation = [];
     transcript.replaceChildren();
+    attached.replaceChildren();
   });
+  startAttaching(attached, message);
+}
+
+// Images are chosen with the button or pasted, and wait above the message until it is sent.
+function startAttaching(attached, message) {
+  function attach(files) {
+    for (const file of files) {
+      const [image, reader] = [Object.assign(element("img", ""), { alt: file.name }), new FileReader()];
+      reader.addEventListener("load", () => attached.append(Object.assign(image, { src: reader.result })));
+      reader.readAsDataURL(file);
+    }
+  }
+
+  byId("model").addEventListener("change", () => offerImages());
+  byId("attach").addEventListener("click", () => byId("files").click());
+  byId("files").addEventListener("change", ({ target }) => {
+    attach(target.files);
+    target.value = "";
+  });
+  message.addEventListener("paste", ({ clipboardData }) => {
+    if (!byId("attach").hidden) attach([...clipboardData.files].filter(({ type }) => type.startsWith("image/")));
+  });
+  attached.addEventListener("click", ({ target }) => target !== attached && target.remove());
 }
 
 async function* deltas(response) {

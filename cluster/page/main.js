@@ -1,6 +1,6 @@
 // Keeps the page up to date. The key lives in its field alone, and paths are relative so that a proxy may add a prefix.
 
-import { startChat } from "./chat.js";
+import { offerImages, startChat } from "./chat.js";
 import { byId, element, reconcile } from "./dom.js";
 import { modelCard } from "./models.js";
 import { addScrape } from "./rates.js";
@@ -33,6 +33,7 @@ async function refresh() {
     reconcile(byId("models"), models.map(modelCard));
     const talkers = models.filter(({ task }) => (task ?? "generate") === "generate");
     reconcile(byId("model"), talkers.map(({ name }) => Object.assign(element("option", "", name), { value: name })));
+    offerImages(talkers.filter((model) => model.takes_images).map(({ name }) => name));
     showConnection("live", "good", "");
   } catch (error) {
     if (error.status !== 401) showConnection("offline", "bad", `No news from the server: ${error.message}`);

@@ -8,9 +8,12 @@ from shardline.cluster.planning.gpus import GpuType
 from shardline.models.arrays import round_up
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
+from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.network import count_parameters, network_of
+from shardline.models.nn.tower import Tower
 from shardline.models.quantization.formats import NUMPY_DTYPES
 from shardline.models.quantization.policy import Formats, computes_in_fp8, formats_on_gpu, weight_bytes
 from shardline.models.sharding import ModelShard
@@ -22,6 +25,8 @@ from shardline.workers.settings import ReplicaSettings
 
 RESERVED_BYTES = 2_500_000_000
 """A GPU rank's CUDA context, activations, logits and graphs, at Llama-3.1-8B's shapes."""
+TOWER_BUFFERS = 12
+"""About how many vectors of its hidden size a tower keeps for each patch, beside its outputs and its MLP's."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,28 @@ class RankMemory:
     kv_element_bytes: int
     is_fp8: bool
     is_on_gpu: bool
+    vision: Vision | None = None
 
     @cached_property
     def weight_bytes(self) -> int:
+        of_tower = count_parameters(self._tower) * self.element_bytes if self._tower else 0
         if self.is_on_gpu:
-            return weight_bytes(self.shard, self._formats)
-        return count_parameters(network_of(self.shard)) * self.element_bytes
+            return weight_bytes(self.shard, self._formats) + of_tower
+        return count_parameters(network_of(self.shard)) * self.element_bytes + of_tower
+
+    @cached_property
+    def bytes_beside_kv(self) -> int:
+        """The weights and the working memory. A tower adds the cache of its outputs, and its largest activations."""
+        if self._tower is None or (media := self.shard.config.media) is None:
+            return self.weight_bytes + RESERVED_BYTES
+        vision, tower = self._tower.vision, self._tower.shard.config
+        per_patch = (TOWER_BUFFERS + 2 * media.num_parts) * tower.hidden_size + 2 * tower.intermediate_size
+        numbers = media.cache_size(self.shard.config.hidden_size) + media.max_length * vision.merge**2 * per_patch
+        return self.weight_bytes + RESERVED_BYTES + numbers * self.element_bytes
+
+    @cached_property
+    def _tower(self) -> Tower | None:
+        return Tower(self.vision, self.shard.config) if self.vision and Decoder(self.shard).reads_media else None
 
     @property
     def host_bytes(self) -> int:
@@ -69,7 +90,14 @@ class RankMemory:
 class ReplicaMemory:
     """The memory of a replica's ranks. `gpu` is None on CPUs, where the room for KV depends on the host."""
 
-    def __init__(self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None, stores_fp8: bool) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        settings: ReplicaSettings,
+        gpu: GpuType | None,
+        stores_fp8: bool,
+        vision: Vision | None = None,
+    ) -> None:
         settings.check_quantization(config)
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
         self.settings, self.config, self.has_cache = settings, config, config.task == "generate"
@@ -81,7 +109,7 @@ class ReplicaMemory:
                 f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
             )
         cell_bytes = kv_dtype_of(settings, config).itemsize
-        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu)) for shard in shards]
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu), vision) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property
@@ -90,9 +118,7 @@ class ReplicaMemory:
         if not self.has_cache or (self.usable_bytes is None and self.settings.max_kv_tokens is None):
             return None
         usable = self.usable_bytes
-        free = (
-            {} if usable is None else {rank.shard: usable - RESERVED_BYTES - rank.weight_bytes for rank in self.ranks}
-        )
+        free = {} if usable is None else {rank.shard: usable - rank.bytes_beside_kv for rank in self.ranks}
         return size_cache(self.settings, self.config, free)
 
     @property
@@ -120,7 +146,7 @@ class ReplicaMemory:
             num_tokens = round_up(needed, settings.block_size)
         else:
             num_tokens = tokens_for_context(settings, self.config, needed)
-        most = max(rank.weight_bytes + self.kv_bytes(rank, num_tokens) for rank in self.ranks) + RESERVED_BYTES
+        most = max(rank.bytes_beside_kv + self.kv_bytes(rank, num_tokens) for rank in self.ranks)
         if self.usable_bytes is None or most <= self.usable_bytes:
             return None
         rest = f", working memory and {needed:,} tokens of KV" if self.has_cache else " and working memory"

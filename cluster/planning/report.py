@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Literal
 
 from shardline.cluster.planning.gpus import GpuType
-from shardline.cluster.planning.memory import RESERVED_BYTES, RankMemory, ReplicaMemory
+from shardline.cluster.planning.memory import RankMemory, ReplicaMemory
 from shardline.cluster.topology.checks import check_fp8_layout, gpu_refusals
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.spec import ModelSpec, Role, Topology
@@ -109,7 +109,9 @@ def _plan_model(model: ModelSpec, gpu: GpuType, request_tokens: int) -> ModelPla
     pools = []
     for role, pool in model.pools().items():
         settings = model.replica_settings(role, device)
-        memory = ReplicaMemory(config, settings, gpu if device == "cuda" else None, checkpoint.stores_fp8)
+        memory = ReplicaMemory(
+            config, settings, gpu if device == "cuda" else None, checkpoint.stores_fp8, checkpoint.vision
+        )
         if memory.is_fp8:
             check_fp8_layout(config, settings.layout)
         pools.append(_plan_pool(role, pool, longest, memory, request_tokens))
@@ -163,7 +165,9 @@ def _plan_rank(rank: RankMemory, memory: ReplicaMemory) -> RankPlan:
         kv_bytes_per_token=rank.kv_bytes_per_token,
         state_bytes_per_request=rank.state_bytes,
         estimated_kv_bytes=kv_bytes,
-        estimated_total_bytes=None if kv_bytes is None else rank.weight_bytes + kv_bytes + RESERVED_BYTES * on_gpu,
+        estimated_total_bytes=None
+        if kv_bytes is None
+        else kv_bytes + (rank.bytes_beside_kv if on_gpu else rank.weight_bytes),
     )
 
 

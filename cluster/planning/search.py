@@ -57,7 +57,9 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
         )
     settings = replace(settings, max_seq_len=model.max_seq_len or isl + osl)
     memories = {
-        (layout, replicas): ReplicaMemory(config, replace(settings, layout=layout), gpu, checkpoint.stores_fp8)
+        (layout, replicas): ReplicaMemory(
+            config, replace(settings, layout=layout), gpu, checkpoint.stores_fp8, checkpoint.vision
+        )
         for layout, replicas in _layouts(config, gpus)
     }
     candidates = [

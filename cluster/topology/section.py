@@ -38,6 +38,13 @@ def _origin(text: str) -> str:
     return text
 
 
+def _host(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?", text):
+        raise ValueError(f"{text!r} is not a host. Use lower case and no scheme, as in example.com:8443.")
+    return text
+
+
+WebHost = Annotated[str, AfterValidator(_host)]
 WebOrigin = Annotated[str, AfterValidator(_origin)]
 Label = Annotated[str, AfterValidator(_label)]
 Count = Annotated[int, Field(ge=1)]

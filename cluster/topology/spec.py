@@ -23,9 +23,10 @@ from shardline.cluster.topology.adapters import AdapterSpec, LoraSpec
 from shardline.cluster.topology.defaults import GenerationDefaults, TemplateDefaults
 from shardline.cluster.topology.kv_cache import KvCache
 from shardline.cluster.topology.pool import Pool
-from shardline.cluster.topology.section import Count, Section, Text, WebOrigin, as_number
+from shardline.cluster.topology.section import Count, Section, Text, WebHost, WebOrigin, as_number
 from shardline.cluster.topology.tenant import TenantSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.vision import DEFAULT_IMAGE_TOKENS, IMAGE_TOKENS_KEY
 from shardline.models.config import DType
 from shardline.models.hub import open_checkpoint
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
@@ -76,6 +77,10 @@ class ModelSpec(Section):
     """Other names that clients may send, such as those that a program has built in."""
     task: Literal["auto", "generate", "embed", "rerank"] = "auto"
     """What a decoder is served for. auto goes by the checkpoint's files."""
+    images: bool = True
+    """Whether a model that can take images does. Without them its tower is not loaded."""
+    max_image_tokens: Annotated[int, Field(ge=1, le=16_384)] = DEFAULT_IMAGE_TOKENS
+    """An image that would take more tokens is scaled down, as far as the model allows."""
     config_overrides: dict[str, JsonValue] = Field(default={})
     """Keys to lay over the checkpoint's config.json. null removes one."""
     weights: Literal["checkpoint", "random"] = "checkpoint"
@@ -143,8 +148,10 @@ class ModelSpec(Section):
 
     @property
     def _config_overrides_json(self) -> str:
-        """The overrides as a Checkpoint takes them. The task is one of them, so it reaches every rank."""
+        """The overrides as a Checkpoint takes them. The task and the images are among them, to reach every rank."""
         overrides = self.config_overrides | ({} if self.task == "auto" else {"shardline_task": self.task})
+        if (image_tokens := self.max_image_tokens if self.images else 0) != DEFAULT_IMAGE_TOKENS:
+            overrides[IMAGE_TOKENS_KEY] = image_tokens
         return json.dumps(overrides, sort_keys=True) if overrides else ""
 
     def open_checkpoint(self) -> Checkpoint:
@@ -239,6 +246,18 @@ class Limits(Section):
     """Tokens in a text that is only tokenized, counted or detokenized, unless the model's context is longer."""
     batch_bytes: Count = 384 * 2**20
     """A gateway's estimated memory for echoes, and for each prompt and choice but the first of a request."""
+    images: Count = 100
+    """Images in a request."""
+    image_bytes: Count = 16 * 2**20
+    """The size of an image's file. Those of a request together may have `body_bytes`."""
+    image_pixels: Annotated[int, Field(ge=1, le=2**27)] = 2**26
+    """Pixels in an image, before it is scaled."""
+    request_pixels: Count = 2**29
+    """Pixels in the images of a request together."""
+    image_fetch_s: Annotated[float, Field(gt=0)] = 10.0
+    """How long fetching an image from one of `image_hosts` may take."""
+    held_image_bytes: Count = 4 * 2**30
+    """A gateway's memory for the scaled images of the requests under way. Once it is full, more get a 429."""
     stop_strings: Count = 64
     """Stop strings in a request, and likewise its stop token ids."""
     stop_characters: Count = 2**14
@@ -273,6 +292,8 @@ class GatewayConfig(Section):
     """A file, relative to this one, that gets a line of JSON for each request. By default, the gateways' own logs."""
     cors_origins: tuple[WebOrigin, ...] = ()
     """The sites whose pages a browser lets call the server, such as http://localhost:3000, or * for all."""
+    image_hosts: tuple[WebHost, ...] = ()
+    """The hosts from which the gateways fetch images by URL, each with its port if URLs give one. By default none."""
     tenants: tuple[TenantSpec, ...] = ()
     """With any, every request needs the key of one, or a key of the whole server."""
 

@@ -12,6 +12,7 @@ from shardline.models.replies.tool_formats.harmony import EFFORTS, Channels
 from shardline.models.replies.tools import ToolFormat
 from shardline.models.text.chat_template import ChatTemplate
 from shardline.models.text.fitting import DISGUISE, fit_messages, fit_tools, in_call_order
+from shardline.models.text.picture_marks import PictureMarks
 from shardline.models.text.template_probe import Message, probe_template
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -34,6 +35,7 @@ class ChatPrompt:
     reasoning_format: ReasoningFormat | None
     tools: Sequence[Mapping[str, Any]]
     variables: Mapping[str, Any]
+    pictures: PictureMarks | None = None
 
     def render(
         self, messages: Sequence[Message], *, add_generation_prompt: bool
@@ -67,6 +69,8 @@ class ChatPrompt:
         probe = probe_template(template, takes_tools and bool(self.tools))
 
         def render(fitted: Sequence[Message]) -> str:
+            if self.pictures:
+                fitted = [self.pictures.with_parts(probe, message) for message in fitted]
             prompt = template.render(fitted, add_generation_prompt=add_generation_prompt, variables=variables)
             return prompt.replace(DISGUISE, "")
 

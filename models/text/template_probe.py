@@ -101,6 +101,12 @@ class TemplateProbe:
         return SAMPLE_THOUGHT not in as_key and SAMPLE_THOUGHT in as_block and repr(SAMPLE_THOUGHT) not in as_block
 
     @cached_property
+    def takes_pictures(self) -> bool:
+        """Whether a user's content may be a list of parts, with a picture among them."""
+        prompt = self.render([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _text(0)}]}])
+        return _text(0) in prompt and repr(_text(0)) not in prompt
+
+    @cached_property
     def reasoning_key(self) -> str:
         """The member of a message from which the template takes the reasoning before a call."""
         sample, keys = _sample("user", "call", "tool"), ("reasoning_content", "thinking")

@@ -14,23 +14,25 @@ from shardline.models.families.towers.sizing import Fit
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 """Pillow has many other decoders, and some of those run outside programs."""
 BACKGROUND = "white"
-
-Image.MAX_IMAGE_PIXELS = None  # `Picture` is given a limit of its own.
+LONGEST_EDGE = 32_768
+"""Scaling takes memory in proportion to the longer edge, however thin the picture is."""
 
 
 class Picture:
     """Making one reads only the file's header. Of an animation it takes the first frame."""
 
     def __init__(self, file: bytes, max_pixels: int) -> None:
-        with _refusing_damage():
-            self._image = Image.open(BytesIO(file), formats=FORMATS)
-        if (width := self._image.width) * (height := self._image.height) > max_pixels:
-            raise InputError(f"it has {width} x {height} pixels, and the limit is {max_pixels:,}. Scale it down")
+        with _opened(file) as image:
+            width, height = image.size
+        self.file, self.num_pixels = file, width * height
+        if self.num_pixels > max_pixels or max(width, height) > LONGEST_EDGE:
+            limit = f"{max_pixels:,} in all and {LONGEST_EDGE:,} a side"
+            raise InputError(f"it has {width} x {height} pixels, and the limit is {limit}. Scale it down")
 
     def decode(self) -> Image.Image:
         """Returns it upright and in RGB."""
-        with _refusing_damage():
-            image = ImageOps.exif_transpose(self._image)
+        with _opened(self.file) as stored:
+            image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I"):  # Converting would clip these 16 bits, and not scale them.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
@@ -49,9 +51,12 @@ def cut(image: Image.Image, fit: Fit, resampling: int) -> list[Pixels]:
 
 
 @contextmanager
-def _refusing_damage() -> Iterator[None]:
+def _opened(file: bytes) -> Iterator[Image.Image]:
     try:
-        yield
+        with Image.open(BytesIO(file), formats=FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError:
+        raise InputError("it has far more pixels than the limit. Scale it down") from None
     except Image.UnidentifiedImageError:
         raise InputError("it is not a PNG, JPEG, WebP or GIF file") from None
     except Exception as error:  # The errors of Pillow's decoders share no other base.

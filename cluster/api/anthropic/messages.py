@@ -9,7 +9,16 @@ from shardline.cluster.api.anthropic.messages_format import MessagesFormat
 from shardline.cluster.api.errors import ANTHROPIC_PATH
 from shardline.cluster.api.openai.chat import ChatRequest, answer_chat
 from shardline.cluster.api.output.reply import Reply
-from shardline.cluster.api.params.conversation import TemplateVariables, Text, TextPart, ToolResult, as_parts, joined
+from shardline.cluster.api.params.conversation import (
+    TemplateVariables,
+    Text,
+    TextPart,
+    ToolResult,
+    as_content,
+    as_parts,
+    joined,
+)
+from shardline.cluster.api.params.images import ImagePart
 from shardline.cluster.api.params.parameters import Items, ModelRequest, Omitted, Parameters, by_type
 from shardline.cluster.api.params.sampling import SamplingParameters
 from shardline.cluster.api.params.tools import ToolChoice, ToolName
@@ -58,8 +67,8 @@ def _is_vendors_block(tag: str) -> bool:
 
 
 AnyBlock = Annotated[
-    TextPart | ToolUseBlock | ToolResultBlock | ThinkingBlock | Omitted,
-    by_type(TextPart, ToolUseBlock, ToolResultBlock, ThinkingBlock, omits=_is_vendors_block),
+    TextPart | ImagePart | ToolUseBlock | ToolResultBlock | ThinkingBlock | Omitted,
+    by_type(TextPart, ImagePart, ToolUseBlock, ToolResultBlock, ThinkingBlock, omits=_is_vendors_block),
 ]
 
 
@@ -83,9 +92,9 @@ class Turn(Parameters):
                 case ToolUseBlock():
                     turns.add_call(block.id, block.name, block.input)
                 case ToolResultBlock():
-                    turns.add_result(block.tool_use_id, "Error: " * block.is_error + joined(block.content))
-        if (texts := [block for block in self.content if isinstance(block, TextPart)]) or not self.content:
-            turns.add_text(self.role, joined(texts))
+                    turns.add_result(block.tool_use_id, as_content(block.content, "Error: " * block.is_error))
+        if (parts := [block for block in self.content if isinstance(block, TextPart | ImagePart)]) or not self.content:
+            turns.add_content(self.role, as_content(parts))
 
 
 class CustomTool(Cacheable):
@@ -153,6 +162,10 @@ class CountRequest(ModelRequest, SamplingParameters):
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
 
     @property
+    def may_have_images(self) -> bool:
+        return any(isinstance(block, ImagePart | ToolResultBlock) for turn in self.messages for block in turn.content)
+
+    @property
     def own_tools(self) -> list[CustomTool]:
         """The tools that the client itself describes and runs."""
         return [tool for tool in self.tools if isinstance(tool, CustomTool)]
@@ -160,7 +173,7 @@ class CountRequest(ModelRequest, SamplingParameters):
     def as_chat(self) -> ChatRequest:
         turns, form = Turns(), self.output_config.format
         if system := joined([part for part in self.system if not part.text.startswith(BILLING_LINE)]):
-            turns.add_text("system", system)
+            turns.add_content("system", system)
         for turn in self.messages:
             turn.add_to(turns)
         return ChatRequest.read(
@@ -209,7 +222,7 @@ def create_message(call: ApiCall[MessagesRequest]) -> Reply:
 
 def count_tokens(call: ApiCall[CountRequest]) -> JSONResponse:
     chat = call.body.as_chat()
-    token_ids, _ = chat.encode_chat(call.text, chat.messages, call.max_countable)
+    token_ids = chat.encode_chat(call.text, call.limits, chat.messages, call.max_countable).token_ids
     check_countable(len(token_ids), call.max_countable, "messages")
     return JSONResponse({"input_tokens": len(token_ids)})
 

@@ -98,6 +98,10 @@ class ChatRequest(GenerationRequest, TemplateParameters):
     def may_need_grammar(self) -> bool:
         return super().may_need_grammar or bool(self.tools)
 
+    @property
+    def may_have_images(self) -> bool:
+        return any(message.has_images for message in self.messages)
+
 
 def answer_chat(
     call: ApiCall[ChatRequest], param: str = "messages", format_param: str | None = None, at_most: int | None = None
@@ -108,16 +112,21 @@ def answer_chat(
     """
     body = call.body
     check_limits(call)
-    token_ids, outline = body.encode_chat(call.text, body.messages, tokenizing_limit(call))
+    for name in ("truncate_prompt_tokens", "prompt_logprobs"):
+        if call.text.vision and getattr(body, name) is not None and body.may_have_images:
+            raise ApiError(
+                400, f"'{name}' cannot be used with images. Leave it out.", param=name, code="unsupported_parameter"
+            )
+    chat = body.encode_chat(call.text, call.limits, body.messages, tokenizing_limit(call))
     return prepare_answer(
         call,
-        [TokenizedPrompt(truncated(call, token_ids, param))],
+        [TokenizedPrompt(truncated(call, chat.token_ids, param), media=chat.media)],
         param=param,
         format_param=format_param,
         default_max_tokens=at_most or call.model.max_seq_len,
         continues_prompt=body.continue_final_message,
         num_logprobs=body.top_logprobs if body.logprobs else None,
-        outline=outline,
+        outline=chat.outline,
     )
 
 

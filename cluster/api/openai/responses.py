@@ -65,7 +65,7 @@ class ReasoningOptions(Parameters):
 class ResponsesChat(ChatRequest):
     """The chat request that a request for a response is converted to."""
 
-    EFFORT_PARAM = "reasoning.effort"
+    EFFORT_PARAM, MESSAGES_PARAM = "reasoning.effort", "input"
 
 
 class ResponsesRequest(ModelRequest, SamplingParameters):
@@ -153,7 +153,7 @@ def _fitting_turns(call: ApiCall[ChatRequest], max_tokens: int | None) -> list[i
     limit = context - min(max_tokens or context, max(context // ANSWER_SHARE, 1))
 
     def fits(messages: list[Message]) -> bool:
-        return len(call.body.encode_chat(call.text, messages, limit)[0]) <= limit
+        return len(call.body.encode_chat(call.text, call.limits, messages, limit).token_ids) <= limit
 
     return kept_turns(call.body.messages, fits)
 
@@ -173,6 +173,7 @@ class ResponsesRoute(ApiRoute[ResponsesRequest, Reply]):
                 work_bytes + recalled.size,
                 lambda: ignored.during(lambda: respond(call, recalled, store)),
                 has_grammar=body.may_need_grammar,
+                has_images=call.text.vision is not None,  # A stored response may have some.
             )
 
 

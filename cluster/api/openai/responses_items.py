@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from shardline.cluster.api.openai.responses_tools import CUSTOM_KEY, qualified_name
-from shardline.cluster.api.params.conversation import Text, ToolResult, joined
+from shardline.cluster.api.params.conversation import Content, Text, ToolResult, as_content, joined
 from shardline.cluster.api.params.parameters import Items, Omitted, Parameters, by_type
 from shardline.cluster.api.params.tools import Arguments
 from shardline.cluster.api.params.turns import Turns
@@ -21,7 +21,7 @@ class Item(Parameters):
 class MessageItem(Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Content
 
 
 class CallItem(Item):
@@ -84,7 +84,7 @@ class StoredOutput(Parameters):
 def add_item(turns: Turns, item: AnyItem) -> None:
     match item:
         case MessageItem():
-            turns.add_text(item.role, joined(item.content))
+            turns.add_content(item.role, as_content(item.content))
         case ReasoningItem():
             turns.add_reasoning(joined(item.content))
         case CallItem():
@@ -92,4 +92,4 @@ def add_item(turns: Turns, item: AnyItem) -> None:
         case CustomCallItem():
             turns.add_call(item.call_id, qualified_name(item.namespace, item.name), {CUSTOM_KEY: item.input})
         case ResultItem():
-            turns.add_result(item.call_id, joined(item.output))
+            turns.add_result(item.call_id, as_content(item.output))

@@ -45,6 +45,7 @@ class Reply(ModelResponse):
         self._timeout_seconds = limits.request_timeout_s
         self._has_spoken = False
         self.batch_bytes = answer.batch_bytes
+        self.image_bytes = sum(item.data.nbytes for item in answer.choices[0].prompt.media)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._stream(send) if self._is_streamed else self._send_whole(scope, receive, send)

@@ -1,11 +1,17 @@
 """Chat messages, and the token ids that the model's template makes of them."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.images.prompts import RequestImages
+from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.params.ignored import pass_over, passes_over_member
+from shardline.cluster.api.params.images import RESULT_PATHS, ImagePart
 from shardline.cluster.api.params.parameters import Items, Parameters, by_type
 from shardline.cluster.api.params.text_model import TextModel
 from shardline.cluster.api.params.tools import ToolCall, ToolParameters, fit_call_id
@@ -16,11 +22,12 @@ from shardline.models.replies.chat_prompt import THINKING_SWITCHES, ChatPrompt, 
 from shardline.models.replies.outline import Calls, Outline
 from shardline.models.replies.tool_formats.hermes import HERMES
 from shardline.models.text.chat_template import ChatTemplate
+from shardline.workers.requests import MediaItem
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-MEDIA = dict.fromkeys(("image", "image_url", "input_image"), "An image") | dict.fromkeys(
-    ("document", "file", "input_file"), "A file"
-)
+FILE_TYPES = ("document", "file", "input_file")
+FILE_NOTE = "[A file was left out here, because you can read only text.]"
+IMAGE_NOTE = "[An image was left out here, because you can read only text.]"
 
 
 class TextPart(Parameters):
@@ -45,8 +52,12 @@ Text = Annotated[
 ]
 
 
-def _with_notes_for_media(content: object) -> object:
-    """Returns a tool's result with a note to the model in place of each image or file.
+Part = Annotated[TextPart | ImagePart, by_type(TextPart, ImagePart)]
+Content = Annotated[Items[Part], BeforeValidator(as_parts, json_schema_input_type=str | list[Part])]
+
+
+def _with_notes_for_files(content: object) -> object:
+    """Returns a tool's result with a note to the model in place of each file.
 
     An agent cannot take a result back, so a refusal would end its conversation for good.
     """
@@ -55,18 +66,27 @@ def _with_notes_for_media(content: object) -> object:
         match part:
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return {"type": "text", "text": f"The tool {name} is available."}
-            case dict({"type": str(kind)}) if kind in MEDIA and passes_over_member(TextPart, part, kind):
-                return {"type": "text", "text": f"[{MEDIA[kind]} was left out here, because you can read only text.]"}
+            case dict({"type": str(kind)}) if kind in FILE_TYPES and passes_over_member(TextPart, part, kind):
+                return {"type": "text", "text": FILE_NOTE}
         return part
 
     return list(map(readable, content)) if isinstance(content, list) else content
 
 
-ToolResult = Annotated[Text, BeforeValidator(_with_notes_for_media)]
+ToolResult = Annotated[Content, BeforeValidator(_with_notes_for_files)]
 
 
 def joined(parts: list[TextPart]) -> str:
     return "\n".join(part.text for part in parts)
+
+
+def as_content(parts: Sequence[TextPart | ImagePart], prefix: str = "") -> str | list[dict[str, Any]]:
+    """Returns the parts as the content of a chat message, which is a string unless there are images."""
+    if len(texts := [part for part in parts if isinstance(part, TextPart)]) == len(parts):
+        return prefix + joined(texts)
+    return [{"type": "text", "text": prefix}] * bool(prefix) + [
+        each.model_dump(exclude_defaults=True) for each in parts
+    ]
 
 
 class Message(Parameters):
@@ -80,7 +100,7 @@ class Message(Parameters):
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    content: Content | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -90,7 +110,7 @@ class Message(Parameters):
     @field_validator("content", mode="before")
     @classmethod
     def _may_be_a_result(cls, content: object, info: ValidationInfo) -> object:
-        return _with_notes_for_media(content) if info.data.get("role") == "tool" else content
+        return _with_notes_for_files(content) if info.data.get("role") == "tool" else content
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
@@ -99,11 +119,17 @@ class Message(Parameters):
                 raise ValueError(f"a {self.role} message needs 'content'")
             if self.tool_calls or self.reasoning or self.reasoning_content:
                 raise ValueError("only the assistant has tool calls and reasoning")
+        elif self.has_images:
+            raise ValueError("an image cannot come from the assistant")
         if (self.role == "tool") != (self.tool_call_id is not None):
             raise ValueError("a tool message needs 'tool_call_id', and no other takes one")
         return self
 
-    def for_template(self, id_length: int | None) -> dict[str, Any]:
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(part, ImagePart) for part in self.content or ())
+
+    def for_template(self, id_length: int | None, text: TextModel, images: RequestImages | None) -> dict[str, Any]:
         """Returns the message for a template. Templates ask whether a key is defined, so empty ones are left out."""
         optional = {
             "name": self.name,
@@ -112,7 +138,37 @@ class Message(Parameters):
             "tool_call_id": self.tool_call_id and fit_call_id(self.tool_call_id, id_length),
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"role": self.role, "content": joined(self.content or []), **given}
+        return {"role": self.role, "content": self._text(text, images), **given}
+
+    def _text(self, text: TextModel, images: RequestImages | None) -> str:
+        """A line break lies between two texts, and nothing around an image."""
+        if images is None:
+            return "\n".join(self._readable(part, text) for part in self.content or ())
+        runs = groupby(self.content or (), type)
+        return "".join(
+            ("\n" if kind is TextPart else "").join(
+                part.text if isinstance(part, TextPart) else images.add(part.url) for part in run
+            )
+            for kind, run in runs
+        )
+
+    def _readable(self, part: TextPart | ImagePart, text: TextModel) -> str:
+        """Returns a part for a model that reads only text. Like a file, an image in a tool's result becomes a note."""
+        if isinstance(part, TextPart):
+            return part.text
+        refusal = f"This model reads only text, so the type '{part.type}' is not supported. {text.why_no_vision}"
+        if self.role != "tool":
+            raise ApiError(400, refusal.strip(), param=RESULT_PATHS[part.type].partition("[")[0], code="invalid_value")
+        pass_over(RESULT_PATHS[part.type], refusal.strip())
+        return IMAGE_NOTE
+
+
+@dataclass(frozen=True)
+class EncodedChat:
+    token_ids: list[int]
+    media: tuple[MediaItem, ...]
+    outline: Outline
+    """That of the reply."""
 
 
 def _leave_reserved_variables(variables: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +189,8 @@ def _over_defaults(asked: dict[str, Any], text: TextModel) -> dict[str, Any]:
 
 class TemplateParameters(ToolParameters):
     EFFORT_PARAM: ClassVar[str] = "reasoning_effort"
-    """What the client called the effort."""
+    MESSAGES_PARAM: ClassVar[str] = "messages"
+    """These two are what the client called the effort and the conversation."""
 
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -151,8 +208,10 @@ class TemplateParameters(ToolParameters):
             raise ApiError(400, message, param="add_generation_prompt", code="invalid_value")
         return self
 
-    def encode_chat(self, text: TextModel, messages: list[Message], limit: int) -> tuple[list[int], Outline]:
-        """Returns the prompt's token ids, perhaps cut short if over `limit`, and an outline of the reply to it."""
+    def encode_chat(self, text: TextModel, limits: ApiLimits, messages: list[Message], limit: int) -> EncodedChat:
+        """The prompt may be cut short if it is over `limit`."""
+        has_images = any(message.has_images for message in messages)
+        images = RequestImages(text.vision, limits, self.MESSAGES_PARAM) if text.vision and has_images else None
         tokenizer, template = text.require_tokenizer("messages"), text.template
         if template is None:
             message = (
@@ -162,10 +221,12 @@ class TemplateParameters(ToolParameters):
             raise ApiError(400, message, param="messages")
         calls = self._calls(text, template)
         id_length = text.tool_format.id_length if text.tool_format else None
-        written = [message.for_template(id_length) for message in messages]
+        written = [message.for_template(id_length, text, images) for message in messages]
         variables = _over_defaults(self._effort_variables(text, template) | self.chat_template_kwargs, text)
         tools = [tool.for_template() for tool in self.offered_tools]
-        chat = ChatPrompt(template, text.tool_format, text.reasoning_format, tools, variables)
+        chat = ChatPrompt(
+            template, text.tool_format, text.reasoning_format, tools, variables, images.marks if images else None
+        )
         if not self.continue_final_message:
             prompt, reasoning = chat.render(written, add_generation_prompt=self.add_generation_prompt)
         elif unfinished := chat.render_unfinished(written):
@@ -173,7 +234,11 @@ class TemplateParameters(ToolParameters):
         else:
             message = "The last message cannot be continued, since it does not end in text."
             raise ApiError(400, message, param="messages")
-        return encode_up_to(tokenizer, prompt, limit, add_special_tokens=False), Outline(reasoning, calls)
+        if images:
+            return EncodedChat(*images.encode(tokenizer, prompt, limit), Outline(reasoning, calls))
+        return EncodedChat(
+            encode_up_to(tokenizer, prompt, limit, add_special_tokens=False), (), Outline(reasoning, calls)
+        )
 
     def _calls(self, text: TextModel, template: ChatTemplate) -> Calls | None:
         if not self.offered_tools:

@@ -146,3 +146,7 @@ class ModelRequest(Parameters):
     @property
     def may_need_grammar(self) -> bool:
         return False
+
+    @property
+    def may_have_images(self) -> bool:
+        return False

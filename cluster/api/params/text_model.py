@@ -11,6 +11,7 @@ from shardline.cluster.api.params.sampling import read_default_sampling
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.pooling import Pooling, read_pooling
 from shardline.models.errors import InputError
+from shardline.models.families.towers.spec import Vision
 from shardline.models.replies.dialect import (
     NO_OVERRIDES,
     ChatOverrides,
@@ -37,6 +38,8 @@ class TextModel:
     """Variables for the template, unless a request sets them."""
     pooling: Pooling | None
     """How an encoder pools its tokens. It is None for a model that generates."""
+    vision: Vision | None = None
+    why_no_vision: str = ""
 
     def require_pooling(self) -> Pooling:
         assert self.pooling is not None, "A route for encoders is given no other model."
@@ -98,4 +101,6 @@ def _read(checkpoint: Checkpoint, overrides: ChatOverrides) -> TextModel:
         read_default_sampling(checkpoint, overrides.generation_defaults),
         json.loads(overrides.template_variables),
         None if checkpoint.config.task == "generate" else read_pooling(checkpoint),
+        checkpoint.vision,
+        checkpoint.why_no_vision,
     )

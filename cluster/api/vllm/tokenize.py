@@ -21,6 +21,10 @@ class TokenizeRequest(ModelRequest, TemplateParameters):
     messages: Items[Message] | None = Field(None, min_length=1)
     add_special_tokens: bool | None = None
 
+    @property
+    def may_have_images(self) -> bool:
+        return any(message.has_images for message in self.messages or ())
+
 
 class DetokenizeRequest(ModelRequest):
     tokens: Items[int]
@@ -38,7 +42,7 @@ def tokenize(call: ApiCall[TokenizeRequest]) -> Response:
         if body.add_special_tokens:
             message = "'add_special_tokens' does not apply to 'messages', whose template writes them. Leave it out."
             raise ApiError(400, message, param="add_special_tokens", code="unsupported_parameter")
-        token_ids, _ = body.encode_chat(call.text, body.messages, limit)
+        token_ids = body.encode_chat(call.text, call.limits, body.messages, limit).token_ids
     else:
         raise ApiError(400, "Give either 'prompt' or 'messages'.", param="prompt", code="invalid_value")
     check_countable(len(token_ids), limit, "messages" if body.prompt is None else "prompt")

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from unittest.mock import AsyncMock
 
+import numpy as np
 import pytest
 
 from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.served_model import REQUEST_ID, Overloaded, Prompt, Unavailable
 from shardline.cluster.topology.spec import Topology
 from shardline.workers.actor.shard_actor import RankFailed
-from shardline.workers.requests import SamplingParams
+from shardline.workers.requests import MediaItem, SamplingParams
 from tests.support.server.fake_replicas import (
     PLANS,
     PROMPT,
@@ -162,3 +163,16 @@ async def test_a_prompt_follows_its_prefix_only_under_the_same_salt():
         model.generate(replace(PROMPT, token_ids=list(range(96)), cache_salt=salt))
         await settle()
     assert [[request.cache_salt for request in each.requests] for each in (first, second)] == [["a", "a"], ["b", "b"]]
+
+
+@on_a_loop
+async def test_a_prompt_follows_its_picture_and_keeps_it_when_it_resumes():
+    model = await model_with(first := Leader(), second := Leader())
+    dark, light = (MediaItem.of(np.full((2, 2, 3), shade, np.uint8), offset=3, length=40) for shade in (0, 255))
+    for item in (dark, light, light, dark):
+        model.generate(replace(PROMPT, token_ids=list(range(96)), media=(item,)))
+        await settle()
+    assert [[request.media for request in each.requests] for each in (first, second)] == [[(dark,)] * 2, [(light,)] * 2]
+    await first.emit(10)
+    await first.die()
+    assert (second.requests[2].media, second.requests[2].num_generated) == ((dark,), 1)

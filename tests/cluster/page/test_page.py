@@ -7,6 +7,7 @@ from selenium.webdriver import Keys
 
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.served_model import Overloaded
+from tests.support.checkpoints.vision import drawing
 from tests.support.server import fake_models
 from tests.support.server.serving import wait_for
 
@@ -88,6 +89,26 @@ def test_what_users_models_and_errors_say_stays_text(browser, model):
     remarks = [f"Rolled back to version 1a, from old. {MARKUP}", f"worker-0 last went down: {MARKUP}"]
     assert texts(browser, ".remark") == remarks
     assert texts(browser, "img, #transcript b, h2 i") == []
+
+
+def test_an_image_is_attached_sent_and_shown(browser, smolvlm, tmp_path):
+    model = fake_models.ScriptedModel("eyes", smolvlm, 2048)
+    drawing(0).save(path := tmp_path / "drawing.png")
+
+    async def describe():
+        return {"models": [{"name": model.name, "takes_images": True, "replicas": [REPLICA]}]}
+
+    with fake_models.serving([model], ApiLimits()) as server:
+        server.describe = describe
+        open_page(browser, server.url, fake_models.KEY)
+        assert browser.find_element("id", "attach").is_displayed()
+        browser.find_element("id", "files").send_keys(str(path))
+        wait_for(lambda: texts(browser, "#attached img"), what="the preview")
+        model.write("Circles")
+        say(browser, "What is it?")
+        wait_for(lambda: texts(browser, ".assistant") == ["Circles"], what="the answer")
+        assert (len(texts(browser, ".user img")), texts(browser, "#attached img")) == (1, [])
+    assert len(model.prompts[0].media) == 13 and "What is it?" in model.prompt_text
 
 
 def test_a_conversation_streams_stops_fails_and_goes_on(browser, model):
