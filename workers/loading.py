@@ -11,7 +11,7 @@ from shardline.models.lora.peft import Adapter, adaptable_shapes
 from shardline.models.lora.reader import adapter_digests
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
-from shardline.models.nn.network import Network, check_every_weight_is_read, network_of
+from shardline.models.nn.network import Network, check_every_weight_is_read, network_of, tower_of
 from shardline.models.nn.tower import Tower
 from shardline.models.sharding import ModelShard, RankMapping
 from shardline.workers.settings import ReplicaSettings
@@ -39,7 +39,7 @@ def open_decoder(
     if settings.lora:
         ranks = [dict.fromkeys(adaptable_shapes(config), settings.lora.max_rank)] * settings.lora.max_loaded
     decoder = Decoder(ModelShard.of(config, mapping), Lora(ranks))
-    tower = tower_of(checkpoint, decoder)
+    tower = tower_of(checkpoint.vision, decoder)
     reader, digests = open_weights(settings, decoder, progress, tensor_names(tower) if tower else ())
     if reader and settings.loads_weights and reader.are_copies(decoder.embedding, decoder.head):
         decoder.head = decoder.embedding
@@ -50,7 +50,7 @@ def open_tower(
     settings: ReplicaSettings, checkpoint: Checkpoint, decoder: Decoder
 ) -> tuple[Tower | None, WeightReader | None, Digests]:
     """Returns the tower that a rank runs, if any. `open_decoder` has fetched its files."""
-    if not settings.loads_weights or (tower := tower_of(checkpoint, decoder)) is None:
+    if not settings.loads_weights or (tower := tower_of(checkpoint.vision, decoder)) is None:
         return None, None, {}
     try:
         reader = None if settings.random_weights else WeightReader(checkpoint, tower)
@@ -59,14 +59,10 @@ def open_tower(
     return tower, reader, reader.digests() if reader else {}
 
 
-def tower_of(checkpoint: Checkpoint, decoder: Decoder) -> Tower | None:
-    return Tower(checkpoint.vision, checkpoint.config) if checkpoint.vision and decoder.reads_media else None
-
-
 def networks_of(checkpoint: Checkpoint, mapping: RankMapping) -> list[Network]:
     """Returns a rank's share of the model, and then the tower if the rank runs one."""
     network = network_of(ModelShard.of(checkpoint.config, mapping))
-    tower = tower_of(checkpoint, network) if isinstance(network, Decoder) else None
+    tower = tower_of(checkpoint.vision, network)
     return [network, tower] if tower else [network]
 
 

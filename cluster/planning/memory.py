@@ -5,22 +5,29 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardline.cluster.planning.gpus import GpuType
-from shardline.models.arrays import round_up
+from shardline.models.arrays import ELEMENT_BYTES, round_up
+from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
-from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.network import count_parameters, network_of
+from shardline.models.nn.network import Network, count_parameters, network_of, tower_of
 from shardline.models.nn.tower import Tower
-from shardline.models.quantization.formats import NUMPY_DTYPES
-from shardline.models.quantization.policy import Formats, computes_in_fp8, formats_on_gpu, weight_bytes
+from shardline.models.quantization.declaration import Declaration
+from shardline.models.quantization.formats import NUMPY_DTYPES, Dense
+from shardline.models.quantization.policy import (
+    Formats,
+    StoredFormats,
+    expected_formats,
+    formats_on_gpu,
+    weight_bytes,
+)
 from shardline.models.sharding import ModelShard
 from shardline.workers.kv_cache.dtype import kv_dtype_of
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.layout import STATE_DTYPE
-from shardline.workers.kv_cache.sizing import CacheSize, bytes_per_token, size_cache, tokens_for_context
+from shardline.workers.kv_cache.sizing import CacheSize, bytes_per_token, size_cache, token_step, tokens_for_context
 from shardline.workers.settings import ReplicaSettings
 
 RESERVED_BYTES = 2_500_000_000
@@ -34,39 +41,44 @@ class RankMemory:
     shard: ModelShard
     element_bytes: int
     kv_element_bytes: int
-    is_fp8: bool
-    is_on_gpu: bool
-    vision: Vision | None = None
+    settings: ReplicaSettings
+    stored_formats: StoredFormats
+    """The formats that the config gives its weights."""
+    vision: Vision | None
+
+    @cached_property
+    def network(self) -> Network:
+        return network_of(self.shard)
+
+    @cached_property
+    def formats(self) -> Formats:
+        dtype = self.settings.compute_dtype(self.shard.config)
+        if self.settings.device == "cpu":
+            return dict.fromkeys(self.network.weights(), Dense(dtype))
+        return formats_on_gpu(self.network, dtype, self.settings.quantization, self.stored_formats)
 
     @cached_property
     def weight_bytes(self) -> int:
         of_tower = count_parameters(self._tower) * self.element_bytes if self._tower else 0
-        if self.is_on_gpu:
-            return weight_bytes(self.shard, self._formats) + of_tower
-        return count_parameters(network_of(self.shard)) * self.element_bytes + of_tower
+        return weight_bytes(self.shard, self.formats) + self.host_bytes * (self.settings.device == "cpu") + of_tower
 
-    @cached_property
-    def bytes_beside_kv(self) -> int:
-        """The weights and the working memory. A tower adds the cache of its outputs, and its largest activations."""
+    @property
+    def tower_working_bytes(self) -> int:
+        """The size of the cache of a tower's outputs, and an estimate of its activations for the largest picture."""
         if self._tower is None or (media := self.shard.config.media) is None:
-            return self.weight_bytes + RESERVED_BYTES
-        vision, tower = self._tower.vision, self._tower.shard.config
+            return 0
+        tower, num_patches = self._tower.shard.config, media.max_length * self._tower.vision.merge**2
         per_patch = (TOWER_BUFFERS + 2 * media.num_parts) * tower.hidden_size + 2 * tower.intermediate_size
-        numbers = media.cache_size(self.shard.config.hidden_size) + media.max_length * vision.merge**2 * per_patch
-        return self.weight_bytes + RESERVED_BYTES + numbers * self.element_bytes
+        return (media.cache_size(self.shard.config.hidden_size) + num_patches * per_patch) * self.element_bytes
 
     @cached_property
     def _tower(self) -> Tower | None:
-        return Tower(self.vision, self.shard.config) if self.vision and Decoder(self.shard).reads_media else None
+        return tower_of(self.vision, self.network)
 
     @property
     def host_bytes(self) -> int:
         """The size of the tables that a GPU leaves in host memory."""
-        return weight_bytes(self.shard, self._formats, on_host=True)
-
-    @cached_property
-    def _formats(self) -> Formats:
-        return formats_on_gpu(network_of(self.shard), "bfloat16", "fp8" if self.is_fp8 else "none")
+        return weight_bytes(self.shard, self.formats, on_host=True)
 
     @cached_property
     def kv_bytes_per_token(self) -> int:
@@ -91,25 +103,19 @@ class ReplicaMemory:
     """The memory of a replica's ranks. `gpu` is None on CPUs, where the room for KV depends on the host."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        settings: ReplicaSettings,
-        gpu: GpuType | None,
-        stores_fp8: bool,
-        vision: Vision | None = None,
+        self, config: ModelConfig, settings: ReplicaSettings, gpu: GpuType | None, checkpoint: Checkpoint | None = None
     ) -> None:
+        """Without a checkpoint, the weights are taken to be stored in 16 bits."""
         settings.check_quantization(config)
         element_bytes = NUMPY_DTYPES[settings.compute_dtype(config)].itemsize
         self.settings, self.config, self.has_cache = settings, config, config.task == "generate"
         shards = [ModelShard.of(config, mapping) for mapping in settings.layout.ranks()]
-        loads_fp8 = stores_fp8 and not settings.random_weights
-        self.is_fp8 = gpu is not None and computes_in_fp8(network_of(shards[0]), settings.quantization, loads_fp8)
-        if gpu and not gpu.has_fp8 and (self.is_fp8 or settings.kv_dtype == "fp8"):
-            raise InputError(
-                f"{gpu.name} has no FP8. Use quantization none and kv_cache.dtype auto, or another --gpu-type."
-            )
+        if gpu and not gpu.has_fp8 and settings.kv_dtype == "fp8":
+            raise InputError(f"{gpu.name} has no FP8. Use kv_cache.dtype auto, or another --gpu-type.")
         cell_bytes = kv_dtype_of(settings, config).itemsize
-        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, self.is_fp8, bool(gpu), vision) for shard in shards]
+        stored = expected_formats(checkpoint.quantization if checkpoint else Declaration())
+        vision = checkpoint.vision if checkpoint else None
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, settings, stored, vision) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property
@@ -118,7 +124,7 @@ class ReplicaMemory:
         if not self.has_cache or (self.usable_bytes is None and self.settings.max_kv_tokens is None):
             return None
         usable = self.usable_bytes
-        free = {} if usable is None else {rank.shard: usable - rank.bytes_beside_kv for rank in self.ranks}
+        free = {} if usable is None else {rank.shard: usable - self.fixed_bytes(rank) for rank in self.ranks}
         return size_cache(self.settings, self.config, free)
 
     @property
@@ -127,15 +133,25 @@ class ReplicaMemory:
             return 0
         return self.cache.num_tokens if self.cache else None
 
+    def fixed_bytes(self, rank: RankMemory) -> int:
+        """Returns what a GPU holds beside KV. Latent attention also keeps a widened query and result for each head."""
+        config, num_heads = self.config, len(rank.shard.heads)
+        if (latent := config.latent) is None:
+            return rank.weight_bytes + RESERVED_BYTES + rank.tower_working_bytes
+        widths = config.head_size + latent.value_size + 2 * latent.kv_rank + latent.rope_size
+        return rank.weight_bytes + RESERVED_BYTES + self.settings.step_tokens * num_heads * widths * ELEMENT_BYTES
+
     def kv_bytes(self, rank: RankMemory, num_tokens: int) -> int:
         """Returns the memory that a cache of this many tokens takes on a rank."""
-        return num_tokens * bytes_per_token(self.settings, rank.shard) if self.has_cache else 0
+        own_tokens = num_tokens // self.settings.layout.num_owners
+        return own_tokens * bytes_per_token(self.settings, rank.shard) if self.has_cache else 0
 
     def num_running(self, length: int) -> int | None:
         """Returns how many requests of this length run together, or None if the cache's size is not known."""
         if self.cache is None:
             return None
         fitting = CacheGeometry.of(self.config, self.settings).num_running(self.cache.num_blocks, length)
+        fitting *= self.settings.layout.num_owners
         return min(fitting, self.settings.running_limit) if length <= self.cache.max_seq_len else 0
 
     def shortfall(self) -> str | None:
@@ -143,10 +159,10 @@ class ReplicaMemory:
         settings = self.settings
         needed = settings.max_kv_tokens or settings.max_seq_len or settings.block_size
         if settings.max_kv_tokens:
-            num_tokens = round_up(needed, settings.block_size)
+            num_tokens = round_up(needed, token_step(settings))
         else:
             num_tokens = tokens_for_context(settings, self.config, needed)
-        most = max(rank.bytes_beside_kv + self.kv_bytes(rank, num_tokens) for rank in self.ranks)
+        most = max(self.fixed_bytes(rank) + self.kv_bytes(rank, num_tokens) for rank in self.ranks)
         if self.usable_bytes is None or most <= self.usable_bytes:
             return None
         rest = f", working memory and {needed:,} tokens of KV" if self.has_cache else " and working memory"

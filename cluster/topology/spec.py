@@ -31,6 +31,7 @@ from shardline.models.config import DType
 from shardline.models.hub import open_checkpoint
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
 from shardline.workers.requests import AdapterSettings
+from shardline.workers.rope_runs import MAX_PICTURES
 from shardline.workers.settings import Device, LoraSettings, Quantization, ReplicaSettings, SpeculationSettings
 
 VERSION = 1
@@ -246,7 +247,7 @@ class Limits(Section):
     """Tokens in a text that is only tokenized, counted or detokenized, unless the model's context is longer."""
     batch_bytes: Count = 384 * 2**20
     """A gateway's estimated memory for echoes, and for each prompt and choice but the first of a request."""
-    images: Count = 100
+    images: Annotated[int, Field(ge=1, le=MAX_PICTURES)] = 100
     """Images in a request."""
     image_bytes: Count = 16 * 2**20
     """The size of an image's file. Those of a request together may have `body_bytes`."""

@@ -1,12 +1,15 @@
 """What decoders and encoders have in common: one rank's share of a model, as a list of weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from shardline.models.errors import InputError
+from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder, PooledDecoder, encoder_of
 from shardline.models.nn.ops import Weight
+from shardline.models.nn.tower import Tower
 from shardline.models.sharding import ModelShard
 
 
@@ -31,6 +34,12 @@ def constants_of(network: Network) -> dict[str, tuple[int, ...]]:
 
 def network_of(shard: ModelShard) -> Network:
     return Decoder(shard) if shard.config.task == "generate" else encoder_of(shard)
+
+
+def tower_of(vision: Vision | None, network: Network) -> Tower | None:
+    """Returns the tower that a rank runs beside its share of a model, if it runs one."""
+    reads_media = isinstance(network, Decoder) and network.reads_media
+    return Tower(vision, network.shard.config) if vision and reads_media else None
 
 
 def check_every_weight_is_read(network: Network) -> None:
@@ -58,6 +67,9 @@ class _WeightCollector:
 
     def __getattr__(self, name: str) -> Any:
         return self._note
+
+    def on_own_rows(self, layer: Callable[[Any, object], object], x: object) -> object:
+        return layer(self, x)
 
     def _note(self, *arguments: object) -> object:
         for argument in arguments:

@@ -1,6 +1,6 @@
 """The tensor operations that layers are written against. Each backend implements them once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -192,7 +192,7 @@ class DenseOps(Protocol[Tensor]):
     def columns(self, x: Tensor, span: range) -> Tensor: ...
 
     def read_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
-        """Returns the sum of `count` residual streams, each multiplied by its own columns of `gates`."""
+        """Returns the sum of `count` residual streams, each times the sigmoid of its own columns of `gates`."""
 
     def write_streams(self, x: Tensor, gates: Tensor | None, count: int) -> Tensor:
         """Returns a copy of `x` for each of `count` residual streams, times that stream's one column of `gates`."""
@@ -251,6 +251,9 @@ class Ops(RowOps[Tensor], Protocol[Tensor]):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum over the tensor-parallel group."""
+
+    def on_own_rows(self, layer: Callable[["Ops[Tensor]", Tensor], Tensor], x: Tensor) -> Tensor:
+        """Applies a layer that keeps the width to the rows of this rank's own requests. The other rows become zeros."""
 
     def latent_attention(
         self, queries: Tensor, latent: Tensor, rope_key: Tensor, up: Weight, spec: LatentSpec, selected: Tensor | None

@@ -76,8 +76,6 @@ def read_qwen3(sources: VisionSources) -> Vision:
 
 
 def read_qwen3_5(sources: VisionSources) -> Vision:
-    if sources.decoder.indexer:
-        raise InputError("Pictures are not supported beside an indexer, whose cached keys have a single position.")
     return _read_later(sources, sources.tower_keys(DEFAULTS), [11, 11, 10])
 
 

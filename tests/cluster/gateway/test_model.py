@@ -173,6 +173,5 @@ async def test_a_prompt_follows_its_picture_and_keeps_it_when_it_resumes():
         model.generate(replace(PROMPT, token_ids=list(range(96)), media=(item,)))
         await settle()
     assert [[request.media for request in each.requests] for each in (first, second)] == [[(dark,)] * 2, [(light,)] * 2]
-    await first.emit(10)
     await first.die()
-    assert (second.requests[2].media, second.requests[2].num_generated) == ((dark,), 1)
+    assert [request.media for request in second.requests[2:]] == [(dark,)] * 2

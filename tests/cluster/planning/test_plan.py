@@ -204,7 +204,7 @@ def test_fp8_halves_the_projections_and_the_cache(tmp_path):
     projections, rows = 32 * 4096 * (6144 + 4096 + 3 * 14336), 32 * (6144 + 4096 + 2 * 14336 + 4096)
     assert rank["weight_bytes"] == 2 * PARAMETERS - projections + 4 * rows
     assert rank["kv_bytes_per_token"] == KV_BYTES_PER_TOKEN // 2
-    assert "bfloat16 with FP8 layers and KV on H100" in run(tmp_path / "fp8.yaml")
+    assert "bfloat16 with FP8 layers and FP8 KV on H100" in run(tmp_path / "fp8.yaml")
 
 
 def test_a_checkpoint_in_fp8_is_planned_so_unless_it_is_widened(llama_70b):
@@ -221,9 +221,16 @@ def test_fp8_keeps_to_layouts_whose_matrices_suit_it(tmp_path):
     with pytest.raises(InputError, match=r"--quantization: .* multiple of 16"):
         run(tmp_path, "--quantization", "fp8")
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    for flags in ([], ["--gpus", 1]):
-        with pytest.raises(InputError, match="multiple of 16"):
-            run(tmp_path, *flags)
+    assert "96 matrices of a rank cannot stay packed" in plan(tmp_path)["models"][0]["notes"][0]
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100-40GB"])
+def test_4_bit_weights_are_planned_at_the_size_of_their_file(gpu):
+    (model,) = plan(LLAMA_8B.with_name("qwen3-14b-awq"), "--gpu-type", gpu)["models"]
+    in_layers, in_tables = 40 * 5120 * (7168 + 5120 + 3 * 17408), 2 * 151_936 * 5120
+    file_bytes = in_layers * (1 / 2 + 2.5 / 128) + 2 * in_tables
+    assert 1 < model["pools"][0]["ranks"][0]["weight_bytes"] / file_bytes < 1.01
+    assert (model["formats"], model["notes"]) == (["INT4"], [])
 
 
 def test_a_hybrid_models_states_take_their_room_from_the_cache():
@@ -248,3 +255,18 @@ def test_the_plan_says_what_no_gpu_kernel_can_run(tmp_path):
     config = json.loads((shared_data("configs/Qwen--Qwen3-0.6B") / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 80}))
     assert "No GPU kernel can run this model's attention" in plan(tmp_path)["models"][0]["notes"][-1]
+
+
+def test_data_parallel_attention_adds_up_the_caches_of_deepseek_on_eight_h200s(tmp_path):
+    def pool_with(**keys):
+        checkpoint, workers = shared_data("configs/deepseek-ai--DeepSeek-V3.2"), {"tp": 8, "expert_parallel": True}
+        model = {"checkpoint": str(checkpoint), "workers": workers | keys}
+        return pool(topology(tmp_path, model), "--gpu-type", "H200")
+
+    copied, dealt, token_bytes = pool_with(), pool_with(data_parallel_attention=True), 61 * (576 + 128) * 2
+    for each, heads, num_copies in ((copied, 16, 8), (dealt, 128, 1)):
+        assert {(rank["heads"], rank["kv_bytes_per_token"]) for rank in each["ranks"]} == {(heads, token_bytes)}
+        held = sum(rank["estimated_kv_bytes"] for rank in each["ranks"])
+        assert held == num_copies * each["estimated_kv_tokens"] * token_bytes
+        assert each["estimated_max_seq_len"] == 163_840
+    assert dealt["estimated_kv_tokens"] > 5 * copied["estimated_kv_tokens"]

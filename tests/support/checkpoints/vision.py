@@ -10,7 +10,16 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.families.towers.sizing import Size
 from shardline.models.vision.pictures import cut
 from shardline.workers.requests import MediaItem
-from tests.support.checkpoints.cpu_families import GEMMA4, GEMMA4_E, QWEN3_5, SMALL, write_random
+from tests.support.checkpoints.cpu_families import (
+    GEMMA4,
+    GEMMA4_E,
+    NGRAMS,
+    QWEN3_5,
+    QWEN4,
+    QWEN_EXPERTS,
+    SMALL,
+    write_random,
+)
 from tests.support.checkpoints.families import GEMMA
 from tests.support.engine.in_process import request
 
@@ -63,6 +72,11 @@ VISION_FAMILIES = {
     "qwen3.5": (
         "Qwen3_5",
         {"text_config": QWEN3_5 | mrope(2, 1, 1), "vision_config": QWEN_TOWER, **QWEN_IDS},
+        QWEN_PROCESSOR,
+    ),
+    "qwen4": (
+        "Qwen4Moe",
+        {"text_config": QWEN4 | QWEN_EXPERTS | NGRAMS | mrope(2, 1, 1), "vision_config": QWEN_TOWER, **QWEN_IDS},
         QWEN_PROCESSOR,
     ),
     "gemma3": (

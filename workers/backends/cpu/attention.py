@@ -1,5 +1,7 @@
 """Rotary embeddings, and causal attention over a paged cache, in NumPy."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from shardline.models.arrays import Floats, Ints
@@ -9,6 +11,7 @@ from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec, LatentSpec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.step_cache import StepCache
+from shardline.workers.rope_runs import ALL_TEXT, rope_positions
 from shardline.workers.step_plan import MediaPlan
 
 Turns = tuple[Floats, Floats]
@@ -19,10 +22,17 @@ class PagedAttention:
     """The attention of one step, which is called for each layer."""
 
     def __init__(
-        self, shard: ModelShard, cache: StepCache, max_seq_len: int | None = None, media: MediaPlan | None = None
+        self,
+        shard: ModelShard,
+        cache: StepCache,
+        max_seq_len: int | None = None,
+        media: MediaPlan | None = None,
+        rope_runs: Mapping[int, Ints] | None = None,
     ) -> None:
+        """`rope_runs` gives by slot the positions of earlier steps' tokens, if those are not all text."""
         self._rope_positions, self._last_seen = (media.rope_positions, media.last_seen) if media else (None, None)
         self.cache, self._shard, self._max_seq_len = cache, shard, max_seq_len
+        self._rope_runs = rope_runs or {}
         self._turns: dict[tuple[Rope, int], Turns] = {}
 
     def __call__(
@@ -69,7 +79,11 @@ class PagedAttention:
         """Rotates the start of each of [tokens, heads, size], by the step's positions unless it is given others."""
         size = heads.shape[2]
         if positions is None and (rope, size) not in self._turns:
-            own = self.cache.positions if self._rope_positions is None else self._rope_positions[:, rope.axes]
+            own = (
+                self.cache.positions
+                if self._rope_positions is None or not rope.axes
+                else self._rope_positions[:, rope.axes]
+            )
             self._turns[rope, size] = self._turns_at(own, rope, size)
         cos, sin = self._turns[rope, size] if positions is None else self._turns_at(positions, rope, size)
         end = 2 * cos.shape[2]
@@ -79,11 +93,14 @@ class PagedAttention:
         rotated[..., second] = heads[..., second] * cos + heads[..., first] * sin
         return rotated
 
+    def positions_of(self, slot: int, positions: Ints, rope: Rope) -> Ints:
+        """Returns what `rotate` takes for any tokens of a slot."""
+        return rope_positions(self._rope_runs.get(slot, ALL_TEXT), positions)[:, rope.axes] if rope.axes else positions
+
     def _turns_at(self, positions: Ints, rope: Rope, size: int) -> Turns:
         """A token has one position, or one for each pair."""
-        angles = positions.astype(np.float32).reshape(len(positions), 1, -1) * frequencies(
-            rope, size, self._max_seq_len
-        )
+        by_pair = positions[:, None] if positions.ndim == 1 else positions
+        angles = by_pair[:, None].astype(np.float32) * frequencies(rope, size, self._max_seq_len)
         return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
 
 

@@ -9,6 +9,8 @@ from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
+from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor, DataParallelGraphs
+from shardline.workers.backends.cuda.executor import Executor
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -64,7 +66,11 @@ class CudaRunner:
             self.weight_bytes += self._context.step.adapters.num_bytes
 
         def graphs_of(programs: StagePrograms) -> tuple[ForwardGraphs, HeadGraphs | None]:
-            forward = ForwardGraphs(loaded.kernels, programs.forward)
+            forward: ForwardGraphs
+            if group.mapping.layout.num_owners > 1:
+                forward = DataParallelGraphs(DataParallelExecutor(loaded.kernels, programs.forward))
+            else:
+                forward = ForwardGraphs(Executor(loaded.kernels, programs.forward))
             return forward, HeadGraphs(loaded.kernels, programs.head, forward) if programs.head else None
 
         self._base = graphs_of(loaded.programs.base)
@@ -110,7 +116,7 @@ class CudaRunner:
         if self._tower:
             self._tower.run(plan.media)
         forward, self._head = self._graphs_for(plan)
-        forward.run(plan.bucket)
+        forward.run(plan)
 
     def sample(self, plan: StepPlan, masks: Masks | None) -> GpuStep:
         if self._head and len(plan.head_rows):

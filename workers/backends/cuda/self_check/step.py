@@ -25,6 +25,8 @@ SAMPLINGS = (
     SamplingParams(logit_bias=((1, 50.0),)),
 )
 BUCKET = MAX_CONTEXT = 256
+ROPE_RUNS = np.array([(0, 0, 0), (5, 5, 8), (101, 17, 0), (110, 26, 20), (150, 46, 0)], np.int32)
+"""Each request has two pictures, for the kernels that take positions from its slot."""
 
 
 class StepTrial(Trial):
@@ -46,7 +48,15 @@ class StepTrial(Trial):
             sampled=slots,
             bucket=BUCKET,
             admissions=tuple(
-                Admission(slot, each, slots[:0], 0, adapter=slot, penalty_row=0 if each.adjusts_logits else None)
+                Admission(
+                    slot,
+                    each,
+                    slots[:0],
+                    0,
+                    adapter=slot,
+                    penalty_row=0 if each.adjusts_logits else None,
+                    rope_runs=ROPE_RUNS,
+                )
                 for slot, each in enumerate(SAMPLINGS)
             ),
             new_blocks=np.array([(*place, block) for place, block in np.ndenumerate(self.tables)], np.int32),

@@ -134,7 +134,8 @@ class NetworkOps(ComposedOps[Any]):
         return self._network.add_slice(x, (0, span.start), (x.shape[0], len(span)), (1, 1)).get_output(0)
 
     def read_streams(self, streams: Any, gates: Any, count: int) -> Any:
-        return self._cast(self._sum_of_runs(self.multiply(streams, gates), streams.shape[1] // count), streams.dtype)
+        total = self._sum_of_runs(self.multiply(streams, self.sigmoid(gates)), streams.shape[1] // count)
+        return self._cast(total, streams.dtype)
 
     def write_streams(self, x: Any, gates: Any, count: int) -> Any:
         factors = (self.columns(gates, range(index, index + 1)) for index in range(count))
