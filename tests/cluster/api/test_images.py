@@ -104,7 +104,7 @@ def test_real_weights_give_the_greedy_text_of_transformers_and_a_picture_is_cach
     import torch
     from transformers import AutoModelForImageTextToText
 
-    question, pictures = "Describe the shape and its color.", []
+    question, pictures = "What color is the square? Describe it.", []
     for colour in ("red", "blue"):
         pictures.append(Image.new("RGB", (96, 80), "white"))
         pictures[-1].paste(colour, (20, 12, 76, 68))

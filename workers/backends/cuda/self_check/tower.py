@@ -12,9 +12,14 @@ from shardline.workers.backends.cpu.tower import NumpyTowerOps
 from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernel_table import KernelSelection
+from shardline.workers.backends.cuda.kernels.tower.inputs import (
+    MediaCache,
+    PictureInputs,
+    PictureStaging,
+    bytes_per_token,
+)
 from shardline.workers.backends.cuda.self_check.step import BUCKET, Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
-from shardline.workers.backends.cuda.step.pictures import MediaCache, PictureInputs, Staging, bytes_per_token
 from shardline.workers.step_plan import NO_MEDIA, MediaPlan
 
 PATCHES_A_SIDE = (14, 22)
@@ -30,7 +35,7 @@ def check_tower_kernels(serving: LaunchContext, selection: KernelSelection, visi
         trial = Trial(serving.on(scope, serving.target.shard, serving.target.settings))
         pixels = trial.random.integers(0, 256, (height, width, 3), np.uint8)
         (picture := trial.context.shared(PictureInputs)).allocate(vision, len(order.tokens))
-        staging = Staging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
+        staging = PictureStaging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
         picture.send(staging, pixels, order, order.tokens)
         for operation in dict.fromkeys(operations):
             _check(trial, NumpyTowerOps(trial.host_weights, pixels, order), operation)
@@ -54,7 +59,7 @@ def check_merge_media(trial: StepTrial, operation: Operation) -> None:
     cache_rows, rows = np.full(BUCKET, NO_MEDIA, np.int32), np.array([1, 2, BUCKET - 1])
     cache_rows[rows] = 2, 0, 1
     trial.gpu.write(cache.outputs, outputs.astype(trial.element))
-    cache.send(Staging(trial.context.stream, cache.rows_bytes), MediaPlan((), cache_rows, None, None))
+    cache.send(PictureStaging(trial.context.stream, cache.rows_bytes), MediaPlan((), cache_rows, None, None))
     expected = replace(trial.numpy, media=MediaRows(rows, outputs[cache_rows[rows]])).merge_media(x, part)
     trial.compare("media merge", trial.run("merge_media", x.shape, trial.value(x), part), expected)
 

@@ -19,8 +19,8 @@ from shardline.workers.backends.cuda.graph.launch import (
     Target,
 )
 from shardline.workers.backends.cuda.kernels.pooling.launch import MAX_HEAD_SIZE, TILE, attention_source
+from shardline.workers.backends.cuda.kernels.tower.inputs import MediaCache, PictureInputs
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
-from shardline.workers.backends.cuda.step.pictures import MediaCache, PictureInputs
 
 FULL_HEAD_SIZES = (64, 72, 80)
 QUERIES_PER_WARPGROUP = 64

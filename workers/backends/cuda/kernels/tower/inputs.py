@@ -18,7 +18,7 @@ COUNTS = ("num_patches", "num_tokens", "width", "num_tiles", "num_window_tiles")
 """Mirrors `struct Picture` in patches.cu."""
 
 
-class Staging:
+class PictureStaging:
     """Pinned memory through which the arrays of one step pass. It is used again once that step has been retired."""
 
     def __init__(self, stream: Stream, num_bytes: int) -> None:
@@ -53,7 +53,7 @@ class PictureInputs:
         self.at |= {field: self._gpu.allocate(max_tokens * size) for field, size in bytes_per_token(vision).items()}
         self.at |= {name: self.at["counts"] + 4 * index for index, name in enumerate(COUNTS)}
 
-    def send(self, staging: Staging, pixels: Pixels, order: PatchOrder, cache_rows: Ints) -> None:
+    def send(self, staging: PictureStaging, pixels: Pixels, order: PatchOrder, cache_rows: Ints) -> None:
         tiles, window_tiles = query_tiles(np.array([len(order.places)], np.int32)), query_tiles(order.windows)
         counts = len(order.places), len(order.tokens), pixels.shape[1], len(tiles), len(window_tiles)
         fields: dict[str, NDArray[Any]] = {
@@ -101,7 +101,7 @@ class MediaCache:
         assert target.shard.config.media is not None
         return target.source("tower/media_rows.cu", NUM_PARTS=target.shard.config.media.num_parts)
 
-    def send(self, staging: Staging, plan: MediaPlan | None) -> None:
+    def send(self, staging: PictureStaging, plan: MediaPlan | None) -> None:
         if plan:
             staging.send(self.rows, (plan.cache_rows - NO_MEDIA).astype(np.int32))
         elif not self._is_all_text:
