@@ -9,9 +9,11 @@ from shardline.models.arrays import ELEMENT_BYTES, round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
-from shardline.models.nn.network import Network, network_of
+from shardline.models.nn.network import Network, count_parameters, network_of, tower_of
+from shardline.models.nn.tower import Tower
 from shardline.models.quantization.declaration import Declaration
 from shardline.models.quantization.formats import NUMPY_DTYPES, Dense
 from shardline.models.quantization.policy import (
@@ -37,6 +39,8 @@ from shardline.workers.settings import ReplicaSettings
 
 RESERVED_BYTES = 2_500_000_000
 """A GPU rank's CUDA context, activations, logits and graphs, at Llama-3.1-8B's shapes."""
+TOWER_BUFFERS = 12
+"""About how many vectors of its hidden size a tower keeps for each patch, beside its outputs and its MLP's."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class RankMemory:
     settings: ReplicaSettings
     stored_formats: StoredFormats
     """The formats that the config gives its weights."""
+    vision: Vision | None
 
     @cached_property
     def network(self) -> Network:
@@ -61,7 +66,21 @@ class RankMemory:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return weight_bytes(self.shard, self.formats) + self.host_bytes * (self.settings.device == "cpu")
+        of_tower = count_parameters(self._tower) * self.element_bytes if self._tower else 0
+        return weight_bytes(self.shard, self.formats) + self.host_bytes * (self.settings.device == "cpu") + of_tower
+
+    @property
+    def tower_working_bytes(self) -> int:
+        """The size of the cache of a tower's outputs, and an estimate of its activations for the largest picture."""
+        if self._tower is None or (media := self.shard.config.media) is None:
+            return 0
+        tower, num_patches = self._tower.shard.config, media.max_length * self._tower.vision.merge**2
+        per_patch = (TOWER_BUFFERS + 2 * media.num_parts) * tower.hidden_size + 2 * tower.intermediate_size
+        return (media.cache_size(self.shard.config.hidden_size) + num_patches * per_patch) * self.element_bytes
+
+    @cached_property
+    def _tower(self) -> Tower | None:
+        return tower_of(self.vision, self.network)
 
     @property
     def host_bytes(self) -> int:
@@ -107,7 +126,8 @@ class ReplicaMemory:
             raise InputError(f"{gpu.name} has no FP8. Use kv_cache.dtype auto, or another --gpu-type.")
         cell_bytes = kv_dtype_of(settings, config).itemsize
         stored = expected_formats(checkpoint.quantization if checkpoint else Declaration())
-        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, settings, stored) for shard in shards]
+        vision = checkpoint.vision if checkpoint else None
+        self.ranks = [RankMemory(shard, element_bytes, cell_bytes, settings, stored, vision) for shard in shards]
         self.usable_bytes = int(gpu.memory * settings.gpus_per_rank * settings.gpu_memory_fraction) if gpu else None
 
     @cached_property
@@ -129,7 +149,7 @@ class ReplicaMemory:
         """Returns what a GPU holds beside KV. Latent attention also keeps a widened query and result for each head."""
         config, num_heads = self.config, len(rank.shard.heads)
         if (latent := config.latent) is None:
-            return rank.weight_bytes + RESERVED_BYTES
+            return rank.weight_bytes + RESERVED_BYTES + rank.tower_working_bytes
         widths = config.head_size + latent.value_size + 2 * latent.kv_rank + latent.rope_size
         return rank.weight_bytes + RESERVED_BYTES + self.settings.step_tokens * num_heads * widths * ELEMENT_BYTES
 

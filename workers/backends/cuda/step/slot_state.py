@@ -12,6 +12,7 @@ from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.driver import Address, Kernel, Stream
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource, compile_kernel
 from shardline.workers.kv_cache.geometry import CacheGeometry
+from shardline.workers.rope_runs import MAX_RUNS
 from shardline.workers.sampling.penalties import penalty_state
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import Admission, StepPlan
@@ -26,6 +27,7 @@ SAMPLING = np.dtype(
     ]
 )
 THREADS = 256
+RUNS_BYTES = 4 * (1 + 3 * MAX_RUNS)
 
 
 class SlotState:
@@ -43,6 +45,11 @@ class SlotState:
         self._block_tables = gpu.allocate(self._layout.num_groups * self._table_bytes)
         self.last_sampled = gpu.allocate(num_slots * 4)
         self.samplings = gpu.allocate(num_slots * SAMPLING.itemsize)
+        config = shard.config
+        self.rope_runs = (
+            gpu.allocate(num_slots * RUNS_BYTES) if config.indexer and config.rope and config.rope.axes else 0
+        )
+        """A `struct RopeRuns` for each slot. Only an indexer rotates tokens of earlier steps, and so needs them."""
         self._num_penalty_rows = settings.penalty_rows
         self.penalty_state = gpu.allocate(settings.penalty_rows * self._penalty_width * 4 if self._samples else 0)
 
@@ -61,6 +68,7 @@ class SlotState:
         if self._samples and plan.admissions:
             changes.append(self._sampling_changes(plan.admissions))
             changes += [self._penalty_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]
+        changes += map(self._run_changes, plan.admissions if self.rope_runs else ())
         addresses, values = (np.concatenate(column) for column in zip(*changes, strict=True))
         patches = staging.reshape(-1, 2)
         for start in range(0, len(values), len(patches)):
@@ -69,6 +77,10 @@ class SlotState:
             count = min(len(patches), len(values) - start)
             patches[:count, 0], patches[:count, 1] = addresses[start : start + count], values[start : start + count]
             self._apply_patches(self._stream, (cdiv(count, THREADS), 1), staging.ctypes.data, count)
+
+    def _run_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
+        words = np.append(len(admission.rope_runs), admission.rope_runs)
+        return self.rope_runs + admission.slot * RUNS_BYTES + 4 * np.arange(len(words)), words
 
     def _sampling_changes(self, admissions: tuple[Admission, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
         records = [self._sampling_record(admission) for admission in admissions]

@@ -4,12 +4,12 @@
 constexpr int THREADS = 256, HEADS_AT_ONCE = THREADS / PAIRS, PASSES = (NUM_HEADS - 1) / HEADS_AT_ONCE + 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-cache_key(Element* queries, const Element* keys, Pages pages, const float* frequencies, float amplitude,
+cache_key(Element* queries, const Element* keys, Pages pages, const float* frequencies, float amplitude, Axes axes,
           const Counts* counts, const Token* tokens) {
   if (leaves_early(blockIdx.x < counts->tokens)) return;
   const Token token = tokens[blockIdx.x];
   const int pair = threadIdx.x % PAIRS, first_head = threadIdx.x / PAIRS, first = first_of(pair), second = second_of(pair);
-  const Turn turn(token.position, frequencies[pair], amplitude);
+  const Turn turn(axes.pick(axes.positions(token.slot, token.position), pair), frequencies[pair], amplitude);
   const Element* key = keys + blockIdx.x * HEAD_SIZE;
   Element* heads = queries + u64(blockIdx.x) * NUM_HEADS * HEAD_SIZE;
   Cell* cells = pages.row<HEAD_SIZE>(token.slot, token.position);

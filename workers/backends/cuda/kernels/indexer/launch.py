@@ -6,6 +6,8 @@ The result is not a matrix of floats. A token's row holds int32 positions in ris
 import struct
 from functools import cache
 
+import numpy as np
+
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import IndexerSpec
 from shardline.workers.backends.cuda.graph.ir import Operation
@@ -20,6 +22,7 @@ from shardline.workers.backends.cuda.graph.launch import (
 from shardline.workers.backends.cuda.kernels.latent.pages import pages_of
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.step.indexer_work import padded_heads, tokens_per_job
+from shardline.workers.rope_runs import MAX_RUNS
 
 MAX_HEAD_SIZE = 256
 
@@ -32,6 +35,7 @@ class IndexerScratch:
         assert work is not None
         self.work, self.scores = work, gpu.allocate(work.tokens_per_pass * work.max_keys * 4)
         self.frequencies = cache(lambda rope: gpu.upload(frequencies(rope, work.indexer.head_size, longest)))
+        self.axes = cache(lambda rope: gpu.upload(np.array(rope.axes, np.int32)) if rope.axes else 0)
 
 
 class IndexerLaunch(OperationLaunch):
@@ -67,6 +71,8 @@ class IndexerLaunch(OperationLaunch):
             "HEAD_SIZE": indexer.head_size,
             "ROPE_SIZE": _rope_size(spec),
             "IS_INTERLEAVED": spec.rope.is_interleaved,
+            "HAS_AXES": bool(spec.rope.axes),
+            "MAX_RUNS": MAX_RUNS,
             "KEY_TOKENS": indexer.block_size,
             "AVERAGES_KEYS": self.operation.name == "select_blocks",
             "PADDED_HEADS": padded_heads(indexer),
@@ -84,12 +90,13 @@ class IndexerLaunch(OperationLaunch):
         cache_key, score, top_k = (context.kernel(source, name, pdl=True) for source, name in kernels)
         work, result, tokens = scratch.work, self.operation.result, (step["counts"], step["tokens"])
         rope = scratch.frequencies(spec.rope), float(spec.rope.amplitude)
-        averaging = struct.pack("<2Q2f", at(key_scale), *rope, eps)
+        axes = struct.pack("<2Q", context.step.slots.rope_runs, scratch.axes(spec.rope))
+        averaging = struct.pack("<2Q2f", at(key_scale), *rope, eps) + axes
         lists = at(result), result.width // 2, spec.indexer.budget // spec.indexer.block_size
 
         def enqueue() -> None:
             pages = pages_of(context, spec.key)
-            cache_key(stream, (self.num_tokens, 1), at(queries), at(key), pages, *rope, *tokens)
+            cache_key(stream, (self.num_tokens, 1), at(queries), at(key), pages, *rope, axes, *tokens)
             for number, first_row in enumerate(range(0, self.num_tokens, work.tokens_per_pass)):
                 scores = scratch.scores, first_row, work.max_keys
                 items = step["indexer_bounds"] + 4 * number * (work.num_blocks + 1), step["indexer_items"]

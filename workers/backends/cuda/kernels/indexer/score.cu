@@ -30,6 +30,7 @@ struct Averaging {
   const Element* scale;
   const float* frequencies;
   float amplitude, eps;
+  Axes axes;
 };
 
 // Where one of the two vectors of a lane's unit begins in a head. Padding is at HEAD_SIZE or beyond.
@@ -68,7 +69,7 @@ __device__ inline uint4 crossed(const uint4& v) {
 }
 
 // Returns a unit of the mean of a key's tokens, with the scale of its norm and rotated, and adds to its sum of squares.
-__device__ inline void average(uint4 (&unit)[2], float& squares, const Cell* row, int position, int turn, const Averaging& averaging) {
+__device__ inline void average(uint4 (&unit)[2], float& squares, const Cell* row, int3 positions, int turn, const Averaging& averaging) {
   const int t = threadIdx.x % 4;
   float x[2][VECTOR] = {};
 #pragma unroll
@@ -90,6 +91,7 @@ __device__ inline void average(uint4 (&unit)[2], float& squares, const Cell* row
     const float frequencies[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
     for (int i = 0; i < VECTOR; i++) {
+      const int position = averaging.axes.pick(positions, VECTOR * (4 * turn + t) + i);
       const float2 two = Turn(position, frequencies[i], averaging.amplitude)(x[0][i], x[1][i]);
       x[0][i] = two.x, x[1][i] = two.y;
     }
@@ -98,11 +100,11 @@ __device__ inline void average(uint4 (&unit)[2], float& squares, const Cell* row
 }
 
 // Reads the lane's part of a key. The factor of its norm is positive, so it is returned to be applied to the scores.
-__device__ inline float read_key(uint4 (&key)[TURNS][2], const Cell* row, int position, const Averaging& averaging) {
+__device__ inline float read_key(uint4 (&key)[TURNS][2], const Cell* row, int3 positions, const Averaging& averaging) {
   float squares = 0;
 #pragma unroll
   for (int j = 0; j < TURNS; j++) {
-    if (AVERAGES_KEYS) average(key[j], squares, row, position, j, averaging);
+    if (AVERAGES_KEYS) average(key[j], squares, row, positions, j, averaging);
 #pragma unroll
     for (int side = 0; side < 2; side++)
       key[j][side] = crossed(AVERAGES_KEYS ? key[j][side] : load_operands(row, dimension_of(j, side, threadIdx.x % 4)));
@@ -147,7 +149,8 @@ score(float* scores, int first_row, int max_keys, const Element* queries, const 
 #pragma unroll
       for (int i = 0; i < 2 * BANDS; i++) {
         const int position = min(at + 8 * i + g, item.end - 1) * KEY_TOKENS;
-        factors[i] = read_key(keys[i], pages.row<HEAD_SIZE>(item.slot, position), position, averaging);
+        const int3 on_axes = averaging.axes.positions(item.slot, position);
+        factors[i] = read_key(keys[i], pages.row<HEAD_SIZE>(item.slot, position), on_axes, averaging);
       }
       for (int group = 0; group * GROUP_TOKENS < item.num_tokens; group++) {
         float sums[2 * BANDS] = {};
