@@ -305,6 +305,11 @@ class ModelConfig:
         """The width of what passes from layer to layer."""
         return self.hidden_size * (self.streams.count if self.streams else 1)
 
+    @property
+    def first_timestamp(self) -> int | None:
+        """A speech model's vocabulary ends with a token for the start of each row, and one for the end of the last."""
+        return self.vocab_size - self.encoder.max_length - 1 if self.encoder and self.encoder.reads_speech else None
+
     def has_window(self, layer: int) -> bool:
         return self.window is not None and layer in self.window.layers
 

@@ -22,7 +22,3 @@ class EncoderConfig:
     @property
     def spectrogram_shape(self) -> tuple[int, int]:
         return FRAMES_PER_ROW * self.max_length, self.num_mel_bins
-
-    def first_timestamp(self, vocab_size: int) -> int:
-        """A speech model's vocabulary ends with a token for the start of each row, and one for the end of the last."""
-        return vocab_size - self.max_length - 1

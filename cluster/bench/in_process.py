@@ -29,6 +29,8 @@ def bench_in_process(
     config = checkpoint.config
     if config.task != "generate":
         raise InputError(f"bench measures generation, and {config.architecture} is an encoder. Give a decoder.")
+    if config.encoder:
+        raise InputError(f"bench sends plain prompts, and {config.architecture} is an encoder-decoder. Give a decoder.")
     _check_lengths(workloads, settings.max_seq_len or config.max_positions)
     for workload in workloads:
         _grammar_and_stops(checkpoint, workload)  # A bad schema is refused before the weights are loaded.

@@ -16,6 +16,8 @@ from shardline.workers.backends.cuda.graph.schedule import Schedule
 from shardline.workers.backends.cuda.kernels.all_reduce import NcclAllReduce
 from shardline.workers.backends.cuda.kernels.attention import launch as attention
 from shardline.workers.backends.cuda.kernels.embedding import launch as embedding
+from shardline.workers.backends.cuda.kernels.encoder_decoder import decoder as cross_attention
+from shardline.workers.backends.cuda.kernels.encoder_decoder import encoder as input_encoder
 from shardline.workers.backends.cuda.kernels.gemm import launch as gemm
 from shardline.workers.backends.cuda.kernels.indexer import launch as indexer
 from shardline.workers.backends.cuda.kernels.latent import launch as latent
@@ -39,7 +41,7 @@ _PARTS = [
     each.ROWS
     for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, ngrams, lora, tower)
 ]
-_PARTS += [own_rows.ROWS, {"all_reduce": (NcclAllReduce,)}]
+_PARTS += [own_rows.ROWS, input_encoder.ROWS, cross_attention.ROWS, {"all_reduce": (NcclAllReduce,)}]
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
     name: [*(row for part in _PARTS for row in part.get(name, ())), *([TENSORRT] if name in DENSE_OPERATIONS else [])]
     for name in (*DENSE_OPERATIONS, *(name for part in _PARTS for name in part))
@@ -50,6 +52,7 @@ SUMMARISED = {
     "norm": "norms",
     "attention": "attention",
     "latent_attention": "attention",
+    "input_attention": "the encoder's attention",
     "patch_attention": "attention",
     "delta_rule": "recurrence",
     "selective_scan": "recurrence",
@@ -121,10 +124,13 @@ class KernelSelection:
 
 def select_kernels(programs: Iterable[Bucketed], target: Target, tensorrt_sizes: Container[int]) -> KernelSelection:
     """At `tensorrt_sizes`, TensorRT is the first row for every operation that it can express."""
-    keys = dict.fromkeys(
-        (each, size) for bucketed in programs for each in bucketed.program.subgraphs for size in bucketed.buckets
-    )
-    return KernelSelection({(each, size): lower(each, target, size, size in tensorrt_sizes) for each, size in keys})
+    tensorrt_first = {
+        (each, size): bucketed.tensorrt_first or size in tensorrt_sizes
+        for bucketed in programs
+        for each in bucketed.program.subgraphs
+        for size in bucketed.buckets
+    }
+    return KernelSelection({key: lower(key[0], target, key[1], is_first) for key, is_first in tensorrt_first.items()})
 
 
 def _span(sizes: set[int]) -> str:

@@ -7,11 +7,13 @@ from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.families.towers.sizing import AreaRange
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder
+from shardline.models.nn.input_encoder import InputEncoder
 from shardline.models.nn.network import Network
 from shardline.models.nn.tower import Tower
 from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import Formats, StoredFormats, check_shapes, expected_formats, formats_on_gpu
-from shardline.models.sharding import RankMapping
+from shardline.models.sharding import ModelShard, RankMapping
+from shardline.workers.backends.cuda.graph.encoder_trace import trace_encoder
 from shardline.workers.backends.cuda.graph.ir import Program, Value
 from shardline.workers.backends.cuda.graph.tower_trace import trace_tower
 from shardline.workers.backends.cuda.graph.trace import trace, trace_decoder
@@ -30,6 +32,8 @@ class Bucketed:
     program: Program
     buckets: Sequence[int]
     """The numbers of rows that it is padded to, rising."""
+    tensorrt_first: bool = False
+    """Whether TensorRT has its dense operations at every size, whoever has those of the rank's other programs."""
 
 
 @dataclass(frozen=True)
@@ -45,20 +49,25 @@ class RankPrograms:
     base: StagePrograms
     adapted: StagePrograms | None = None
     """The same with the adapters, if they change this rank's layers. Only steps that use an adapter run it."""
+    encoder: Bucketed | None = None
 
     @property
     def bucketed(self) -> list[Bucketed]:
-        return [each for stage in (self.base, self.adapted) if stage for each in (stage.forward, stage.head) if each]
+        of_stages = (each for stage in (self.base, self.adapted) if stage for each in (stage.forward, stage.head))
+        return [each for each in (*of_stages, self.encoder) if each]
 
     def message_sizes(self, mapping: RankMapping) -> MessageSizes:
         forward, head = self.base.forward, self.base.head
-        sums = [call.outputs[0] for call in forward.program.calls if call.subgraph.operations[0].name == "all_reduce"]
 
         def extremes(values: Sequence[Value], buckets: Sequence[int]) -> list[int]:
             return sorted({rows * value.width for value in values for rows in (buckets[0], buckets[-1])})
 
+        def sums(each: Bucketed) -> list[int]:
+            calls = (call for call in each.program.calls if call.subgraph.operations[0].name == "all_reduce")
+            return extremes([call.outputs[0] for call in calls], each.buckets)
+
         return MessageSizes(
-            all_reduce=extremes(sums, forward.buckets),
+            all_reduce=sums(forward) + (sums(self.encoder) if self.encoder else []),
             all_gather=extremes(head.program.outputs, head.buckets) if head else [],
             received=extremes(forward.program.inputs, forward.buckets),
             sent=[] if mapping.is_last_stage else extremes(forward.program.outputs, forward.buckets),
@@ -98,7 +107,16 @@ def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReade
     assert isinstance(network, Decoder)
     base = Decoder(shard)
     base.head = network.head
-    return RankPrograms(formats, traced(base), traced(network) if network.lora_ranks() else None)
+    adapted = traced(network) if network.lora_ranks() else None
+    encoder = _encoder_program(network.encoder, shard, formats) if network.encoder else None
+    return RankPrograms(formats, traced(base), adapted, encoder)
+
+
+def _encoder_program(encoder: InputEncoder, shard: ModelShard, formats: Formats) -> Bucketed:
+    """Speech always has the same length."""
+    longest = encoder.config.max_length
+    sizes = [longest] if encoder.config.reads_speech else buckets_up_to(longest, ENCODER_BUCKETS)
+    return Bucketed(trace_encoder(encoder, shard, formats), sizes, tensorrt_first=True)
 
 
 def _tower_programs(settings: ReplicaSettings, tower: Tower) -> RankPrograms:

@@ -11,6 +11,7 @@ from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor, DataParallelGraphs
 from shardline.workers.backends.cuda.executor import Executor
+from shardline.workers.backends.cuda.input_encoder import GpuInputEncoder
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -75,6 +76,8 @@ class CudaRunner:
 
         self._base = graphs_of(loaded.programs.base)
         self._adapted = graphs_of(loaded.programs.adapted) if loaded.programs.adapted else None
+        encoder = loaded.programs.encoder
+        self._encoder = GpuInputEncoder(Executor(loaded.kernels, encoder), self.steps_in_flight) if encoder else None
         self._steps = cycle([GpuStep(self._context.stream, self._context.step) for _ in range(self.steps_in_flight)])
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
@@ -92,6 +95,10 @@ class CudaRunner:
         share = gpu.total_bytes * settings.gpus_per_rank * settings.gpu_memory_fraction
         free = int(min(share - gpu.allocated_bytes - OVERHEAD_BYTES, gpu.free_bytes() - LATER_BYTES))
         return free - TIER_STAGING_BYTES * settings.offloads_kv
+
+    def open_cross_cache(self, num_inputs: int) -> None:
+        assert self._encoder is not None
+        self._encoder.open_cache(num_inputs)
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")
@@ -115,6 +122,8 @@ class CudaRunner:
             self._copy_blocks(plan.block_copies)
         if self._tower:
             self._tower.run(plan.media)
+        if self._encoder and plan.media:
+            self._encoder.run(plan.media)
         forward, self._head = self._graphs_for(plan)
         forward.run(plan)
 

@@ -20,7 +20,15 @@ from shardline.models.nn.ops import (
     SharedProjections,
     Weight,
 )
-from shardline.models.nn.spec import AttentionSpec, IndexerSpec, LatentSpec, MoESpec, NgramSpec, RecurrentSpec
+from shardline.models.nn.spec import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    IndexerSpec,
+    LatentSpec,
+    MoESpec,
+    NgramSpec,
+    RecurrentSpec,
+)
 from shardline.models.quantization.policy import Formats
 from shardline.models.sharding import Axis, ModelShard
 from shardline.workers.backends.cuda.graph.ir import (
@@ -113,6 +121,9 @@ class Recorder:
 
     def bucketed_attention(self, qkv: Value, spec: AttentionSpec, bias: Weight) -> Value:
         return self._record("bucketed_attention", len(self._shard.heads) * spec.head_size, qkv, spec, bias)
+
+    def cross_attention(self, queries: Value, spec: CrossAttentionSpec) -> Value:
+        return self._record("cross_attention", queries.width, queries, spec)
 
     def latent_attention(
         self, queries: Value, latent: Value, rope_key: Value, up: Weight, spec: LatentSpec, selected: Value | None

@@ -139,6 +139,9 @@ class AttentionTrial(Trial):
         step_cache = StepCache(views, table[None], plan, self.context.kv_scales)
         paged = PagedAttention(self.shard, step_cache, self._settings.max_seq_len, plan.media)
         ops = NumpyOps(self.host_weights, self.shard, plan.token_ids, {}, paged, cast(Any, None))
+        return self.reference(ops, qkv, selected)
+
+    def reference(self, ops: NumpyOps, qkv: Floats, selected: Ints | None) -> Floats:
         return ops.attention(qkv, self.spec, self.weights, None if selected is None else selected.astype(np.float32))
 
 

@@ -15,6 +15,7 @@ from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.self_check import (
     attention,
+    encoder_decoder,
     experts,
     latent,
     lora,
@@ -29,7 +30,7 @@ from shardline.workers.sampling.penalties import penalty_state
 
 CHECKS: Checks = {
     name: check
-    for each in (rows, ngrams, attention, latent, own_rows, recurrent, experts, lora, tower)
+    for each in (rows, ngrams, attention, latent, own_rows, recurrent, experts, lora, tower, encoder_decoder)
     for name, check in each.CHECKS.items()
 }
 
@@ -49,6 +50,8 @@ def check_decoder_kernels(serving: LaunchContext, selection: KernelSelection) ->
         if target.shard.mapping.is_last_stage:
             check_head_rows(trial)
             check_sampling(trial)
+            if (first_timestamp := target.shard.config.first_timestamp) is not None:
+                encoder_decoder.check_timestamps(trial, first_timestamp)
 
 
 def _without_layer(part: Any) -> Any:

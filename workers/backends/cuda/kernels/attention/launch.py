@@ -89,15 +89,11 @@ class PagedAttentionLaunch(OperationLaunch):
         return list(self._sources.values())
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        key, slots = CacheKey(self._spec.layer), context.step.slots
         binders = {"rope": self._bind_rope, "decode": self._bind_decode, "prefill": self._bind_prefill}
         kernels = [binders[name](context, at, context.step.layout.attention[self._shape]) for name in self._sources]
 
         def enqueue() -> None:
-            cells, block_stride = context.pool.cache(key)
-            cache = struct.pack(
-                "2QIi", cells, slots.block_table(key), block_stride // self._cell_bytes, slots.table_width
-            )
+            cache = paged_cache(context, CacheKey(self._spec.layer), self._cell_bytes)
             for kernel in kernels:
                 kernel(cache)
 
@@ -205,6 +201,12 @@ class PagedAttentionLaunch(OperationLaunch):
             return bytes(MAP_BYTES), 0
         shape = context.pool.num_blocks * rows_per_block, self._spec.head_size
         return tensor_map(cells, shape, PAGE, self._cell_bytes), rows_per_block
+
+
+def paged_cache(context: LaunchContext, key: CacheKey, cell_bytes: int) -> bytes:
+    """Returns a `struct PagedCache`."""
+    (cells, block_stride), slots = context.pool.cache(key), context.step.slots
+    return struct.pack("2QIi", cells, slots.block_table(key), block_stride // cell_bytes, slots.table_width)
 
 
 ROWS: Rows = {"attention": (PagedAttentionLaunch,)}

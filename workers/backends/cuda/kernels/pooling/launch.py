@@ -139,7 +139,7 @@ class PackedAttention(OperationLaunch):
             context.kernel(of_attention, "packed_attention"),
             context.stream,
             (self._num_heads, cdiv(self.num_tokens, TOKENS_PER_BLOCK)),
-            *(at(self.operation.result), at(qkv), at(self._bias), context.shared(_upload_buckets)),
+            *(at(self.operation.result), at(qkv), at(self._bias), context.shared(upload_buckets)),
             *(spec.scale * math.log2(math.e), behind, ahead, texts.at["num_tiles"], texts.at["tiles"]),
         )
         if not of_rope:
@@ -163,7 +163,7 @@ def _attention_weights(operation: Operation) -> AttentionWeights:
     return operation.arguments[2] if operation.name == "attention" else AttentionWeights()
 
 
-def _upload_buckets(context: LaunchContext) -> Address:
+def upload_buckets(context: LaunchContext) -> Address:
     return context.gpu.upload(bucket_of(np.arange(-FARTHEST_BUCKET, FARTHEST_BUCKET + 1, dtype=np.int32)))
 
 

@@ -20,6 +20,7 @@ from shardline.workers.backends.cuda.graph.launch import (
 )
 from shardline.workers.backends.cuda.kernels.pooling.launch import MAX_HEAD_SIZE, TILE, attention_source
 from shardline.workers.backends.cuda.kernels.tower.inputs import MediaCache, PictureInputs
+from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
 FULL_HEAD_SIZES = (64, 72, 80)
@@ -92,15 +93,18 @@ class FullAttention(OperationLaunch):
         return None
 
     def sources(self) -> list[KernelSource]:
-        config = self.target.shard.config
-        defines = {"NUM_HEADS": config.num_heads, "HEAD_SIZE": config.head_size, "WARPGROUPS": self._warpgroups}
+        shard = self.target.shard
+        defines = {"NUM_HEADS": len(shard.heads), "HEAD_SIZE": shard.config.head_size, "WARPGROUPS": self._warpgroups}
         return [self.target.source("tower/attention.cu", **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (qkv, spec, _), num_patches = self.operation.arguments, context.shared(PictureInputs).at["num_patches"]
-        grid = cdiv(self.num_tokens, QUERIES_PER_WARPGROUP * self._warpgroups), self.target.shard.config.num_heads
-        arguments = at(self.operation.result), at(qkv), spec.scale * math.log2(math.e), num_patches
+        qkv, spec, _ = self.operation.arguments
+        grid = cdiv(self.num_tokens, QUERIES_PER_WARPGROUP * self._warpgroups), len(self.target.shard.heads)
+        arguments = at(self.operation.result), at(qkv), spec.scale * math.log2(math.e), self.num_rows(context)
         return partial(context.kernel(self.sources()[0], "full_attention"), context.stream, grid, *arguments)
+
+    def num_rows(self, context: LaunchContext) -> Address:
+        return context.shared(PictureInputs).at["num_patches"]
 
     @property
     def _warpgroups(self) -> int:
