@@ -45,7 +45,7 @@ class TableLookUp(OperationLaunch):
 
 def gather_head_rows(context: LaunchContext, num_rows: int, gathered: Address, whole: Address, width: int) -> Enqueue:
     """Binds a copy of the rows of a step that need logits."""
-    kernel, at = context.kernel(context.target.source(FILE), "gather_head_rows"), context.step.at
+    kernel, at = context.kernel(context.target.source(FILE), "gather_head_rows", pdl=True), context.step.at
     return partial(kernel, context.stream, (num_rows, 1), gathered, whole, width, at["counts"], at["head_rows"])
 
 

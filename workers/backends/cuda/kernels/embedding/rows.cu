@@ -4,6 +4,7 @@
 // Rows of padding, and tokens of another rank's vocabulary, become zeros.
 extern "C" __global__ void embed(Element* output, const Element* table, int width, int first_id, int num_ids,
                                  const Counts* counts, const Token* tokens, const int* last_sampled) {
+  let_next_kernel_start();
   int own = -1;
   if (blockIdx.x < counts->tokens) {
     const Token token = tokens[blockIdx.x];
@@ -17,8 +18,9 @@ EXPORT(embed, 256, 0)
 
 extern "C" __global__ void gather_head_rows(Element* gathered, const Element* whole, int width, const Counts* counts,
                                             const int* rows) {
-  if (blockIdx.x >= counts->head_rows) return;
+  if (leaves_early(blockIdx.x < counts->head_rows)) return;
   const Element* from = whole + u64(rows[blockIdx.x]) * width;
+  await_previous_kernel();
   for (int i = threadIdx.x * VECTOR; i < width; i += blockDim.x * VECTOR)
     store(gathered + u64(blockIdx.x) * width + i, load(from + i));
 }

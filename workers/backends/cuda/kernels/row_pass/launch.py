@@ -107,14 +107,17 @@ class RowPass(Launch):
 
     @property
     def _turns(self) -> int:
-        return TURNS if self._span <= TURNS * MAX_THREADS * ALIGNMENT else LONG_ROW_TURNS
+        """A block that filled a multiprocessor would leave it idle while it reduces, so long rows take more turns."""
+        return TURNS if self._span <= TURNS * MAX_THREADS // 2 * ALIGNMENT else LONG_ROW_TURNS
 
     @property
     def _threads(self) -> int:
         return round_up(cdiv(self._span, self._turns * ALIGNMENT), 32)
 
     def sources(self) -> list[KernelSource]:
-        bound = round_up(self._threads, MAX_THREADS // 2)  # Half the threads may have twice the registers.
+        bound = (
+            MAX_THREADS // 2 if self._turns == TURNS else MAX_THREADS
+        )  # Fewer threads get more registers.
         source = self.target.source("row_pass/row_pass.cu", TURNS=self._turns, MAX_THREADS=bound)
         return [replace(source, appendix=self._writer.code)]
 

@@ -75,12 +75,16 @@ struct Span {
   __device__ int column(int turn) const { return blockIdx.y * span + (turn * blockDim.x + threadIdx.x) * VECTOR; }
   __device__ bool owns(int turn) const { return column(turn) < min(int(blockIdx.y + 1) * span, width); }
 
+  // A turn past the span fetches the row's first vector, which is neither reduced nor stored. A branch around the fetch
+  // would have every row unpacked at once, and long ones would spill.
+  __device__ int fetched(int turn) const { return owns(turn) ? column(turn) : 0; }
+
   // Makes a row from a function that fetches the vector at a column.
   template <class Fetch>
   __device__ Row fetch(Fetch vector_at) const {
     Row row;
 #pragma unroll
-    for (int turn = 0; turn < TURNS; turn++) unpack(owns(turn) ? vector_at(column(turn)) : uint4{}, row.at[turn]);
+    for (int turn = 0; turn < TURNS; turn++) unpack(vector_at(fetched(turn)), row.at[turn]);
     return row;
   }
 
@@ -108,7 +112,7 @@ struct Span {
   // Each of the `count` columns of `x`, over an equal run of the row.
   __device__ Row spread(const Element* x, int count) const {
     const Element* own = x + u64(blockIdx.x) * count;
-    return row_of([&](int turn, int) { return float(own[count > 1 && owns(turn) ? column(turn) * count / width : 0]); });
+    return row_of([&](int turn, int) { return float(own[count > 1 ? fetched(turn) * count / width : 0]); });
   }
 
   __device__ void write(Element* output, const Row& x) const {
@@ -141,11 +145,11 @@ struct Span {
 
   __device__ Row centre(const Row& x) { return x + reduce<SUM, 0>(x) * filled(-1.f / span); }
 
-  template <int GROUP = 0>
-  __device__ Row rms_norm(const Row& x, const Row& scale, float eps) {
+  template <int GROUP>
+  __device__ Row inverse_rms(const Row& x, float eps) {
     const float share = 1.f / (GROUP ? GROUP : span);
     const Row squares = reduce<SUM, GROUP>(x * x);
-    return x * row_of([&](int turn, int) { return rsqrtf(squares.at[turn][0] * share + eps); }) * scale;
+    return row_of([&](int turn, int) { return rsqrtf(squares.at[turn][0] * share + eps); });
   }
 
   __device__ Row match(const Row& queries, const Row& keys) {
@@ -172,8 +176,7 @@ struct Span {
   __device__ Row rescale(Row product, const float* token_scales, const float* weight_scales) const {
     const float of_token = token_scales[blockIdx.x] * UNSHRINK;
 #pragma unroll
-    for (int turn = 0; turn < TURNS; turn++)
-      if (owns(turn)) scale_product(product.at[turn], of_token, weight_scales + column(turn));
+    for (int turn = 0; turn < TURNS; turn++) scale_product(product.at[turn], of_token, weight_scales + fetched(turn));
     return product;
   }
 

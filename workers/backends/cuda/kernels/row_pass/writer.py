@@ -44,6 +44,7 @@ class PassWriter:
         """The runs of columns that steps reduce within a warp."""
         self._width = width
         self._held: dict[Value, str] = {}
+        self._names: dict[str, str] = {}
         self._prefetches: list[str] = []
         self._fetches: list[str] = []
         self._steps: list[str] = []
@@ -84,10 +85,10 @@ class PassWriter:
             case "norm", (x, scale, bias, eps, addend):
                 self._reduce_over(width)
                 centred = f"own.centre({row(x)})" if bias else row(x)
-                return self._sum(f"own.rms_norm({centred}, {self._vector(scale)}, {_number(eps)})", bias, addend)
+                return self._sum(self._rms_norm(centred, scale, eps), bias, addend)
             case "group_norm", (x, scale, size, eps):
                 group = self._reduce_over(size, in_warp=size in WARP_GROUPS)
-                return f"own.rms_norm<{group}>({row(x)}, {self._vector(scale)}, {_number(eps)})"
+                return self._rms_norm(row(x), scale, eps, group)
             case "centre", (x,):
                 self._reduce_over(width)
                 return f"own.centre({row(x)})"
@@ -114,6 +115,12 @@ class PassWriter:
                 self._reduce_over(size)
                 return f"own.match({row(queries)}, {row(keys)})"
         raise NotImplementedError(operation.name)
+
+    def _rms_norm(self, row: str, scale: Parameter, eps: float, group: int = 0) -> str:
+        """The scale is on its way during the reduction, which several norms of one row share."""
+        factors = self._define(self._steps, self._vector(scale))
+        inverse = self._define(self._steps, f"own.inverse_rms<{group}>({row}, {_number(eps)})")
+        return f"{row} * {inverse} * {factors}"
 
     def _term(self, term: RowTerm, fp8_input: Value | None) -> str:
         product = self._row(term.value)
@@ -156,9 +163,11 @@ class PassWriter:
         return self._define(self._fetches, expression)
 
     def _define(self, lines: list[str], expression: str) -> str:
-        name = f"row{len(self._fetches) + len(self._steps)}"
-        lines.append(f"const Row {name} = {expression};")
-        return name
+        """Returns the name of a row in registers, which is computed only once."""
+        if expression not in self._names:
+            self._names[expression] = f"row{len(self._names)}"
+            lines.append(f"const Row {self._names[expression]} = {expression};")
+        return self._names[expression]
 
     def _input(self, operand: Operand, role: str = "data", kind: str = "Element") -> str:
         self.reads[operand] = None
