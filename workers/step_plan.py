@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardline.models.arrays import Ints, runs
 from shardline.models.sharding import Owner
 from shardline.workers.requests import SamplingParams
+from shardline.workers.rope_runs import ALL_TEXT
 
 IN_FLIGHT = -1
 """This input id stands for the token that the slot sampled last, which has not reached the host yet."""
@@ -33,6 +34,7 @@ class Admission:
     """The adapter, counted from 1 in the order of the settings. 0 is the model alone."""
     penalty_row: int | None = None
     """The row of penalty state that it takes over, if its sampling adjusts logits."""
+    rope_runs: Ints = field(default_factory=lambda: ALL_TEXT)
 
 
 @dataclass(frozen=True, eq=False)

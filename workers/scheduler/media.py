@@ -13,6 +13,7 @@ import numpy as np
 from shardline.models.arrays import Ints, runs
 from shardline.models.config import ModelConfig
 from shardline.workers.requests import MediaItem
+from shardline.workers.rope_runs import MAX_PICTURES, rope_positions
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NO_MEDIA, Admission, Encoding, MediaPlan
 
@@ -46,13 +47,13 @@ class MediaPlanner:
         self._slots, self._media, self._step_tokens = slots, config.media, step_tokens
         self._has_rope_axes = bool(config.rope and config.rope.axes)
         self._cache = TowerCache(config.media.cache_rows)
-        self._ends = np.zeros_like(slots.num_known)
-        """For each slot, the position after its last item."""
-        self._rope_shifts = np.zeros_like(slots.num_known)
-        """For each slot, what is added to a position from there on to give the position of its RoPE."""
+        self._runs: dict[int, Ints] = {}
+        self._last_runs = np.zeros((len(slots.num_known), 3), np.int32)
+        """Each slot's table of runs, and the last of them, which is the text after all its pictures."""
 
     def takes(self, items: tuple[MediaItem, ...]) -> bool:
-        return all(item.length <= self._media.max_length for item in items)
+        has_room = len(items) <= MAX_PICTURES or not self._has_rope_axes
+        return has_room and all(item.length <= self._media.max_length for item in items)
 
     def limit(self, prefills: Ints, starts: Ints, pending: Ints) -> Ints:
         """Returns how many of its pending tokens each prompt may compute, before an item that the step has no room for.
@@ -93,24 +94,19 @@ class MediaPlanner:
     def plan(self, slots: Ints, starts: Ints, lengths: Ints, admissions: tuple[Admission, ...]) -> MediaPlan | None:
         """Returns None for a step that is like one of a model without pictures."""
         for admission in admissions:
-            items = (
-                self._slots.sequences[admission.slot].request.media if self._slots.is_running[admission.slot] else ()
-            )
-            self._ends[admission.slot] = items[-1].end if items else 0
-            self._rope_shifts[admission.slot] = sum(map(_rope_shift, items)) if self._has_rope_axes else 0
-        among_items, shifts = np.flatnonzero(starts < self._ends[slots]).tolist(), self._rope_shifts[slots]
-        if not among_items and not shifts.any():
+            self._runs[admission.slot], self._last_runs[admission.slot] = admission.rope_runs, admission.rope_runs[-1]
+        text_starts, text_bases, _ = self._last_runs[slots].T
+        among_items, shifts = np.flatnonzero(starts < text_starts).tolist(), text_bases - text_starts
+        if not among_items and not (self._has_rope_axes and shifts.any()):
             return None
         positions, first_rows = runs(starts, lengths), np.cumsum(lengths) - lengths
-        rope_positions = np.repeat(runs(starts + shifts, lengths)[:, None], 3, axis=1)
+        on_axes = np.repeat(runs(starts + shifts, lengths)[:, None], 3, axis=1)
         placed: list[tuple[MediaItem, slice]] = []
         for entry in among_items:
             slot, start, first, length = (int(each[entry]) for each in (slots, starts, first_rows, lengths))
+            on_axes[first : first + length] = rope_positions(self._runs[slot], positions[first : first + length])
             for item in self._items(slot, start, start + length):
                 placed.append((item, slice(first + max(item.offset - start, 0), first + min(item.end - start, length))))
-            if self._has_rope_axes:
-                items = self._slots.sequences[slot].request.media
-                rope_positions[first : first + length] = _rope_positions(items, positions[first : first + length])
         encodings = self._cache.hold([item for item, _ in placed])
         cache_rows, last_seen = np.full_like(positions, NO_MEDIA), positions.copy()
         for item, rows in placed:
@@ -121,27 +117,10 @@ class MediaPlanner:
         return MediaPlan(
             tuple(encodings),
             cache_rows,
-            rope_positions if self._has_rope_axes else None,
+            on_axes if self._has_rope_axes else None,
             last_seen if placed and self._media.sees_ahead != "nowhere" else None,
         )
 
     def _items(self, slot: int, start: int, end: int) -> Iterator[MediaItem]:
         """Yields the slot's items that have a token between these positions."""
         return (item for item in self._slots.sequences[slot].request.media if item.offset < end and item.end > start)
-
-
-def _rope_shift(item: MediaItem) -> int:
-    """Text goes on from the highest position that a picture has used, which is that of its longer side."""
-    return max(item.columns, item.length // item.columns) - item.length
-
-
-def _rope_positions(items: tuple[MediaItem, ...], positions: Ints) -> Ints:
-    """Returns [tokens, 3]. A picture's tokens share one time, and count their rows and columns from it."""
-    result, shift = np.repeat(positions[:, None], 3, axis=1), 0
-    for item in items:
-        inside = (positions >= item.offset) & (positions < item.end)
-        result[inside] = item.offset + shift
-        result[inside, 1:] += np.stack(np.divmod(positions[inside] - item.offset, item.columns), axis=1)
-        result[positions >= item.end] += _rope_shift(item)
-        shift += _rope_shift(item)
-    return result

@@ -33,7 +33,7 @@ def score_tokens(
     attention: PagedAttention, queries: Floats, key: Floats, head_weights: Floats, spec: IndexerSpec
 ) -> Scores:
     attention.cache.append(spec.key, attention.rotate(key[:, None], spec.rope)[:, None])
-    return _score(attention, queries, head_weights, spec, lambda keys: keys)
+    return _score(attention, queries, head_weights, spec, lambda keys, slot: keys)
 
 
 def score_blocks(
@@ -43,10 +43,10 @@ def score_blocks(
     attention.cache.append(spec.key, key[:, None, None])
     size = spec.indexer.block_size
 
-    def keys_of_blocks(keys: Floats) -> Floats:
+    def keys_of_blocks(keys: Floats, slot: int) -> Floats:
         starts = np.arange(len(keys) // size, dtype=np.int32) * size
         means = keys[: len(starts) * size].reshape(len(starts), size, keys.shape[1]).mean(axis=1)
-        return attention.rotate(norm(means)[:, None], spec.rope, starts)[:, 0]
+        return attention.rotate(norm(means)[:, None], spec.rope, attention.positions_of(slot, starts, spec.rope))[:, 0]
 
     return _score(attention, queries, np.ones((len(key), spec.indexer.num_heads), np.float32), spec, keys_of_blocks)
 
@@ -64,12 +64,12 @@ def _score(
     queries: Floats,
     head_weights: Floats,
     spec: IndexerSpec,
-    keys_of_blocks: Callable[[Floats], Floats],
+    keys_of_blocks: Callable[[Floats, int], Floats],
 ) -> Scores:
     """Factors that are the same for all scores are left out, since only their order counts."""
     heads, scores = attention.rotate(queries.reshape(len(queries), spec.indexer.num_heads, -1), spec.rope), []
     for entry in attention.cache.entries:
-        keys = keys_of_blocks(attention.cache.context(spec.key, entry)[:, 0, 0])
+        keys = keys_of_blocks(attention.cache.context(spec.key, entry)[:, 0, 0], entry.slot)
         scores.append((head_weights[entry.rows, None] @ np.maximum(heads[entry.rows] @ keys.T, 0))[:, 0])
     return scores
 

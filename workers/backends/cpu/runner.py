@@ -66,6 +66,7 @@ class CpuRunner:
         progress("loading weights")
         self._weights = load_weights(decoder, reader)
         self._tower: CpuTower | None = None
+        self._rope_runs: dict[int, Ints] = {}
         self._last_sampled = np.zeros(settings.num_slots, np.int32)
         self._adapters = np.zeros(settings.num_slots, np.int32)
         self._loaded_adapters: LoadedAdapters = {}
@@ -102,7 +103,7 @@ class CpuRunner:
         keys: dict[Key, Ints] = {"position": runs(plan.starts, plan.lengths)}
         numbers = self._adapters[slots]
         rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
-        attention = PagedAttention(shard, cache, self._settings.max_seq_len, plan.media)
+        attention = PagedAttention(shard, cache, self._settings.max_seq_len, plan.media, self._rope_runs)
         media = self._tower.run(plan.media) if self._tower and plan.media else None
         ops = NumpyOps(
             self._weights,
@@ -163,4 +164,4 @@ class CpuRunner:
             if admission.penalty_row is not None:
                 self._penalties[admission.penalty_row] = penalty_state(admission, self._shard.config.vocab_size)
             self._sampling[admission.slot] = admission.sampling, admission.penalty_row
-            self._adapters[admission.slot] = admission.adapter
+            self._adapters[admission.slot], self._rope_runs[admission.slot] = admission.adapter, admission.rope_runs

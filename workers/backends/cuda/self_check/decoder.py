@@ -22,13 +22,14 @@ from shardline.workers.backends.cuda.self_check import (
     own_rows,
     recurrent,
     rows,
+    tower,
 )
 from shardline.workers.backends.cuda.self_check.step import BUCKET, MAX_CONTEXT, STARTS, Checks, StepTrial
 from shardline.workers.sampling.penalties import penalty_state
 
 CHECKS: Checks = {
     name: check
-    for each in (rows, ngrams, attention, latent, own_rows, recurrent, experts, lora)
+    for each in (rows, ngrams, attention, latent, own_rows, recurrent, experts, lora, tower)
     for name, check in each.CHECKS.items()
 }
 
