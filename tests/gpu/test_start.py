@@ -47,7 +47,7 @@ def tensorrt_keeps_nothing(monkeypatch):
         ),
         ("llama-yarn", "gemm/skinny_mma.cu", "*= total(row + 8)", "*= total(row)", "skinny mma .* 1 token "),
         ("llama-yarn", "row_pass/row_pass.cu", "activate<KIND>(x.at[turn][i])", "x.at[turn][i]", "cuBLASLt .* tokens "),
-        ("gpt2", "embedding/rows.cu", ": token.position", ": token.slot", "look-up by position kernel"),
+        ("gpt2", "embedding/rows.cu", "].position :", "].slot :", "look-up by position kernel"),
         ("qwen3", "attention/rope.cuh", "scales[head >= NUM_HEADS]", "scales[head < NUM_HEADS]", "attention kernel"),
         ("mistral", "attention/decode.cu", ">= hidden", "> hidden", "sliding-window attention kernel"),
         ("mistral", "attention/prefill.cuh", ">= num_visible", "> num_visible", "sliding-window attention kernel"),
