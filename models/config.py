@@ -9,6 +9,7 @@ from shardline.models.media_tokens import MediaTokens
 
 DType = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "classify"]
+ServedTask = Task | Literal["transcribe"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 
 
@@ -304,6 +305,11 @@ class ModelConfig:
     def stream_size(self) -> int:
         """The width of what passes from layer to layer."""
         return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def served_task(self) -> ServedTask:
+        """What it does for clients. To an engine, a speech model is one that generates."""
+        return "transcribe" if self.encoder and self.encoder.reads_speech else self.task
 
     @property
     def first_timestamp(self) -> int | None:

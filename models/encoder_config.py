@@ -14,6 +14,8 @@ class EncoderConfig:
     """The most rows that one input has. Speech is padded to exactly this many."""
     num_mel_bins: int = 0
     """It reads a spectrogram with this many bins. With 0 it reads token ids."""
+    start_token: int = 0
+    """After an input of token ids, the decoder starts from this one."""
 
     @property
     def reads_speech(self) -> bool:

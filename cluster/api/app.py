@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 
 from shardline.cluster.api.anthropic.messages import COUNT_TOKENS, MESSAGES
+from shardline.cluster.api.audio.routes import TRANSCRIPTIONS, TRANSLATIONS
 from shardline.cluster.api.errors import ApiError, respond_to_error
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.middleware import CrossOrigin, HeaderLimit, RequestRecorder
@@ -32,7 +33,7 @@ from shardline.cluster.keyring import Keyring
 from shardline.cluster.page import routes as page
 from shardline.cluster.request_record import RequestRecord
 from shardline.cluster.served_model import ServedModel, Unavailable
-from shardline.models.config import Task
+from shardline.models.config import ServedTask
 from shardline.models.errors import ShardlineError
 
 OPEN_PATHS = frozenset({"/health", "/live", "/metrics", *page.FILES})
@@ -51,6 +52,8 @@ ROUTES: tuple[ApiRoute[ModelRequest, Response], ...] = (
     TOKENIZE,
     DETOKENIZE,
 )
+"""These take JSON."""
+ALL_ROUTES = (*ROUTES, TRANSCRIPTIONS, TRANSLATIONS)
 
 
 class ApiBackend(Protocol):
@@ -85,25 +88,25 @@ def create_app(
 
     state = ApiState(backend.models, limits, backend.count_ignored, responses)
     app = FastAPI(title="Shardline", openapi_url=None)
-    for route in ROUTES:
+    for route in ALL_ROUTES:
         app.add_route(route.path, partial(route.serve, state), methods=["POST"])
     app.include_router(_status_routes(backend))
     app.include_router(stored_response_routes(responses))
     app.include_router(page.page_routes())
-    app.add_api_route("/openapi.json", lambda: describe_api(app, ROUTES), include_in_schema=False)
+    app.add_api_route("/openapi.json", lambda: describe_api(app, ALL_ROUTES), include_in_schema=False)
     for kind in (ShardlineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, respond_to_error)
     app.add_middleware(Authentication, keyring=keyring, open_paths=OPEN_PATHS)
     app.add_middleware(HeaderLimit, limits=limits)
-    app.add_middleware(RequestRecorder, routes=POLLED_PATHS | {each.path for each in ROUTES}, report=report)
+    app.add_middleware(RequestRecorder, routes=POLLED_PATHS | {each.path for each in ALL_ROUTES}, report=report)
     app.add_middleware(CrossOrigin, limits=limits)  # The last is outermost, so a page can read every refusal too.
     return app
 
 
-def _task_of(model: ServedModel) -> Task | None:
+def _task_of(model: ServedModel) -> ServedTask | None:
     """Returns the model's task, or None while its checkpoint is not open."""
     try:
-        return model.checkpoint.config.task
+        return model.checkpoint.config.served_task
     except Unavailable:
         return None
 

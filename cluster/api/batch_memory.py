@@ -1,9 +1,11 @@
-"""The limit on the memory that requests with many choices, or with images, hold in a gateway.
+"""The limit on the memory that requests with many choices, images or recordings hold in a gateway.
 
 A request counts once against `waiting_requests`, however many choices it has. What it holds beyond a request of one
 choice is estimated and counted here instead, so that a client's batches never cost an ordinary request its place.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from starlette.responses import Response
@@ -42,10 +44,21 @@ def check_batch_bytes(num_bytes: int, limits: ApiLimits, param: str) -> None:
 
 @dataclass
 class BatchMemory:
-    """The bytes that the requests under way in one gateway count against `batch_bytes` and `held_image_bytes`."""
+    """The bytes that the requests under way in one gateway count against the limits on what they hold."""
 
     held: int = 0
     held_images: int = 0
+    held_audio: int = 0
+
+    @contextmanager
+    def holding_audio(self, num_bytes: int, limits: ApiLimits) -> Iterator[None]:
+        if self.held_audio >= limits.held_audio_bytes:
+            raise Overloaded("Too many recordings are under way. Try again shortly.")
+        self.held_audio += num_bytes
+        try:
+            yield
+        finally:
+            self.held_audio -= num_bytes
 
 
 class BatchResponse(Response):

@@ -19,6 +19,6 @@ def describe_api(app: FastAPI, routes: Sequence[ApiRoute[ModelRequest, Response]
     )
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     for route in routes:
-        body = {"required": True, "content": {"application/json": {"schema": references[route.schema, "validation"]}}}
+        body = {"required": True, "content": {route.MEDIA_TYPE: {"schema": references[route.schema, "validation"]}}}
         document["paths"][route.path] = {"post": {"requestBody": body, "responses": {"200": {"description": "OK"}}}}
     return document

@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from shardline.cluster.api.answer_size import AnswerSize
+from shardline.cluster.api.encoder_prompts import encoder_input
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.grammar import build_grammar
 from shardline.cluster.api.output.answer import Answer
@@ -170,8 +171,14 @@ def prepare_answer(
     num_scored = max((count for count in (num_logprobs, body.prompt_logprobs) if count is not None), default=None)
     size = AnswerSize(call.limits, body.n, num_scored, param, returns_prompt=options.returns_prompt)
     default_max_tokens = min(default_max_tokens, size.max_tokens_per_choice)
-    questions, limits = [], []
+    questions, limits, num_encoder_tokens = [], [], 0
     for question in prompts:
+        if encoder := call.model.checkpoint.config.encoder:
+            item = encoder_input(call, question.token_ids, param, bool(question.echo or options.returns_prompt))
+            question, num_encoder_tokens = (
+                TokenizedPrompt([encoder.start_token], media=(item,)),
+                num_encoder_tokens + item.length,
+            )
         questions.append(question)
         limits.append(_fit_in_context(call, len(question.token_ids), param, default_max_tokens))
         size.add(len(question.token_ids), question.echo, limits[-1])
@@ -214,7 +221,7 @@ def prepare_answer(
             )
             detokenizer = None if tokenizer is None else Detokenizer(tokenizer, preceding_ids, shown_ids)
             choices.append(Choice(len(choices), prompt, detokenizer, body.stop, outline, question.echo, options))
-    return Answer(call.model, choices, body.n, size.batch_bytes)
+    return Answer(call.model, choices, body.n, size.batch_bytes, num_encoder_tokens)
 
 
 def _logit_bias(call: ApiCall[GenerationRequest]) -> tuple[tuple[int, float], ...]:

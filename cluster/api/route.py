@@ -1,15 +1,16 @@
 """The first half of every POST route: read the body within the limits, validate it, and find its model."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from shardline.cluster.api.batch_memory import BatchMemory, BatchResponse, ModelResponse
-from shardline.cluster.api.body import BodyReceiver
+from shardline.cluster.api.body import BodyReceiver, RawBody
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.json_body import read_json
 from shardline.cluster.api.limits import ApiLimits
@@ -21,15 +22,16 @@ from shardline.cluster.api.response_store import ResponseStore
 from shardline.cluster.api.tenants import TENANT, TenantModel, granted_priority
 from shardline.cluster.request_record import current_record
 from shardline.cluster.served_model import ServedModel
-from shardline.models.config import Task
+from shardline.models.config import ServedTask
 
 Body = TypeVar("Body", bound=ModelRequest, covariant=True)
 Reply = TypeVar("Reply", bound=Response, covariant=True)
 
-USES: dict[Task, str] = {
+USES: dict[ServedTask, str] = {
     "generate": "a model that generates text: use /v1/chat/completions or /v1/completions",
     "embed": "an embedding model: use /v1/embeddings",
     "classify": "a reranker: use /v1/rerank",
+    "transcribe": "a speech model: use /v1/audio/transcriptions or /v1/audio/translations",
 }
 IGNORED_HEADER = b"x-shardline-ignored"
 CHOICE_WORK_BYTES = 128
@@ -46,6 +48,7 @@ class ApiState:
     responses: ResponseStore
     ignored_log: IgnoredLog = field(default_factory=IgnoredLog)
     bodies: BodyReceiver = field(default_factory=BodyReceiver)
+    uploads: BodyReceiver = field(default_factory=BodyReceiver)
     batches: BatchMemory = field(default_factory=BatchMemory)
 
 
@@ -64,20 +67,20 @@ class ApiCall(Generic[Body]):
 
 @dataclass(frozen=True)
 class ApiRoute(Generic[Body, Reply]):
+    MEDIA_TYPE: ClassVar[str] = "application/json"
+
     path: str
     schema: type[Body]
     handle: Callable[[ApiCall[Body]], Reply]
     """Makes the response. It may run on a thread, so it leaves the start of any generation to that response."""
-    task: Task | None = "generate"
+    task: ServedTask | None = "generate"
     """The task that a model must be made for. None accepts any model."""
 
     async def serve(self, state: ApiState, request: Request) -> Response:
         limits, record = state.limits(), current_record()
         ignored = IgnoredFields(is_strict=limits.unknown_parameters == "refuse")
-        async with state.bodies.receive(request, limits) as raw:
-            body = await offload(
-                raw.size, lambda: ignored.during(lambda: read_json(raw.take(), limits, self.schema.read))
-            )
+        async with self.receive(state, request, limits) as raw:
+            body = await offload(raw.size, lambda: ignored.during(lambda: self.read(request, raw, limits)))
             tenant, base = TENANT.get(), self.find_model(state.models(), body.model)
             record.model = body.model
             record.priority = priority = ignored.during(lambda: granted_priority(tenant, body.priority))
@@ -92,6 +95,12 @@ class ApiRoute(Generic[Body, Reply]):
         state.ignored_log.note(self.path, ignored.names)
         return _WithHeader(response, (IGNORED_HEADER, ignored.header))
 
+    def receive(self, state: ApiState, request: Request, limits: ApiLimits) -> AbstractAsyncContextManager[RawBody]:
+        return state.bodies.receive(request, limits)
+
+    def read(self, request: Request, raw: RawBody, limits: ApiLimits) -> Body:
+        return read_json(raw.take(), limits, self.schema.read)
+
     async def prepare(self, state: ApiState, call: ApiCall[Body], work_bytes: int, ignored: IgnoredFields) -> Response:
         """Returns what `handle` makes of the call, on a thread if that is much work."""
         return await offload(
@@ -103,7 +112,7 @@ class ApiRoute(Generic[Body, Reply]):
 
     def find_model(self, models: Mapping[str, ServedModel], name: str) -> ServedModel:
         model = find_model(models, name)
-        if self.task not in (None, task := model.checkpoint.config.task):
+        if self.task not in (None, task := model.checkpoint.config.served_task):
             message = f"The model '{name}' does not serve {self.path}. It is {USES[task]}."
             raise ApiError(400, message, param="model", code="unsupported_model")
         return model

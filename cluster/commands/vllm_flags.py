@@ -104,7 +104,7 @@ FLAGS = (
     VllmFlag("--kv-cache-dtype", _sets("--kv-dtype", _renames(fp8_e4m3="fp8"))),
     VllmFlag("-q", _sets("--quantization")),
     VllmFlag("--revision", _sets("revision")),
-    VllmFlag("--task", _sets("task", _renames(embedding="embed", score="rerank"))),
+    VllmFlag("--task", _sets("task", _renames(embedding="embed", score="rerank", transcription="transcribe"))),
     VllmFlag("--dtype", _sets("dtype", _renames(auto=None, half="float16", float="float32"))),
     VllmFlag("--load-format", _sets("weights", _renames(auto=None, safetensors=None, dummy="random"))),
     VllmFlag("--hf-overrides", _sets("config_overrides", _json)),

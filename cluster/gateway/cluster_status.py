@@ -25,7 +25,7 @@ async def describe_model(model: VersionedModel) -> dict[str, Any]:
     return {
         "name": model.name,
         "error": model.error,
-        "task": None if isinstance(served, Unopened) else served.checkpoint.config.task,
+        "task": None if isinstance(served, Unopened) else served.checkpoint.config.served_task,
         "takes_images": not isinstance(served, Unopened) and served.checkpoint.vision is not None,
         "max_seq_len": served.max_seq_len,
         "rollout": _describe_rollout(table.rollout) if table.rollout else None,

@@ -41,7 +41,7 @@ def open_version(spec: ModelSpec) -> Opened:
     checkpoint = open_current(spec)
     text = load_text_model(checkpoint, spec.chat_overrides)
     facts = (checkpoint.config.task, text.vocab_size, sorted(text.eos_token_ids), spec.chat_overrides, text.vision)
-    digest = hashlib.sha256(repr(facts).encode())
+    digest = hashlib.sha256(repr((*facts, checkpoint.config.encoder, text.speech)).encode())
     for name in (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         if (path := checkpoint.folder / name).is_file():
             digest.update(path.read_bytes())

@@ -105,8 +105,11 @@ def _first_question(model: ModelSpec) -> tuple[str, dict[str, object]]:
 
 def _curl(model: ModelSpec, endpoint: Endpoint, has_key: bool) -> str:
     """Return a curl command that tries the model. The key itself stays out of terminals and logs."""
+    key = ' -H "Authorization: Bearer $API_KEY"' if has_key else ""
+    if open_current(model).config.served_task == "transcribe":
+        url, field = f"{endpoint.url}/v1/audio/transcriptions", f"model={model.name}"
+        return f"curl {shlex.quote(url)}{key} -F {shlex.quote(field)} -F file=@recording.mp3"
     route, question = _first_question(model)
     body = json.dumps({"model": model.name, **question})
-    key = ' -H "Authorization: Bearer $API_KEY"' if has_key else ""
     url = f"{endpoint.url}/v1/{route}"
     return f"curl {shlex.quote(url)}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"

@@ -47,8 +47,11 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
     model = _only_model(topology)
     checkpoint = model.open_checkpoint()
     config = checkpoint.config
-    if config.task != "generate":
-        raise InputError(f"--gpus estimates generation, and {config.architecture} is an encoder. Use --replicas.")
+    if config.task != "generate" or config.encoder:
+        kind = "an encoder-decoder" if config.encoder else "an encoder"
+        raise InputError(
+            f"--gpus estimates generation by a decoder, and {config.architecture} is {kind}. Use --replicas."
+        )
     settings = model.replica_settings("worker", "cuda")
     longest = size_cache(settings, config, {}).max_seq_len
     if isl + osl > longest:

@@ -259,6 +259,12 @@ class Limits(Section):
     """How long fetching an image from one of `image_hosts` may take."""
     held_image_bytes: Count = 4 * 2**30
     """A gateway's memory for the scaled images of the requests under way. Once it is full, more get a 429."""
+    audio_bytes: Count = 256 * 2**20
+    """The size of a body with a recording, in place of `body_bytes`."""
+    audio_s: Annotated[float, Field(gt=0)] = 3 * 3600.0
+    """The length of a recording."""
+    held_audio_bytes: Count = 4 * 2**30
+    """A gateway's memory for the recordings under way, as files and decoded. Once it is full, more get a 429."""
     stop_strings: Count = 64
     """Stop strings in a request, and likewise its stop token ids."""
     stop_characters: Count = 2**14

@@ -26,7 +26,7 @@ def with_task(config: ModelConfig, raw: RawConfig, modules: object, read_json: R
     raw.require(TASK_KEY, "auto", "generate", "embed", "rerank", "transcribe")
     asked = raw.get(TASK_KEY, str, "auto")
     if config.encoder:
-        if asked not in ("auto", own := "transcribe" if config.encoder.reads_speech else "generate"):
+        if asked not in ("auto", own := config.served_task):
             raise InputError(f"The task of {config.architecture} is {own}, not {asked}. Leave task out.")
         return config
     if asked == "transcribe":

@@ -70,7 +70,9 @@ def read_config(architecture: str, raw: RawConfig) -> ModelConfig:
         overflows_float16=True,
         has_position_buckets=True,
         logit_scale=hidden_size**-0.5 if raw.get("scale_decoder_outputs", bool, is_tied) else 1.0,
-        encoder=EncoderConfig(num_layers, raw.positive("d_ff", int), length),
+        encoder=EncoderConfig(
+            num_layers, raw.positive("d_ff", int), length, start_token=raw.count("decoder_start_token_id", 0)
+        ),
     )
 
 

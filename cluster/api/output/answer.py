@@ -31,7 +31,11 @@ class Answer:
     The first of a row starts alone. Once it has a token its prompt is in the prefix cache, and the others share it.
     """
 
-    def __init__(self, model: ServedModel, choices: Sequence[Choice], n: int, batch_bytes: int) -> None:
+    def __init__(
+        self, model: ServedModel, choices: Sequence[Choice], n: int, batch_bytes: int, num_encoder_tokens: int = 0
+    ) -> None:
+        """The tokens that an encoder has been given count in place of the decoder's prompts."""
+        self._num_encoder_tokens = num_encoder_tokens
         self.choices, self.batch_bytes = choices, batch_bytes
         self._model, self._n = model, n
         self._generations: dict[int, Generation] = {}
@@ -103,7 +107,7 @@ class Answer:
         """Returns the token counts so far. A prompt counts once, however many choices it has."""
         firsts = self.choices[:: self._n]
         return Usage(
-            prompt_tokens=sum(len(choice.prompt.token_ids) for choice in firsts),
+            prompt_tokens=self._num_encoder_tokens or sum(len(choice.prompt.token_ids) for choice in firsts),
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
             cached_tokens=sum(choice.num_cached_tokens for choice in firsts),
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),

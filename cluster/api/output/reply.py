@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Protocol
 
 from starlette.responses import Response
@@ -14,8 +15,8 @@ from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.offload import offload
 from shardline.cluster.api.output.answer import Answer
 from shardline.cluster.api.output.choice import Choice, Delta
+from shardline.cluster.api.output.events import EventStream
 
-KEEP_ALIVE = b": keep-alive\n\n"
 LOGPROB_WORK_BYTES = 8
 """Writing a log-probability takes about as long as tokenizing this many bytes."""
 
@@ -43,7 +44,6 @@ class Reply(ModelResponse):
         self._answer, self._wire, self._is_streamed = answer, wire, is_streamed
         self._silent_seconds = limits.silent_seconds
         self._timeout_seconds = limits.request_timeout_s
-        self._has_spoken = False
         self.batch_bytes = answer.batch_bytes
         self.image_bytes = sum(item.data.nbytes for item in answer.choices[0].prompt.media)
 
@@ -82,6 +82,7 @@ class Reply(ModelResponse):
 
     async def _stream(self, send: Send) -> None:
         answer, wire, turn = self._answer, self._wire, asyncio.Lock()
+        stream = EventStream(send, self._silent_seconds)
 
         async def emit(choice: Choice, delta: Delta) -> None:
             if delta.scores or delta.is_first:
@@ -89,44 +90,24 @@ class Reply(ModelResponse):
             else:
                 events = wire.chunk(choice, delta)
             if events:
-                self._has_spoken = True
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                await stream.write(events)
 
         async def emit_in_turn(choice: Choice, delta: Delta) -> None:
             """Writes for one choice at a time, so that a slow reader has one chunk waiting and not one for each."""
             async with turn:
                 await emit(choice, delta)
 
-        self.start()  # This comes before the headers, so that a refusal still gets its own status.
-        await asyncio.sleep(0)  # The request leaves for its replica first, and the headers go while that works.
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if opening := wire.opening():
-            await send({"type": "http.response.body", "body": opening, "more_body": True})
-        keep_alive = asyncio.create_task(self._keep_alive(send))
-        try:
-            async with within(self._timeout_seconds):
-                await answer.run(emit_in_turn if self.num_choices > 1 else emit)
+        async def produce() -> bytes:
+            with closing(answer):
+                async with within(self._timeout_seconds):
+                    await answer.run(emit_in_turn if self.num_choices > 1 else emit)
             last = wire.closing()
             await self.finish()
-        except Exception as error:
-            answer.close()
-            last = wire.failure(ApiError.of(error))
-        finally:
-            keep_alive.cancel()
-        await send({"type": "http.response.body", "body": last})
+            return last
 
-    async def _keep_alive(self, send: Send) -> None:
-        """Sends a comment when the stream is silent. It looks twice in each period, so tokens need reset no timer."""
-        while True:
-            self._has_spoken = False
-            await asyncio.sleep(self._silent_seconds / 2)
-            if not self._has_spoken:
-                await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+        self.start()  # This comes before the headers, so that a refusal still gets its own status.
+        await asyncio.sleep(0)  # The request leaves for its replica first, and the headers go while that works.
+        await stream.run(wire.opening(), produce, wire.failure)
 
 
 def _work_bytes(choice: Choice, delta: Delta) -> int:

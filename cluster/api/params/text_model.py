@@ -20,6 +20,7 @@ from shardline.models.replies.dialect import (
 )
 from shardline.models.replies.outline import ReasoningFormat
 from shardline.models.replies.tools import ToolFormat
+from shardline.models.speech.vocabulary import SpeechVocabulary, read_speech_vocabulary
 from shardline.models.text.chat_template import ChatTemplate, load_chat_template
 from shardline.models.text.tokenizer import Tokenizer, load_tokenizer
 from shardline.workers.requests import SamplingParams
@@ -40,6 +41,7 @@ class TextModel:
     """How an encoder pools its tokens. It is None for a model that generates."""
     vision: Vision | None = None
     why_no_vision: str = ""
+    speech: SpeechVocabulary | None = None
 
     def require_pooling(self) -> Pooling:
         assert self.pooling is not None, "A route for encoders is given no other model."
@@ -47,7 +49,11 @@ class TextModel:
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
-            fix = "Add one" if self.pooling else "It serves only /v1/completions with token ids as the prompt"
+            fix = (
+                "Add one"
+                if self.pooling or self.speech
+                else "It serves only /v1/completions with token ids as the prompt"
+            )
             message = f"'{param}' needs a tokenizer, and this model's checkpoint has no tokenizer.json. {fix}."
             raise ApiError(400, message, param=param)
         return self.tokenizer
@@ -103,4 +109,5 @@ def _read(checkpoint: Checkpoint, overrides: ChatOverrides) -> TextModel:
         None if checkpoint.config.task == "generate" else read_pooling(checkpoint),
         checkpoint.vision,
         checkpoint.why_no_vision,
+        read_speech_vocabulary(checkpoint),
     )

@@ -6,7 +6,7 @@ import threading
 import openai
 import pytest
 
-from shardline.cluster.api.app import ROUTES
+from shardline.cluster.api.app import ALL_ROUTES
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.output.choice import Choice
 from shardline.cluster.served_model import Overloaded, Unavailable
@@ -110,7 +110,7 @@ def test_a_choice_that_cannot_start_fails_the_request_and_closes_the_others(api,
 @pytest.mark.parametrize("header", [None, "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer", "Bearer é"])
 def test_every_route_but_the_probes_needs_the_key(api, model, header):
     headers = {} if header is None else {"Authorization": header}
-    for route in ROUTES:
+    for route in ALL_ROUTES:
         assert api.ask(route.path, REQUEST, headers)[0] == 401
     for path in ("/v1/models", "/v1/models/smol", "/cluster", "/openapi.json", "/live/../cluster", "//cluster"):
         assert api.ask(path, None, headers)[1]["error"]["code"] == "invalid_api_key"

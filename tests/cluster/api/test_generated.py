@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from shardline.cluster.api.app import ROUTES
+from shardline.cluster.api.app import ALL_ROUTES, ROUTES
 from tests.support.checkpoints.chat import DIALECTS
 from tests.support.server.fake_models import KEY
 
@@ -106,7 +106,7 @@ def test_no_body_is_a_server_error_and_most_are_answered_once_mended(api, docume
 
 def test_no_other_operation_gives_a_server_error(api, document):
     operations = [result.ok() for result in document.get_all_operations()]
-    assert {each.path for each in operations if each.method == "post"} == {route.path for route in ROUTES}
+    assert {each.path for each in operations if each.method == "post"} == {route.path for route in ALL_ROUTES}
     for operation in operations:
         if operation.method != "post":
             for_each_case(operation, GenerationMode.POSITIVE, lambda case, _: send(case))

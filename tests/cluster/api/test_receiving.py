@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline.cluster.api.app import ROUTES
+from shardline.cluster.api.app import ALL_ROUTES, ROUTES
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.json_body import read_json
 from shardline.cluster.api.limits import ApiLimits
@@ -127,7 +127,7 @@ def test_a_reader_that_has_stopped_reading_is_dropped(smol):
     assert model.generations[0].closed == "cancelled"
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.path)
+@pytest.mark.parametrize("route", ALL_ROUTES, ids=lambda route: route.path)
 def test_a_body_that_does_not_arrive_in_time_gets_a_408(connect, limit, route):
     limit(receive_s=0.05)
     received = read_until_closed(connect(post("content-length: 9", route.path) + b"{"))

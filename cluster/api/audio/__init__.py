@@ -1,0 +1,1 @@
+"""The routes that turn a recording into text."""

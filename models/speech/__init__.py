@@ -1,0 +1,1 @@
+"""Recordings as a speech model takes them, and the tokens that it answers with."""

@@ -1,0 +1,56 @@
+"""Decodes an audio file to the samples that a speech model takes. FFmpeg does the work, through PyAV."""
+
+from collections.abc import Iterator
+from io import BytesIO
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from shardline.models.errors import InputError
+from shardline.models.speech.spectrogram import SAMPLE_RATE, Samples
+
+FORMATS = "WAV, MP3, FLAC, Ogg, M4A and WebM"
+OPTIONS = {
+    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
+    "protocol_whitelist": "none",
+    "codec_whitelist": "mp3float,aac,alac,flac,vorbis,opus",
+}
+"""No playlist is read, no other file or URL is opened, and no video or cover art is decoded to probe the file."""
+RATES = range(1000, 768_001)
+"""The resampler's memory grows with the ratio of the rates."""
+MOST_SOURCE_RATE = 2 * 192_000
+"""This many samples of the source are decoded for each second of the limit, as a small file can hold very many."""
+
+
+class RecordingTooLong(InputError):
+    def __init__(self, max_seconds: float) -> None:
+        super().__init__(f"The recording is over this server's limit of {max_seconds:g} s. Send it in parts.")
+
+
+def decode_recording(file: bytes, max_seconds: float) -> Samples:
+    """Returns the first audio stream, in mono. The length that the file declares is checked first, and not trusted."""
+    samples = bytearray()
+    try:
+        with av.open(BytesIO(file), "r", container_options=OPTIONS, metadata_errors="ignore") as container:
+            if (container.duration or 0) > max_seconds * av.time_base:
+                raise RecordingTooLong(max_seconds)
+            for frame in _resampled(container, max_seconds):
+                samples += frame.to_ndarray().data
+    except (av.FFmpegError, ValueError, OSError):
+        raise InputError(f"The file is damaged, or is not in a supported format. Supported: {FORMATS}.") from None
+    if not samples:
+        raise InputError("The file holds no audio. Send a recording.")
+    return np.frombuffer(samples, np.int16)
+
+
+def _resampled(container: InputContainer, max_seconds: float) -> Iterator[av.AudioFrame]:
+    resampler, seconds = av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE), 0.0
+    for frame in container.decode(audio=0) if container.streams.audio else ():
+        if (rate := frame.sample_rate) not in RATES:
+            raise InputError(f"The recording has {rate:,} samples a second. Use {RATES[0]:,} to {RATES[-1]:,}.")
+        seconds += frame.samples * max(1 / rate, frame.layout.nb_channels / MOST_SOURCE_RATE)
+        if seconds > max_seconds:
+            raise RecordingTooLong(max_seconds)
+        yield from resampler.resample(frame)
+    yield from resampler.resample(None)
