@@ -145,7 +145,7 @@ class MergingConnector(Layer):
 class AveragingConnector(Layer):
     def __init__(self, scope: Scope, spec: Averager, width: int) -> None:
         hidden, self._config, self._gain = scope.hidden, scope.config, spec.gain
-        self.centre, self.spread = [scope.tensor(name, hidden) for name in spec.standardizer or ()] or (None, None)
+        self.centre, self.spread = (scope.tensor(name, hidden) if name else None for name in (spec.centre, spec.spread))
         self.norm_scale = Weight((Source(spec.norm_scale, (hidden,), offset=1.0),)) if spec.norm_scale else None
         self.output = Weight((Source(spec.output, (Axis(width), hidden), is_transposed=spec.is_transposed),))
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardline.models.arrays import Pixels
 from shardline.models.errors import InputError
@@ -57,7 +57,7 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise InputError("it has far more pixels than the limit. Scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("it is not a PNG, JPEG, WebP or GIF file") from None
     except Exception as error:  # The errors of Pillow's decoders share no other base.
         raise InputError(f"its file is damaged ({error})") from None

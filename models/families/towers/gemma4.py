@@ -36,7 +36,6 @@ DEFAULTS = {
     "head_dim": 64,
     "patch_size": 16,
 }
-STANDARDIZER = ("model.vision_tower.std_bias", "model.vision_tower.std_scale")
 
 
 def read_gemma4(sources: VisionSources) -> Vision:
@@ -47,6 +46,7 @@ def read_gemma4(sources: VisionSources) -> Vision:
     merge, side = raw.positive("pooling_kernel_size", int, 3), raw.positive("position_embedding_size", int, 10_240)
     num_tokens = min(sources.processor.positive("max_soft_tokens", int, 280), sources.max_tokens, side // merge)
     theta = RawConfig(raw.section("rope_parameters")).positive("rope_theta", float, 100.0)
+    is_standardized = raw.get("standardize", bool, False)
     return Vision(
         tower=replace(layers, norm="rms", qkv_bias=False, mlp_bias=False, attention_scale=1.0),
         names=NAMES,
@@ -55,7 +55,8 @@ def read_gemma4(sources: VisionSources) -> Vision:
         connector=Averager(
             output="model.embed_vision.embedding_projection.weight",
             gain=layers.hidden_size**0.5,
-            standardizer=STANDARDIZER if raw.get("standardize", bool, False) else None,
+            centre="model.vision_tower.std_bias" if is_standardized else None,
+            spread="model.vision_tower.std_scale" if is_standardized else None,
         ),
         sizing=FixedArea(patches.size * merge, num_tokens * (patches.size * merge) ** 2),
         resampling=sources.resampling(BICUBIC),

@@ -64,8 +64,9 @@ class Averager:
     norm_scale: str | None = None
     """It is stored less 1."""
     gain: float = 1.0
-    standardizer: tuple[str, str] | None = None
-    """What is subtracted from the mean after the gain, and what the rest is multiplied by."""
+    centre: str | None = None
+    spread: str | None = None
+    """After the gain, the centre is subtracted from the mean, and the rest is multiplied by the spread."""
 
 
 @dataclass(frozen=True)

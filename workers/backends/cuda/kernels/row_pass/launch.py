@@ -115,9 +115,7 @@ class RowPass(Launch):
         return round_up(cdiv(self._span, self._turns * ALIGNMENT), 32)
 
     def sources(self) -> list[KernelSource]:
-        bound = (
-            MAX_THREADS // 2 if self._turns == TURNS else MAX_THREADS
-        )  # Fewer threads get more registers.
+        bound = MAX_THREADS // 2 if self._turns == TURNS else MAX_THREADS  # Fewer threads get more registers.
         source = self.target.source("row_pass/row_pass.cu", TURNS=self._turns, MAX_THREADS=bound)
         return [replace(source, appendix=self._writer.code)]
 
