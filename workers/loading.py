@@ -50,13 +50,13 @@ def open_tower(
     settings: ReplicaSettings, checkpoint: Checkpoint, decoder: Decoder
 ) -> tuple[Tower | None, WeightReader | None, Digests]:
     """Returns the tower that a rank runs, if any. `open_decoder` has fetched its files."""
-    if not settings.loads_weights or (tower := tower_of(checkpoint.vision, decoder)) is None:
+    if (tower := tower_of(checkpoint.vision, decoder)) is None:
         return None, None, {}
     try:
         reader = None if settings.random_weights else WeightReader(checkpoint, tower)
     except InputError as error:
         raise InputError(f"{error} To serve the model without its tower, set images to false.") from None
-    return tower, reader, reader.digests() if reader else {}
+    return tower, reader, {"the scaling of pixels": repr(tower.vision.patches), **(reader.digests() if reader else {})}
 
 
 def networks_of(checkpoint: Checkpoint, mapping: RankMapping) -> list[Network]:

@@ -17,11 +17,11 @@ from shardline.models.checkpoint.pooling import read_pooling
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.hub import fetch_weights, hub_commit
-from shardline.models.nn.network import network_of
 from shardline.models.quantization.declaration import savings_note
 from shardline.models.quantization.formats import FP8_PER_ROW
-from shardline.models.sharding import ModelShard
+from shardline.models.sharding import Layout
 from shardline.workers.backends.devices import count_gpus
+from shardline.workers.loading import networks_of
 
 GPU_PACKAGES = ("cuda", "tensorrt", "tensorrt_rtx")
 
@@ -66,7 +66,8 @@ def _check(checkpoint: Checkpoint) -> None:
     load_text_model(checkpoint)
     if checkpoint.config.task != "generate":
         read_pooling(checkpoint)
-    WeightReader(checkpoint, network_of(ModelShard.whole(checkpoint.config)))
+    for network in networks_of(checkpoint, *Layout().ranks()):
+        WeightReader(checkpoint, network)
 
 
 def _origin(model: ModelSpec, source: Checkpoint, commit: str | None) -> Origin:

@@ -10,7 +10,7 @@ from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.nn.network import network_of
 from shardline.models.sharding import Layout, ModelShard
-from shardline.workers.loading import open_decoder, open_weights
+from shardline.workers.loading import open_decoder, open_tower, open_weights
 from shardline.workers.settings import Device
 
 
@@ -46,7 +46,8 @@ def files_digest(spec: ModelSpec, device: Device) -> str | None:
     try:
         checkpoint = open_current(spec)
         if checkpoint.config.task == "generate":
-            *_, digests = open_decoder(settings, checkpoint, whole, lambda _: None)
+            decoder, _, digests = open_decoder(settings, checkpoint, whole, lambda _: None)
+            digests |= open_tower(settings, checkpoint, decoder)[-1]
         else:
             _, digests = open_weights(settings, network_of(ModelShard.of(checkpoint.config, whole)), lambda _: None)
     except (ShardlineError, OSError):

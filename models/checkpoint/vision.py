@@ -15,7 +15,9 @@ IMAGE_TOKENS_KEY = "shardline_image_tokens"
 """The topology's `max_image_tokens` is laid over config.json under this key. 0 leaves the tower out."""
 WITHOUT_TOWER = json.dumps({IMAGE_TOKENS_KEY: 0})
 DEFAULT_IMAGE_TOKENS = 4096
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = (*PROCESSOR_CONFIGS, PROCESSOR_TEMPLATE)
 
 
 def read_vision(decoder: ModelConfig, read_json: ReadJson, tensors: Callable[[], Collection[str]]) -> Vision | str:
@@ -31,9 +33,9 @@ def read_vision(decoder: ModelConfig, read_json: ReadJson, tensors: Callable[[],
     if not (max_tokens := raw.count(IMAGE_TOKENS_KEY, DEFAULT_IMAGE_TOKENS)):
         return "Its topology sets images to false."
     try:
-        alone, nesting = map(read_json, PROCESSOR_FILES)
+        alone, nesting = map(read_json, PROCESSOR_CONFIGS)
         if not (processor := RawConfig(nesting).section("image_processor") or alone):
-            return f"Its checkpoint has no {PROCESSOR_FILES[0]}."
+            return f"Its checkpoint has no {PROCESSOR_CONFIGS[0]}."
         vision = family.read_vision(VisionSources(decoder, raw, RawConfig(processor), max_tokens))
     except InputError as error:
         return str(error)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.vision import PROCESSOR_TEMPLATE
 from shardline.models.errors import InputError
 
 
@@ -41,6 +43,24 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> str:
+        return self._render(
+            list(map(_in_parts, messages)) if self._needs_parts else messages, add_generation_prompt, variables
+        )
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it drops a content that is a string, as some templates of models that take images do."""
+        sample = {"role": "user", "content": "(sample text)"}
+        try:
+            return "(sample text)" not in self._render([sample], True, {}) and (
+                "(sample text)" in self._render([_in_parts(sample)], True, {})
+            )
+        except InputError:
+            return False
+
+    def _render(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
         context = {**self._defaults, **variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
             return self._templates[-1 if context["tools"] else 0].render(context)
@@ -48,12 +68,17 @@ class ChatTemplate:
             raise InputError(f"The model's chat template refused these messages: {error}") from None
 
 
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def load_chat_template(
     checkpoint: Checkpoint, special_tokens: Mapping[str, str], path: Path | None = None
 ) -> ChatTemplate | None:
     """Returns the checkpoint's chat template, or None if it has none.
 
-    `path` wins over chat_template.jinja, and that over tokenizer_config.json.
+    `path` wins over chat_template.jinja, that over tokenizer_config.json, and that over the processor's.
     """
     if path is not None:
         return ChatTemplate(read_template(path), special_tokens)
@@ -61,7 +86,8 @@ def load_chat_template(
         tool_path = checkpoint.folder / "additional_chat_templates/tool_use.jinja"
         tool_source = read_template(tool_path) if tool_path.exists() else None
         return ChatTemplate(read_template(path), special_tokens, tool_source)
-    match checkpoint.read_json("tokenizer_config.json").get("chat_template"):
+    own = checkpoint.read_json("tokenizer_config.json").get("chat_template")
+    match checkpoint.read_json(PROCESSOR_TEMPLATE).get("chat_template") if own is None else own:
         case None:
             return None
         case str(source):

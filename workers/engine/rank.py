@@ -54,7 +54,9 @@ class Rank(RunningRank[Engine]):
             settings = replace(settings, max_step_tokens=config.media.least_step_tokens)
         adapters = open_adapters(settings, config)
         decoder, reader, digests = open_decoder(settings, checkpoint, mapping, progress, adapters)
-        tower, tower_reader, tower_digests = open_tower(settings, checkpoint, decoder)
+        tower, tower_reader, tower_digests = (
+            open_tower(settings, checkpoint, decoder) if settings.loads_weights else (None, None, {})
+        )
         self.digests = digests = digests | tower_digests
         with ExitStack() as runners:
             self.runner = make_runner(settings, decoder, reader, self._group, placement, progress)

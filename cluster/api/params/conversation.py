@@ -1,6 +1,6 @@
 """Chat messages, and the token ids that the model's template makes of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from shardline.cluster.api.errors import ApiError
-from shardline.cluster.api.images.prompts import RequestImages
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.params.ignored import pass_over, passes_over_member
 from shardline.cluster.api.params.images import RESULT_PATHS, ImagePart
@@ -25,6 +24,8 @@ from shardline.models.text.chat_template import ChatTemplate
 from shardline.workers.requests import MediaItem
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MarkImage = Callable[[str], str]
+"""Returns the text that stands for the image at a URL."""
 FILE_TYPES = ("document", "file", "input_file")
 FILE_NOTE = "[A file was left out here, because you can read only text.]"
 IMAGE_NOTE = "[An image was left out here, because you can read only text.]"
@@ -129,7 +130,7 @@ class Message(Parameters):
     def has_images(self) -> bool:
         return any(isinstance(part, ImagePart) for part in self.content or ())
 
-    def for_template(self, id_length: int | None, text: TextModel, images: RequestImages | None) -> dict[str, Any]:
+    def for_template(self, id_length: int | None, text: TextModel, mark: MarkImage | None) -> dict[str, Any]:
         """Returns the message for a template. Templates ask whether a key is defined, so empty ones are left out."""
         optional = {
             "name": self.name,
@@ -138,16 +139,16 @@ class Message(Parameters):
             "tool_call_id": self.tool_call_id and fit_call_id(self.tool_call_id, id_length),
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"role": self.role, "content": self._text(text, images), **given}
+        return {"role": self.role, "content": self._text(text, mark), **given}
 
-    def _text(self, text: TextModel, images: RequestImages | None) -> str:
+    def _text(self, text: TextModel, mark: MarkImage | None) -> str:
         """A line break lies between two texts, and nothing around an image."""
-        if images is None:
+        if mark is None:
             return "\n".join(self._readable(part, text) for part in self.content or ())
         runs = groupby(self.content or (), type)
         return "".join(
             ("\n" if kind is TextPart else "").join(
-                part.text if isinstance(part, TextPart) else images.add(part.url) for part in run
+                part.text if isinstance(part, TextPart) else mark(part.url) for part in run
             )
             for kind, run in runs
         )
@@ -210,8 +211,11 @@ class TemplateParameters(ToolParameters):
 
     def encode_chat(self, text: TextModel, limits: ApiLimits, messages: list[Message], limit: int) -> EncodedChat:
         """The prompt may be cut short if it is over `limit`."""
-        has_images = any(message.has_images for message in messages)
-        images = RequestImages(text.vision, limits, self.MESSAGES_PARAM) if text.vision and has_images else None
+        images = None
+        if text.vision and any(message.has_images for message in messages):
+            from shardline.cluster.api.images.prompts import RequestImages  # A server of text never loads Pillow.
+
+            images = RequestImages(text.vision, limits, self.MESSAGES_PARAM)
         tokenizer, template = text.require_tokenizer("messages"), text.template
         if template is None:
             message = (
@@ -221,7 +225,7 @@ class TemplateParameters(ToolParameters):
             raise ApiError(400, message, param="messages")
         calls = self._calls(text, template)
         id_length = text.tool_format.id_length if text.tool_format else None
-        written = [message.for_template(id_length, text, images) for message in messages]
+        written = [message.for_template(id_length, text, images.add if images else None) for message in messages]
         variables = _over_defaults(self._effort_variables(text, template) | self.chat_template_kwargs, text)
         tools = [tool.for_template() for tool in self.offered_tools]
         chat = ChatPrompt(

@@ -54,6 +54,16 @@ def test_weights_and_kv_are_the_published_sizes():
     assert (rank["weight_bytes"], rank["kv_bytes_per_token"]) == (2 * PARAMETERS, KV_BYTES_PER_TOKEN)
 
 
+def test_a_tower_counts_on_the_first_stage_unless_it_is_left_out(tmp_path):
+    keys = {"checkpoint": str(LLAMA_8B.with_name("qwen3-vl-8b"))}
+    variants = keys, keys | {"images": False}, keys | {"workers": {"pp": 2}}
+    whole, blind, staged = (each["pools"][0] for each in plan(topology(tmp_path, *variants))["models"])
+    weights = [sum(rank["weight_bytes"] for rank in each["ranks"]) // 2 for each in (whole, blind, staged)]
+    assert weights == [8_767_123_696, 8_190_735_360, 8_767_123_696]  # The sizes of Qwen3-VL-8B and of Qwen3-8B.
+    lost_bytes = (blind["estimated_kv_tokens"] - whole["estimated_kv_tokens"]) * whole["ranks"][0]["kv_bytes_per_token"]
+    assert lost_bytes > 2 * (weights[0] - weights[1]) + 2**29  # The cache of its outputs takes 512 MiB.
+
+
 def test_the_cache_takes_what_is_left_in_whole_blocks():
     left = 0.96 * H100_BYTES - RESERVED_BYTES - 2 * PARAMETERS
     assert pool(LLAMA_8B)["estimated_kv_tokens"] == left // (16 * KV_BYTES_PER_TOKEN) * 16

@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.models.text.chat_template import ChatTemplate, load_chat_template
 from shardline.models.text.tokenizer import Tokenizer
@@ -76,3 +79,10 @@ def test_a_conversation_with_tools_takes_the_tool_template_as_in_transformers(tm
         MESSAGES, add_generation_prompt=True, variables={"tools": tools}
     )
     assert rendered == reference_tokenizer(checkpoint).apply_chat_template(MESSAGES, tools=tools, tokenize=False)
+
+
+def test_a_processors_template_that_reads_only_parts_is_given_text_as_one(tmp_path):
+    source = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %};{% endfor %}"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    template = load_chat_template(Checkpoint(tmp_path), {})
+    assert template.render([{"role": "user", "content": "Hi"}], add_generation_prompt=True, variables={}) == "Hi;"

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from shardline.cluster.commands.build_bundle import build_bundle
+from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.vision import WITHOUT_TOWER
 from shardline.models.sharding import Layout
@@ -141,3 +143,21 @@ def test_a_model_that_cannot_see_still_serves_text_and_says_why(folder_of, refer
         assert_logits_match(reference_of("qwen3.5"), replica, [question(folder, (9,))])
         [refused] = replica.ask([question(folder_of("qwen3.5"), (2, TINY)).request])
     assert "no tower" in refused.finish.error
+
+
+def test_a_step_runs_the_tower_within_its_budget(folder_of):
+    folder = folder_of("gemma3")
+    questions = [question(folder, (2, drawing(seed), 1), 1) for seed in range(5)]
+    with Driver(settings_of(folder, max_step_tokens=160)) as driver:
+        driver.rank.runner.forward = forward = mock.Mock(wraps=driver.rank.runner.forward)
+        answers = driver.ask([each.request for each in questions])
+    plans = [call.args[0] for call in forward.call_args_list]
+    assert [len(plan.media.encodings) for plan in plans] == [2, 2, 1]  # Each picture has 36 tokens.
+    assert all(answer.finish.reason == "length" for answer in answers)
+
+
+def test_a_bundle_holds_the_tower(folder_of, reference_of, tmp_path):
+    spec = ModelSpec(name="eyes", checkpoint=str(folder_of("smolvlm")), device="cpu", images=False)
+    build_bundle(spec, tmp_path / "bundle", as_fp8=False, say=print)
+    with ThreadReplica(settings_of(tmp_path / "bundle")) as replica:
+        assert_logits_match(reference_of("smolvlm"), replica, [question(folder_of("smolvlm"), (2, TALL, 1))])
