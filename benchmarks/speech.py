@@ -17,9 +17,9 @@ import numpy as np
 
 from shardline.models.config import ModelConfig
 from shardline.models.sharding import RankMapping
+from shardline.models.speech.rules import TranscriptRules
 from shardline.workers.engine.rank import Rank
 from shardline.workers.requests import MediaItem, Output, Request, SamplingParams
-from shardline.workers.sampling.transcripts import TranscriptRules
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 
 WINDOW_SECONDS, TOKENS = 30, 100

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints
-from shardline.workers.sampling.transcripts import TranscriptRules
+from shardline.models.speech.rules import TranscriptRules
 
 MAX_LOGPROBS = 20
 FinishReason = Literal["stop", "length", "cancelled", "error"]

@@ -26,8 +26,8 @@ def with_task(config: ModelConfig, raw: RawConfig, modules: object, read_json: R
     raw.require(TASK_KEY, "auto", "generate", "embed", "rerank", "transcribe")
     asked = raw.get(TASK_KEY, str, "auto")
     if config.encoder:
-        if asked not in ("auto", own := config.served_task):
-            raise InputError(f"The task of {config.architecture} is {own}, not {asked}. Leave task out.")
+        if asked not in ("auto", served := config.served_task):
+            raise InputError(f"The task of {config.architecture} is {served}, not {asked}. Leave task out.")
         return config
     if asked == "transcribe":
         raise InputError(f"{config.architecture} has no encoder of speech, and cannot transcribe. Leave task out.")

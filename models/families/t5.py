@@ -8,7 +8,7 @@ from shardline.models.errors import InputError
 from shardline.models.families.family import Family
 from shardline.models.families.names import CrossAttentionNames, WeightNames
 from shardline.models.families.raw_config import RawConfig
-from shardline.models.nn.position_buckets import FARTHEST_BUCKET, NUM_BUCKETS
+from shardline.models.position_buckets import FARTHEST_BUCKET, NUM_BUCKETS
 
 
 def _stack(name: str, mlp: str) -> WeightNames:

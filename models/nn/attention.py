@@ -6,8 +6,8 @@ from shardline.models.config import Latent
 from shardline.models.errors import InputError
 from shardline.models.nn.layers import Band, Layer, Linear, Norm, Scope
 from shardline.models.nn.ops import AttentionWeights, Ops, Source, Tensor, Weight
-from shardline.models.nn.position_buckets import NUM_BUCKETS
 from shardline.models.nn.spec import AttentionSpec, CrossAttentionSpec, IndexerSpec, LatentSpec
+from shardline.models.position_buckets import NUM_BUCKETS
 from shardline.models.sharding import Axis
 
 

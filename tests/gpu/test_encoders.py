@@ -6,8 +6,8 @@ import pytest
 from shardline.models.checkpoint.pooling import MODES
 from shardline.models.hub import fetch_weights
 from shardline.models.nn.ops import AttentionWeights
-from shardline.models.nn.position_buckets import NUM_BUCKETS
 from shardline.models.nn.spec import attention_spec
+from shardline.models.position_buckets import NUM_BUCKETS
 from shardline.models.quantization.formats import NUMPY_DTYPES
 from shardline.models.sharding import Layout, ModelShard
 from shardline.models.text.tokenizer import Tokenizer

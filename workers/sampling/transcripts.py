@@ -1,30 +1,12 @@
 """Whisper's rules for the tokens of a transcript. All but the last are masks, as they depend on the tokens alone."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints, Masks, round_up
-
-
-@dataclass(frozen=True)
-class TranscriptRules:
-    """With timestamps, a transcript is a list of segments: each has a timestamp, then text, then a later timestamp."""
-
-    suppressed: tuple[int, ...]
-    suppressed_first: tuple[int, ...]
-    end_of_text: int
-    """The ids below it are text."""
-    first_timestamp: int
-    has_timestamps: bool
-    latest_start: int
-    """The last id that the first timestamp may have."""
-
-    @property
-    def token_ids(self) -> tuple[int, ...]:
-        return *self.suppressed, *self.suppressed_first, self.end_of_text, self.first_timestamp, self.latest_start
+from shardline.models.speech.rules import TranscriptRules
 
 
 class TranscriptFilter:

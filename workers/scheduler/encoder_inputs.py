@@ -70,6 +70,6 @@ class InputPlanner:
     def _fits(self, item: MediaItem) -> bool:
         data, encoder = item.data, self._encoder
         if encoder.reads_speech:
-            return (data.shape, data.dtype, item.length) == (encoder.spectrogram_shape, np.float32, encoder.max_length)
-        is_text = (data.shape, data.dtype) == ((item.length,), np.int32) and 0 < item.length <= encoder.max_length
+            return (data.shape, item.length) == (encoder.spectrogram_shape, encoder.max_length) and data.dtype == "f4"
+        is_text = data.shape == (item.length,) and data.dtype == "i4" and 0 < item.length <= encoder.max_length
         return is_text and bool(data.min() >= 0 and data.max() < self._vocab_size)

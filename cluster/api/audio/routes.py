@@ -6,7 +6,6 @@ The libraries for forms and for audio are imported at the first recording, so th
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, closing
-from dataclasses import replace
 from functools import partial
 
 from starlette.requests import Request
@@ -31,6 +30,8 @@ from shardline.models.speech.spectrogram import SAMPLE_RATE, Samples
 UPLOADS_AT_ONCE = 4
 """A gateway receives this many forms of the greatest size together. Beyond that, the largest is refused."""
 SEGMENT_WORK_BYTES = 64
+TASKS: dict[str, SpeechTask] = {"transcriptions": "transcribe", "translations": "translate"}
+DONE = b"data: [DONE]\n\n"
 
 # A small file can be slow to decode, so recordings have threads of their own.
 _decoders = ThreadPoolExecutor(max_workers=4, thread_name_prefix="recordings")
@@ -61,7 +62,7 @@ class TranscriptReply(Response):
                 await whole(scope, receive, send)
             else:
                 stream = EventStream(send, limits.silent_seconds)
-                await stream.run(b"", partial(self._stream, stream), lambda error: event(error.body()))
+                await stream.run(b"", partial(self._stream, stream), lambda error: event(error.body()) + DONE)
 
     def _decode(self) -> Samples:
         from shardline.models.speech.recording import RecordingTooLong, decode_recording
@@ -86,7 +87,7 @@ class TranscriptReply(Response):
             async for piece in self._transcriber.text():
                 pieces.append(piece)
                 await stream.write(event({"type": "transcript.text.delta", "delta": piece}))
-        return event({"type": "transcript.text.done", "text": "".join(pieces)}) + b"data: [DONE]\n\n"
+        return event({"type": "transcript.text.done", "text": "".join(pieces)}) + DONE
 
 
 class AudioRoute(ApiRoute[AudioRequest, TranscriptReply]):
@@ -111,7 +112,7 @@ class AudioRoute(ApiRoute[AudioRequest, TranscriptReply]):
         return reply
 
 
-TRANSCRIPTIONS = AudioRoute(
-    "/v1/audio/transcriptions", AudioRequest, partial(TranscriptReply, task="transcribe"), task="transcribe"
+TRANSCRIPTIONS, TRANSLATIONS = (
+    AudioRoute(f"/v1/audio/{name}", AudioRequest, partial(TranscriptReply, task=task), task="transcribe")
+    for name, task in TASKS.items()
 )
-TRANSLATIONS = replace(TRANSCRIPTIONS, path="/v1/audio/translations", handle=partial(TranscriptReply, task="translate"))

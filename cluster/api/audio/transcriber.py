@@ -16,12 +16,12 @@ from shardline.cluster.api.route import ApiCall
 from shardline.cluster.served_model import Generation, Prompt, Update
 from shardline.models.arrays import cdiv
 from shardline.models.errors import ShardlineError
+from shardline.models.speech.rules import TranscriptRules
 from shardline.models.speech.segments import split_segments
 from shardline.models.speech.spectrogram import HOP, SAMPLE_RATE, Samples, cut_at_pauses, log_mel
 from shardline.models.speech.vocabulary import ENGLISH
 from shardline.models.text.detokenizer import Detokenizer
 from shardline.workers.requests import MediaItem, SamplingParams
-from shardline.workers.sampling.transcripts import TranscriptRules
 
 SpeechTask = Literal["transcribe", "translate"]
 WINDOWS_UNDER_WAY = 16
@@ -42,7 +42,7 @@ class Segment:
     no_speech_prob: float
 
 
-class Window(NamedTuple):
+class RunningWindow(NamedTuple):
     samples: range
     generation: Generation
     no_speech: Generation | None
@@ -80,7 +80,7 @@ class Transcriber:
         [self._sampling] = body.samplings(stated.over(defaults), 1)
         self._call_id = secrets.randbits(63)
         self._generations: list[Generation] = []
-        self._under_way: deque[Window] = deque()
+        self._under_way: deque[RunningWindow] = deque()
         self._is_admitted = False
 
     def held_bytes(self, samples: Samples) -> int:
@@ -137,7 +137,7 @@ class Transcriber:
         for generation in self._generations:
             generation.close()
 
-    async def _windows(self) -> AsyncIterator[Window]:
+    async def _windows(self) -> AsyncIterator[RunningWindow]:
         """Yields them in order, and keeps the next ones running meanwhile."""
         while self._under_way or self._waiting:
             while self._waiting and len(self._under_way) < WINDOWS_UNDER_WAY:
@@ -149,13 +149,13 @@ class Transcriber:
         samples, encoder = self._samples[window.start : window.stop], self._encoder
         return await offload(LARGE_BYTES, lambda: MediaItem.of(log_mel(samples, encoder), 0, encoder.max_length))
 
-    def _begin(self, samples: range, spectrogram: MediaItem) -> Window:
+    def _begin(self, samples: range, spectrogram: MediaItem) -> RunningWindow:
         """The chance of silence is that of a token which a second request is made to draw. They share the encoder."""
         prompt = self._opening + self._vocabulary.instruction(self.language, self.task, self._rules.has_timestamps)
         sampling = replace(self._sampling, seed=(self._sampling.seed + samples.start) % 2**64)
         generation = self._generate(prompt, spectrogram, sampling, self._model.max_seq_len - len(prompt))
         probe = SamplingParams(allowed_token_ids=(self._vocabulary.no_speech,), num_logprobs=0)
-        return Window(
+        return RunningWindow(
             samples, generation, self._generate(self._opening, spectrogram, probe, 1) if self._is_scored else None
         )
 

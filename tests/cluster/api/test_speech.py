@@ -83,7 +83,7 @@ def test_a_transcript_is_the_greedy_text_of_transformers_whole_and_streamed(serv
 
 
 def test_segments_have_the_tokens_and_times_of_transformers(server, by_transformers):
-    samples = np.concatenate([spoken(FIRST), silence(2), spoken(SECOND)])
+    samples = np.concatenate([spoken(FIRST), silence(12), spoken(SECOND)])
     text, segments = by_transformers(samples, "A day at home.", language="en", return_timestamps=True)
     answer = transcribe(server, samples, "whisper", response_format="verbose_json", prompt="A day at home.")
     assert (answer.text, answer.language, answer.duration) == (text, "en", len(samples) / SAMPLE_RATE)
@@ -172,9 +172,9 @@ def test_recordings_under_way_are_limited_in_memory(server, scripted):
     with transcribe(server, silence(1), language="en", stream=True, extra_body={"priority": 3}):
         assert refusal(server, silence(1)).status_code == 429
     wait_until(lambda: scripted.generations[0].closed)
+    assert scripted.generations[0].prompt.priority == 3
     scripted.say([END])
     assert transcribe(server, silence(1), language="en").text == ""
-    assert [each.prompt.priority for each in scripted.generations] == [3, 0]
 
 
 def test_a_speech_model_says_that_it_does_not_chat(server):

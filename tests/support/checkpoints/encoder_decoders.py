@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardline.models.speech.rules import TranscriptRules
 from shardline.workers.requests import MediaItem
-from shardline.workers.sampling.transcripts import TranscriptRules
 from tests.support.engine.in_process import request
 
 ROWS, MEL_BINS, VOCAB = 150, 16, 301

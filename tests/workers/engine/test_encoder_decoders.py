@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from shardline.cluster.planning.gpus import find_gpu_type
+from shardline.cluster.planning.report import make_plan
+from shardline.cluster.topology.checks import check_model
+from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
 from shardline.workers.backends.cpu.cross_attention import CrossCache
@@ -17,6 +22,7 @@ from tests.support.checkpoints.encoder_decoders import FIRST_TIMESTAMP, RULES, a
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.engine.threads import ThreadReplica
 
+TURBO = Path(__file__).parents[3] / "benchmarks/whisper-large-v3-turbo"
 INPUTS = {"whisper": speech, "t5": text}
 
 
@@ -109,3 +115,15 @@ def test_a_wrong_input_ends_only_its_own_request(folder_of):
 def test_what_cannot_be_combined_is_refused_by_name(folder_of, options, cause):
     with pytest.raises(InputError, match=cause):
         Driver(settings_of(folder_of("whisper"), **options))
+
+
+def test_a_plan_counts_the_inputs_and_runs_as_many_requests_as_they_leave_room_for():
+    """whisper-large-v3 keeps 1,500 keys and values of 1,280 numbers for each of 32 layers."""
+    model = {"name": "a", "checkpoint": str(TURBO), "config_overrides": {"decoder_layers": 32}}
+    plan = make_plan(Topology.model_validate({"version": 1, "models": [model]}), find_gpu_type("H100"), 2048)
+    [pool], of_input = plan.models[0].pools, 2 * 1500 * 1280 * 32 * 2
+    assert (pool.ranks[0].input_bytes_per_request, plan.models[0].notes) == (of_input, [])
+    assert 200 < pool.estimated_running < 80e9 / of_input
+    assert 0.95 < pool.ranks[0].estimated_total_bytes / find_gpu_type("H100").memory <= 0.96
+    [problem] = check_model(ModelSpec.model_validate(model | {"prefill": {}, "decode": {}}))
+    assert problem.place == ("prefill",)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from shardline.models.arrays import Floats, Ints
-from shardline.models.nn.position_buckets import NUM_BUCKETS
+from shardline.models.position_buckets import NUM_BUCKETS
 from shardline.workers.backends.cpu.cross_attention import CrossCache
 from shardline.workers.backends.cpu.input_encoder import NumpyInputOps
 from shardline.workers.backends.cpu.ops import NumpyOps

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.nn.cache_spec import CacheKey
-from shardline.models.nn.position_buckets import FARTHEST_BUCKET, NUM_BUCKETS, causal_bucket_of
+from shardline.models.position_buckets import FARTHEST_BUCKET, NUM_BUCKETS, causal_bucket_of
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import (
     Addresses,
@@ -63,7 +63,7 @@ class BiasedAttentionLaunch(OperationLaunch):
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (qkv, spec, bias), stream = self.operation.arguments, context.stream
         append, attend = (
-            context.kernel(*self.sources(), name) for name in ("append_keys_and_values", "biased_attention")
+            context.kernel(self.sources()[0], name) for name in ("append_keys_and_values", "biased_attention")
         )
         of_step = at(qkv), context.step.at["counts"], context.step.at["tokens"]
         of_scores = at(bias), context.shared(_upload_causal_buckets), spec.scale * math.log2(math.e)

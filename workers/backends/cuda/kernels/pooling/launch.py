@@ -9,8 +9,8 @@ import numpy as np
 from shardline.models.arrays import Floats, Ints, cdiv, runs
 from shardline.models.checkpoint.pooling import MODES, Mode
 from shardline.models.nn.ops import AttentionWeights
-from shardline.models.nn.position_buckets import FARTHEST_BUCKET, NUM_BUCKETS, bucket_of
 from shardline.models.nn.spec import AttentionSpec
+from shardline.models.position_buckets import FARTHEST_BUCKET, NUM_BUCKETS, bucket_of
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation, Parameter
 from shardline.workers.backends.cuda.graph.launch import (
