@@ -3,11 +3,13 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from shardline.models.encoder_config import EncoderConfig
 from shardline.models.errors import InputError
 from shardline.models.media_tokens import MediaTokens
 
 DType = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "classify"]
+ServedTask = Task | Literal["transcribe"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 
 
@@ -272,9 +274,14 @@ class ModelConfig:
     norms_first: bool = False
     """Whether an encoder has its norms ahead of the sublayers, as decoders do."""
     has_position_buckets: bool = False
-    """Whether an encoder adds a learned bias to attention's scores, by the bucket of the distance between tokens."""
+    """Whether it adds a learned bias to attention's scores, by the bucket of the distance between tokens."""
     media: MediaTokens | None = None
     """It is set by the checkpoint, if a tower is served too."""
+    encoder: EncoderConfig | None = None
+    """With it the model is an encoder-decoder, and each layer attends to the encoder's output too."""
+    lacks_key_bias: bool = False
+    """Whether `qkv_bias` leaves out the keys."""
+    logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
         for heads in (self, self.full_heads or self):
@@ -298,6 +305,16 @@ class ModelConfig:
     def stream_size(self) -> int:
         """The width of what passes from layer to layer."""
         return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def served_task(self) -> ServedTask:
+        """What it does for clients. To an engine, a speech model is one that generates."""
+        return "transcribe" if self.encoder and self.encoder.reads_speech else self.task
+
+    @property
+    def first_timestamp(self) -> int | None:
+        """A speech model's vocabulary ends with a token for the start of each row, and one for the end of the last."""
+        return self.vocab_size - self.encoder.max_length - 1 if self.encoder and self.encoder.reads_speech else None
 
     def has_window(self, layer: int) -> bool:
         return self.window is not None and layer in self.window.layers

@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from shardline.cluster.api.answer_size import AnswerSize
+from shardline.cluster.api.encoder_prompts import encoder_input
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.grammar import build_grammar
 from shardline.cluster.api.output.answer import Answer
@@ -23,7 +24,7 @@ from shardline.cluster.served_model import Prompt
 from shardline.models.replies.constraint import needs_grammar
 from shardline.models.replies.outline import PLAIN, Outline
 from shardline.models.text.detokenizer import Detokenizer
-from shardline.workers.requests import MAX_LOGPROBS
+from shardline.workers.requests import MAX_LOGPROBS, MediaItem
 
 Stop = Annotated[str, Field(min_length=1)]
 MAX_BIASED_TOKENS = 1024
@@ -106,6 +107,7 @@ class GenerationRequest(ModelRequest, SamplingParameters, StructuredParameters):
 class TokenizedPrompt:
     token_ids: Sequence[int]
     echo: Echo | None = None
+    media: tuple[MediaItem, ...] = ()
 
 
 def check_limits(call: ApiCall[GenerationRequest]) -> None:
@@ -169,8 +171,14 @@ def prepare_answer(
     num_scored = max((count for count in (num_logprobs, body.prompt_logprobs) if count is not None), default=None)
     size = AnswerSize(call.limits, body.n, num_scored, param, returns_prompt=options.returns_prompt)
     default_max_tokens = min(default_max_tokens, size.max_tokens_per_choice)
-    questions, limits = [], []
+    questions, limits, num_encoder_tokens = [], [], 0
     for question in prompts:
+        if encoder := call.model.checkpoint.config.encoder:
+            item = encoder_input(call, question.token_ids, param, bool(question.echo or options.returns_prompt))
+            question, num_encoder_tokens = (
+                TokenizedPrompt([encoder.start_token], media=(item,)),
+                num_encoder_tokens + item.length,
+            )
         questions.append(question)
         limits.append(_fit_in_context(call, len(question.token_ids), param, default_max_tokens))
         size.add(len(question.token_ids), question.echo, limits[-1])
@@ -209,10 +217,11 @@ def prepare_answer(
                 call_id=call_id,
                 cache_salt=salt,
                 is_repeated=index > 0,
+                media=question.media,
             )
             detokenizer = None if tokenizer is None else Detokenizer(tokenizer, preceding_ids, shown_ids)
             choices.append(Choice(len(choices), prompt, detokenizer, body.stop, outline, question.echo, options))
-    return Answer(call.model, choices, body.n, size.batch_bytes)
+    return Answer(call.model, choices, body.n, size.batch_bytes, num_encoder_tokens)
 
 
 def _logit_bias(call: ApiCall[GenerationRequest]) -> tuple[tuple[int, float], ...]:

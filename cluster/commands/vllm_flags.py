@@ -104,7 +104,7 @@ FLAGS = (
     VllmFlag("--kv-cache-dtype", _sets("--kv-dtype", _renames(fp8_e4m3="fp8"))),
     VllmFlag("-q", _sets("--quantization")),
     VllmFlag("--revision", _sets("revision")),
-    VllmFlag("--task", _sets("task", _renames(embedding="embed", score="rerank"))),
+    VllmFlag("--task", _sets("task", _renames(embedding="embed", score="rerank", transcription="transcribe"))),
     VllmFlag("--dtype", _sets("dtype", _renames(auto=None, half="float16", float="float32"))),
     VllmFlag("--load-format", _sets("weights", _renames(auto=None, safetensors=None, dummy="random"))),
     VllmFlag("--hf-overrides", _sets("config_overrides", _json)),
@@ -123,6 +123,8 @@ FLAGS = (
     VllmFlag("--reasoning-parser", _sets("reasoning_parser", REASONING_PARSERS)),
     VllmFlag("--lora-modules", _sets("adapters", lambda modules: list(map(_adapter, modules))), "+"),
     VllmFlag("--allowed-origins", _sets("cors_origins", _json)),
+    VllmFlag("--language-model-only", lambda _: {"images": False}, 0),
+    VllmFlag("--allowed-media-domains", _sets("image_hosts"), "+"),
     VllmFlag("--api-server-count -asc", _sets("gateways")),
     *(
         VllmFlag(f"--enable-{feature}", values=0)  # These are always on.
@@ -152,7 +154,9 @@ FLAGS = (
     _refused("--tokenizer", "Put its tokenizer.json in a folder with the checkpoint's files."),
     _refused("--runner --convert", "A model's task follows from its checkpoint, or from --task embed or score."),
     _refused("--cpu-offload-gb", "Weights stay on the GPUs. Use --tp, --pp or --quantization fp8 to fit them."),
-    _refused("--limit-mm-per-prompt", "Leave it out: models read only text here."),
+    _refused("--limit-mm-per-prompt", "Set limits.images in a topology file, or use --language-model-only."),
+    _refused("--allowed-local-media-path", "No local file is ever read. Send images as data URLs."),
+    _refused("--mm-processor-kwargs", "Set max_image_tokens in a topology file."),
     _refused("--ssl-ca-certs --ssl-cert-reqs", "Have a proxy in front of the server check clients' certificates."),
     _refused("--root-path", "Have the proxy in front of the server take the prefix off."),
 )

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from shardline.models.errors import InputError
+from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder, PooledDecoder, encoder_of
 from shardline.models.nn.ops import Weight
+from shardline.models.nn.tower import Tower
 from shardline.models.sharding import ModelShard
 
 
@@ -34,6 +36,12 @@ def network_of(shard: ModelShard) -> Network:
     return Decoder(shard) if shard.config.task == "generate" else encoder_of(shard)
 
 
+def tower_of(vision: Vision | None, network: Network) -> Tower | None:
+    """Returns the tower that a rank runs beside its share of a model, if it runs one."""
+    reads_media = isinstance(network, Decoder) and network.reads_media
+    return Tower(vision, network.shard.config) if vision and reads_media else None
+
+
 def check_every_weight_is_read(network: Network) -> None:
     """Refuses a family that names a weight which the layers would load and then ignore."""
     ops: Any = _WeightCollector()
@@ -43,6 +51,8 @@ def check_every_weight_is_read(network: Network) -> None:
             network.classifier(ops, hidden)
     elif isinstance(network, Decoder):
         network.logits(ops, network.forward(ops, None))
+        if network.encoder:
+            network.encoder(ops)
     if unread := [each.sources[0].name for each in network.weights() if each not in ops.read]:
         raise InputError(
             f"The family of {network.shard.config.architecture} names weights that Shardline's layers do not use, "

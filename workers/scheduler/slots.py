@@ -9,6 +9,7 @@ from shardline.models.arrays import Ints, Masks
 from shardline.workers.kv_cache.data_parallel import CacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.requests import Held, Pull, Request
+from shardline.workers.rope_runs import rope_runs
 from shardline.workers.sampling.masks import Grammar, TokenFilter
 from shardline.workers.step_plan import Admission
 
@@ -213,7 +214,9 @@ class Slots:
         if sampling.adjusts_logits:
             self._penalty_row_of[slot] = self._free_penalty_rows.pop()
         penalty_row = self._penalty_row_of.get(slot)
-        self._admissions[slot] = Admission(slot, sampling, history, start, sequence.adapter, penalty_row)
+        self._admissions[slot] = Admission(
+            slot, sampling, history, start, sequence.adapter, penalty_row, rope_runs(request.media)
+        )
 
     def _set_parked(self, slot: int, is_parked: bool) -> None:
         self._is_parked[slot], self._active = is_parked, None

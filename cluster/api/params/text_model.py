@@ -11,6 +11,7 @@ from shardline.cluster.api.params.sampling import read_default_sampling
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.pooling import Pooling, read_pooling
 from shardline.models.errors import InputError
+from shardline.models.families.towers.spec import Vision
 from shardline.models.replies.dialect import (
     NO_OVERRIDES,
     ChatOverrides,
@@ -19,6 +20,7 @@ from shardline.models.replies.dialect import (
 )
 from shardline.models.replies.outline import ReasoningFormat
 from shardline.models.replies.tools import ToolFormat
+from shardline.models.speech.vocabulary import SpeechVocabulary, read_speech_vocabulary
 from shardline.models.text.chat_template import ChatTemplate, load_chat_template
 from shardline.models.text.tokenizer import Tokenizer, load_tokenizer
 from shardline.workers.requests import SamplingParams
@@ -37,6 +39,9 @@ class TextModel:
     """Variables for the template, unless a request sets them."""
     pooling: Pooling | None
     """How an encoder pools its tokens. It is None for a model that generates."""
+    vision: Vision | None = None
+    why_no_vision: str = ""
+    speech: SpeechVocabulary | None = None
 
     def require_pooling(self) -> Pooling:
         assert self.pooling is not None, "A route for encoders is given no other model."
@@ -44,7 +49,11 @@ class TextModel:
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
-            fix = "Add one" if self.pooling else "It serves only /v1/completions with token ids as the prompt"
+            fix = (
+                "Add one"
+                if self.pooling or self.speech
+                else "It serves only /v1/completions with token ids as the prompt"
+            )
             message = f"'{param}' needs a tokenizer, and this model's checkpoint has no tokenizer.json. {fix}."
             raise ApiError(400, message, param=param)
         return self.tokenizer
@@ -98,4 +107,7 @@ def _read(checkpoint: Checkpoint, overrides: ChatOverrides) -> TextModel:
         read_default_sampling(checkpoint, overrides.generation_defaults),
         json.loads(overrides.template_variables),
         None if checkpoint.config.task == "generate" else read_pooling(checkpoint),
+        checkpoint.vision,
+        checkpoint.why_no_vision,
+        read_speech_vocabulary(checkpoint),
     )

@@ -1,5 +1,7 @@
 """Rotary embeddings, and causal attention over a paged cache, in NumPy."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from shardline.models.arrays import Floats, Ints
@@ -7,8 +9,10 @@ from shardline.models.config import Rope
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec, LatentSpec
+from shardline.models.position_buckets import causal_bucket_of
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.step_cache import StepCache
+from shardline.workers.rope_runs import ALL_TEXT, rope_positions
 from shardline.workers.step_plan import MediaPlan
 
 Turns = tuple[Floats, Floats]
@@ -19,15 +23,28 @@ class PagedAttention:
     """The attention of one step, which is called for each layer."""
 
     def __init__(
-        self, shard: ModelShard, cache: StepCache, max_seq_len: int | None = None, media: MediaPlan | None = None
+        self,
+        shard: ModelShard,
+        cache: StepCache,
+        max_seq_len: int | None = None,
+        media: MediaPlan | None = None,
+        rope_runs: Mapping[int, Ints] | None = None,
     ) -> None:
+        """`rope_runs` gives by slot the positions of earlier steps' tokens, if those are not all text."""
         self._rope_positions, self._last_seen = (media.rope_positions, media.last_seen) if media else (None, None)
         self.cache, self._shard, self._max_seq_len = cache, shard, max_seq_len
+        self._rope_runs = rope_runs or {}
         self._turns: dict[tuple[Rope, int], Turns] = {}
 
     def __call__(
-        self, qkv: Floats, spec: AttentionSpec, sinks: Floats | None = None, selected: Floats | None = None
+        self,
+        qkv: Floats,
+        spec: AttentionSpec,
+        sinks: Floats | None = None,
+        selected: Floats | None = None,
+        bias: Floats | None = None,
     ) -> Floats:
+        """`bias` is [heads, buckets of the key's distance]."""
         heads = qkv.reshape(len(qkv), -1, spec.head_size)  # Queries, then keys, then values.
         num_kv_heads = 0 if spec.shares_kv else len(self._shard.own_heads(spec.num_kv_heads))
         num_heads, key = heads.shape[1] - 2 * num_kv_heads, CacheKey(spec.layer)
@@ -43,7 +60,8 @@ class PagedAttention:
                 self._last_seen[entry.rows] - entry.start if spec.sees_ahead and self._last_seen is not None else None
             )
             keys, values = context[:, 0], context[:, 1]
-            output[entry.rows] = _attend(queries[entry.rows], keys, values, spec.window, sinks, seen, last)
+            added = None if bias is None else bias[:, _buckets(entry.end - entry.start, len(context))]
+            output[entry.rows] = _attend(queries[entry.rows], keys, values, spec.window, sinks, seen, last, added)
         return output.reshape(len(qkv), -1)
 
     def latent(
@@ -69,7 +87,11 @@ class PagedAttention:
         """Rotates the start of each of [tokens, heads, size], by the step's positions unless it is given others."""
         size = heads.shape[2]
         if positions is None and (rope, size) not in self._turns:
-            own = self.cache.positions if self._rope_positions is None else self._rope_positions[:, rope.axes]
+            own = (
+                self.cache.positions
+                if self._rope_positions is None or not rope.axes
+                else self._rope_positions[:, rope.axes]
+            )
             self._turns[rope, size] = self._turns_at(own, rope, size)
         cos, sin = self._turns[rope, size] if positions is None else self._turns_at(positions, rope, size)
         end = 2 * cos.shape[2]
@@ -79,11 +101,20 @@ class PagedAttention:
         rotated[..., second] = heads[..., second] * cos + heads[..., first] * sin
         return rotated
 
+    def positions_of(self, slot: int, positions: Ints, rope: Rope) -> Ints:
+        """Returns what `rotate` takes for any tokens of a slot."""
+        return rope_positions(self._rope_runs.get(slot, ALL_TEXT), positions)[:, rope.axes] if rope.axes else positions
+
     def _turns_at(self, positions: Ints, rope: Rope, size: int) -> Turns:
         """A token has one position, or one for each pair."""
         by_pair = positions[:, None] if positions.ndim == 1 else positions
         angles = by_pair[:, None].astype(np.float32) * frequencies(rope, size, self._max_seq_len)
         return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
+
+
+def _buckets(num_queries: int, context: int) -> Ints:
+    positions = np.arange(context, dtype=np.int32)
+    return causal_bucket_of(positions - positions[-num_queries:, None])
 
 
 def _attend(
@@ -94,6 +125,7 @@ def _attend(
     sinks: Floats | None = None,
     selected: Floats | None = None,
     last_seen: Ints | None = None,
+    bias: Floats | None = None,
 ) -> Floats:
     """Queries [n, heads, size] are the last n positions of keys and values [context, KV heads, size].
 
@@ -102,6 +134,8 @@ def _attend(
     (n, num_heads, size), (context, num_kv_heads, _) = queries.shape, keys.shape
     grouped = queries.swapaxes(0, 1).reshape(num_kv_heads, -1, size)
     scores = (grouped @ keys.transpose(1, 2, 0)).reshape(num_heads, n, context)
+    if bias is not None:
+        scores += bias
     if selected is not None:
         mask = np.full((n, context + 1), -np.inf, np.float32)  # The padding of -1 lands in the last column.
         np.put_along_axis(mask, selected.astype(np.int32), 0, axis=1)

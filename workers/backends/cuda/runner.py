@@ -5,13 +5,13 @@ from itertools import cycle
 
 from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
-from shardline.models.errors import InputError
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor, DataParallelGraphs
 from shardline.workers.backends.cuda.executor import Executor
+from shardline.workers.backends.cuda.input_encoder import GpuInputEncoder
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -23,6 +23,7 @@ from shardline.workers.backends.cuda.self_check.decoder import check_decoder_ker
 from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, AdapterSlots
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
+from shardline.workers.backends.cuda.tower import GpuTower
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
 from shardline.workers.scheduler.buckets import Buckets
@@ -46,6 +47,8 @@ class CudaRunner:
         progress: Callable[[str], None],
     ) -> None:
         self._settings, self._shard, self._progress = settings, decoder.shard, progress
+        self._placement = placement
+        self._tower: GpuTower | None = None
         check_keys_fit(settings, decoder, reader)
         self._gpu = Gpu(placement.gpu)
         check_gpu_has_kv_dtype(self._gpu, settings)
@@ -73,6 +76,8 @@ class CudaRunner:
 
         self._base = graphs_of(loaded.programs.base)
         self._adapted = graphs_of(loaded.programs.adapted) if loaded.programs.adapted else None
+        encoder = loaded.programs.encoder
+        self._encoder = GpuInputEncoder(Executor(loaded.kernels, encoder), self.steps_in_flight) if encoder else None
         self._steps = cycle([GpuStep(self._context.stream, self._context.step) for _ in range(self.steps_in_flight)])
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
@@ -81,13 +86,19 @@ class CudaRunner:
             self._context.step.adapters.load(number, by_address)
 
     def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
-        raise InputError("No GPU kernel can run a vision tower. Use --device cpu, or set images to false.")
+        self._tower = GpuTower(self._context, tower, reader, self._placement, self.steps_in_flight, self._progress)
+        self.weight_bytes += self._tower.weight_bytes
+        self.detail += f"; the tower's {self._tower.summary}"
 
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings
         share = gpu.total_bytes * settings.gpus_per_rank * settings.gpu_memory_fraction
         free = int(min(share - gpu.allocated_bytes - OVERHEAD_BYTES, gpu.free_bytes() - LATER_BYTES))
         return free - TIER_STAGING_BYTES * settings.offloads_kv
+
+    def open_cross_cache(self, num_inputs: int) -> None:
+        assert self._encoder is not None
+        self._encoder.open_cache(num_inputs)
 
     def open_cache(self, num_blocks: int, max_seq_len: int) -> Buckets:
         self._progress("capturing graphs")
@@ -109,6 +120,10 @@ class CudaRunner:
         self._step.send_inputs(plan)
         if plan.block_copies is not None:
             self._copy_blocks(plan.block_copies)
+        if self._tower:
+            self._tower.run(plan.media)
+        if self._encoder and plan.media:
+            self._encoder.run(plan.media)
         forward, self._head = self._graphs_for(plan)
         forward.run(plan)
 

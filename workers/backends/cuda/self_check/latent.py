@@ -18,7 +18,8 @@ from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.backends.cuda.self_check.step import Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.kv_cache.dtype import to_kv_dtype
-from shardline.workers.step_plan import StepPlan
+from shardline.workers.rope_runs import ALL_TEXT, rope_positions
+from shardline.workers.step_plan import MediaPlan, StepPlan
 
 BUDGET = 72
 """The step has tokens within this budget, and past it. The kernels take the budget as an argument."""
@@ -88,7 +89,10 @@ class LatentTrial:
             past = to_kv_dtype(trial.normal(entry.start, size), self.pool.kv_dtype)
             self.cells[self._table[entry.slot, indices], 0, 0, offsets] = past
         self.pool.write_cache(key, self.cells)
-        return PagedAttention(trial.shard, cache, trial.context.target.settings.max_seq_len)
+        runs = {each.slot: each.rope_runs for each in plan.admissions}
+        on_axes = [rope_positions(runs.get(each.slot, ALL_TEXT), cache.positions[each.rows]) for each in cache.entries]
+        media = MediaPlan((), cache.positions, np.concatenate(on_axes), None)
+        return PagedAttention(trial.shard, cache, trial.context.target.settings.max_seq_len, media, runs)
 
     def _inputs(self, *widths: int) -> tuple[list[Floats], list[Value]]:
         inputs = [self._trial.normal(len(self._plan.token_ids), width) for width in widths]

@@ -9,7 +9,7 @@ from shardline.models.arrays import cdiv, round_up
 from shardline.models.config import Activation
 from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.ir import DENSE_OPERATIONS, Operand, Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.ir import COMMON_DENSE_OPERATIONS, Operand, Operation, Parameter, Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Rows, Target
 from shardline.workers.backends.cuda.kernels.row_pass.writer import PassWriter, RowTerm
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
@@ -107,14 +107,15 @@ class RowPass(Launch):
 
     @property
     def _turns(self) -> int:
-        return TURNS if self._span <= TURNS * MAX_THREADS * ALIGNMENT else LONG_ROW_TURNS
+        """A block that filled a multiprocessor would leave it idle while it reduces, so long rows take more turns."""
+        return TURNS if self._span <= TURNS * MAX_THREADS // 2 * ALIGNMENT else LONG_ROW_TURNS
 
     @property
     def _threads(self) -> int:
         return round_up(cdiv(self._span, self._turns * ALIGNMENT), 32)
 
     def sources(self) -> list[KernelSource]:
-        bound = round_up(self._threads, MAX_THREADS // 2)  # Half the threads may have twice the registers.
+        bound = MAX_THREADS // 2 if self._turns == TURNS else MAX_THREADS  # Fewer threads get more registers.
         source = self.target.source("row_pass/row_pass.cu", TURNS=self._turns, MAX_THREADS=bound)
         return [replace(source, appendix=self._writer.code)]
 
@@ -174,4 +175,4 @@ def _feeds(first: Launch, second: Launch) -> bool:
     return not set(first.writes).isdisjoint(second.reads)
 
 
-ROWS: Rows = {name: (RowPass,) for name in DENSE_OPERATIONS if name != "gated_linear"}
+ROWS: Rows = {name: (RowPass,) for name in COMMON_DENSE_OPERATIONS if name != "gated_linear"}
