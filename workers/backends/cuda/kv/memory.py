@@ -50,16 +50,14 @@ class PoolMemory:
 
     def read_cache(self, key: CacheKey) -> NDArray[Any]:
         """Returns [blocks, planes, heads, tokens, size] once the device is idle, so it is not for use while serving."""
-        section, (address, stride) = self.layout.places[key].section, self.cache(key)
-        starts = range(address, address + self.num_blocks * stride, stride)
-        return np.stack([self.gpu.read(start, section.shape[1:], section.dtype) for start in starts])
+        return self._read_span(key)[1].copy()
 
     def write_cache(self, key: CacheKey, cells: NDArray[Any]) -> None:
         """Fills a cache's first blocks with cells in the form that `read_cache` returns."""
-        section, (address, stride) = self.layout.places[key].section, self.cache(key)
-        assert (cells.shape[1:], cells.dtype) == (section.shape[1:], section.dtype) and len(cells) <= self.num_blocks
-        for block, each in enumerate(cells):
-            self.gpu.write(address + block * stride, each)
+        span, old = self._read_span(key)
+        assert (cells.shape[1:], cells.dtype) == (old.shape[1:], old.dtype)
+        old[: len(cells)] = cells
+        self.gpu.write(self.cache(key).address, span)
 
     def read(self, block: int, group: int) -> list[NDArray[Any]]:
         whole = np.empty(self.layout.block_bytes, np.uint8)
@@ -83,3 +81,10 @@ class PoolMemory:
             for address, stride in self.spans:
                 self._stream.zero(address + int(run[0]) * stride, len(run) * stride)
         self._stream.wait()
+
+    def _read_span(self, key: CacheKey) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+        """Returns the bytes from a cache's first cell to its last, and a view of the cells among them."""
+        section, (address, stride) = self.layout.places[key].section, self.cache(key)
+        block = np.empty(section.shape[1:], section.dtype)
+        span = self.gpu.read(address, ((self.num_blocks - 1) * stride + block.nbytes,), np.uint8)
+        return span, np.ndarray((self.num_blocks, *block.shape), block.dtype, span, strides=(stride, *block.strides))
