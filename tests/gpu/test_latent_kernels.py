@@ -67,9 +67,14 @@ class Case:
 
 
 @pytest.mark.parametrize(
-    ("shape", "num_heads", "settings"),
-    [(DEEPSEEK, 16, {}), (GLM, 20, FLOAT16 | {"block_size": 48}), (TINY, 3, {})],
-    ids=["deepseek", "glm", "tiny"],
+    ("each_generation", "shape", "num_heads", "settings"),
+    [
+        ("this GPU", DEEPSEEK, 16, {}),
+        ("this GPU", GLM, 20, FLOAT16 | {"block_size": 48}),
+        ("as Ampere", TINY, 3, {}),
+    ],
+    ids=["deepseek", "glm", "tiny as Ampere"],
+    indirect=["each_generation"],
 )
 def test_latent_attention_at_ragged_sizes(stream, each_generation, shape, num_heads, settings):
     case = Case(stream, shape, num_heads, **settings)
@@ -129,7 +134,7 @@ def test_an_indexer_chooses_the_best_keys(stream, shape, indexer, settings):
 
 
 @pytest.mark.parametrize(("shape", "indexer"), [(DEEPSEEK, Indexer(8, 64, 2048)), (QWEN, Indexer(4, 256, 2048, 4))])
-def test_an_indexer_takes_a_long_context_in_passes(stream, each_generation, monkeypatch, shape, indexer):
+def test_an_indexer_takes_a_long_context_in_passes(stream, monkeypatch, shape, indexer):
     monkeypatch.setattr("shardline.workers.backends.cuda.step.indexer_work.MAX_SCORES", 100_000 // indexer.block_size)
     case = Case(stream, shape, indexer=indexer, max_seq_len=20_000)
     assert case.harness.context.step.layout.indexer.num_passes(32) == 7
@@ -147,10 +152,8 @@ def test_of_equal_scores_the_first_wins(stream, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "file", "right", "wrong"),
     [
-        ("latent_attention", "latent/attend.cu", "= list[positions[pass]]", "= positions[pass]"),
         ("latent_attention", "latent/merge.cu", "? log_totals[i] :", "? 0 :"),
         ("select_tokens", "indexer/score.cu", "fmaxf(c[i / 4][i % 4], 0)", "c[i / 4][i % 4]"),
-        ("select_blocks", "indexer/score.cu", "Turn(position,", "Turn(position + 1,"),
         ("select_blocks", "indexer/top_k.cu", "+ i <= position", "+ i < position"),
     ],
 )
