@@ -16,8 +16,8 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.experts import route
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter
 from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor
-from shardline.workers.backends.cuda.kernel_table import select
-from shardline.workers.backends.cuda.kernels.moe.launch import KERNELS, MoeLaunch
+from shardline.workers.backends.cuda.kernel_table import KERNEL_TABLE, select
+from shardline.workers.backends.cuda.kernels.moe.launch import MoeLaunch
 from shardline.workers.backends.cuda.kernels.moe.operands import Mixture
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.weights import make_up
@@ -79,7 +79,7 @@ def main() -> None:
     for tokens in SIZES:
         num_bytes, operations = bench.work(tokens)
         arguments = (bench.operation, bench.context.target, tokens)
-        for row in (row for row in KERNELS if not row.refusal(*arguments)):
+        for row in (row for row in KERNEL_TABLE["moe"] if not row.refusal(*arguments)):
             seconds, mark = bench.seconds(row, tokens), ", which serves" if row is select(*arguments) else ""
             rates = f"{num_bytes / seconds / 1e12:.2f} TB/s of weights, {operations / seconds / 1e12:.0f} TFLOP/s"
             print(f"{tokens} tokens, {row.name}{mark}: {seconds * 1e6:.1f} us, {rates}")

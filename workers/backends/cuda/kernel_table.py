@@ -10,26 +10,41 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from shardline.models.errors import InputError
-from shardline.workers.backends.cuda.graph.ir import DENSE_OPERATIONS, Operation, Subgraph, cut
+from shardline.workers.backends.cuda.graph.ir import Operation, Subgraph, cut
 from shardline.workers.backends.cuda.graph.launch import KernelChoice, Launch, Target
 from shardline.workers.backends.cuda.graph.schedule import Schedule
 from shardline.workers.backends.cuda.kernels.all_reduce import NcclAllReduce
-from shardline.workers.backends.cuda.kernels.attention import launch as attention
-from shardline.workers.backends.cuda.kernels.embedding import launch as embedding
-from shardline.workers.backends.cuda.kernels.encoder_decoder import decoder as cross_attention
-from shardline.workers.backends.cuda.kernels.encoder_decoder import encoder as input_encoder
-from shardline.workers.backends.cuda.kernels.gemm import launch as gemm
-from shardline.workers.backends.cuda.kernels.indexer import launch as indexer
-from shardline.workers.backends.cuda.kernels.latent import launch as latent
-from shardline.workers.backends.cuda.kernels.lora import launch as lora
-from shardline.workers.backends.cuda.kernels.moe import launch as moe
-from shardline.workers.backends.cuda.kernels.ngrams import launch as ngrams
-from shardline.workers.backends.cuda.kernels.own_rows import launch as own_rows
-from shardline.workers.backends.cuda.kernels.pooling import launch as pooling
-from shardline.workers.backends.cuda.kernels.recurrent import launch as recurrent
-from shardline.workers.backends.cuda.kernels.row_pass import launch as row_pass
-from shardline.workers.backends.cuda.kernels.row_pass.launch import fuse_row_passes
-from shardline.workers.backends.cuda.kernels.tower import launch as tower
+from shardline.workers.backends.cuda.kernels.attention.launch import PagedAttentionLaunch
+from shardline.workers.backends.cuda.kernels.embedding.launch import TableLookUp
+from shardline.workers.backends.cuda.kernels.encoder_decoder.decoder import BiasedAttentionLaunch, CrossAttentionLaunch
+from shardline.workers.backends.cuda.kernels.encoder_decoder.encoder import (
+    EmbedInput,
+    PackedInputAttention,
+    ReadTable,
+    TapsLaunch,
+    WgmmaInputAttention,
+)
+from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm, WidenedGemm
+from shardline.workers.backends.cuda.kernels.gemm.operands import mark_last
+from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
+from shardline.workers.backends.cuda.kernels.gemm.stream_k import BlockFp8Wgmma, WeightOnlyWgmma
+from shardline.workers.backends.cuda.kernels.indexer.launch import IndexerLaunch
+from shardline.workers.backends.cuda.kernels.latent.launch import LatentAttentionLaunch
+from shardline.workers.backends.cuda.kernels.lora.launch import LoraLaunch
+from shardline.workers.backends.cuda.kernels.moe.launch import MoeFusedGemv, MoeGemv, MoeMma, MoeWgmma
+from shardline.workers.backends.cuda.kernels.ngrams.launch import DilatedConv, NgramLookUp
+from shardline.workers.backends.cuda.kernels.own_rows.launch import RowCopy
+from shardline.workers.backends.cuda.kernels.pooling.launch import PackedAttention, PackedLookUp
+from shardline.workers.backends.cuda.kernels.recurrent.launch import RecurrentLaunch
+from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass, fuse_row_passes
+from shardline.workers.backends.cuda.kernels.tower.launch import (
+    FullAttention,
+    LookUpPlaces,
+    MergeMedia,
+    ReadPatches,
+    RotateByPlace,
+    WindowAttention,
+)
 from shardline.workers.backends.cuda.programs import Bucketed
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt, TensorRtLaunch
@@ -37,14 +52,59 @@ from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt
 Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
-_PARTS = [
-    each.ROWS
-    for each in (row_pass, gemm, embedding, attention, pooling, moe, recurrent, latent, indexer, ngrams, lora, tower)
-]
-_PARTS += [own_rows.ROWS, input_encoder.ROWS, cross_attention.ROWS, {"all_reduce": (NcclAllReduce,)}]
+GEMMS: Sequence[Row] = (SkinnyMma, SkinnyWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
-    name: [*(row for part in _PARTS for row in part.get(name, ())), *([TENSORRT] if name in DENSE_OPERATIONS else [])]
-    for name in (*DENSE_OPERATIONS, *(name for part in _PARTS for name in part))
+    # The dense operations.
+    "linear": (RowPass, *GEMMS, TENSORRT),
+    "gated_linear": (*GEMMS, TENSORRT),
+    "norm": (RowPass, TENSORRT),
+    "group_norm": (RowPass, TENSORRT),
+    "centre": (RowPass, TENSORRT),
+    "add": (RowPass, TENSORRT),
+    "multiply": (RowPass, TENSORRT),
+    "scale": (RowPass, TENSORRT),
+    "scale_by": (RowPass, TENSORRT),
+    "soft_cap": (RowPass, TENSORRT),
+    "columns": (RowPass, TENSORRT),
+    "read_streams": (RowPass, TENSORRT),
+    "write_streams": (RowPass, TENSORRT),
+    "match_streams": (RowPass, TENSORRT),
+    # The operations that depend on the step.
+    "embed": (TableLookUp, PackedLookUp),
+    "look_up": (TableLookUp, PackedLookUp),
+    "embed_ngrams": (NgramLookUp,),
+    "dilated_conv": (DilatedConv,),
+    "attention": (PagedAttentionLaunch, PackedAttention),
+    "bucketed_attention": (PackedAttention, BiasedAttentionLaunch),
+    "latent_attention": (LatentAttentionLaunch,),
+    "select_tokens": (IndexerLaunch,),
+    "select_blocks": (IndexerLaunch,),
+    "delta_rule": (RecurrentLaunch,),
+    "selective_scan": (RecurrentLaunch,),
+    "moe": (MoeFusedGemv, MoeGemv, MoeWgmma, MoeMma),
+    "lora": (LoraLaunch,),
+    # The operations between ranks.
+    "all_reduce": (NcclAllReduce,),
+    "take_own_rows": (RowCopy,),
+    "place_own_rows": (RowCopy,),
+    # The operations of vision towers.
+    "activate": (TENSORRT,),
+    "clamp": (TENSORRT,),
+    "unit_norm": (TENSORRT,),
+    "join": (TENSORRT,),
+    "average": (TENSORRT,),
+    "read_patches": (ReadPatches,),
+    "look_up_places": (LookUpPlaces,),
+    "rotate_by_place": (RotateByPlace,),
+    "patch_attention": (FullAttention, WindowAttention),
+    "merge_media": (MergeMedia,),
+    # The operations of encoder-decoders.
+    "read_frames": (TapsLaunch,),
+    "join_taps": (TapsLaunch,),
+    "read_table": (ReadTable,),
+    "embed_input": (EmbedInput,),
+    "input_attention": (WgmmaInputAttention, PackedInputAttention),
+    "cross_attention": (CrossAttentionLaunch,),
 }
 SUMMARISED = {
     "linear": "matmuls",
@@ -82,7 +142,7 @@ def lower(subgraph: Subgraph, target: Target, num_tokens: int, tensorrt_first: b
             launches.append(TensorRtLaunch(cut(taken, read_later), num_tokens))
         else:
             launches += [launch for operation in taken for launch in row.lower(operation, target, num_tokens)]
-    launches = gemm.mark_last(fuse_row_passes(launches, subgraph.outputs))
+    launches = mark_last(fuse_row_passes(launches, subgraph.outputs))
     return Schedule(subgraph, num_tokens, target.dtype, launches, [row.name for row in rows])
 
 

@@ -23,9 +23,7 @@ from shardline.models.nn.ops import (
 from shardline.models.nn.tower import DenseTowerOps
 from shardline.models.quantization.formats import FLOAT32, FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
 
-COMMON_DENSE_OPERATIONS = tuple(name for name in vars(DenseOps) if not name.startswith("_"))
-DENSE_OPERATIONS = (*COMMON_DENSE_OPERATIONS, *(name for name in vars(DenseTowerOps) if not name.startswith("_")))
-"""Those that only towers have are TensorRT's alone."""
+DENSE_OPERATIONS = tuple(name for name in (*vars(DenseOps), *vars(DenseTowerOps)) if not name.startswith("_"))
 OPERAND_TUPLES = (Projection, AttentionWeights, ExpertVectors, SharedProjections, RecurrentWeights)
 """These arguments hold operands."""
 FP8_GROUP = 128

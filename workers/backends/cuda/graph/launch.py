@@ -1,7 +1,7 @@
 """What the rows of the kernel table have in common: they turn operations into launches, for one size of step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -129,10 +129,6 @@ class KernelChoice(Protocol):
         """Returns why it cannot run the operation, or None if it can."""
 
     def lower(self, operation: Operation, target: Target, num_tokens: int) -> list[Launch]: ...
-
-
-Rows = Mapping[str, Sequence[KernelChoice]]
-"""A part of the kernel table, by the operation's name."""
 
 
 @dataclass(frozen=True)

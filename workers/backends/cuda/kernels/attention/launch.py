@@ -15,7 +15,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kernels.attention.rotation import (
@@ -207,6 +206,3 @@ def paged_cache(context: LaunchContext, key: CacheKey, cell_bytes: int) -> bytes
     """Returns a `struct PagedCache`."""
     (cells, block_stride), slots = context.pool.cache(key), context.step.slots
     return struct.pack("2QIi", cells, slots.block_table(key), block_stride // cell_bytes, slots.table_width)
-
-
-ROWS: Rows = {"attention": (PagedAttentionLaunch,)}

@@ -9,7 +9,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.runtime.driver import Address
@@ -47,6 +46,3 @@ def gather_head_rows(context: LaunchContext, num_rows: int, gathered: Address, w
     """Binds a copy of the rows of a step that need logits."""
     kernel, at = context.kernel(context.target.source(FILE), "gather_head_rows", pdl=True), context.step.at
     return partial(kernel, context.stream, (num_rows, 1), gathered, whole, width, at["counts"], at["head_rows"])
-
-
-ROWS: Rows = dict.fromkeys(("embed", "look_up"), (TableLookUp,))

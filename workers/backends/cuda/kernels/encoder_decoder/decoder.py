@@ -14,7 +14,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kernels.attention.launch import paged_cache
@@ -84,6 +83,3 @@ def _head_size_refusal(operation: Operation) -> str | None:
 
 def _upload_causal_buckets(context: LaunchContext) -> Address:
     return context.gpu.upload(causal_bucket_of(-np.arange(FARTHEST_BUCKET + 1, dtype=np.int32)))
-
-
-ROWS: Rows = {"cross_attention": (CrossAttentionLaunch,), "bucketed_attention": (BiasedAttentionLaunch,)}

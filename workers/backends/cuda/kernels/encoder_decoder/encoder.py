@@ -11,7 +11,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kernels.encoder_decoder.inputs import EncoderInput
@@ -94,12 +93,3 @@ class PackedInputAttention(OperationLaunch):
             *(at(self.operation.result), at(qkv), at(bias), context.shared(upload_buckets)),
             *(spec.scale * math.log2(math.e), self.num_tokens, self.num_tokens, fields["num_tiles"], fields["tiles"]),
         )
-
-
-ROWS: Rows = {
-    "read_frames": (TapsLaunch,),
-    "join_taps": (TapsLaunch,),
-    "read_table": (ReadTable,),
-    "embed_input": (EmbedInput,),
-    "input_attention": (WgmmaInputAttention, PackedInputAttention),
-}

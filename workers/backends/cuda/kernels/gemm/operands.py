@@ -47,6 +47,12 @@ class OwnGemm(OperationLaunch):
         return self.target.source(f"gemm/{file}", IS_GATED=is_gated, ACTIVATION=activation, **defines)
 
 
+def mark_last(launches: list[Launch]) -> list[Launch]:
+    """Tells a GEMM that ends its subgraph so."""
+    *earlier, last = launches
+    return [*earlier, replace(last, ends_subgraph=True) if isinstance(last, OwnGemm) else last]
+
+
 @dataclass(frozen=True)
 class ActOrder(Launch):
     """Puts an input's columns in the order of a weight's."""

@@ -16,7 +16,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kernels.latent.pages import pages_of
@@ -108,6 +107,3 @@ class IndexerLaunch(OperationLaunch):
 
 def _rope_size(spec: IndexerSpec) -> int:
     return 2 * len(frequencies(spec.rope, spec.indexer.head_size))
-
-
-ROWS: Rows = {"select_tokens": (IndexerLaunch,), "select_blocks": (IndexerLaunch,)}

@@ -15,7 +15,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kernels.latent.pages import pages_of
@@ -122,6 +121,3 @@ class LatentAttentionLaunch(OperationLaunch):
             expand(stream, expand_grid, output, scratch.mixed, up, step["counts"])
 
         return enqueue
-
-
-ROWS: Rows = {"latent_attention": (LatentAttentionLaunch,)}

@@ -4,7 +4,7 @@ from functools import partial
 
 from shardline.models.arrays import cdiv
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Rows
+from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch
 from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.step.adapter_slots import MAX_BANDS, SHRINK_COLUMNS
@@ -32,6 +32,3 @@ class LoraLaunch(OperationLaunch):
                 partial(expand, context.stream, grid, at(result), at(addend), result.width, slots.sums, splits, *work),
             ]
         )
-
-
-ROWS: Rows = {"lora": (LoraLaunch,)}

@@ -15,7 +15,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.graph.schedule import in_order
@@ -260,7 +259,3 @@ def most_tiles(num_tokens: int, places: int, num_lists: int, tile: int) -> int:
     choices = num_tokens * min(places, num_lists)
     used = min(choices, num_lists)
     return min(used + (choices - used) // tile, used * cdiv(num_tokens, tile))
-
-
-KERNELS = (MoeFusedGemv, MoeGemv, MoeWgmma, MoeMma)
-ROWS: Rows = {"moe": KERNELS}

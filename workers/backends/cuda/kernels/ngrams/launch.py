@@ -17,7 +17,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kv.spans import pool_layout
@@ -82,6 +81,3 @@ def _with_states(context: LaunchContext, key: CacheKey, launch: Callable[..., No
     slots, lists = context.step.slots, [context.step.at[name] for name in ("counts", "tokens", "entries")]
     piece_size = pool_layout(context.target.shard, context.target.settings).places[key].section.size
     return lambda: launch(*lists, *context.pool.cache(key), slots.block_table(key), slots.table_width, piece_size)
-
-
-ROWS: Rows = {"embed_ngrams": (NgramLookUp,), "dilated_conv": (DilatedConv,)}

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Rows
+from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
 LISTS = {"take_own_rows": "own_rows", "place_own_rows": "own_places"}
@@ -23,6 +23,3 @@ class RowCopy(OperationLaunch):
         )
         kernel = context.kernel(self.sources()[0], "copy_rows", pdl=True)
         return partial(kernel, context.stream, (self.num_tokens, 1), at(result), at(x), x.width, sources)
-
-
-ROWS: Rows = dict.fromkeys(LISTS, (RowCopy,))

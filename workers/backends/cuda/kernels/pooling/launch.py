@@ -18,7 +18,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.graph.schedule import in_order
@@ -189,9 +188,3 @@ class Pooler:
         self._stream.copy(fetched.ctypes.data, self._pooled, fetched.nbytes)
         self._stream.wait()
         return fetched.copy()
-
-
-ROWS: Rows = {
-    **dict.fromkeys(("embed", "look_up"), (PackedLookUp,)),
-    **dict.fromkeys(("attention", "bucketed_attention"), (PackedAttention,)),
-}

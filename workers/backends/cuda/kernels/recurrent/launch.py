@@ -18,11 +18,10 @@ from shardline.workers.backends.cuda.graph.launch import (
     Launch,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
-from shardline.workers.backends.cuda.kernels.gemm import launch as gemm
-from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma
+from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm, WidenedGemm
+from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
 from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
 from shardline.workers.backends.cuda.step.recurrent_work import CHUNK, LONGEST_STEPPED, RecurrentWork
@@ -100,7 +99,8 @@ class RecurrentLaunch(OperationLaunch):
         rates = Value(operation.result.number + 1, arguments.to_rates.shape[0])
         linear = Operation("linear", (arguments.rates, Projection[Any](arguments.to_rates), None), rates)
         # A rank may have too few heads for the tiled GEMMs. The last one is slower, but takes any number of outputs.
-        row = next((each for each in gemm.ROWS["linear"] if not each.refusal(linear, target, num_tokens)), SkinnyMma)
+        rows = (SkinnyMma, SkinnyWgmma, CublasGemm, WidenedGemm)
+        row = next((each for each in rows if not each.refusal(linear, target, num_tokens)), SkinnyMma)
         rest = replace(operation, arguments=tuple(arguments._replace(rates=rates, to_rates=None)))
         return [*row.lower(linear, target, num_tokens), cls(rest, target, num_tokens)]
 
@@ -176,6 +176,3 @@ def _group_chunk_bytes(spec: RecurrentSpec, is_delta: bool) -> int:
     triangles, decays = (1 + is_delta) * CHUNK * ELEMENT_BYTES, 4 + ELEMENT_BYTES
     of_head = spec.value_size * ELEMENT_BYTES + triangles + decays
     return CHUNK * (2 * spec.key_size * ELEMENT_BYTES + spec.heads_per_group * of_head)
-
-
-ROWS: Rows = dict.fromkeys(("delta_rule", "selective_scan"), (RecurrentLaunch,))

@@ -9,8 +9,8 @@ from shardline.models.arrays import cdiv, round_up
 from shardline.models.config import Activation
 from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.ir import COMMON_DENSE_OPERATIONS, Operand, Operation, Parameter, Value
-from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Rows, Target
+from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Value
+from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Launch, LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.row_pass.writer import PassWriter, RowTerm
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
@@ -173,6 +173,3 @@ def _add_pass(launches: list[Launch], new: RowPass) -> None:
 
 def _feeds(first: Launch, second: Launch) -> bool:
     return not set(first.writes).isdisjoint(second.reads)
-
-
-ROWS: Rows = {name: (RowPass,) for name in COMMON_DENSE_OPERATIONS if name != "gated_linear"}

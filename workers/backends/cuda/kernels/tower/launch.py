@@ -15,7 +15,6 @@ from shardline.workers.backends.cuda.graph.launch import (
     Enqueue,
     LaunchContext,
     OperationLaunch,
-    Rows,
     Target,
 )
 from shardline.workers.backends.cuda.kernels.pooling.launch import MAX_HEAD_SIZE, TILE, attention_source
@@ -153,12 +152,3 @@ class MergeMedia(OperationLaunch):
         return partial(
             context.kernel(self.sources()[0], "merge_media"), context.stream, (self.num_tokens, 1), *arguments
         )
-
-
-ROWS: Rows = {
-    "read_patches": (ReadPatches,),
-    "look_up_places": (LookUpPlaces,),
-    "rotate_by_place": (RotateByPlace,),
-    "patch_attention": (FullAttention, WindowAttention),
-    "merge_media": (MergeMedia,),
-}
