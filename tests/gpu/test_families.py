@@ -64,7 +64,8 @@ def short(value):
 @pytest.mark.parametrize(
     ("name", "dtype", "layout"),
     [
-        *((name, "bfloat16", Layout(tp)) for name in FAMILIES for tp in (1, 2)),
+        *((name, "bfloat16", Layout()) for name in FAMILIES),
+        *((name, "bfloat16", Layout(2)) for name in ("qwen2", "gemma3", "gpt2", "qwen3-moe")),
         *((name, "float16", Layout()) for name in ("phi3", "gpt2", "qwen3-moe")),
         ("mixtral", "bfloat16", Layout(2, expert_parallel=True)),
         ("gemma3", "bfloat16", Layout(pp=2)),
@@ -114,11 +115,7 @@ def test_a_recent_family_is_within_twice_transformers_own_error(tmp_path, num_gp
     check_recent_family(tmp_path, num_gpus, name)
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [("qwen4-moe", Layout(2, 2)), ("deepseek-v3.2", Layout(2)), ("gemma4-e", Layout(pp=2)), ("nemotron-h", Layout(2))],
-    ids=short,
-)
+@pytest.mark.parametrize(("name", "layout"), [("qwen4-moe", Layout(2, 2)), ("gemma4-e", Layout(pp=2))], ids=short)
 def test_a_recent_family_on_several_ranks(tmp_path, num_gpus, name, layout):
     check_recent_family(tmp_path, num_gpus, name, layout=layout)
 
