@@ -1,7 +1,5 @@
 """Whisper and T5 on the GPU, whose start compares each of their kernels with NumPy."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -42,8 +40,9 @@ def test_whisper_is_within_twice_the_error_of_transformers(tmp_path, num_gpus, d
         assert answer.token_ids == scores.argmax(axis=1).tolist()
 
 
-def test_t5_is_within_twice_the_error_of_transformers(tmp_path, num_gpus):
+def test_t5_is_within_twice_the_error_of_transformers(tmp_path, num_gpus, monkeypatch):
+    monkeypatch.setattr("shardline.workers.backends.cuda.programs.ENCODER_BUCKETS", (64,))  # It spares engines.
     folder = models.write_t5(tmp_path, d_model=128, d_kv=64, d_ff=128, n_positions=160)
     requests = [asking(text(seed), length, 12, seed=seed) for seed, length in enumerate((1, 1, 140, 1, 3))]
-    recorded, answers = answer_on(replace(settings_for(folder), max_running=3), num_gpus, requests)
+    recorded, answers = answer_on(settings_for(folder, max_running=3), num_gpus, requests)
     assert_within_twice_the_error_of_transformers(folder, "bfloat16", recorded, requests, answers)

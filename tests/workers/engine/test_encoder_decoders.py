@@ -95,6 +95,14 @@ def test_a_transcript_follows_the_rules_of_transformers(folder_of):
     assert max(plain.token_ids) <= RULES.end_of_text
 
 
+def test_the_decoder_may_keep_its_own_cache_in_fp8(folder_of):
+    asked, folder = asking(speech(0), 20, 4), folder_of("whisper")
+    with Driver(settings_of(folder, kv_dtype="fp8")) as driver:
+        recorded, [answer] = driver.record_logits(), driver.ask([asked])
+    errors = logits_behind(recorded, asked, answer) - (exact := models.logits_for(models.load(folder), asked, answer))
+    assert 1e-4 < np.linalg.norm(errors) / np.linalg.norm(exact) < 0.05
+
+
 def test_a_wrong_input_ends_only_its_own_request(folder_of):
     unknown_id, too_long = (MediaItem.of(np.full(n, id, np.int32), 0, n) for n, id in ((3, models.VOCAB), (513, 1)))
     wrong = [request([0], 2), *(asking(each, 1, 2) for each in (unknown_id, too_long, speech(0)))]

@@ -117,7 +117,13 @@ full_attention(Element* output, const Element* qkv, float scale_log2, const int*
     }
     const u32 keys = stages + stage * STAGE_BYTES + at % STAGE_TOKENS * 16;
     float scores[STEP / 8][4] = {};  // Unless it is set here, it holds its registers throughout the loop.
-    multiply<0>(scores, queries, describe_cores(keys, CHUNK_BYTES, CORE_BYTES), 2 * CHUNK_BYTES, false);
+    // If the queries have the shape of the weights, CUDA 13.0's ptxas gives both the same registers, and so loses the
+    // queries after the first step. The product then gets a copy, which ptxas cannot tell from a new value.
+    u32 copied[KEY_CHUNKS / 2][4];
+#pragma unroll
+    for (int i = 0; i < 2 * KEY_CHUNKS; i++)
+      copied[i / 4][i % 4] = queries[i / 4][i % 4] ^ (KEY_CHUNKS * VECTOR == STEP ? u32(at) / u32(length) : 0);
+    multiply<0>(scores, copied, describe_cores(keys, CHUNK_BYTES, CORE_BYTES), 2 * CHUNK_BYTES, false);
     if (at + STEP > length) {
 #pragma unroll
       for (int i = 0; i < STEP / 2; i++)
