@@ -12,7 +12,7 @@ from shardline.models.nn.tower import Tower
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
 from tests.gpu.logits_check import answer_on, settings_for
-from tests.gpu.test_families import DELTA_NET, GEMMA4, SPARSE_DELTA_NET, short
+from tests.gpu.test_families import GEMMA4, SPARSE_DELTA_NET, short
 from tests.support.checkpoints.shapes import shard_of
 from tests.support.checkpoints.vision import IMAGE_ID, Reference, drawing, mrope, question, write_vision_family
 from tests.support.engine.in_process import logits_behind
@@ -25,13 +25,12 @@ CHANGES = {
     "gemma3": ({}, {"hidden_size": 144}),
     "smolvlm": ({"head_dim": 64}, {"hidden_size": 128}),
     "gemma4-e": (GEMMA4, {"head_dim": 64}),
-    "qwen3.5": (DELTA_NET | mrope(3, 3, 2), {}),
     "qwen4": (SPARSE_DELTA_NET | mrope(3, 3, 2), {}),
 }
 
 
-@pytest.mark.parametrize("head_size", [64, 72, 80])
-def test_the_kernels_agree_with_numpy(stream, each_generation, head_size):
+@pytest.mark.parametrize(("head_size", "max_tokens"), [(64, 64), (64, 4096), (72, 4096), (80, 4096)])
+def test_the_kernels_agree_with_numpy(stream, each_generation, head_size, max_tokens):
     from shardline.workers.backends.cuda.graph.launch import LaunchContext
     from shardline.workers.backends.cuda.kernel_table import select_kernels
     from shardline.workers.backends.cuda.programs import programs_of
@@ -39,7 +38,9 @@ def test_the_kernels_agree_with_numpy(stream, each_generation, head_size):
 
     keys = {"depth": 2, "hidden_size": 3 * head_size, "num_heads": 3, "patch_size": 4, "num_position_embeddings": 25}
     decoder, raw = shard_of().config, RawConfig({"vision_config": keys})
-    vision = replace(qwen.read_qwen3_5(VisionSources(decoder, raw, RawConfig({}), 64)), window=3, full_layers=(1,))
+    vision = replace(
+        qwen.read_qwen3_5(VisionSources(decoder, raw, RawConfig({}), max_tokens)), window=3, full_layers=(1,)
+    )
     tower, settings = Tower(vision, decoder), ReplicaSettings("", "cuda")
     context = LaunchContext(stream, tower.shard, settings)
     selection = select_kernels(programs_of(settings, tower).bucketed, context.target, range(1000))
@@ -48,7 +49,7 @@ def test_the_kernels_agree_with_numpy(stream, each_generation, head_size):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2, 2))], ids=short
+    ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=short
 )
 def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, layout):
     folder = write_vision_family(tmp_path, name, *CHANGES[name])

@@ -30,26 +30,29 @@ def check_tower_kernels(serving: LaunchContext, selection: KernelSelection, visi
     """It leaves nothing behind on the GPU."""
     height, width = (max(1, count // vision.merge) * vision.token_side for count in PATCHES_A_SIDE)
     order = PatchOrder.of(vision, height, width)
-    operations = [subgraph.operations[0] for subgraph, _ in selection.schedules if not subgraph.is_dense]
+    # A bucket's size chooses among the variants of a kernel, so each variant is tried at a size that has it.
+    others = (each for each in reversed([*selection.schedules.values()]) if not each.subgraph.is_dense)
+    variants = {(each.subgraph, *each.launches[0].sources()): each for each in others}
     with closing(serving.gpu.scope()) as scope:
         trial = Trial(serving.on(scope, serving.target.shard, serving.target.settings))
         pixels = trial.random.integers(0, 256, (height, width, 3), np.uint8)
-        (picture := trial.context.shared(PictureInputs)).allocate(vision, len(order.tokens))
+        (picture := trial.context.shared(PictureInputs)).allocate(vision, max(len(order.tokens), vision.max_tokens))
         staging = PictureStaging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
         picture.send(staging, pixels, order, order.tokens)
-        for operation in dict.fromkeys(operations):
-            _check(trial, NumpyTowerOps(trial.host_weights, pixels, order), operation)
+        for each in variants.values():
+            _check(trial, NumpyTowerOps(trial.host_weights, pixels, order), *each.subgraph.operations, each.num_tokens)
 
 
-def _check(trial: Trial, numpy: NumpyTowerOps, operation: Operation) -> None:
+def _check(trial: Trial, numpy: NumpyTowerOps, operation: Operation, bucket: int) -> None:
     (first, *rest), num_patches = operation.arguments, len(numpy.order.places)
+    bucket = max(bucket, num_patches)
     on_host = on_device = first
     if isinstance(first, Value):
         on_device = trial.value(on_host := trial.normal(num_patches, first.width, spread=0.5))
     elif isinstance(first, Parameter):
         on_host = on_device = trial.weight(trial.normal(int(numpy.order.taps.max()) + 1, 24))
     expected = getattr(numpy, operation.name)(on_host, *rest)
-    trial.compare(operation.name, trial.run(operation.name, expected.shape, on_device, *rest), expected)
+    trial.compare(operation.name, trial.run(operation.name, (bucket, expected.shape[1]), on_device, *rest), expected)
 
 
 def check_merge_media(trial: StepTrial, operation: Operation) -> None:

@@ -24,6 +24,7 @@ from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
 FULL_HEAD_SIZES = (64, 72, 80)
 QUERIES_PER_WARPGROUP = 64
+FILLING_BLOCKS = 100
 
 
 def _width_refusal(what: str, width: int) -> str | None:
@@ -107,7 +108,8 @@ class FullAttention(OperationLaunch):
 
     @property
     def _warpgroups(self) -> int:
-        return 2
+        """More queries in a block share the cost of fetching the keys, once there are blocks enough to fill a GPU."""
+        return 4 if self.num_tokens * len(self.target.shard.heads) >= FILLING_BLOCKS * 4 * QUERIES_PER_WARPGROUP else 2
 
 
 class WindowAttention(OperationLaunch):
