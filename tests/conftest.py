@@ -7,8 +7,6 @@ from shardline.models.hub import fetch_weights
 from tests.support.checkpoints.families import write_adapter
 from tests.support.reference import transformers as reference
 
-os.environ["USE_HUB_KERNELS"] = "NO"  # The reference is transformers' own code, and not kernels that it downloads.
-
 os.environ["USE_HUB_KERNELS"] = "0"  # The reference is transformers' own code, not kernels that it would download.
 
 
