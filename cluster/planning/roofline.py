@@ -83,7 +83,7 @@ class Stage:
         if (experts := self._rank.shard.config.experts) is None:
             return 0.0
         chosen = experts.per_token / experts.count
-        used = 1 - (1 - chosen) ** tokens
+        used = 1 - math.pow(1 - chosen, tokens)
         return used * self._matmul(self._expert_cost, tokens * chosen / used)
 
     def _matmul(self, cost: MatmulCost, rows: float) -> float:

@@ -5,12 +5,13 @@ import pytest
 
 from shardline.models.arrays import cdiv
 from shardline.models.nn.ops import Projection
-from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHOLE_ROW, Int4
+from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHOLE_ROW, Dense, Int4
 from shardline.models.quantization.fp8 import E4M3
 from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.random_weights import random_parts
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.kernels.gemm import cublaslt
+from shardline.workers.backends.cuda.kernels.gemm import cublaslt, skinny
+from shardline.workers.backends.cuda.kernels.gemm.stream_k import WeightOnlyWgmma
 from shardline.workers.backends.cuda.weights import interleave, make_up
 from tests.gpu.kernel_harness import KernelHarness
 from tests.support.checkpoints.shapes import shard_of
@@ -55,27 +56,47 @@ def check(harness, format, shape, sizes, is_gated=False):
         assert np.isnan(got[size]).all()
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small steps of small matrices then go to the kernel that large ones get."""
+    monkeypatch.setattr(skinny, "MOST_4_BIT_WEIGHTS", {})
+    monkeypatch.setattr(skinny, "MOST_FP8_WEIGHTS", {})
+
+
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_matches_numpy_at_ragged_sizes(each_generation, stream, name):
+def test_every_format_matches_numpy_at_ragged_sizes(each_generation, stream, request, name):
     dtype, is_gated = ("float16", False) if name in ("int4 by 32", "cut block fp8") else ("bfloat16", name == "nvfp4")
-    sizes = (3, 21, 70) if stream.gpu.capability == 90 else (3, 45, 70)
-    check(KernelHarness(stream, shard_of(), dtype), FORMATS[name](dtype), (208, 1184), sizes, is_gated)
+    harness, format = KernelHarness(stream, shard_of(), dtype), FORMATS[name](dtype)
+    if stream.gpu.capability == 90:
+        check(harness, format, (208, 1184), (3,), is_gated)
+        request.getfixturevalue("as_if_large")
+    check(harness, format, (208, 1184), (7, 70) if stream.gpu.capability == 90 else (45, 70), is_gated)
 
 
-@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize(
+    ("name", "is_gated", "size", "tile"),
+    [
+        *(("awq", False, size, tile) for size, tile in ((21, 32), (190, 192), (470, 256))),
+        *(("awq", True, size, tile) for size, tile in ((1, 8), (13, 16), (100, 128), (470, 256))),
+        *(("block fp8", False, size, tile) for size, tile in ((45, 64), (470, 256))),
+        *(("block fp8", True, size, tile) for size, tile in ((21, 32), (190, 128), (470, 256))),
+    ],
+)
+def test_every_size_of_tile_matches_numpy(stream, monkeypatch, as_if_large, name, is_gated, size, tile):
+    monkeypatch.setattr(WeightOnlyWgmma, "tile_tokens", tile)
+    check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), (328, 1312), (size,), is_gated)
+
+
 @pytest.mark.parametrize("name", ["awq", "block fp8"])
-def test_every_size_of_tile_matches_numpy(stream, name, is_gated):
-    check(
-        KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), (328, 1312), (1, 13, 45, 100, 190, 470), is_gated
-    )
-
-
-@pytest.mark.parametrize("name", ["awq", "block fp8"])
-@pytest.mark.parametrize(("num_blocks", "shape"), [(10, (1416, 544)), (15, (264, 2592)), (6, (776, 96))])
-def test_blocks_share_tiles_in_every_way(stream, monkeypatch, name, num_blocks, shape):
+@pytest.mark.parametrize(("num_blocks", "shape"), [(10, (1416, 2080)), (15, (264, 5152)), (6, (776, 96))])
+def test_blocks_share_tiles_in_every_way(stream, monkeypatch, as_if_large, name, num_blocks, shape):
     """Few blocks make several waves of small matrices, with tiles that are whole, or cut once, or cut several times."""
     monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
-    check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (13, 100, 1250))
+    check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (5, 21, 650))
+
+
+def test_blocks_split_the_tokens_of_a_narrow_matrix(stream):
+    check(KernelHarness(stream, shard_of()), Dense("bfloat16"), (60, 1048), (150,))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -90,12 +111,11 @@ def test_4_bit_values_are_decoded_to_the_nearest_element(stream, name, dtype):
     weight = harness.weight_of(format, format.arrange(parts))
     interleave(harness.context, harness.tensors[weight]["data"], 64 * 64)
     expected = format.plain.dequantize(parts).T.astype(harness.element).astype(np.float32)
-    got = harness.run("linear", (8, 64), harness.value(np.eye(64)[5::8] + 0), Projection(weight), None)
-    np.testing.assert_array_equal(got, expected[5::8])
-    got = harness.run("linear", (32, 64), harness.value(np.eye(64)[:32]), Projection(weight), None)
-    np.testing.assert_array_equal(got, expected[:32])
+    got = harness.run("linear", (8, 64), harness.value(np.eye(64)[::9]), Projection(weight), None)
+    np.testing.assert_array_equal(got, expected[::9])
 
 
+@pytest.mark.parametrize("each_generation", ["as Ampere"], indirect=True)
 def test_a_large_weight_is_widened_in_slabs(each_generation, stream, monkeypatch):
     monkeypatch.setattr(cublaslt, "MOST_WIDENED_BYTES", 40_000)
     check(KernelHarness(stream, shard_of()), FORMATS["awq"]("bfloat16"), (328, 160), (70,))

@@ -1,5 +1,6 @@
 """Which kernel runs what, and that lowering and fusing keep an operation's meaning. It needs no GPU."""
 
+import itertools
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import Experts
 from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
+from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import formats_on_gpu, projections, weight_bytes
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.backends.cpu.ops import NumpyDenseOps
@@ -19,7 +21,9 @@ from shardline.workers.backends.cuda.graph.ir import Value, cut
 from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import lower, select_kernels
 from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm
+from shardline.workers.backends.cuda.kernels.gemm.operands import format_of
 from shardline.workers.backends.cuda.kernels.gemm.skinny import choose_cluster
+from shardline.workers.backends.cuda.kernels.gemm.stream_k import StreamK
 from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.signature import SIGNATURE, KernelSignature
@@ -27,7 +31,8 @@ from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.decoders import ROW_VARIANTS, VARIANTS, decoder_of
 
-LLAMA_8B = Checkpoint(Path(__file__).parents[3] / "benchmarks" / "llama-3.1-8b").config
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
+LLAMA_8B = Checkpoint(BENCHMARKS / "llama-3.1-8b").config
 ON_GPU = ReplicaSettings("", "cuda")
 IN_FP8 = replace(ON_GPU, quantization="fp8")
 
@@ -59,6 +64,32 @@ def test_the_summary_says_who_multiplies_at_each_size(settings, capability, tens
     """In FP8 the head stays in 16 bits, so two rows share the size of 32."""
     summary = selection_of(decoder_of("llama"), settings, capability, tensorrt_sizes).summary()
     assert summary.startswith(f"matmuls: {matmuls}; norms: row pass")
+
+
+@pytest.mark.parametrize(
+    ("model", "capability", "packed_rows"),
+    [
+        ("qwen3-14b-awq", 90, {"skinny mma GEMM", "weight-only wgmma GEMM"}),
+        ("qwen3-14b-awq", 80, {"skinny mma GEMM", "widening for cuBLASLt"}),
+        ("qwen3.8-27b-fp8", 90, {"skinny mma GEMM", "weight-only wgmma GEMM", "block FP8 wgmma GEMM"}),
+    ],
+)
+def test_packed_weights_have_kernels_at_every_size(model, capability, packed_rows):
+    settings = ReplicaSettings(str(BENCHMARKS / model), "cuda", random_weights=True)
+    selection = selection_of(Decoder(ModelShard.whole(settings.open_checkpoint().config)), settings, capability)
+    assert packed_rows == {
+        row
+        for schedule in selection.schedules.values()
+        for operation, row in zip(schedule.subgraph.operations, schedule.rows, strict=True)
+        if operation.name.endswith("linear") and not isinstance(format_of(operation), Dense)
+    }
+
+
+def test_stream_k_leaves_no_block_without_work():
+    """A block with no shared turn would leave no sums, and the one that ends its tile would wait for ever."""
+    for tiles, turns, most_splits in itertools.product(range(1, 300), (1, 2, 5, 20), (0, 3, 40)):
+        work = StreamK.of(tiles, 1, turns, 132, most_splits)
+        assert work.num_blocks <= min(132, work.shared_tiles * turns or tiles) and work.shared_tiles <= tiles
 
 
 @pytest.mark.parametrize("tp", [1, 2])

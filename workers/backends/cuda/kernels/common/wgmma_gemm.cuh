@@ -7,6 +7,8 @@
 struct alignas(64) Matrix {
   u64 opaque[16];
 
+  __device__ void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
   __device__ void copy_box(u32 to, int row, int column, Barrier filled) const {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(this), "r"(column), "r"(row), "r"(filled.address) : "memory");
@@ -27,8 +29,6 @@ struct alignas(64) Matrix {
                  ::"r"(to), "l"(this), "r"(column), "r"(row), "r"(filled.address), "h"(ranks) : "memory");
   }
 };
-
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 #define NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
 #define NAMES_32 NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"

@@ -6,7 +6,7 @@
 // at a time, and adds that product times its scales to the sums, while the other has the tensor cores. That also keeps
 // the sums in float32, of which FP8 tensor cores keep fewer bits.
 //
-// The compiler defines TOKENS, SHARERS, IS_GATED, ACTIVATION and the format of the weights.
+// The compiler defines TOKENS, IS_GATED, ACTIVATION and the format of the weights.
 #define IS_FP8 1
 #include "common/activation.cuh"
 #include "common/formats.cuh"
@@ -23,7 +23,7 @@ static_assert(WEIGHT_GROUP == COLUMNS && WEIGHT_BLOCK_ROWS % HALF == 0);
 // Shared memory has the stages as [rows, then tokens][COLUMNS], their scales as [tokens, then halves], and the barriers.
 constexpr int WEIGHT_BYTES = ROWS * COLUMNS, STAGE_BYTES = WEIGHT_BYTES + TOKENS * COLUMNS, SCALES = TOKENS + 2;
 constexpr int SCALES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = SCALES_AT + STAGES * SCALES * sizeof(float);
-using StageRing = Ring<STAGES, SHARERS>;
+using StageRing = Ring<STAGES>;
 
 extern __shared__ __align__(1024) unsigned char shared[];
 __device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
@@ -35,30 +35,56 @@ __device__ inline void start_fresh_product(float (&c)[SUMS][4], u32 a, u32 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128" PRODUCT_TYPES " {" NAMES_128 "}, %0, %1, 0, 1, 1;"
                : "+l"(of_a), "+l"(of_b), SUMS_128(0));
 #pragma unroll
-  for (int step = 1; step < COLUMNS / 32; step++) start_product(c, of_a + 2 * step, of_b + 2 * step);
+  for (int step = 1; step < COLUMNS / 32; step++) start_product(c, describe(a + 32 * step), describe(b + 32 * step));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // The first of a warp's 16 tokens in a pass, within the tile.
 __device__ inline int first_token(int warp, int pass) { return pass * 128 + 16 * warp; }
 
+// The product of a warpgroup's 64 tokens in one pass and one stage.
+struct Product {
+  float sums[SUMS][4] = {};
+
+  __device__ void start(const StageRing& at, int pass, int warp) {
+    // The shuffle tells the compiler that all lanes agree, which keeps the descriptors in uniform registers.
+    const u32 stage = __shfl_sync(ALL_LANES, shared_address(at.stage * STAGE_BYTES), 0);
+    pin(sums);
+    start_fresh_product(sums, stage + WEIGHT_BYTES + first_token(warp / 4 * 4, pass) * COLUMNS, stage);
+  }
+
+  // LATER products have been started since this one.
+  template <int LATER>
+  __device__ void add_to(float (*c)[4], const StageRing& at, int pass, int warp, int lane) {
+    const float* scales = reinterpret_cast<const float*>(shared + SCALES_AT) + at.stage * SCALES;
+    float factors[2][2];  // [half of the rows][token]
+#pragma unroll
+    for (int i = 0; i < 4; i++) factors[i / 2][i % 2] = scales[TOKENS + i / 2] * scales[first_token(warp, pass) + lane / 4 + i % 2 * 8];
+    await_product<LATER>(sums);
+    if (pass + 1 == PASSES) at.release();
+#pragma unroll
+    for (int i = 0; i < 4 * SUMS; i++) c[pass * SUMS + i / 4][i % 4] += sums[i / 4][i % 4] * factors[i / (2 * SUMS)][i % 4 / 2];
+  }
+};
+
 __device__ inline void multiply(float (&c)[PASSES * SUMS][4], u32 turns, StageRing& ring, int warp, int lane) {
-  float product[SUMS][4] = {};
-  for (u32 turn = 0; turn < turns; turn++, ring.advance()) {
+  Product product, next;
+  for (; PASSES == 1 && turns >= 2; turns -= 2, ring.advance()) {  // A small tile leaves registers for two at a time.
+    const StageRing first = ring;
+    first.await_filled(), ring.advance(), ring.await_filled();
+    await_turn(warp / 4);
+    product.start(first, 0, warp), next.start(ring, 0, warp);
+    pass_turn(warp / 4);
+    product.add_to<1>(c, first, 0, warp, lane), next.add_to<0>(c, ring, 0, warp, lane);
+  }
+  for (; turns; turns--, ring.advance()) {
     ring.await_filled();
-    const u32 stage = shared_address(ring.stage * STAGE_BYTES);
-    const float* scales = reinterpret_cast<const float*>(shared + SCALES_AT) + ring.stage * SCALES;
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      pin(product);
-      start_fresh_product(product, stage + WEIGHT_BYTES + first_token(warp / 4 * 4, pass) * COLUMNS, stage);
-      float factors[2][2];  // [half of the rows][token]
-#pragma unroll
-      for (int i = 0; i < 4; i++) factors[i / 2][i % 2] = scales[TOKENS + i / 2] * scales[first_token(warp, pass) + lane / 4 + i % 2 * 8];
-      await_product<0>(product);
-      if (pass + 1 == PASSES) ring.release();
-#pragma unroll
-      for (int i = 0; i < 4 * SUMS; i++) c[pass * SUMS + i / 4][i % 4] += product[i / 4][i % 4] * factors[i / (2 * SUMS)][i % 4 / 2];
+      await_turn(warp / 4);
+      product.start(ring, pass, warp);
+      pass_turn(warp / 4);
+      product.add_to<0>(c, ring, pass, warp, lane);
     }
   }
 }
@@ -114,6 +140,48 @@ __device__ inline void finish(const float (&c)[PASSES * SUMS][4], Element* outpu
   }
 }
 
+// The first output of a half of the tile's rows.
+__device__ inline int output_of(int row_tile, int half) { return row_tile * OUTPUTS + half * HALF % OUTPUTS; }
+
+// It need not wait for the kernel before.
+__device__ inline void fill_weights(const StreamK& work, StageRing ring, const Matrix& weight, const Matrix& up) {
+  work.for_segments([&](const Segment& segment) {
+    const int row_tile = work.place(segment.tile).x;
+    for (u32 turn = segment.start; turn < segment.stop; turn++, ring.advance()) {
+      const u32 to = shared_address(ring.stage * STAGE_BYTES);
+      ring.await_emptied();
+      ring.filled().arrive_expecting(WEIGHT_BYTES);
+      weight.copy_box(to, output_of(row_tile, 0), turn * COLUMNS, ring.filled());
+      up.copy_box(to + HALF * COLUMNS, output_of(row_tile, 1), turn * COLUMNS, ring.filled());
+    }
+  });
+}
+
+// It fetches all scales too. Lanes 0 and 1 take those of the weights, and have in `own` the matrix of their half.
+__device__ inline void fill_tokens(const StreamK& work, StageRing ring, const Matrix& x, const float* token_scales, Weights own,
+                                   int num_tokens, int num_outputs, int lane) {
+  x.prefetch_map();
+  await_previous_kernel();
+  work.for_segments([&](const Segment& segment) {
+    const uint2 place = work.place(segment.tile);
+    const int token = place.y * TOKENS, row = min(output_of(place.x, lane), num_outputs - 1);
+    for (u32 turn = segment.start; turn < segment.stop; turn++, ring.advance()) {
+      ring.await_emptied();
+      if (lane == 0) {
+        ring.filled().arrive_expecting(STAGE_BYTES - WEIGHT_BYTES);
+        x.copy_box(shared_address(ring.stage * STAGE_BYTES + WEIGHT_BYTES), token, turn * COLUMNS, ring.filled());
+      }
+      const u32 to = shared_address(SCALES_AT + (ring.stage * SCALES + lane) * sizeof(float));
+#pragma unroll
+      for (int i = 0; i < TOKENS; i += 32)
+        copy_word_async(to + i * sizeof(float), token_scales + turn * num_tokens + min(token + i + lane, num_tokens - 1), true);
+      if (lane < 2) copy_word_async(to + TOKENS * sizeof(float), own.record(row, turn * COLUMNS), true);
+      ring.filled().arrive_after_copies();
+    }
+  });
+  await_own_copies();
+}
+
 // Unless it is gated, `up` is `weight` again. It has the parameters of weight_only_wgmma.cu, but rows have no scales.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float* token_scales,
@@ -124,40 +192,17 @@ stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float* to
   if (!ends_subgraph) let_next_kernel_start();  // See skinny_wgmma.cu.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   StageRing ring{shared_address(BARRIERS_AT)};
-  ring.open(1 + 32, WARPS);
-  sync_sharers();
-  await_previous_kernel();
+  ring.open(2 + 32, WARPS);
+  __syncthreads();
 
   if (warp >= WARPS) {
     lower_registers<40>();
-    if (warp > WARPS + 1) return;
-    work.for_segments([&](const Segment& segment) {
-      const uint2 place = work.place(segment.tile);
-      const int token = place.y * TOKENS, row = place.x * OUTPUTS, second_row = row + HALF % OUTPUTS;
-      for (u32 turn = segment.start; turn < segment.stop; turn++, ring.advance()) {
-        ring.await_emptied();
-        if (warp == WARPS + 1) {
-          const u32 to = shared_address(SCALES_AT + (ring.stage * SCALES + lane) * sizeof(float));
-#pragma unroll
-          for (int i = 0; i < TOKENS; i += 32)
-            copy_word_async(to + i * sizeof(float), token_scales + turn * num_tokens + min(token + i + lane, num_tokens - 1), true);
-          const Weights own{nullptr, lane ? up_scales : scales, nullptr, width};
-          if (lane < 2) copy_word_async(to + TOKENS * sizeof(float), own.record(min(lane ? second_row : row, num_outputs - 1), turn * COLUMNS), true);
-          ring.filled().arrive_after_copies();
-        } else if (lane == 0) {
-          const u32 to = shared_address(ring.stage * STAGE_BYTES);
-          ring.filled().arrive_expecting(STAGE_BYTES);
-          weight.copy_box(to, row, turn * COLUMNS, ring.filled());
-          up.copy_box(to + HALF * COLUMNS, second_row, turn * COLUMNS, ring.filled());
-          share_tokens(x, to + WEIGHT_BYTES, token, turn * COLUMNS, ring.filled());
-        }
-        __syncwarp();
-      }
-    });
-    await_own_copies();
-    ring.drain();
+    if (warp == WARPS && lane == 0) fill_weights(work, ring, weight, up);
+    if (warp == WARPS + 1) fill_tokens(work, ring, x, token_scales, {nullptr, lane ? up_scales : scales, nullptr, width}, num_tokens, num_outputs, lane);
   } else {
     raise_registers<232>();
+    await_previous_kernel();
+    if (warp >= 4) pass_turn(1);
     work.for_segments([&](const Segment& segment) {
       float c[PASSES * SUMS][4] = {};
       multiply(c, segment.stop - segment.start, ring, warp, lane);
@@ -165,6 +210,7 @@ stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float* to
         finish(c, output, {bias, addend}, {up_bias, up_addend}, work.place(segment.tile), num_tokens, num_outputs, warp, lane);
       __syncwarp();
     });
+    if (warp < 4) await_turn(0);  // The last one that was passed.
   }
 }
 EXPORT(stream_k_gemm, THREADS, BARRIERS_AT + StageRing::BARRIER_BYTES)

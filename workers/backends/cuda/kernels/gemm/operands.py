@@ -85,6 +85,11 @@ def format_of(operation: Operation) -> WeightFormat:
     return format
 
 
+def num_rows_of(operation: Operation) -> int:
+    """Returns the rows of its weights together."""
+    return operation.result.width * len(operation.arguments[1:-1])
+
+
 def is_fp8(operation: Operation, target: Target) -> bool:
     """Returns whether its weights have a scale for each row, and the GPU can multiply in FP8."""
     return format_of(operation) == FP8_PER_ROW and target.capability >= MIN_FP8_COMPUTE_CAPABILITY

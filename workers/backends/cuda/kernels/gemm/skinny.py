@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from shardline.models.arrays import ELEMENT_BYTES, cdiv, round_up
+from shardline.models.quantization.formats import Dense
+from shardline.models.quantization.gpu_formats import Gpu4Bit
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
@@ -15,6 +17,7 @@ from shardline.workers.backends.cuda.kernels.gemm.operands import (
     format_refusal,
     is_fp8,
     needs_decoding,
+    num_rows_of,
     tiled_refusal,
 )
 from shardline.workers.backends.cuda.runtime.driver import Blocks
@@ -23,6 +26,10 @@ from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_ma
 
 MMA_BANDS = {8: 1, 16: 1, 32: 2}
 """The bands of a block, by the tokens that the kernel covers. Every block reads all tokens, so more want more bands."""
+MOST_4_BIT_WEIGHTS, MOST_FP8_WEIGHTS = {4: 28 << 20, 8: 14 << 20}, {8: 40 << 20, 16: 20 << 20}
+"""By the tokens of a step. On Hopper a larger packed matrix makes up for the slower start of the weight-only GEMM."""
+MOST_NARROW_PRODUCTS = 64 << 20
+"""A narrow matrix has too few rows to fill a GPU, so blocks split its tokens, up to this many tokens times weights."""
 WGMMA_TOKENS = (32, 64, 128)
 WGMMA_BAND, MAX_CLUSTER = 64, 8
 
@@ -37,15 +44,25 @@ class SkinnyMma(OwnGemm):
             return refusal
         if x.width % ALIGNMENT:
             return f"an input of {x.width} is not a multiple of {ALIGNMENT}"
-        if needs_decoding(operation, target):  # Without wgmma, the next row has to widen the weights first.
-            most = 8 if target.capability == 90 else 64
-        else:  # Beyond 16 tokens wgmma is faster, and in FP8 so is cuBLASLt.
-            most = 16 if is_fp8(operation, target) or target.capability == 90 else 32
+        most = cls._most_tokens(operation, target)
         return f"it takes at most {most} tokens" if num_tokens > most else None
+
+    @staticmethod
+    def _most_tokens(operation: Operation, target: Target) -> int:
+        """Returns the size of step beyond which a later row is faster."""
+        size, is_hopper = num_rows_of(operation) * operation.arguments[0].width, target.capability == 90
+        if not needs_decoding(operation, target):
+            usual = 16 if is_fp8(operation, target) or is_hopper else 32
+            return max(usual, MOST_NARROW_PRODUCTS // size) if _is_narrow(operation) else usual
+        if not is_hopper:  # The next row has to widen the weights first.
+            return 64
+        limits = MOST_4_BIT_WEIGHTS if isinstance(format_of(operation), Gpu4Bit) else MOST_FP8_WEIGHTS
+        return max((tokens for tokens, most in limits.items() if size <= most), default=0)
 
     @property
     def _covered(self) -> int:
-        return min((size for size in MMA_BANDS if size >= self.num_tokens), default=max(MMA_BANDS))
+        most = 16 if _is_narrow(self.operation) else max(MMA_BANDS)
+        return min(size for size in MMA_BANDS if size >= min(self.num_tokens, most))
 
     def sources(self) -> list[KernelSource]:
         bands, defines = MMA_BANDS[self._covered], format_defines(format_of(self.operation))
@@ -69,6 +86,8 @@ class SkinnyWgmma(OwnGemm):
             return "it needs Hopper"
         if needs_decoding(operation, target):
             return "it takes 16-bit weights, or FP8 with a scale for each row"
+        if _is_narrow(operation):
+            return "it takes matrices of many rows"
         if refusal := tiled_refusal(operation, target):
             return refusal
         most = 64 if is_fp8(operation, target) else WGMMA_TOKENS[-1]  # Beyond these, cuBLASLt is as fast or faster.
@@ -112,3 +131,9 @@ def choose_cluster(tiles: int, row_bytes: int, resident: Mapping[int, int]) -> B
     splits = max(fitting, default=1)
     alone, pairs = resident[splits], resident.get(2 * splits)
     return splits, 2 if pairs and cdiv(tiles, 2 * pairs) <= cdiv(tiles, alone) else 1
+
+
+def _is_narrow(operation: Operation) -> bool:
+    """Returns whether it has few long rows in 16 bits, as a router does."""
+    is_long = operation.arguments[0].width >= 1024
+    return isinstance(format_of(operation), Dense) and num_rows_of(operation) <= 512 and is_long

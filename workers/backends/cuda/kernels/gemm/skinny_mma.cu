@@ -13,10 +13,12 @@
 using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, TILES = TOKENS / 8, LOADED = Weights::LOADED, PARTS = Weights::PARTS;
-// A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches.
-constexpr int DEPTH = TOKENS == 32 ? 2 : PARTS > 1 ? 4 : TOKENS == 8 ? 8 : 6;
-constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS * TILES < 8 ? 8 / (PARTS * TILES) : 1;
-constexpr int RESIDENT = PARTS * TILES > 8 ? 1 : 2;
+// A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches. 4-bit weights
+// take so long to decode that more blocks serve them better than more depth.
+constexpr bool IS_SHALLOW = PARTS == 4 && TOKENS == 8;
+constexpr int DEPTH = TOKENS == 32 || IS_SHALLOW ? 2 : PARTS > 1 ? 4 : TOKENS == 8 ? 8 : 6;
+constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS == 2 ? 4 / TILES : 1;
+constexpr int RESIDENT = IS_SHALLOW ? 3 : PARTS * TILES > 8 ? 1 : 2;
 
 // Computes activate(x weight^T + bias + addend). A gated one multiplies that by the same of `up`, with no activation,
 // and its band is 8 rows of each weight. Biases and addends may be null.
@@ -31,7 +33,7 @@ skinny_gemm(Element* output, const Element* x, const unsigned char* data, const 
   const Weights weight{data, records, row_scales, width}, up{up_data, up_records, up_row_scales, width};
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int band_outputs = IS_GATED ? 8 : 16, first = blockIdx.x * BANDS * band_outputs;
-  const int first_token = TOKENS == 32 ? blockIdx.y * TOKENS : 0, num_tokens = TOKENS == 32 ? min(all_tokens - first_token, TOKENS) : all_tokens;
+  const int first_token = TOKENS > 8 ? blockIdx.y * TOKENS : 0, num_tokens = min(all_tokens - first_token, TOKENS);
 
   // The thread's place along the rows is `column`, and these pointers follow it. Fetches go `ahead` of it.
   auto matrix_of = [&](int j) { return IS_GATED && j % 2 ? up : weight; };

@@ -4,35 +4,30 @@
 // a tile. The other tiles go whole to the blocks in turn, which keeps them in step and so shares their operands in L2.
 // A block works through its run from the last tile to the first. So it first leaves its sums of a tile that a later
 // block ends, and it last adds those that earlier blocks have left, in their order. It never waits for a later block.
-//
-// The compiler defines SHARERS. So many blocks form a cluster, which works as one block with a taller tile would. Each
-// has rows of its own, and fetches a part of the tokens for all, which spares L2.
 #pragma once
-#include "common/wgmma_gemm.cuh"
+#include "common/wgmma.cuh"
 
 // The turns of one tile that a block computes.
 struct Segment {
   u32 tile, start, stop;
 };
 
-// The host gives every cluster a shared turn, unless there are none.
+// The host gives every block a shared turn, unless there are none.
 struct StreamK {
   u32 row_tiles, token_tiles, turns, shared_tiles;
 
-  __device__ static u32 cluster() { return blockIdx.x / SHARERS; }
-  __device__ static u32 clusters() { return gridDim.x / SHARERS; }
-  __device__ u32 first_turn(u32 of_cluster) const { return shared_tiles * turns * of_cluster / clusters(); }
+  __device__ u32 first_turn(u32 block) const { return shared_tiles * turns * block / gridDim.x; }
 
   template <class Visit>
   __device__ void for_segments(Visit visit) const {
-    const u32 first = first_turn(cluster());
-    for (u32 end = first_turn(cluster() + 1), whole = shared_tiles + cluster();;) {
+    const u32 first = first_turn(blockIdx.x);
+    for (u32 end = first_turn(blockIdx.x + 1), whole = shared_tiles + blockIdx.x;;) {
       Segment segment{whole, 0, turns};
       if (end > first) {
         const u32 tile = (end - 1) / turns, base = tile * turns;
         segment = {tile, max(first, base) - base, end - base}, end = base;
       } else if (whole < row_tiles * token_tiles) {
-        whole += clusters();
+        whole += gridDim.x;
       } else {
         return;
       }
@@ -40,12 +35,12 @@ struct StreamK {
     }
   }
 
-  // Returns the block's place among the rows, as x, and among the tokens. A few tiles of tokens sweep the rows together.
+  // Returns a tile's place among the rows, as x, and among the tokens. A few tiles of tokens sweep the rows together.
   __device__ uint2 place(u32 tile) const {
     constexpr u32 TOGETHER = 4;
     const u32 first = tile / (TOGETHER * row_tiles) * TOGETHER, within = tile - first * row_tiles;
     const u32 together = min(TOGETHER, token_tiles - first);
-    return {within / together * SHARERS + blockIdx.x % SHARERS, first + within % together};
+    return {within / together, first + within % together};
   }
 
   // Returns whether `c` now holds the whole tile's sums. Every computing thread calls it after each segment.
@@ -55,19 +50,19 @@ struct StreamK {
   template <int THREADS, int N>
   __device__ bool complete(float (&c)[N][4], const Segment& segment, uint4* partials) const {
     constexpr int RUN = N <= 16 ? N : N / 2, TOGETHER = N <= 2 ? 4 : N <= 8 ? 2 : 1;  // A round trip fetches a run from several blocks.
-    auto slot = [&](u32 of_cluster) { return partials + (of_cluster * SHARERS + blockIdx.x % SHARERS) * (N * THREADS) + threadIdx.x; };
+    auto slot = [&](u32 block) { return partials + block * (N * THREADS) + threadIdx.x; };
     if (segment.stop < turns) {
       auto marked = [](float sum) { return __float_as_uint(sum) | 1; };
 #pragma unroll
       for (int i = 0; i < N; i++)
-        post(slot(cluster()) + i * THREADS, {marked(c[i][0]), marked(c[i][1]), marked(c[i][2]), marked(c[i][3])});
+        post(slot(blockIdx.x) + i * THREADS, {marked(c[i][0]), marked(c[i][1]), marked(c[i][2]), marked(c[i][3])});
       return false;
     }
     if (segment.start == 0) return true;
-    for (u32 first = ((segment.tile * turns + 1) * clusters() - 1) / (shared_tiles * turns); first < cluster(); first += TOGETHER) {
+    for (u32 first = ((segment.tile * turns + 1) * gridDim.x - 1) / (shared_tiles * turns); first < blockIdx.x; first += TOGETHER) {
 #pragma unroll
       for (int run = 0; run < N; run += RUN) {
-        auto is_left = [&](int i) { return i < RUN || first + i / RUN < cluster(); };
+        auto is_left = [&](int i) { return i < RUN || first + i / RUN < blockIdx.x; };
         auto from = [&](int i) { return slot(first + i / RUN) + (run + i % RUN) * THREADS; };
         uint4 sums[TOGETHER * RUN];
         for (u32 have_come = 0; !have_come;) {
@@ -101,9 +96,8 @@ struct StreamK {
   }
 };
 
-// A warp's place in a ring of stages in shared memory. Each stage has a pair of barriers, from `barriers` on. A
-// stage is empty once BLOCKS blocks have released it.
-template <int STAGES, int BLOCKS>
+// A warp's place in a ring of stages in shared memory. Each stage has a pair of barriers, from `barriers` on.
+template <int STAGES>
 struct Ring {
   static constexpr int BARRIER_BYTES = 16 * STAGES;
   u32 barriers, stage = 0, lap = 0;
@@ -117,31 +111,17 @@ struct Ring {
     if (++stage == STAGES) stage = 0, lap++;
   }
 
-  // The block's first threads call it, and the cluster then synchronises.
+  // The block's first threads call it, and the block then synchronises.
   __device__ void open(int fillers, int emptiers) const {
     if (threadIdx.x >= STAGES) return;
     const Ring own{barriers, threadIdx.x};
-    own.filled().open(fillers), own.emptied().open(emptiers * BLOCKS);
+    own.filled().open(fillers), own.emptied().open(emptiers);
     publish_to_products();
   }
 
   // Counts the whole warp as one of the emptiers.
   __device__ void release() const {
     __syncwarp();
-    if (threadIdx.x % 32 < BLOCKS) BLOCKS > 1 ? emptied().arrive_in(threadIdx.x % 32) : emptied().arrive();
-  }
-
-  // A filler ends with this, since no block may leave while another can still release its stages.
-  __device__ void drain() {
-    for (int i = 0; BLOCKS > 1 && i < STAGES; i++, advance()) await_emptied();
+    if (threadIdx.x % 32 == 0) emptied().arrive();
   }
 };
-
-__device__ inline void sync_sharers() { SHARERS > 1 ? sync_cluster() : __syncthreads(); }
-
-// Starts the block's part of the copy of a panel of tokens to the whole cluster.
-__device__ inline void share_tokens(const Matrix& x, u32 to, int first_token, int column, Barrier filled) {
-  const int own = blockIdx.x % SHARERS * (TOKENS / SHARERS);
-  if (SHARERS == 1) x.copy_box(to, first_token, column, filled);
-  else x.share_box(to + own * PANEL_ROW_BYTES, first_token + own, column, filled, (1 << SHARERS) - 1);
-}

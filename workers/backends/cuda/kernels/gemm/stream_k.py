@@ -1,5 +1,6 @@
 """Hopper's GEMMs for weights with scales by group. Their blocks share the work as stream_k.cuh describes."""
 
+import math
 import struct
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from shardline.workers.backends.cuda.kernels.gemm.operands import (
     OwnGemm,
     format_of,
     needs_decoding,
+    num_rows_of,
     tiled_refusal,
 )
 from shardline.workers.backends.cuda.runtime.driver import Address
@@ -23,17 +25,19 @@ from shardline.workers.backends.cuda.runtime.signature import Argument
 from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_map
 
 TILE_ROWS, MOST_TILE_TOKENS = 128, 256
-TILE_COST = 32
-"""Whatever its tokens, a tile also costs about as much as this many."""
-FEWEST_TURNS, MOST_SPLIT_TOKENS = 2, 512
-"""A block gets so many turns at least, and the sums that are added up for one tile have so many tokens at most."""
-NEARLY_FULL = 0.9
-"""A last wave that keeps this share of the blocks busy gains less from being split than adding up costs."""
+MULTIPROCESSORS = 132
+"""The size of a tile is chosen without a GPU, for this many."""
+FEWEST_PAID_TOKENS, TILE_COST = 80, 8
+"""Decoding a turn's weights takes as long as multiplying by the first number of tokens, and adds the second to more."""
+STREAMING_TOKENS, IDLE_SHARE = 32, 0.2
+"""With so few tokens, memory stays busy though this share of the GPU idles, and even splits are then faster."""
+START_TURNS, SPLIT_TURNS = 5, 4
+"""A launch's start and end take about as long as so many turns, and so does cutting tiles of 128 tokens."""
 
 
 @dataclass(frozen=True)
 class StreamK:
-    """It mirrors the struct of that name, and adds the size of the grid. A cluster counts as one block here."""
+    """It mirrors the struct of that name, and adds the size of the grid."""
 
     row_tiles: int
     token_tiles: int
@@ -43,10 +47,11 @@ class StreamK:
 
     @classmethod
     def of(cls, row_tiles: int, token_tiles: int, turns: int, most_blocks: int, most_splits: int) -> Self:
-        """Shares out the tiles of the last wave, and those of the wave before it too if they are few."""
+        """Shares out the tiles of the last wave if that pays, and those of the wave before it too if they are few."""
         tiles = row_tiles * token_tiles
-        num_blocks = min(most_blocks, tiles * max(min(most_splits, turns // FEWEST_TURNS), 1))
-        if not 0 < (last := tiles % num_blocks) < NEARLY_FULL * num_blocks:
+        num_blocks = min(most_blocks, tiles * max(min(most_splits, turns), 1))
+        last = tiles % num_blocks
+        if not last or turns * (num_blocks - last) < SPLIT_TURNS * num_blocks:
             return cls(row_tiles, token_tiles, turns, 0, min(num_blocks, tiles))
         is_short = 2 * last < num_blocks or last * turns < num_blocks
         return cls(row_tiles, token_tiles, turns, min(last + num_blocks * is_short, tiles), num_blocks)
@@ -58,7 +63,7 @@ class StreamK:
 class WeightOnlyWgmma(OwnGemm):
     name = "weight-only wgmma GEMM"
     file: ClassVar[str] = "weight_only_wgmma.cu"
-    tile_sizes: ClassVar[tuple[int, ...]] = (16, 32, 64, 128, 192, MOST_TILE_TOKENS)
+    tile_sizes: ClassVar[tuple[int, ...]] = (8, 16, 32, 64, 128, 192, MOST_TILE_TOKENS)
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
@@ -70,17 +75,28 @@ class WeightOnlyWgmma(OwnGemm):
 
     @property
     def tile_tokens(self) -> int:
-        return min(self.tile_sizes, key=lambda size: cdiv(self.num_tokens, size) * (size + TILE_COST))
+        def cost(size: int) -> float:
+            turns = self._row_tiles * cdiv(self.num_tokens, size) * self._turns / MULTIPROCESSORS
+            return turns * (max(size, FEWEST_PAID_TOKENS) + TILE_COST) + START_TURNS * size
 
-    @property
-    def sharers(self) -> int:
-        return 2 if self.tile_tokens >= 64 else 1
+        return min((size for size in self.tile_sizes if size >= min(self.num_tokens, 64)), key=cost)
 
     def work(self, num_multiprocessors: int) -> StreamK:
-        rows, tile_tokens = self.operation.result.width * len(self.operation.arguments[1:-1]), self.tile_tokens
-        tiles = cdiv(rows, TILE_ROWS * self.sharers), cdiv(self.num_tokens, tile_tokens)
-        most = num_multiprocessors // self.sharers, MOST_SPLIT_TOKENS // max(tile_tokens, 64)
-        return StreamK.of(*tiles, cdiv(self._row_bytes, BOX_ROW_BYTES), *most)
+        """Each further split of a tile adds a block's sums to fetch, which sets the best number of them."""
+        token_tiles = cdiv(self.num_tokens, self.tile_tokens)
+        most_splits = math.isqrt(self._turns * 128 // (SPLIT_TURNS * max(self.tile_tokens, STREAMING_TOKENS)))
+        even_splits, idle = divmod(num_multiprocessors, self._row_tiles * token_tiles)
+        if self.tile_tokens <= STREAMING_TOKENS and idle <= IDLE_SHARE * num_multiprocessors:
+            most_splits = min(most_splits, even_splits)
+        return StreamK.of(self._row_tiles, token_tiles, self._turns, num_multiprocessors, most_splits)
+
+    @property
+    def _row_tiles(self) -> int:
+        return cdiv(num_rows_of(self.operation), TILE_ROWS)
+
+    @property
+    def _turns(self) -> int:
+        return cdiv(self._row_bytes, BOX_ROW_BYTES)
 
     @property
     def _row_bytes(self) -> int:
@@ -89,12 +105,12 @@ class WeightOnlyWgmma(OwnGemm):
 
     def sources(self) -> list[KernelSource]:
         defines = format_defines(format_of(self.operation))
-        return [self.source(self.file, TOKENS=self.tile_tokens, SHARERS=self.sharers, **defines)]
+        return [self.source(self.file, TOKENS=self.tile_tokens, **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (x, *projections, _), result, sharers = self.operation.arguments, self.operation.result, self.sharers
+        (x, *projections, _), result = self.operation.arguments, self.operation.result
         work, element_bytes = self.work(context.gpu.num_multiprocessors), 1 if "fp8" in x.form else ELEMENT_BYTES
-        tokens = tensor_map(at(x), (self.num_tokens, x.width), self.tile_tokens // sharers, element_bytes)
+        tokens = tensor_map(at(x), (self.num_tokens, x.width), self.tile_tokens, element_bytes)
         operands: list[Argument] = [tokens, at(x, "scale")]
         for each in (projections[0], projections[-1]):  # They are the same unless the operation is gated.
             data, *scales = packed_pointers(at, each.weight)
@@ -103,8 +119,7 @@ class WeightOnlyWgmma(OwnGemm):
         sharing = context.shared(_partial_sums), work.pack()
         numbers = self.num_tokens, result.width, x.width, self.ends_subgraph
         kernel = context.kernel(self.sources()[0], "stream_k_gemm", pdl=True)
-        grid, cluster = (work.num_blocks * sharers, 1), (sharers, 1) if sharers > 1 else None
-        return partial(kernel, context.stream, grid, at(result), *operands, *sharing, *numbers, cluster=cluster)
+        return partial(kernel, context.stream, (work.num_blocks, 1), at(result), *operands, *sharing, *numbers)
 
 
 class BlockFp8Wgmma(WeightOnlyWgmma):

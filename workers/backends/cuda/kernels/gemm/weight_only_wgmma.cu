@@ -5,10 +5,11 @@
 // panel before is multiplied. A thread's two rows are neighbours in the output, or else one of `weight` and one of `up`.
 //
 // One further warp fills a ring with 128 bytes of each row and with their records, and need not wait for the kernel
-// before. Another fills a ring with panels of tokens. Both leave zeros past any edge. With few tokens a block takes
-// under half of a multiprocessor, so that the next GEMM can fetch its first weights beside it.
+// before. Another fills a ring with panels of tokens. Both leave zeros past any edge. A deeper ring of weights would only
+// make other loads queue. A block always takes over half of the shared memory, or else two could land on one
+// multiprocessor while the kernel before still holds another, and would take up to twice as long.
 //
-// The compiler defines TOKENS, SHARERS, IS_GATED, ACTIVATION and the format of the weights.
+// The compiler defines TOKENS, IS_GATED, ACTIVATION and the format of the weights.
 #define IS_FP8 0
 #include "common/activation.cuh"
 #include "common/formats.cuh"
@@ -21,20 +22,21 @@ using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
 constexpr int WARPS = 8, ROWS = 16 * WARPS, HALF = ROWS / 2, OUTPUTS = IS_GATED ? HALF : ROWS;
 // Large tiles need the registers of the filling warps, and only a whole warpgroup can give them up.
 constexpr bool TRADES_REGISTERS = TOKENS > 128;
-constexpr int THREADS = 32 * (WARPS + (TRADES_REGISTERS ? 4 : 2)), RESIDENT = TOKENS <= 32 ? 2 : 1;
+constexpr int THREADS = 32 * (WARPS + (TRADES_REGISTERS ? 4 : 2));
 constexpr int PANEL = 64, COLUMNS = 8 * Weights::LOADED, PANELS = COLUMNS / PANEL;
 constexpr int RECORDS = WEIGHT_GROUP < COLUMNS ? COLUMNS / WEIGHT_GROUP : 1, SCALES = WEIGHT_GROUP < PANEL ? PANEL / WEIGHT_GROUP : 1;
-constexpr int WEIGHT_STAGES = TOKENS == 16 ? 5 : TOKENS == 32 ? 4 : TOKENS <= 128 ? 6 : 3;
-constexpr int TOKEN_PANELS = TOKENS <= 64 ? 2 : 1;
-constexpr int TOKEN_STAGES = TOKENS == 16 ? 6 : TOKENS == 128 ? 7 : TOKENS == 192 ? 6 : 5;
+constexpr int WEIGHT_STAGES = TOKENS <= 128 ? 6 : 3;
+constexpr int TOKEN_PANELS = TOKENS == 8 ? PANELS : TOKENS <= 64 ? 2 : 1;
+constexpr int TOKEN_STAGES = TOKENS == 8 ? 24 / PANELS : TOKENS <= 32 ? 6 : TOKENS == 128 ? 7 : TOKENS == 192 ? 6 : 5;
 
 // Shared memory has the stages of weights, those of tokens, the records as [stage][band][RECORDS], and the barriers.
 constexpr int WEIGHT_BYTES = ROWS * PANEL_ROW_BYTES, TOKEN_BYTES = TOKEN_PANELS * TOKENS * PANEL_ROW_BYTES;
 constexpr int BAND_BYTES = RECORDS * Weights::RECORD_BYTES, RECORDS_BYTES = WARPS * BAND_BYTES;
 constexpr int TOKENS_AT = WEIGHT_STAGES * WEIGHT_BYTES, RECORDS_AT = TOKENS_AT + TOKEN_STAGES * TOKEN_BYTES;
 constexpr int BARRIERS_AT = RECORDS_AT + WEIGHT_STAGES * RECORDS_BYTES;
-using WeightRing = Ring<WEIGHT_STAGES, 1>;
-using TokenRing = Ring<TOKEN_STAGES, SHARERS>;
+static_assert(BARRIERS_AT > 114 * 1024);
+using WeightRing = Ring<WEIGHT_STAGES>;
+using TokenRing = Ring<TOKEN_STAGES>;
 
 extern __shared__ __align__(1024) unsigned char shared[];
 __device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
@@ -90,7 +92,32 @@ struct Panel {
   }
 };
 
-__device__ inline void multiply(float (&c)[TOKENS / 8][4], u32 turns, WeightRing& weights, TokenRing& tokens, int warp, int lane) {
+// A wgmma takes as long for 8 tokens as for 32, so a tile of 8 goes through mma. Two sums halve the chain of products.
+__device__ inline void multiply_by_mma(float (&c)[4], u32 turns, WeightRing& weights, TokenRing& tokens, int warp, int lane) {
+  float odd[4] = {};
+  for (u32 turn = 0; turn < turns; turn++, weights.advance(), tokens.advance()) {
+    weights.await_filled(), tokens.await_filled();
+    const u32 token = shared_address(TOKENS_AT + tokens.stage * TOKEN_BYTES + lane % 8 * PANEL_ROW_BYTES);
+    Panel own;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++) {
+      own.read(weights.stage, panel, warp, lane);
+#pragma unroll
+      for (int step = 0; step < 4; step += 2) {
+        const uint4 b = load_matrices(token + panel * TOKENS * PANEL_ROW_BYTES + (2 * step + lane / 8 ^ lane % 8) * 16);
+        const uint4 first = own.operand(step), second = own.operand(step + 1);
+        mma(c, first.x, first.y, first.z, first.w, b.x, b.y), mma(odd, second.x, second.y, second.z, second.w, b.z, b.w);
+      }
+    }
+    weights.release(), tokens.release();
+  }
+#pragma unroll
+  for (int i = 0; i < 4; i++) c[i] += odd[i];
+}
+
+template <int N>
+__device__ inline void multiply(float (&c)[N][4], u32 turns, WeightRing& weights, TokenRing& tokens, int warp, int lane) {
+  pin(c);
   TokenRing in_use = tokens;
   for (u32 turn = 0; turn < turns; turn++) {
     weights.await_filled();
@@ -160,6 +187,7 @@ __device__ inline void fill_weights(const StreamK& work, WeightRing ring, const 
 }
 
 __device__ inline void fill_tokens(const StreamK& work, TokenRing ring, const Matrix& x) {
+  x.prefetch_map();
   await_previous_kernel();
   work.for_segments([&](const Segment& segment) {
     const int first_token = work.place(segment.tile).y * TOKENS;
@@ -169,48 +197,59 @@ __device__ inline void fill_tokens(const StreamK& work, TokenRing ring, const Ma
 #pragma unroll
       for (int i = 0; i < TOKEN_PANELS; i++) {
         const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + i * TOKENS * PANEL_ROW_BYTES);
-        share_tokens(x, to, first_token, column + i * PANEL, ring.filled());
+        x.copy_box(to, first_token, column + i * PANEL, ring.filled());
       }
     }
   });
-  ring.drain();
 }
 
-// What a thread's two rows are multiplied by, and what is then added: the first and the second output, or gate and up.
-struct RowTerms {
+// Turns a thread's sums into results. Its two rows are neighbours in the output, or else gate and up. Its tokens are two
+// neighbours in each 8, from `token` on.
+struct Epilogue {
+  static constexpr int SPAN = TOKENS > 128 ? TOKENS / 2 : TOKENS;  // Registers hold the addends of so many tokens.
+  const Projection &first, &second;
+  int token, column, num_tokens, num_outputs;
   float factors[2], biases[2];
-};
+  u32 addends[SPAN / 4];
 
-// `c` is [tile of 8 tokens][(row, token)], and the thread's first token is 2t.
-__device__ inline void finish(float (&c)[TOKENS / 8][4], Element* output, const Element* addend, const Element* up_addend,
-                              const RowTerms& terms, bool is_swapped, int num_tokens, int num_outputs) {
+  __device__ int token_of(int i) const { return token + i / 2 * 8 + i % 2; }
+
+  // All of its loads are in flight together.
+  __device__ void fetch() {
+    const int own = min(column, num_outputs - (IS_GATED ? 1 : 2)), other = own + !IS_GATED;
+    auto element = [](const Element* from, u64 at) { return from ? float(from[at]) : 0.f; };
+    factors[0] = first.weights.row_factor(own), factors[1] = second.weights.row_factor(other);
+    biases[0] = element(first.bias, own), biases[1] = element(second.bias, other);
 #pragma unroll
-  for (int i = 0; i < TOKENS / 4; i++) {
-    float &first = c[i / 2][i % 2], &second = c[i / 2][2 + i % 2];
-    const float sums[] = {is_swapped ? second : first, is_swapped ? first : second};
-    first = sums[0] * terms.factors[0] + terms.biases[0], second = sums[1] * terms.factors[1] + terms.biases[1];
-  }
-  if (addend || up_addend) {  // Nothing is stored in this loop, so that its loads are in flight together.
+    for (u32& each : addends) each = 0;
+    if (!first.addend && !second.addend) return;
 #pragma unroll
-    for (int i = 0; i < TOKENS / 4; i++) {
-      const u32 at = min(i / 2 * 8 + i % 2, num_tokens - 1) * num_outputs;
-      const float2 added = IS_GATED ? float2{addend ? float(addend[at]) : 0.f, up_addend ? float(up_addend[at]) : 0.f}
-                                    : to_floats(*reinterpret_cast<const Pair*>(addend + at));
-      c[i / 2][i % 2] += added.x, c[i / 2][2 + i % 2] += added.y;
+    for (int i = 0; i < SPAN / 4; i++) {
+      const u64 at = u64(min(token_of(i), num_tokens - 1)) * num_outputs + own;
+      addends[i] = IS_GATED ? pack(element(first.addend, at), element(second.addend, at)) : *reinterpret_cast<const u32*>(first.addend + at);
     }
   }
+
+  // `c` is [8 tokens][(row, token)], with the rows as `tile_row` has them.
+  __device__ void store(const float (*c)[4], Element* output, bool is_swapped) const {
+    if (column >= num_outputs) return;
+    output += u64(token) * num_outputs + column;
 #pragma unroll
-  for (int i = 0; i < TOKENS / 4; i++) {
-    const int token = i / 2 * 8 + i % 2;
-    const float first = activate(c[i / 2][i % 2]), second = c[i / 2][2 + i % 2];
-    if (token >= num_tokens) continue;
-    if (IS_GATED) output[u32(token * num_outputs)] = Element(first * second);
-    else *reinterpret_cast<u32*>(output + u32(token * num_outputs)) = pack(first, activate(second));
+    for (int i = 0; i < SPAN / 4; i++) {
+      const float low = c[i / 2][i % 2], high = c[i / 2][2 + i % 2];
+      const float2 added = to_floats(as_pair(addends[i]));
+      const float own = activate((is_swapped ? high : low) * factors[0] + biases[0] + added.x);
+      const float other = (is_swapped ? low : high) * factors[1] + biases[1] + added.y;
+      Element* to = output + u32((token_of(i) - token) * num_outputs);
+      if (token_of(i) >= num_tokens) continue;
+      if (IS_GATED) *to = Element(own * other);
+      else *reinterpret_cast<u32*>(to) = pack(own, activate(other));
+    }
   }
-}
+};
 
 // Unless it is gated, `up` is `weight` again. It has the parameters of block_fp8_wgmma.cu, but the tokens have no scales.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float*, const __grid_constant__ Matrix weight,
               const unsigned char* records, const float* row_scales, const Element* bias, const Element* addend,
               const __grid_constant__ Matrix up, const unsigned char* up_records, const float* up_row_scales,
@@ -223,7 +262,7 @@ stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float*, c
   WeightRing weights{shared_address(BARRIERS_AT)};
   TokenRing tokens{weights.barriers + WeightRing::BARRIER_BYTES};
   weights.open(1 + 32, WARPS), tokens.open(1, WARPS);
-  sync_sharers();
+  __syncthreads();
 
   if (warp >= WARPS) {
     if constexpr (TRADES_REGISTERS) lower_registers<56>();
@@ -236,16 +275,18 @@ stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float*, c
       const uint2 place = work.place(segment.tile);
       const int g = lane / 4, token = place.y * TOKENS + lane % 4 * 2;
       const int column = place.x * OUTPUTS + (IS_GATED ? 8 * warp + g : 16 * warp + 2 * g);
-      const int rows[] = {min(column, num_outputs - 1), min(column + !IS_GATED, num_outputs - 1)};
-      const RowTerms terms{{first.weights.row_factor(rows[0]), second.weights.row_factor(rows[1])},
-                           {bias ? float(bias[rows[0]]) : 0.f, up_bias ? float(up_bias[rows[1]]) : 0.f}};
+      constexpr bool FETCHES_EARLY = TOKENS <= 64;  // That takes registers.
+      Epilogue epilogue{first, second, token, column, num_tokens, num_outputs};
+      if (FETCHES_EARLY) epilogue.fetch();
       float c[TOKENS / 8][4] = {};
-      pin(c);
-      multiply(c, segment.stop - segment.start, weights, tokens, warp, lane);
-      if (work.complete<32 * WARPS>(c, segment, partials) && column < num_outputs && token < num_tokens) {
-        const u64 at = u64(token) * num_outputs + column;
-        finish(c, output + at, addend ? addend + at : nullptr, up_addend ? up_addend + at : nullptr, terms,
-               !IS_GATED && g >= 4, num_tokens - token, num_outputs);
+      if constexpr (TOKENS == 8) multiply_by_mma(c[0], segment.stop - segment.start, weights, tokens, warp, lane);
+      else multiply(c, segment.stop - segment.start, weights, tokens, warp, lane);
+      if (work.complete<32 * WARPS>(c, segment, partials)) {
+#pragma unroll
+        for (int done = 0; done < TOKENS; done += Epilogue::SPAN, epilogue.token += Epilogue::SPAN) {
+          if (!FETCHES_EARLY) epilogue.fetch();
+          epilogue.store(c + done / 8, output, !IS_GATED && g >= 4);
+        }
       }
       __syncwarp();
     });
