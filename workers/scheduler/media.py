@@ -112,10 +112,8 @@ class MediaPlanner:
         encodings = self._cache.hold([item for item, _ in placed])
         cache_rows, last_seen = np.full_like(positions, NO_MEDIA), positions.copy()
         for item, rows in placed:
-            cache_rows[rows], last_seen[rows] = (
-                self._cache.rows[item.digest][positions[rows] - item.offset],
-                item.end - 1,
-            )
+            cache_rows[rows] = self._cache.rows[item.digest][positions[rows] - item.offset]
+            last_seen[rows] = item.end - 1
         return MediaPlan(
             tuple(encodings),
             cache_rows,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -85,9 +85,8 @@ def as_content(parts: Sequence[TextPart | ImagePart], prefix: str = "") -> str |
     """Returns the parts as the content of a chat message, which is a string unless there are images."""
     if len(texts := [part for part in parts if isinstance(part, TextPart)]) == len(parts):
         return prefix + joined(texts)
-    return [{"type": "text", "text": prefix}] * bool(prefix) + [
-        each.model_dump(exclude_defaults=True) for each in parts
-    ]
+    dumped = [part.model_dump(exclude_defaults=True) for part in parts]
+    return [{"type": "text", "text": prefix}, *dumped] if prefix else dumped
 
 
 class Message(Parameters):
@@ -145,13 +144,13 @@ class Message(Parameters):
         """A line break lies between two texts, and nothing around an image."""
         if mark is None:
             return "\n".join(self._readable(part, text) for part in self.content or ())
-        runs = groupby(self.content or (), type)
-        return "".join(
-            ("\n" if kind is TextPart else "").join(
-                part.text if isinstance(part, TextPart) else mark(part.url) for part in run
-            )
-            for kind, run in runs
-        )
+        pieces = []
+        for before, part in pairwise([None, *(self.content or ())]):
+            if isinstance(part, TextPart):
+                pieces.append("\n" * isinstance(before, TextPart) + part.text)
+            elif part:
+                pieces.append(mark(part.url))
+        return "".join(pieces)
 
     def _readable(self, part: TextPart | ImagePart, text: TextModel) -> str:
         """Returns a part for a model that reads only text. Like a file, an image in a tool's result becomes a note."""
