@@ -1,21 +1,26 @@
 """Decoders that exist only as shapes, and that between them use every kind of dense operation."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
-from shardline.models.config import Experts, NgramTable, Streams, Window
+from shardline.models.config import Experts, Latent, NgramTable, Streams, Window
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
 from shardline.models.nn.ops import Projection
 from shardline.models.quantization.formats import NVFP4, Int4
 from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
+from shardline.models.sharding import Layout
 from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value, cut
 from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import lower, select_kernels
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.programs import programs_of
+from shardline.workers.loading import networks_of
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import shard_of
 
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 BIASES = {"qkv_bias": True, "output_bias": True, "mlp_bias": True}
 VARIANTS = {
     "llama": {},
@@ -74,6 +79,32 @@ def sources_for_every_kernel():
         launches = packed_matmul(target, format, (256, 256), size)
         sources = {target.source("gemm/packing.cu"), *(source for each in launches for source in each.sources())}
         yield capability, [source for source in sources if source.file.startswith("gemm")]
+
+
+def sources_of_other_files(covered):
+    """Returns one source for Hopper of each kernel file that is not `covered`."""
+    target = Target(shard_of(), ReplicaSettings("", "cuda"), 90)
+    sources = [
+        target.source("own_rows/copy.cu"),
+        target.shaped_source("sampling/timestamps.cu"),
+        target.shaped_source("encoder_decoder/biased_attention.cu", NUM_BUCKETS=32, FARTHEST=128),
+    ]
+    latent = Decoder(shard_of(architecture="DeepseekV3ForCausalLM", num_kv_heads=8, latent=Latent(64, 64, 16, 32)))
+    networks = [(target.settings, latent)]
+    for name, task in [
+        ("qwen4-35b-a3b-fp8", ""),
+        ("qwen3-vl-8b", ""),
+        ("whisper-large-v3-turbo", ""),
+        ("llama-3.2-3b", "embed"),
+    ]:
+        overrides = json.dumps({"shardline_task": task} if task else {})
+        settings = ReplicaSettings(str(BENCHMARKS / name), "cuda", config_overrides=overrides, max_seq_len=256)
+        networks += [(settings, each) for each in networks_of(settings.open_checkpoint(), Layout().ranks()[0])]
+    for settings, network in networks:
+        programs = [replace(each, buckets=each.buckets[-1:]) for each in programs_of(settings, network).bucketed]
+        launches = select_kernels(programs, Target(network.shard, settings, 90), ()).launches
+        sources += [source for launch in launches for source in launch.sources()]
+    return list({source.file: source for source in sources if source.file not in covered}.values())
 
 
 def packed_matmul(target, format, shape, num_tokens):
