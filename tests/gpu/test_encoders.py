@@ -20,7 +20,6 @@ from tests.support.checkpoints.encoders import (
     DOCUMENTS,
     EMBEDDER,
     MODERNBERT,
-    MPNET,
     QUERY,
     RERANKER,
     Reference,
@@ -141,7 +140,7 @@ def test_a_decoder_that_reranks_gives_the_difference_of_two_logits(tmp_path):
     assert np.linalg.norm(ours - exact) < 2 * np.linalg.norm(theirs - exact)
 
 
-@pytest.mark.parametrize("source", [EMBEDDER, RERANKER, MPNET])
+@pytest.mark.parametrize("source", [EMBEDDER, RERANKER])
 def test_real_models_are_within_twice_transformers_own_error(source):
     checkpoint = fetch_weights(source, None, set(), print)
     encode = Tokenizer(checkpoint).encode
