@@ -175,10 +175,8 @@ def prepare_answer(
     for question in prompts:
         if encoder := call.model.checkpoint.config.encoder:
             item = encoder_input(call, question.token_ids, param, bool(question.echo or options.returns_prompt))
-            question, num_encoder_tokens = (
-                TokenizedPrompt([encoder.start_token], media=(item,)),
-                num_encoder_tokens + item.length,
-            )
+            question = TokenizedPrompt([encoder.start_token], media=(item,))
+            num_encoder_tokens += item.length
         questions.append(question)
         limits.append(_fit_in_context(call, len(question.token_ids), param, default_max_tokens))
         size.add(len(question.token_ids), question.echo, limits[-1])

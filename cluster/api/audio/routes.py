@@ -53,9 +53,9 @@ class TranscriptReply(Response):
         limits, transcriber = self._limits, self._transcriber
         with closing(transcriber), ExitStack() as held:
             async with within(limits.request_timeout_s):
-                held.enter_context(self.memory.holding_audio(len(self._body.file), limits))
-                samples = await asyncio.get_running_loop().run_in_executor(_decoders, self._decode)
-                held.enter_context(self.memory.holding_audio(transcriber.held_bytes(samples), limits))
+                with self.memory.holding_audio(file_bytes := len(self._body.file), limits):
+                    samples = await asyncio.get_running_loop().run_in_executor(_decoders, self._decode)
+                held.enter_context(self.memory.holding_audio(file_bytes + transcriber.held_bytes(samples), limits))
                 await transcriber.start(samples)
                 whole = None if self._body.stream else await self._whole(len(samples) / SAMPLE_RATE)
             if whole:

@@ -95,9 +95,8 @@ class Transcriber:
         self._waiting, spectrogram = deque(later), await self._spectrogram(first)
         if not self.language:
             codes = {token_id: code for code, token_id in self._vocabulary.languages.items()}
-            detecting = self._generate(
-                [self._vocabulary.start], spectrogram, SamplingParams(allowed_token_ids=(*codes,)), 1
-            )
+            among_languages = SamplingParams(allowed_token_ids=tuple(codes))
+            detecting = self._generate([self._vocabulary.start], spectrogram, among_languages, 1)
             self.language = codes[(await self._whole(detecting)).token_ids[0]]
         self._under_way.append(self._begin(first, spectrogram))
 
@@ -107,9 +106,8 @@ class Transcriber:
         async for window in self._windows():
             detokenizer = Detokenizer(self._tokenizer, ())
             async for update in self._updates(window.generation):
-                piece = "".join(map(detokenizer.push, update.token_ids)) + (
-                    detokenizer.flush() if update.finish else ""
-                )
+                piece = "".join(map(detokenizer.push, update.token_ids))
+                piece += detokenizer.flush() if update.finish else ""
                 if piece := piece if has_begun else piece.lstrip():
                     has_begun = True
                     yield piece
@@ -122,7 +120,8 @@ class Transcriber:
             parts, rest = split_segments(token_ids, self._rules.first_timestamp, window.samples)
             if rest:
                 self._under_way.appendleft(self._begin(rest, await self._spectrogram(rest)))
-            texts = [self._tokenizer.decode([id for id in ids if id < self._rules.end_of_text]) for _, ids in parts]
+            words = ([each for each in part.token_ids if each < self._rules.end_of_text] for part in parts)
+            texts = list(map(self._tokenizer.decode, words))
             said = "".join(texts).encode()
             of_window = (
                 sum(each.logprob for each in whole.logprobs) / len(whole.token_ids),
@@ -155,17 +154,15 @@ class Transcriber:
         sampling = replace(self._sampling, seed=(self._sampling.seed + samples.start) % 2**64)
         generation = self._generate(prompt, spectrogram, sampling, self._model.max_seq_len - len(prompt))
         probe = SamplingParams(allowed_token_ids=(self._vocabulary.no_speech,), num_logprobs=0)
-        return RunningWindow(
-            samples, generation, self._generate(self._opening, spectrogram, probe, 1) if self._is_scored else None
-        )
+        no_speech = self._generate(self._opening, spectrogram, probe, 1) if self._is_scored else None
+        return RunningWindow(samples, generation, no_speech)
 
     def _generate(self, token_ids: list[int], item: MediaItem, sampling: SamplingParams, max_tokens: int) -> Generation:
-        prompt = Prompt(token_ids, max_tokens, sampling, frozenset({self._rules.end_of_text}), media=(item,))
-        self._generations.append(
-            self._model.generate(replace(prompt, is_admitted=self._is_admitted, call_id=self._call_id))
-        )
+        stops = frozenset({self._rules.end_of_text})
+        prompt = Prompt(token_ids, max_tokens, sampling, stops, call_id=self._call_id, media=(item,))
+        self._generations.append(generation := self._model.generate(replace(prompt, is_admitted=self._is_admitted)))
         self._is_admitted = True
-        return self._generations[-1]
+        return generation
 
     async def _updates(self, generation: Generation) -> AsyncIterator[Update]:
         async for update in generation:

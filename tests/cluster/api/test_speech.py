@@ -167,7 +167,7 @@ def test_bad_files_and_those_over_a_limit_never_reach_the_model(server, scripted
 
 
 def test_recordings_under_way_are_limited_in_memory(server, scripted):
-    server.limits = ApiLimits(held_audio_bytes=500_000)
+    server.limits = ApiLimits(held_audio_bytes=1000)
     scripted.say(scripted.encode(" Word."))
     with transcribe(server, silence(1), language="en", stream=True, extra_body={"priority": 3}):
         assert refusal(server, silence(1)).status_code == 429
