@@ -15,9 +15,8 @@ from shardline.models.nn.decoder import Decoder
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.experts import route
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter
-from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor
+from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor, KernelChoice
 from shardline.workers.backends.cuda.kernel_table import KERNEL_TABLE, select
-from shardline.workers.backends.cuda.kernels.moe.launch import MoeLaunch
 from shardline.workers.backends.cuda.kernels.moe.operands import Mixture
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.weights import make_up
@@ -40,9 +39,9 @@ class ExpertsBench(Bench):
             for layer, scores in enumerate(self._scores)
         ]
 
-    def seconds(self, row: type[MoeLaunch], tokens: int) -> float:
+    def seconds(self, row: KernelChoice, tokens: int) -> float:
         self.gpu.write(self.context.step.at["counts"], np.array([tokens], np.int32))
-        launch = row(self.operation, self.context.target, tokens)
+        (launch,) = row.lower(self.operation, self.context.target, tokens)
         return self.time([launch.bind(self.context, at) for at in self._layers])
 
     def work(self, tokens: int) -> tuple[float, float]:
@@ -79,7 +78,7 @@ def main() -> None:
     for tokens in SIZES:
         num_bytes, operations = bench.work(tokens)
         arguments = (bench.operation, bench.context.target, tokens)
-        for row in (row for row in KERNEL_TABLE["moe"] if not row.refusal(*arguments)):
+        for row in (each for each in KERNEL_TABLE["moe"] if not each.refusal(*arguments)):
             seconds, mark = bench.seconds(row, tokens), ", which serves" if row is select(*arguments) else ""
             rates = f"{num_bytes / seconds / 1e12:.2f} TB/s of weights, {operations / seconds / 1e12:.0f} TFLOP/s"
             print(f"{tokens} tokens, {row.name}{mark}: {seconds * 1e6:.1f} us, {rates}")

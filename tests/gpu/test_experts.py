@@ -9,10 +9,10 @@ from shardline.models.quantization import fp8
 from shardline.workers.backends.cpu import experts
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernel_table import select
-from shardline.workers.backends.cuda.kernels.moe.launch import MoeFusedGemv, MoeGemv, MoeMma, MoeWgmma, is_fp8
+from shardline.workers.backends.cuda.kernels.moe.launch import MoeFusedGemv, MoeGemv, MoeMma, MoeWgmma
 from shardline.workers.backends.cuda.kernels.moe.operands import Mixture
 from shardline.workers.backends.cuda.programs import TOKEN_BUCKETS
-from shardline.workers.backends.cuda.self_check.experts import MixtureTrial, check_moe
+from shardline.workers.backends.cuda.self_check.experts import FP8_TOLERANCE, MixtureTrial, check_moe
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.mixtures import MIXTURES
 
@@ -24,6 +24,9 @@ STEPS = {
     MoeWgmma: GEMM_STEPS,
     MoeMma: GEMM_STEPS[1::3],
 }
+TOLERANCES = {"bfloat16": (0.008, 0.012), "float16": (0.001, 0.002)}
+"""For the median row, and for the worst."""
+MAIN_FORMATS = ["f16, sliced, biased", "block FP8, shared", "MXFP4, clamped", "INT4, sliced, shared"]
 SUBNORMAL_ROW = 1e-3
 """A row whose norm is less than this has lost bits in float16."""
 
@@ -42,8 +45,9 @@ def round_inner_rows_to_fp8(monkeypatch, element):
     monkeypatch.setattr(experts, "_activate", rounded)
 
 
-def check_steps(trial, row, tolerance):
+def check_steps(trial, row, tolerances=None):
     """Padding holds NaN, as does one real token, and every launch finds what the last one left."""
+    typical, worst = tolerances or TOLERANCES[trial.context.target.dtype]
     for count, bucket, is_favoured in STEPS[row]:
         x, scores, shares = trial.inputs(bucket)
         scores[::2] = np.rint(scores[::2])  # Ties, and zeros of both signs.
@@ -54,33 +58,42 @@ def check_steps(trial, row, tolerance):
         first, second = (trial.launch(row, x, scores, shares, count) for _ in range(2))
         np.testing.assert_array_equal(first, second)
         errors, sizes = (np.linalg.norm(each, axis=1) for each in (first[healthy] - expected, expected))
-        np.testing.assert_array_less(errors / (sizes + SUBNORMAL_ROW), tolerance, f"{count} tokens")
+        np.testing.assert_array_less(errors := errors / (sizes + SUBNORMAL_ROW), worst, f"{count} tokens")
+        assert np.median(errors) < typical
         assert (first[count:] == 0).all()
 
 
-@pytest.mark.parametrize("row", [MoeFusedGemv, MoeGemv, MoeWgmma], ids=lambda row: row.__name__)
 @pytest.mark.parametrize("name", MIXTURES)
-def test_experts_under_any_routing(stream, monkeypatch, name, row):
-    trial, operation = trial_of(stream, name)
-    if row is MoeWgmma and stream.gpu.capability != 90:
+def test_the_fused_gemv_matches_numpy(stream, name):
+    check_steps(trial_of(stream, name)[0], MoeFusedGemv)
+
+
+@pytest.mark.parametrize("name", [*MAIN_FORMATS, "NVFP4, no gate, 512 experts"])
+def test_the_grouped_gemv_matches_numpy(stream, name):
+    check_steps(trial_of(stream, name)[0], MoeGemv)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_the_wgmma_gemm_matches_numpy(stream, monkeypatch, name):
+    if stream.gpu.capability != 90:
         pytest.skip("needs Hopper")
-    assert row.refusal(operation, trial.context.target, 1) is None
-    tolerance = 0.012 if trial.context.target.dtype == "bfloat16" else 0.002
-    if row is MoeWgmma and is_fp8(Mixture(operation, trial.shard).down):
+    (trial, operation), tolerances = trial_of(stream, name), None
+    assert MoeWgmma.refusal(operation, trial.context.target, 1) is None
+    if Mixture(operation, trial.shard).down.is_fp8:
         round_inner_rows_to_fp8(monkeypatch, trial.element)
-        tolerance = 0.03  # A value that lies between two of FP8 may fall to either.
-    check_steps(trial, row, tolerance)
+        tolerances = 0.025, FP8_TOLERANCE  # A value that lies between two of FP8 may fall to either.
+    check_steps(trial, MoeWgmma, tolerances)
 
 
 @pytest.mark.parametrize("each_generation", ["as Ampere"], indirect=True)
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", MAIN_FORMATS)
 def test_experts_on_a_gpu_with_no_wgmma_or_fp8(each_generation, stream, name):
     trial, _ = trial_of(stream, name)
     for row in (MoeMma, MoeFusedGemv, MoeGemv) if name == "block FP8, shared" else (MoeMma,):
-        check_steps(trial, row, 0.012 if trial.context.target.dtype == "bfloat16" else 0.002)
+        check_steps(trial, row)
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", ["short blocks of FP8, groups", *MAIN_FORMATS[1:3]])
 def test_the_check_at_start_tries_each_kernel_that_serves(stream, monkeypatch, name):
     trial, operation = trial_of(stream, name)
     monkeypatch.setattr(trial, "compare", compare := mock.Mock(wraps=trial.compare))

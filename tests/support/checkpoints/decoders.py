@@ -54,12 +54,12 @@ def decoder_of(variant, tp=1, **changes):
 
 def sources_for_every_kernel():
     """Yields compute capabilities, each with kernel sources. Between them they take every branch of a preprocessor."""
-    windowed = {"window": Window(64, (0,))}
+    windowed, in_fp8 = {"window": Window(64, (0,))}, {"kv_dtype": "fp8", "quantization": "fp8"}
     for decoder, capability, sizes, options, folders in [
         (decoder_of("llama", num_heads=32, num_kv_heads=8, head_size=128), 90, (1, 128), {}, ""),
         (decoder_of("gpt2", 2, num_heads=9, num_kv_heads=3), 80, (32, 64), {"dtype": "float16"}, ""),
         (decoder_of("gemma-adapters", head_size=256, **windowed), 89, (16, 64), {"quantization": "fp8"}, ""),
-        (decoder_of("experts", head_size=128, **windowed), 90, (1, 8, 64), {"kv_dtype": "fp8"}, ("attention", "moe")),
+        (decoder_of("experts", head_size=128, **windowed), 90, (1, 8, 64), in_fp8, ("attention", "moe")),
         (decoder_of("experts", head_size=96), 89, (64,), {"kv_dtype": "fp8", "dtype": "float16"}, ("attention", "moe")),
         (decoder_of("streams"), 90, (1,), {}, "ngrams"),
         (decoder_of("llama"), 90, (32,), {"quantization": "fp8"}, "gemm"),

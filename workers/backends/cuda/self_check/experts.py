@@ -19,7 +19,7 @@ from shardline.workers.backends.cpu.experts import ExpertArrays, SharedArrays, a
 from shardline.workers.backends.cuda.graph.ir import Operation, Parameter
 from shardline.workers.backends.cuda.graph.launch import Addresses, LaunchContext
 from shardline.workers.backends.cuda.kernel_table import select
-from shardline.workers.backends.cuda.kernels.moe.launch import MoeFusedGemv, MoeGemv, MoeLaunch, MoeWgmma, is_fp8
+from shardline.workers.backends.cuda.kernels.moe.launch import MoeFusedGemv, MoeGemv, MoeLaunch, MoeWgmma
 from shardline.workers.backends.cuda.kernels.moe.operands import Mixture
 from shardline.workers.backends.cuda.programs import TOKEN_BUCKETS
 from shardline.workers.backends.cuda.self_check.step import BUCKET, Checks, StepTrial
@@ -44,10 +44,12 @@ class MixtureTrial(Trial):
         first, second = (inner_size, self.outer_size), (self.outer_size, inner_size)
         joined = ((1 + self.spec.is_gated) * inner_size, self.outer_size)
         self._matrices = self._repeated(gate_up.format, joined), self._repeated(down.format, second)
-        self._vectors = vectors and ExpertVectors(
-            vectors.gate_up_bias and self._repeated(vectors.gate_up_bias.format, joined[:1]),
-            vectors.down_bias and self._repeated(vectors.down_bias.format, second[:1]),
-            *(each and self.random_weight(each.format, each.shape, 0.2) for each in vectors[2:]),
+        self._vectors = vectors and vectors._make(
+            [
+                vectors.gate_up_bias and self._repeated(vectors.gate_up_bias.format, joined[:1]),
+                vectors.down_bias and self._repeated(vectors.down_bias.format, second[:1]),
+                *(each and self.random_weight(each.format, each.shape, 0.2) for each in vectors[2:]),
+            ]
         )
         self._shared = shared and [
             each and self.random_weight(each.format, shape, shape[1] ** -0.5)
@@ -59,7 +61,13 @@ class MixtureTrial(Trial):
         x = fp8.values_of(fp8.quantize(self.normal(num_tokens, self.outer_size))[0])
         x *= 2.0 ** self.random.integers(-8, -5, (num_tokens, 1))
         scores = self.normal(num_tokens, self.num_experts) + self.normal(self.num_experts)
-        return x, scores.astype(self.element).astype(np.float32), self.normal(num_tokens, 1)
+        scores = scores.astype(self.element).astype(np.float32)
+        if self.spec.sigmoid_router:  # A GPU's sigmoid differs in the last bits, which must not decide a choice.
+            bias, nudge = self.host_weights[self._vectors.choice_bias], self.normal(self.num_experts) * 1e-4
+            one, other = (np.sort(route(scores, self.spec, bias + each)[0]) for each in (nudge, -nudge))
+            is_clear = (one == other).all(axis=1)
+            scores[~is_clear] = scores[is_clear.argmax()]
+        return x, scores, self.normal(num_tokens, 1)
 
     def launch(self, row: type[MoeLaunch], x: Floats, scores: Floats, shares: Floats, count: int) -> Floats:
         """Returns what the row's kernels make of a step whose first `count` tokens are real."""
@@ -73,7 +81,7 @@ class MixtureTrial(Trial):
 
     def expected(self, x: Floats, scores: Floats, shares: Floats) -> Floats:
         own, values = self.shard.experts, self.host_weights.get
-        weights = ExpertArrays(*map(values, (*self._matrices, *(self._vectors or ()))))
+        weights = ExpertArrays._make(map(values, (*self._matrices, *(self._vectors or ExpertVectors()))))
         chosen, routed_shares = route(scores, self.spec, weights.choice_bias, weights.share_scale)
         distinct = np.where(np.isin(chosen, own), (chosen - own.start) % DISTINCT_EXPERTS, -1)
         shard = replace(self.shard, experts=range(DISTINCT_EXPERTS))
@@ -108,7 +116,7 @@ def check_moe(trial: StepTrial, operation: Operation) -> None:
     rows: list[Any] = [select(operation, target, size) for size in TOKEN_BUCKETS]
     for row in dict.fromkeys(rows):
         inputs = narrow.inputs(count := FEW_TOKENS.get(row, BUCKET))
-        tolerance = FP8_TOLERANCE if row is MoeWgmma and is_fp8(matmuls[1]) else TOLERANCE
+        tolerance = FP8_TOLERANCE if row is MoeWgmma and matmuls[1].is_fp8 else TOLERANCE
         trial.compare(f"experts' {row.name}", narrow.launch(row, *inputs, count), narrow.expected(*inputs), tolerance)
 
 

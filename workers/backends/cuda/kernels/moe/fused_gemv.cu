@@ -5,6 +5,7 @@
 #include "moe/stream.cuh"
 
 constexpr int SPREAD = Weights::PARTS, DEPTH = WEIGHT_FORMAT == DENSE ? 6 : 4;
+constexpr int MOST_WARPS = 16;  // They have all the registers of a multiprocessor.
 
 #if !IS_DOWN
 #include "moe/router.cuh"
@@ -14,10 +15,10 @@ struct Span {
   const unsigned char* start;
   int stride, bytes;
 
-  // Has L2 fetch the block's part.
-  __device__ void prefetch(int expert, int parts) const {
+  // Has L2 fetch one of its equal parts.
+  __device__ void prefetch(int expert, int part, int parts) const {
 #if __CUDA_ARCH__ >= 900
-    const int each = (bytes / 16 + parts - 1) / parts * 16, first = blockIdx.y * each;
+    const int each = (bytes / 16 + parts - 1) / parts * 16, first = part * each;
     if (first < bytes)
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
                    ::"l"(start + u64(expert) * stride + first), "r"(min(each, bytes - first)) : "memory");
@@ -25,56 +26,52 @@ struct Span {
   }
 };
 
-// Memory would idle before and between the kernels. The shared expert is known without routing, so all its matrices are
-// fetched while the scores are still being computed. The others' second matrix follows on their first.
-struct Prefetches {
-  Span of_routed[2], of_shared[6];
-};
-
-// Blocks are laid out as (choice, bands), and every warp finds its expert for itself. One more block along y leaves
-// the choice for the second kernel.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-gate_up(const __grid_constant__ Matmul matmul, const __grid_constant__ Router router,
-        const __grid_constant__ Prefetches prefetches, Choice* choices, const int* num_tokens, int log_splits) {
+// The warps of the whole grid are laid out as (split, choice, band), and each finds its expert for itself. Those of a
+// band before the first leave the choices for the second kernel. Memory would idle between the two kernels, so a warp
+// that has its own weights prefetches some of those that its expert has in the second.
+extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+gate_up(const __grid_constant__ Matmul matmul, const __grid_constant__ Router router, const Span down_data,
+        const Span down_scales, Choice* choices, const int* num_tokens, int num_choices, int log_splits) {
   let_next_kernel_start();
-  const int token = blockIdx.x / PLACES, place = blockIdx.x % PLACES, lane = threadIdx.x % 32, parts = gridDim.y - 1;
-  const bool is_real = token < *num_tokens, is_routed = place < PER_TOKEN;
+  const int lane = threadIdx.x % 32, warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32, unit = warp >> log_splits;
+  const int choice = unit % num_choices, token = choice / PLACES, place = choice % PLACES;
+  const int band = unit / num_choices - 1, bands = (matmul.num_outputs - 1) / matmul.BAND_OUTPUTS + 1;
+  const bool is_real = token < *num_tokens, is_routed = place < PER_TOKEN, is_first = warp == unit << log_splits;
   const WarpRouter routing(router);
-  if (!is_routed && token == 0 && threadIdx.x < 6) prefetches.of_shared[threadIdx.x].prefetch(0, parts);
   await_previous_kernel();
-  if (!is_real) return;
-  if (blockIdx.y == parts) {
-    const Choice choice = routing.choose(token);
-    if (threadIdx.x == place) choices[blockIdx.x] = choice;
-    return;
+
+  int expert = ELSEWHERE;
+  if (band >= 0 && is_routed) {
+    expert = routing.own(__shfl_sync(ALL_LANES, routing.best_experts(token, place + 1), place));
+  } else if (band >= 0) {
+    expert = OWN_EXPERTS;
+  } else if (is_first) {
+    const Choice chosen = routing.choose(token);
+    if (lane == place) choices[choice] = is_real ? chosen : Choice{0, ELSEWHERE};
   }
-  const int expert = is_routed ? routing.own(__shfl_sync(ALL_LANES, routing.best_experts(token, place + 1), place)) : OWN_EXPERTS;
-  if (expert == ELSEWHERE) return;
-  multiply_bands<DEPTH, SPREAD>(matmul, expert, lane < 4 * SPREAD ? int(blockIdx.x) : -1, log_splits, [&] {
-    if (is_routed && threadIdx.x < 2) prefetches.of_routed[threadIdx.x].prefetch(expert, parts);
-    __syncwarp();
+  if (!is_real) expert = ELSEWHERE;
+  multiply_band<MOST_WARPS, DEPTH, SPREAD>(matmul, expert, band, lane < 4 * SPREAD ? choice : -1, log_splits, [&] {
+    if (is_routed && lane == 0) down_data.prefetch(expert, band, bands), down_scales.prefetch(expert, band, bands);
   });
 }
-EXPORT(gate_up, THREADS, 0)
+EXPORT(gate_up, 32 * MOST_WARPS, 0)
 
 #else
 
-// Several warps share a place if there are few. Blocks are few too, so each keeps in flight what its registers hold.
-constexpr int LOG_SPLITS = PLACES > 4 ? 0 : PLACES > 2 ? 1 : 2, DOWN_WARPS = PLACES << LOG_SPLITS;
-constexpr int DOWN_RESIDENT = DOWN_WARPS > 8 ? 1 : 2, DOWN_DEPTH = DOWN_WARPS > 16 ? 2 : DEPTH;
+constexpr int DOWN_WARPS = PLACES > MOST_WARPS ? PLACES : MOST_WARPS, DOWN_DEPTH = PLACES > MOST_WARPS ? 2 : DEPTH;
 
-// Blocks are laid out as (token, band), and take that band of all the token's experts. Rows of padding become zeros.
-extern "C" __global__ void __launch_bounds__(32 * DOWN_WARPS, DOWN_RESIDENT)
-down(const __grid_constant__ Matmul matmul, const Choice* choices, const int* num_tokens) {
+// Blocks are laid out as (token, band), and take that band of all the token's experts, with 2^`log_splits` warps for
+// each. Rows of padding become zeros.
+extern "C" __global__ void __launch_bounds__(32 * DOWN_WARPS, 1)
+down(const __grid_constant__ Matmul matmul, const Choice* choices, int log_splits) {
   let_next_kernel_start();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, number = blockIdx.x * PLACES + (warp >> LOG_SPLITS);
-  const bool is_real = blockIdx.x < *num_tokens;
-  const Split split(matmul.width(), warp, LOG_SPLITS);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, number = blockIdx.x * PLACES + (warp >> log_splits);
+  const Split split(matmul.width(), warp, log_splits);
   await_previous_kernel();
-  const Choice choice = is_real ? choices[number] : Choice{0, ELSEWHERE};
+  const Choice choice = choices[number];
   BandStream<DOWN_DEPTH, SPREAD> stream;
-  if (choice.expert != ELSEWHERE)
-    stream.multiply(matmul, choice.expert, blockIdx.y, lane < 4 * SPREAD ? matmul.input_of(number) : nullptr, split, [] {});
+  const Element* input = lane < 4 * SPREAD ? matmul.input_of(number) : nullptr;
+  if (choice.expert != ELSEWHERE) stream.multiply(matmul, choice.expert, blockIdx.y, input, split);
   if (split.start) stream.low_terms.bias = stream.high_terms.bias = 0;
 
   __shared__ float of_warp[DOWN_WARPS][16];
@@ -87,7 +84,7 @@ down(const __grid_constant__ Matmul matmul, const Choice* choices, const int* nu
   if (threadIdx.x >= 16 || column >= matmul.num_outputs) return;
   float sum = 0;
 #pragma unroll
-  for (int from = 0; from < DOWN_WARPS; from++) sum += of_warp[from][threadIdx.x];
+  for (int from = 0; from < DOWN_WARPS; from++) sum += from < PLACES << log_splits ? of_warp[from][threadIdx.x] : 0;
   matmul.output_of(blockIdx.x)[column] = Element(sum);
 }
 EXPORT(down, 32 * DOWN_WARPS, 0)

@@ -42,11 +42,12 @@ struct Loader {
 #pragma unroll
       for (int i = 0; i < CHUNKS; i++) {
         const Weights& matrix = matmul.matrices[rows[i].matrix];
-        if (WEIGHT_FORMAT == DENSE) copy_async(to + WEIGHTS_AT + i * BAND_BYTES, matrix.row_data(rows[i].index) + 2 * at, is_inside);
-        else packed[i] = matrix.fetch(rows[i].index, step * STEP + weight_chunk * Weights::LOADED);
+        if (WEIGHT_FORMAT != DENSE) packed[i] = matrix.fetch(rows[i].index, step * STEP + weight_chunk * Weights::LOADED);
+        else copy_async(to + WEIGHTS_AT + i * BAND_BYTES, matrix.row_data(rows[i].index) + 2 * at, is_inside);
       }
 #pragma unroll
-      for (int i = 0; i < TILE / 16; i++) copy_async(to + i * BAND_BYTES, inputs[i] + at, is_inside && 16 * i + input_row < count);
+      for (int i = 0; i < TILE / 16; i++)
+        copy_async(to + i * BAND_BYTES, inputs[i] + at, is_inside && 16 * i + input_row < count);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
@@ -62,7 +63,8 @@ struct Loader {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) grouped_matmul(const __grid_constant__ Matmul matmul, const Lists lists) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+grouped_matmul(const __grid_constant__ Matmul matmul, const Lists lists) {
   let_next_kernel_start();
   await_previous_kernel();
   const Tile tile = Tiles<32, TILE / 32>(lists.lengths).find(blockIdx.x);

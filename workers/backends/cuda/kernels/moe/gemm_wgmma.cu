@@ -13,53 +13,67 @@ struct Maps {
   Matrix of[3];
 };
 
-// Eight threads copy each band's records. Past the last group they are zeros.
-__device__ inline void copy_records(const Matmul& matmul, const Task& task, Stage stage, int column) {
-  const int first_row = threadIdx.x / 8 * 16;
-  const WeightRow row = task.weight_row(matmul, first_row);
-  const unsigned char* from = matmul.matrices[row.matrix].record(row.index, column);
-  const u32 to = address_of(stage.records(first_row));
-  if constexpr (WEIGHT_FORMAT == FP8_BLOCKS) {
-    if (threadIdx.x % 8 == 0) copy_word_async(to, from, true);
-  } else if constexpr (IS_4_BIT) {
-    for (int at = threadIdx.x % 8 * 16; at < BAND_RECORD_BYTES; at += 8 * 16) {
-      const bool is_inside = column + at / max(Weights::RECORD_BYTES, 1) * WEIGHT_GROUP < matmul.width();
-      copy_async(to + at, from + (is_inside ? at : 0), is_inside);
+// A thread's share in copying a task's weights. Each warp has TMA fetch a box, and eight threads copy a band's records.
+struct WeightLoader {
+  const Matmul& matmul;
+  const int box_row, band_row = threadIdx.x / 8 * 16;
+  const bool has_box, is_read_once;
+  const WeightRow box;
+  const unsigned char* const records;
+
+  __device__ WeightLoader(const Matmul& matmul, const Task& task, int warp, bool is_read_once)
+      : matmul(matmul), box_row(warp * BOX_ROWS), has_box(task.column(box_row) < matmul.num_outputs),
+        is_read_once(is_read_once), box(task.weight_row(matmul, box_row)),
+        records(matmul.records_of(task.weight_row(matmul, band_row))) {}
+
+  __device__ void copy_box(const Maps& maps, Stage stage, int column) const {
+    if (threadIdx.x % 32) return;
+    stage.filled().arrive_expecting(has_box ? BOX_BYTES : 0);
+    if (!has_box) return;
+    const Matrix& map = maps.of[box.matrix];
+    if (is_read_once) map.stream_box(stage.weights(box_row), box.index, Weights::bytes_of(column), stage.filled());
+    else map.copy_box(stage.weights(box_row), box.index, Weights::bytes_of(column), stage.filled());
+  }
+
+  // Past the last group they are zeros.
+  __device__ void copy_records(Stage stage, u32 column) const {
+    const unsigned char* from = records + column / WEIGHT_GROUP * Weights::RECORD_BYTES;
+    const u32 to = address_of(stage.records(band_row));
+    if constexpr (WEIGHT_FORMAT == FP8_BLOCKS) {
+      if (threadIdx.x % 8 == 0) copy_word_async(to, from, true);
+    } else if constexpr (IS_4_BIT) {
+#pragma unroll
+      for (int first = 0; first < BAND_RECORD_BYTES; first += 8 * 16) {
+        const int at = first + threadIdx.x % 8 * 16;
+        const bool is_inside = column + at / max(Weights::RECORD_BYTES, 1) * WEIGHT_GROUP < matmul.width();
+        if (at < BAND_RECORD_BYTES) copy_async(to + at, from + (is_inside ? at : 0), is_inside);
+      }
     }
   }
-}
-
-__device__ inline void copy_weights(const Matmul& matmul, const Maps& maps, const Task& task, bool is_read_once, Stage stage,
-                                    int column) {
-  int boxes = 0;
-#pragma unroll
-  for (int box = 0; box < BOXES; box++) boxes += task.column(box * BOX_ROWS) < matmul.num_outputs;
-  stage.filled().arrive_expecting(boxes * BOX_BYTES);
-  for (int box = 0; box < boxes; box++) {
-    const WeightRow row = task.weight_row(matmul, box * BOX_ROWS);
-    const int byte = column * Weights::BITS / 8;
-    if (is_read_once) maps.of[row.matrix].stream_box(stage.weights(box * BOX_ROWS), row.index, byte, stage.filled());
-    else maps.of[row.matrix].copy_box(stage.weights(box * BOX_ROWS), row.index, byte, stage.filled());
-  }
-}
+};
 
 // Rows past the task's choices or past the last output keep what the stage held before. Their results are never stored.
-__device__ inline void load_tasks(const Matmul& matmul, const Maps& maps, const Lists& lists) {
+__device__ inline void load_tasks(const Matmul& matmul, const Maps& maps, const Lists& lists, int warp) {
   const int own_row = threadIdx.x / 8, own_chunk = threadIdx.x % 8;  // The inputs are copied 16 rows at a time.
-  const u32 row_bytes = matmul.width() * INPUT_BYTES, tasks_per_tile = (matmul.num_outputs + TASK_OUTPUTS - 1) / TASK_OUTPUTS;
+  const u32 row_bytes = matmul.width() * INPUT_BYTES;
+  const u32 tasks_per_tile = (matmul.num_outputs + TASK_OUTPUTS - 1) / TASK_OUTPUTS;
   const Tiles<UNIT, UNITS> tiles(lists.lengths);
   Stage stage{0};
   for (u32 number = blockIdx.x;; number += gridDim.x) {
     const Tile tile = tiles.find(number / tasks_per_tile);
     if (!tile.count) break;
-    const Task task{tile.expert, tile.expert * lists.capacity + tile.first, tile.count, int(number % tasks_per_tile) * TASK_OUTPUTS};
+    const int first_output = number % tasks_per_tile * TASK_OUTPUTS;
+    const Task task{tile.expert, tile.expert * lists.capacity + tile.first, tile.count, first_output};
     u32 choices[TILE / 16];
 #pragma unroll
-    for (int i = 0; i < TILE / 16; i++) choices[i] = lists.choices[task.first_choice + min(16 * i + own_row, task.count - 1)];
+    for (int i = 0; i < TILE / 16; i++)
+      choices[i] = lists.choices[task.first_choice + min(16 * i + own_row, task.count - 1)];
+    const WeightLoader weights(matmul, task, warp, tile.is_whole_list);
+#pragma unroll 1
     for (int column = 0; column < matmul.width(); column += COLUMNS, stage.n++) {
       stage.await_emptied();
-      if (threadIdx.x == 0) stage.task() = task, copy_weights(matmul, maps, task, tile.is_whole_list, stage, column);
-      copy_records(matmul, task, stage, column);
+      if (threadIdx.x == 0) stage.task() = task;
+      weights.copy_box(maps, stage, column), weights.copy_records(stage, column);
 #pragma unroll
       for (int panel = 0; panel < INPUT_PANELS; panel++) {
         const u32 at = column * INPUT_BYTES + panel * PANEL_ROW_BYTES + own_chunk * 16;
@@ -74,7 +88,8 @@ __device__ inline void load_tasks(const Matmul& matmul, const Maps& maps, const 
     }
   }
   stage.await_emptied();
-  if (threadIdx.x == 0) stage.task().count = 0, stage.filled().arrive();
+  if (threadIdx.x == 0) stage.task().count = 0;
+  if (threadIdx.x % 32 == 0) stage.filled().arrive();
   stage.filled().arrive();
   await_own_copies();
 }
@@ -105,7 +120,9 @@ struct Epilogue {
     for (int unit = 0; unit < UNITS; unit++) input_scales[unit] = IS_FP8 ? scales[matmul.input_row(choices[unit])] : 1;
   }
 
-  __device__ static int swizzled(int choice, int vector) { return choice * VECTORS + (vector ^ choice * VECTORS / 8 % VECTORS); }
+  __device__ static int swizzled(int choice, int vector) {
+    return choice * VECTORS + (vector ^ choice * VECTORS / 8 % VECTORS);
+  }
 
   __device__ void store(const Matmul& matmul, const Task& task, WarpProducts& products) {
     const int lane = products.lane, column = task.column(products.first_row(0)) + lane % VECTORS * VECTOR;
@@ -120,17 +137,23 @@ struct Epilogue {
         u32 matrices[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) matrices[i] = results(matmul, products, unit, (4 * four + i) / VECTORS, i % VECTORS);
-        const int pointed = 4 * four + lane / 8;
-        store_matrices_transposed(address_of(staged + swizzled(pointed / VECTORS * 8 + lane % 8, pointed % VECTORS)), matrices);
+        const int pointed = 4 * four + lane / 8, place = pointed / VECTORS * 8 + lane % 8;
+        store_matrices_transposed(address_of(staged + swizzled(place, pointed % VECTORS)), matrices);
+      }
+      __syncwarp();
+      uint4 vectors[VECTORS];
+      Element* outputs[VECTORS];
+#pragma unroll
+      for (int i = 0; i < VECTORS; i++) {
+        const int place = (32 * i + lane) / VECTORS;
+        vectors[i] = staged[swizzled(place, lane % VECTORS)];
+        outputs[i] = matmul.output_of(__shfl_sync(ALL_LANES, choices[unit], place)) + column;
       }
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < VECTORS; i++) {
-        const int place = (32 * i + lane) / VECTORS, choice = __shfl_sync(ALL_LANES, choices[unit], place);
-        if (UNIT * unit + place < task.count && column < matmul.num_outputs)
-          copy_out(matmul.output_of(choice) + column, reinterpret_cast<const char*>(staged + swizzled(place, lane % VECTORS)));
-      }
-      __syncwarp();
+      for (int i = 0; i < VECTORS; i++)  // L2 drops these first, and so keeps the operands that other tasks share.
+        if (UNIT * unit + (32 * i + lane) / VECTORS < task.count && column < matmul.num_outputs)
+          __stcs(reinterpret_cast<uint4*>(outputs[i]), vectors[i]);
     }
   }
 
@@ -174,7 +197,7 @@ grouped_matmul(const __grid_constant__ Maps maps, const __grid_constant__ Matmul
                const float* input_scales) {
   let_next_kernel_start();
   if (threadIdx.x < STAGES) {
-    Stage{threadIdx.x}.filled().open(LOADING_THREADS + 1), Stage{threadIdx.x}.emptied().open(COMPUTING_WARPS);
+    Stage{threadIdx.x}.filled().open(LOADING_THREADS + BOXES), Stage{threadIdx.x}.emptied().open(COMPUTING_WARPS);
     publish_to_products();
   }
   __syncthreads();
@@ -182,7 +205,7 @@ grouped_matmul(const __grid_constant__ Maps maps, const __grid_constant__ Matmul
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < LOADING_THREADS / 32) {
     lower_registers<56>();
-    load_tasks(matmul, maps, lists);
+    load_tasks(matmul, maps, lists, warp);
   } else {
     raise_registers<224>();
     compute_tasks(matmul, lists, input_scales, warp - LOADING_THREADS / 32);

@@ -3,6 +3,7 @@
 // Blocks are laid out as (tile, bands), so that the tiles of one expert run together and share its weights in L2.
 #include "moe/stream.cuh"
 
+constexpr int TILE = 8, WARPS = 4, THREADS = 32 * WARPS, RESIDENT = 4;
 constexpr int DEPTH = Weights::BITS == 16 ? 6 : Weights::BITS == 8 ? 4 : 3;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -11,8 +12,8 @@ grouped_matmul(const __grid_constant__ Matmul matmul, const Lists lists, int log
   await_previous_kernel();
   const Tile tile = Tiles<TILE, 1>(lists.lengths).find(blockIdx.x);
   if (!tile.count) return;
-  const int g = threadIdx.x % 32 / 4;
+  const int g = threadIdx.x % 32 / 4, band = blockIdx.y * WARPS + threadIdx.x / 32 >> log_splits;
   const int choice = g < tile.count ? lists.of(tile.expert)[tile.first + g] : -1;
-  multiply_bands<DEPTH, 1>(matmul, tile.expert, choice, log_splits, [] {});
+  multiply_band<WARPS, DEPTH, 1>(matmul, tile.expert, band, choice, log_splits, [] {});
 }
 EXPORT(grouped_matmul, THREADS, 0)

@@ -1,65 +1,30 @@
 """Launches a mixture of experts. The grids are sized for the worst routing, and the kernels find the real one."""
 
-import struct
 from abc import abstractmethod
 from functools import cached_property, partial
 from typing import ClassVar
 
-from shardline.models.arrays import ELEMENT_BYTES, cdiv
-from shardline.models.quantization.formats import FP8_PER_ROW, Dense
+from shardline.models.arrays import ELEMENT_BYTES, cdiv, round_up
+from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.gpu_formats import BAND_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
 from shardline.models.sharding import ALIGNMENT
-from shardline.workers.backends.cuda.graph.ir import Operation, Value
-from shardline.workers.backends.cuda.graph.launch import (
-    Addresses,
-    Enqueue,
-    LaunchContext,
-    OperationLaunch,
-    Target,
-)
+from shardline.workers.backends.cuda.graph.ir import Operation
+from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, OperationLaunch, Target
 from shardline.workers.backends.cuda.graph.schedule import in_order
-from shardline.workers.backends.cuda.kernels.moe.operands import GroupedMatmul, Mixture
-from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass
+from shardline.workers.backends.cuda.kernels.moe.operands import Fp8Inputs, GroupedMatmul, Mixture, MoeScratch
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_map
 
-THREADS, WARPS, LANES = 128, 4, 32
+THREADS, WARPS, ROUNDING_WARPS, LANES = 128, 4, 8, 32
 GEMV_TILE, MMA_TILE, MMA_BANDS, BOX_ROWS, FP8_COLUMNS = 8, 128, 8, 64, 128
 MOST_FUSED_TOKENS = 4
 MOST_GEMV_TOKENS_PER_EXPERT = 4
-"""The GEMV kernel is used up to this mean of tokens for each expert. Few experts then need a second tile of it."""
-MOST_PREFETCHED_BYTES = 16 << 20
-"""It takes longer to fetch than one kernel takes to follow another, and it stays in L2."""
+"""Up to this mean, few experts need a second tile of the GEMV kernel. With wider weights, wgmma overtakes it sooner."""
+MOST_PREFETCHED_BYTES = 8 << 20
+"""Memory delivers about this much while one kernel follows another."""
 STREAMING_WARPS = 16
-"""A multiprocessor holds at least this many warps of the GEMV kernels."""
-
-
-class MoeScratch:
-    """The lists and the rows that moe.cuh describes."""
-
-    def __init__(self, context: LaunchContext) -> None:
-        gpu, shard, max_tokens = context.gpu, context.target.shard, context.target.settings.step_tokens
-        experts = shard.config.experts
-        assert experts is not None
-        may_share = experts.shared_size > 0
-        self.max_choices, num_lists = max_tokens * (experts.per_token + may_share), len(shard.experts) + may_share
-        self.choices = gpu.allocate(self.max_choices * 8)
-        lengths, lists = gpu.allocate(num_lists * 4), gpu.allocate(num_lists * max_tokens * 4)
-        self.lists = struct.pack("<2Qi4x", lengths, lists, max_tokens)
-        self.inner_rows = gpu.allocate(self.max_choices * len(shard.expert_intermediate) * ELEMENT_BYTES)
-        self.outer_size = experts.latent_size or shard.config.hidden_size
-        self.outer_rows = gpu.allocate(self.max_choices * self.outer_size * ELEMENT_BYTES)
-
-
-class Fp8Inputs:
-    """Room for the input of either matmul, rounded to FP8."""
-
-    def __init__(self, context: LaunchContext) -> None:
-        gpu, target, scratch = context.gpu, context.target, context.shared(MoeScratch)
-        of_tokens = target.settings.step_tokens * scratch.outer_size
-        of_choices = scratch.max_choices * len(target.shard.expert_intermediate)
-        self.parts = {"data": gpu.allocate(max(of_tokens, of_choices)), "scale": gpu.allocate(scratch.max_choices * 4)}
+"""A multiprocessor holds this many warps of the GEMV kernels."""
 
 
 class MoeLaunch(OperationLaunch):
@@ -106,22 +71,30 @@ class MoeFusedGemv(MoeLaunch):
         ]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        mixture, scratch, counts = self.mixture, context.shared(MoeScratch), context.step.at["counts"]
-        (first, second), num_choices = mixture.matmuls, self.num_tokens * mixture.places
-        gate_up, down = map(partial(context.kernel, pdl=True), self.sources(), ("gate_up", "down"))
+        return in_order([self._bind_gate_up(context, at), self._bind_down(context, at)])
+
+    def _bind_gate_up(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        mixture, scratch, multiprocessors = self.mixture, context.shared(MoeScratch), context.gpu.num_multiprocessors
+        num_choices, bands = self.num_tokens * mixture.places, mixture.gate_up.num_bands + 1
         own_choices = cdiv(num_choices * len(mixture.own), mixture.scores.width)
-        log_splits = choose_log_splits(first, own_choices, context.gpu.num_multiprocessors)
-        prefetches = mixture.packed_prefetches(at, MOST_PREFETCHED_BYTES // own_choices)
-        of_first = (
-            (num_choices, cdiv(first.num_bands << log_splits, WARPS) + 1),
-            *(first.packed(at, scratch.inner_rows, at(mixture.x)), mixture.packed_router(at), prefetches),
-            *(scratch.choices, counts, log_splits),
+        log_splits = choose_log_splits(mixture.gate_up, STREAMING_WARPS * multiprocessors // (own_choices * bands))
+        num_warps = num_choices * bands << log_splits
+        block_warps = choose_block_warps(num_warps, log_splits, multiprocessors)
+        arguments = (
+            *(mixture.gate_up.packed(at, scratch.inner_rows, at(mixture.x)), mixture.packed_router(at)),
+            *mixture.packed_down_spans(at, MOST_PREFETCHED_BYTES // own_choices),
+            *(scratch.choices, context.step.at["counts"], num_choices, log_splits),
         )
-        of_second = (
-            (self.num_tokens, second.num_bands),
-            *(second.packed(at, at(self.operation.result), scratch.inner_rows), scratch.choices, counts),
-        )
-        return in_order([partial(gate_up, context.stream, *of_first), partial(down, context.stream, *of_second)])
+        kernel, grid = context.kernel(self.sources()[0], "gate_up", pdl=True), (cdiv(num_warps, block_warps), 1)
+        return partial(kernel, context.stream, grid, *arguments, threads=block_warps * LANES)
+
+    def _bind_down(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        down, places, scratch = self.mixture.down, self.mixture.places, context.shared(MoeScratch)
+        resident = 1 if self.num_tokens * down.num_bands <= context.gpu.num_multiprocessors else 2
+        log_splits = choose_log_splits(down, STREAMING_WARPS // (resident * places))
+        arguments = (down.packed(at, at(self.operation.result), scratch.inner_rows), scratch.choices, log_splits)
+        kernel, grid = context.kernel(self.sources()[1], "down", pdl=True), (self.num_tokens, down.num_bands)
+        return partial(kernel, context.stream, grid, *arguments, threads=places * LANES << log_splits)
 
 
 class GroupedMoe(MoeLaunch):
@@ -175,7 +148,10 @@ class MoeGemv(GroupedMoe):
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
         mixture = Mixture(operation, target.shard)
-        if num_tokens > (most := MOST_GEMV_TOKENS_PER_EXPERT * mixture.scores.width // mixture.spec.per_token):
+        per_expert = MOST_GEMV_TOKENS_PER_EXPERT
+        if MoeWgmma.refusal(operation, target, num_tokens) is None:
+            per_expert = min(per_expert, mixture.gate_up.width * ELEMENT_BYTES // mixture.gate_up.row_bytes)
+        if num_tokens > (most := per_expert * mixture.scores.width // mixture.spec.per_token):
             return f"it takes at most {most} tokens"
         return super().refusal(operation, target, num_tokens)
 
@@ -183,7 +159,8 @@ class MoeGemv(GroupedMoe):
         self, context: LaunchContext, at: Addresses, matmul: GroupedMatmul, output: Address, source: Address
     ) -> Enqueue:
         tiles, lists = self._most_tiles(GEMV_TILE), context.shared(MoeScratch).lists
-        log_splits = choose_log_splits(matmul, 1, context.gpu.num_multiprocessors)
+        spare_warps = STREAMING_WARPS * context.gpu.num_multiprocessors // matmul.num_bands
+        log_splits = choose_log_splits(matmul, spare_warps, least_bytes=512)
         grid = (tiles, cdiv(matmul.num_bands << log_splits, WARPS))
         return partial(self._matmul_kernel(context, matmul), grid, matmul.packed(at, output, source), lists, log_splits)
 
@@ -217,41 +194,48 @@ class MoeWgmma(GroupedMoe):
         return super().refusal(operation, target, num_tokens)
 
     def sources(self) -> list[KernelSource]:
-        rounded = (self._rounding(matmul) for matmul in self.mixture.matmuls if is_fp8(matmul))
-        return [*super().sources(), *(source for each in rounded for source in each.sources())]
+        return [*super().sources(), *(self._rounding_source for each in self.mixture.matmuls if each.is_fp8)]
+
+    @property
+    def _rounding_source(self) -> KernelSource:
+        return self.target.source("moe/round_fp8.cu")
 
     def _matmul_source(self, matmul: GroupedMatmul) -> KernelSource:
-        return self._source(self.file, IS_FP8=is_fp8(matmul), **matmul.defines)
-
-    def _rounding(self, matmul: GroupedMatmul) -> RowPass:
-        rows = self.num_tokens * (self.mixture.places if matmul.is_down else 1)
-        return RowPass.quantize(self.target, rows, Value(0, matmul.width), Value(0, matmul.width, "fp8"))
+        return self._source(self.file, IS_FP8=matmul.is_fp8, **matmul.defines)
 
     def _bind_matmul(
         self, context: LaunchContext, at: Addresses, matmul: GroupedMatmul, output: Address, source: Address
     ) -> Enqueue:
-        steps, inputs = [], {"data": source, "scale": 0}
-        if is_fp8(matmul):
-            rounding, plain, inputs = self._rounding(matmul), inputs, context.shared(Fp8Inputs).parts
-            steps.append(rounding.bind(context, Addresses({rounding.reads[0]: plain, rounding.writes[0]: inputs})))
+        steps, scales = [], 0
+        if matmul.is_fp8:
+            rounded = context.shared(Fp8Inputs)
+            steps.append(self._bind_rounding(context, matmul, rounded, source))
+            source, scales = rounded.rows, rounded.scales
         box_row_bytes = BOX_ROW_BYTES // 2 if isinstance(matmul.routed.format, Gpu4Bit) else BOX_ROW_BYTES
         maps = b"".join(
             tensor_map(at(each), (each.shape[0], matmul.row_bytes), BOX_ROWS, 1, box_row_bytes)
             for each in matmul.matrices
         )
-        grid, lists = (context.gpu.num_multiprocessors, 1), context.shared(MoeScratch).lists
-        arguments = (maps, matmul.packed(at, output, inputs["data"]), lists, inputs["scale"])
+        arguments = (maps, matmul.packed(at, output, source), context.shared(MoeScratch).lists, scales)
+        grid = (context.gpu.num_multiprocessors, 1)
         return in_order([*steps, partial(self._matmul_kernel(context, matmul), grid, *arguments)])
 
+    def _bind_rounding(self, context: LaunchContext, matmul: GroupedMatmul, to: Fp8Inputs, source: Address) -> Enqueue:
+        rows_per_token = self.mixture.places if matmul.is_down else 1
+        grid = (cdiv(self.num_tokens * rows_per_token, ROUNDING_WARPS), 1)
+        arguments = (to.rows, to.scales, source, matmul.width, rows_per_token, context.step.at["counts"])
+        return partial(context.kernel(self._rounding_source, "round_fp8", pdl=True), context.stream, grid, *arguments)
 
-def is_fp8(matmul: GroupedMatmul) -> bool:
-    return isinstance(matmul.routed.format, GpuFp8Block) or matmul.routed.format == FP8_PER_ROW
+
+def choose_log_splits(matmul: GroupedMatmul, spare_warps: int, least_bytes: int = 256) -> int:
+    """Of the warps that one wave can spare for a band, up to 4 share it, while each has so much of a row."""
+    return max(min(spare_warps, WARPS, matmul.row_bytes // least_bytes), 1).bit_length() - 1
 
 
-def choose_log_splits(matmul: GroupedMatmul, num_tiles: int, num_multiprocessors: int) -> int:
-    """Up to 4 warps share a band: as many as run in one wave, while each has 512 bytes of a row."""
-    most = min(STREAMING_WARPS * num_multiprocessors // (num_tiles * matmul.num_bands), matmul.row_bytes // 512)
-    return min(max(most, 1), WARPS).bit_length() - 1
+def choose_block_warps(num_warps: int, log_splits: int, num_multiprocessors: int) -> int:
+    """One wave gets a block for each multiprocessor, since small blocks crowd onto those that were free first."""
+    warps = round_up(cdiv(num_warps, num_multiprocessors), 1 << log_splits)
+    return warps if warps <= STREAMING_WARPS else WARPS
 
 
 def most_tiles(num_tokens: int, places: int, num_lists: int, tile: int) -> int:

@@ -36,12 +36,13 @@ struct Matmul {
   __device__ const Element* input_of(int choice) const {
     return static_cast<const Element*>(input) + u64(input_row(choice)) * width();
   }
-  __device__ Element* output_of(int choice) const { return output + u64(choice) * num_outputs; }
+  __device__ Element* output_of(u32 choice) const { return output + u64(choice) * u32(num_outputs); }
 
   // Past the last output, rows repeat it.
   __device__ WeightRow row(int expert, int half, int column) const {
     column = min(column, num_outputs - 1);
-    return is_shared(expert) ? WeightRow{1 + half, column} : WeightRow{0, (expert * HALVES + half) * num_outputs + column};
+    return is_shared(expert) ? WeightRow{1 + half, column}
+                             : WeightRow{0, (expert * HALVES + half) * num_outputs + column};
   }
 
   // A band is 16 rows of weights: 8 of the gate and the same 8 of the up, or simply 16 in a row.
@@ -50,6 +51,9 @@ struct Matmul {
   __device__ WeightRow band_row(int expert, int band, int of_band) const {
     return row(expert, of_band / BAND_OUTPUTS, band_column(band, of_band));
   }
+
+  __device__ const unsigned char* data_of(WeightRow row) const { return matrices[row.matrix].row_data(row.index); }
+  __device__ const unsigned char* records_of(WeightRow row) const { return matrices[row.matrix].record(row.index, 0); }
 
   __device__ RowTerms terms(WeightRow row) const {
     return {matrices[row.matrix].row_factor(row.index), bias ? float(bias[row.index]) : 0};

@@ -1,16 +1,16 @@
-"""The arguments of a `moe` operation, as the kernels' defines and structs."""
+"""The arguments of a `moe` operation, as the kernels' defines and structs, and the memory that they work in."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from shardline.models.arrays import cdiv
-from shardline.models.nn.ops import ExpertVectors, SharedProjections
+from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.nn.spec import MoESpec
-from shardline.models.quantization.gpu_formats import BAND_ROWS
+from shardline.models.quantization.formats import FP8_PER_ROW
+from shardline.models.quantization.gpu_formats import BAND_ROWS, GpuFp8Block
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Operation, Parameter, Value
-from shardline.workers.backends.cuda.graph.launch import Addresses
+from shardline.workers.backends.cuda.graph.launch import Addresses, LaunchContext
 from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS
@@ -38,6 +38,10 @@ class GroupedMatmul:
     @property
     def width(self) -> int:
         return self.routed.shape[1]
+
+    @property
+    def is_fp8(self) -> bool:
+        return isinstance(self.routed.format, GpuFp8Block) or self.routed.format == FP8_PER_ROW
 
     @property
     def halves(self) -> int:
@@ -73,20 +77,22 @@ class GroupedMatmul:
 
 
 class Mixture:
+    """The arguments of one operation, on one rank."""
+
     def __init__(self, operation: Operation, shard: ModelShard) -> None:
         self.x: Value
         self.scores: Value
         self.spec: MoESpec
         self.x, self.scores, gate_up, down, self.spec, vectors, shared = operation.arguments
         self.own = shard.experts
-        self._vectors: Any = vectors or ExpertVectors()
-        self._shared: Any = shared or SharedProjections._make([None] * len(SharedProjections._fields))
+        self._vectors, self._shared = vectors, shared
         self.places = self.spec.per_token + bool(shared)
         """The choices of each token."""
         self.num_lists = len(self.own) + bool(shared)
-        halves = tuple(filter(None, (self._shared.gate, self._shared.up)))
-        self.gate_up = GroupedMatmul(self.spec, False, down.shape[1], gate_up, halves, self._vectors.gate_up_bias)
-        down_bias = None if shard.expert_intermediate.start else self._vectors.down_bias  # One rank adds it.
+        gate_up_bias, down_bias = vectors[:2] if vectors else (None, None)
+        down_bias = None if shard.expert_intermediate.start else down_bias  # One of an expert's ranks adds it.
+        halves = tuple(filter(None, (shared.gate, shared.up))) if shared else ()
+        self.gate_up = GroupedMatmul(self.spec, False, down.shape[1], gate_up, halves, gate_up_bias)
         self.down = GroupedMatmul(self.spec, True, self.x.width, down, (shared.down,) if shared else (), down_bias)
 
     @property
@@ -106,18 +112,47 @@ class Mixture:
         return {"NUM_EXPERTS": self.scores.width, "NUM_GROUPS": groups, "GROUPS_PER_TOKEN": kept}
 
     def packed_router(self, at: Addresses) -> bytes:
-        operands = (self.scores, self._vectors.choice_bias, self._vectors.share_scale, self._shared.share)
+        vectors, shared = self._vectors, self._shared
+        operands = (
+            self.scores,
+            vectors and vectors.choice_bias,
+            vectors and vectors.share_scale,
+            shared and shared.share,
+        )
         scale = self.spec.sigmoid_router.scale if self.spec.sigmoid_router else 1
         return ROUTER.pack(*map(at, operands), self.own.start, self.spec.renormalises, scale)
 
-    def packed_prefetches(self, at: Addresses, most_bytes: int) -> bytes:
-        """Returns `struct Prefetches` of fused_gemv.cu, with at most so many bytes of each matrix of an expert."""
+    def packed_down_spans(self, at: Addresses, most_bytes: int) -> Iterator[bytes]:
+        """Yields the spans of the second matmul's data and scales, with at most so many bytes for each expert."""
+        down = self.down.routed
+        parts = down.format.parts(down.shape)
+        for role in ("data", "scale"):
+            stride = parts[role].num_bytes // len(self.own) if role in parts else 0
+            yield SPAN.pack(at(down, role), stride & -VECTOR_BYTES, min(stride, most_bytes) & -VECTOR_BYTES)
 
-        def spans(matrix: Parameter, num_experts: int) -> bytes:
-            sizes = {role: part.num_bytes // num_experts for role, part in matrix.format.parts(matrix.shape).items()}
-            strides = {role: sizes.get(role, 0) & -VECTOR_BYTES for role in ("data", "scale")}
-            most = most_bytes & -VECTOR_BYTES
-            return b"".join(SPAN.pack(at(matrix, role), each, min(each, most)) for role, each in strides.items())
 
-        of_shared = b"".join(spans(each, 1) for each in (*self.gate_up.shared, *self.down.shared))
-        return spans(self.down.routed, len(self.own)) + of_shared.ljust(6 * SPAN.size, b"\0")
+class MoeScratch:
+    """The lists and the rows that moe.cuh describes."""
+
+    def __init__(self, context: LaunchContext) -> None:
+        gpu, shard, max_tokens = context.gpu, context.target.shard, context.target.settings.step_tokens
+        experts = shard.config.experts
+        assert experts is not None
+        may_share = experts.shared_size > 0
+        self.max_choices, num_lists = max_tokens * (experts.per_token + may_share), len(shard.experts) + may_share
+        self.choices = gpu.allocate(self.max_choices * 8)
+        lengths, lists = gpu.allocate(num_lists * 4), gpu.allocate(num_lists * max_tokens * 4)
+        self.lists = struct.pack("<2Qi4x", lengths, lists, max_tokens)
+        self.inner_rows = gpu.allocate(self.max_choices * len(shard.expert_intermediate) * ELEMENT_BYTES)
+        self.outer_size = experts.latent_size or shard.config.hidden_size
+        self.outer_rows = gpu.allocate(self.max_choices * self.outer_size * ELEMENT_BYTES)
+
+
+class Fp8Inputs:
+    """Room for the input of either matmul, rounded to FP8."""
+
+    def __init__(self, context: LaunchContext) -> None:
+        gpu, target, scratch = context.gpu, context.target, context.shared(MoeScratch)
+        of_tokens = target.settings.step_tokens * scratch.outer_size
+        of_choices = scratch.max_choices * len(target.shard.expert_intermediate)
+        self.rows, self.scales = gpu.allocate(max(of_tokens, of_choices)), gpu.allocate(scratch.max_choices * 4)

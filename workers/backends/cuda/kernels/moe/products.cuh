@@ -22,7 +22,9 @@ struct WarpProducts {
   float sums[2][TILE / 8][4] = {};
   float block_scales[2] = {1, 1};  // What each band's sums must still be multiplied by.
 
-  __device__ int first_row(int band) const { return IS_GATED ? warp / 4 * 128 + 64 * band + warp % 4 * 16 : 32 * warp + 16 * band; }
+  __device__ int first_row(int band) const {
+    return IS_GATED ? warp / 4 * 128 + 64 * band + warp % 4 * 16 : 32 * warp + 16 * band;
+  }
 
   // For row 8 * half + lane / 4 of a band, and choice 8 * eight + 2 * (lane % 4) + odd.
   __device__ float& sum(int band, int half, int eight, int odd) {
@@ -38,7 +40,6 @@ struct WarpProducts {
     for (u32 turn = first_turn; turn < end; turn++) {
       const Stage stage{turn};
       stage.await_filled();
-      publish_to_products();  // The inputs were written by cp.async.
       if constexpr (WEIGHT_FORMAT == FP8_BLOCKS) rescale<WIDTH>(stage);
       pin(product<WIDTH>(0)), pin(product<WIDTH>(1));
       if constexpr (IS_4_BIT) start_widened<WIDTH>(stage);
@@ -53,16 +54,22 @@ struct WarpProducts {
   template <int WIDTH>
   using Product = float[WIDTH / 8][4];
 
+  // Returns the description of an operand that starts so many bytes later.
+  __device__ static u64 moved(u64 description, int bytes) {
+    return description >> 32 << 32 | u32(description) + bytes / 16;
+  }
+
   template <int WIDTH>
   __device__ Product<WIDTH>& product(int which) { return reinterpret_cast<Product<WIDTH>&>(sums[which]); }
 
-  // The sums are kept in units of the latest block's scale, so the tensor cores add to them and no second set is needed.
+  // The sums are kept in units of the latest block's scale, so tensor cores add to them and one set is enough.
   template <int WIDTH>
   __device__ void rescale(Stage stage) {
 #pragma unroll
     for (int band = 0; band < 2; band++) {
       const float stored = *reinterpret_cast<const float*>(stage.records(first_row(band)));
-      const float scale = fabsf(stored) < LEAST_SCALE ? LEAST_SCALE : stored, ratio = __fdividef(block_scales[band], scale);
+      const float scale = fabsf(stored) < LEAST_SCALE ? LEAST_SCALE : stored;
+      const float ratio = __fdividef(block_scales[band], scale);
       block_scales[band] = scale;
 #pragma unroll
       for (int i = 0; i < WIDTH / 2; i++) sum(band, i / 2 % 2, i / 4, i % 2) *= ratio;
@@ -71,40 +78,58 @@ struct WarpProducts {
 
   template <int WIDTH>
   __device__ void start_in_place(Stage stage) {
+    constexpr int APART = (TAKE_TURNS ? 8 : 64) * PANEL_ROW_BYTES;
     constexpr u64 SKIPS_8_ROWS = u64(TAKE_TURNS ? 8 * PANEL_ROW_BYTES / 16 : 0) << 32;
+    const u64 weights = describe(stage.weights(warp / 4 * 128)) + SKIPS_8_ROWS, inputs = describe(stage.inputs(0));
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int at = 0; at < PANEL_ROW_BYTES; at += 32)
 #pragma unroll
-      for (int which = 0; which < 2; which++) {
-        const u32 weights = stage.weights(warp / 4 * 128 + which * (TAKE_TURNS ? 8 : 64));
-        start_product(product<WIDTH>(which), describe(weights + at) + SKIPS_8_ROWS, describe(stage.inputs(0) + at));
-      }
+      for (int which = 0; which < 2; which++)
+        start_product(product<WIDTH>(which), moved(weights, which * APART + at), moved(inputs, at));
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  // The lane's part of 32 columns of both bands. Product i takes band i % 2 in the 16 columns i / 2.
+  struct Packed {
+    uint4 words;
+    Weights::StoredScale scales[4][2];  // [product][half]
+  };
+
+  __device__ Packed read_packed(Stage stage, int chunk) const {
+    const int pointed = first_row(lane / 16) + lane % 16;
+    Packed packed{load_matrices(stage.weights(pointed) + (chunk ^ pointed / 2 % 4) * 16)};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int group = (32 * chunk + i / 2 * 16) / WEIGHT_GROUP;
+      const unsigned char* record = stage.records(first_row(i % 2)) + group * Weights::RECORD_BYTES;
+      packed.scales[i][0] = Weights::read_scale(record, lane / 4);
+      packed.scales[i][1] = Weights::read_scale(record, lane / 4 + 8);
+    }
+    return packed;
   }
 
   // Each 32 columns are widened while the products of those before them run.
   template <int WIDTH>
   __device__ void start_widened(Stage stage) {
-    const int pointed = first_row(lane / 16) + lane % 16;
+    const u64 inputs = describe(stage.inputs(0));
+    Packed next = read_packed(stage, 0);
 #pragma unroll
     for (int chunk = 0; chunk < COLUMNS / 32; chunk++) {
-      const uint4 packed = load_matrices(stage.weights(pointed) + (chunk ^ pointed / 2 % 4) * 16);
-      uint4 widened[2][2];
+      const int at = chunk / 2 * TILE * PANEL_ROW_BYTES + chunk % 2 * 64;
+      const Packed packed = next;
+      if (chunk + 1 < COLUMNS / 32) next = read_packed(stage, chunk + 1);
+      uint4 widened[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const int step = i / 2, band = i % 2, group = (32 * chunk + 16 * step) / WEIGHT_GROUP;
-        const unsigned char* record = stage.records(first_row(band)) + group * Weights::RECORD_BYTES;
-        const Weights::Scale low = Weights::prepare(Weights::read_scale(record, lane / 4));
-        const Weights::Scale high = Weights::prepare(Weights::read_scale(record, lane / 4 + 8));
-        const u32 lows = band ? packed.z : packed.x, highs = band ? packed.w : packed.y;
-        widened[step][band] = {low.pair(lows, 2 * step), high.pair(highs, 2 * step), low.pair(lows, 2 * step + 1),
-                               high.pair(highs, 2 * step + 1)};
+        const int j = i / 2 * 2;
+        const Weights::Scale low = Weights::prepare(packed.scales[i][0]), high = Weights::prepare(packed.scales[i][1]);
+        const u32 lows = i % 2 ? packed.words.z : packed.words.x, highs = i % 2 ? packed.words.w : packed.words.y;
+        widened[i] = {low.pair(lows, j), high.pair(highs, j), low.pair(lows, j + 1), high.pair(highs, j + 1)};
       }
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-      for (int i = 0; i < 4; i++)
-        start_product(product<WIDTH>(i % 2), widened[i / 2][i % 2], describe(stage.inputs(chunk / 2) + chunk % 2 * 64 + i / 2 * 32));
+      for (int i = 0; i < 4; i++) start_product(product<WIDTH>(i % 2), widened[i], moved(inputs, at + i / 2 * 32));
       asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
       if (chunk + 1 < COLUMNS / 32) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
     }

@@ -47,7 +47,9 @@ __device__ inline u32 address_of(const void* in_shared) { return __cvta_generic_
 struct Stage {
   u32 n;
 
-  __device__ u32 weights(int row) const { return address_of(shared().operands[n % STAGES].weights) + row * WEIGHT_ROW_BYTES; }
+  __device__ u32 weights(int row) const {
+    return address_of(shared().operands[n % STAGES].weights) + row * WEIGHT_ROW_BYTES;
+  }
   __device__ u32 inputs(int panel) const { return address_of(shared().operands[n % STAGES].inputs[panel]); }
   __device__ unsigned char* records(int row) const { return shared().notes[n % STAGES].records[row / 16]; }
   __device__ Task& task() const { return shared().notes[n % STAGES].task; }

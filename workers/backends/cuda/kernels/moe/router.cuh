@@ -72,7 +72,8 @@ struct WarpRouter {
       for (int i = 0; i < TURNS; i++) of_lane += holds(i) ? __expf(float(scores[held(i)]) - top) : 0;
       total = over_lanes(of_lane);
     }
-    if (HAS_SHARED && lane == PER_TOKEN) return {router.shared_shares ? float(router.shared_shares[token]) : 1, OWN_EXPERTS};
+    if (HAS_SHARED && lane == PER_TOKEN)
+      return {router.shared_shares ? float(router.shared_shares[token]) : 1, OWN_EXPERTS};
     return {odds / total * router.scale * (router.share_scales ? float(router.share_scales[expert]) : 1), own(expert)};
   }
 
@@ -137,7 +138,8 @@ struct WarpRouter {
     }
     int rank = 0;
 #pragma unroll
-    for (int group = 0; group < NUM_GROUPS; group++) rank += worths[group] > own_worth || worths[group] == own_worth && group < lane;
+    for (int group = 0; group < NUM_GROUPS; group++)
+      rank += worths[group] > own_worth || worths[group] == own_worth && group < lane;
     const u32 kept = __ballot_sync(ALL_LANES, rank < GROUPS_PER_TOKEN);
 #pragma unroll
     for (int i = 0; i < TURNS; i++)

@@ -15,13 +15,15 @@ route(Choice* choices, const Lists lists, const __grid_constant__ Router router,
   const Choice choice = routing.choose(token);
   if (place >= PLACES) return;
   choices[token * PLACES + place] = choice;
-  if (choice.expert != ELSEWHERE) lists.of(choice.expert)[atomicAdd(lists.lengths + choice.expert, 1)] = token * PLACES + place;
+  if (choice.expert != ELSEWHERE)
+    lists.of(choice.expert)[atomicAdd(lists.lengths + choice.expert, 1)] = token * PLACES + place;
 }
 
 // Blocks are laid out as (row of the bucket, columns), 16 bytes per thread. Rows of padding become zeros.
 // It also empties the lists, for the next layer.
 extern "C" __global__ void __launch_bounds__(THREADS)
-combine(Element* output, const Element* rows, int width, const Choice* choices, const Lists lists, const int* num_tokens) {
+combine(Element* output, const Element* rows, int width, const Choice* choices, const Lists lists,
+        const int* num_tokens) {
   let_next_kernel_start();
   const bool is_real = blockIdx.x < *num_tokens;
   await_previous_kernel();

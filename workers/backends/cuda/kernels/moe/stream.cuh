@@ -7,7 +7,7 @@
 #pragma once
 #include "moe/matmul.cuh"
 
-constexpr int TILE = 8, TURN = 4 * Weights::LOADED;
+constexpr int TURN = 4 * Weights::LOADED;
 
 // The columns that one of 2^`log_splits` warps takes, which are a run of whole turns.
 struct Split {
@@ -25,8 +25,7 @@ struct RowStream {
   const int in_band;
 
   __device__ RowStream(const Matmul& matmul, WeightRow at, int end)
-      : row{matmul.matrices[at.matrix].row_data(at.index), matmul.matrices[at.matrix].record(at.index, 0), nullptr, end},
-        in_band(at.index & 15) {}
+      : row{matmul.data_of(at), matmul.records_of(at), nullptr, end}, in_band(at.index & 15) {}
 
   __device__ Weights::Chunk fetch(int column, int turns_later) const {
     return row.fetch_ahead(row.data + Weights::bytes_of(column), in_band, column, turns_later * TURN);
@@ -40,9 +39,8 @@ struct BandStream {
   RowTerms low_terms = {}, high_terms = {};  // Of rows g and g + 8.
   float sums[4] = {};
 
-  // Lanes of a column g with no choice give a null input. `all_asked_for` is called once the last load has started.
-  template <class Callback>
-  __device__ void multiply(const Matmul& matmul, int expert, int band, const Element* input, Split split, Callback all_asked_for) {
+  // Lanes of a column g with no choice give a null input.
+  __device__ void multiply(const Matmul& matmul, int expert, int band, const Element* input, Split split) {
     const WeightRow low_row = matmul.band_row(expert, band, g), high_row = matmul.band_row(expert, band, g + 8);
     const RowStream low(matmul, low_row, split.end), high(matmul, high_row, split.end);
     Weights::Chunk lows[DEPTH], highs[DEPTH];
@@ -50,18 +48,19 @@ struct BandStream {
     auto fetch = [&](int i, int first) {
       const int at = first + t * Weights::LOADED;
       lows[i] = low.fetch(at, i), highs[i] = high.fetch(at, i);
+      const Element* x = input + (at + g % SPREAD * VECTOR) + i * TURN;
 #pragma unroll
       for (int part = 0; part < Weights::PARTS; part += SPREAD)
-        xs[i][part / SPREAD] = input && at + i * TURN < split.end ? load(input + (at + g % SPREAD * VECTOR) + i * TURN + part * VECTOR) : uint4{};
+        xs[i][part / SPREAD] = input && at + i * TURN < split.end ? load(x + part * VECTOR) : uint4{};
     };
 #pragma unroll
     for (int i = 0; i < DEPTH; i++) fetch(i, split.start);
-    low_terms = matmul.terms(low_row), high_terms = matmul.terms(high_row);  // Here, so that no other load waits for these.
+    // These come last, so that no other load waits for them.
+    low_terms = matmul.terms(low_row), high_terms = matmul.terms(high_row);
 
     float products[SPREAD][4] = {};  // With a spread, only column i of the ith has met the right inputs.
 #pragma unroll 1
     for (int done = split.start; done < split.end; done += DEPTH * TURN) {
-      if (done + DEPTH * TURN >= split.end) all_asked_for();
 #pragma unroll
       for (int i = 0; i < DEPTH; i++) {
         if (done + i * TURN >= split.end) break;
@@ -85,29 +84,30 @@ struct BandStream {
         sums[i] = products[0][i], sums[i + 1] = products[0][i + 1];
       } else {
 #pragma unroll
-        for (int column = 0; column < SPREAD; column++) sums[i] += __shfl_sync(ALL_LANES, products[column][i + column % 2], column / 2, 4);
+        for (int column = 0; column < SPREAD; column++)
+          sums[i] += __shfl_sync(ALL_LANES, products[column][i + column % 2], column / 2, 4);
       }
     }
   }
 };
 
-// A block of these warps takes WARPS >> log_splits bands against one tile of choices.
-constexpr int WARPS = 4, THREADS = 32 * WARPS, RESIDENT = 4;
-
-// Each lane gives the choice of its column g, or a negative one.
-template <int DEPTH, int SPREAD, class Callback>
-__device__ inline void multiply_bands(const Matmul& matmul, int expert, int choice, int log_splits, Callback all_asked_for) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, band = blockIdx.y * WARPS + warp >> log_splits;
+// A block has up to MOST_WARPS warps, and each 2^`log_splits` in a row take one band against one tile of choices.
+// Each lane gives the choice of its column g, or a negative one. `streamed` is called once the last weight has come.
+template <int MOST_WARPS, int DEPTH, int SPREAD, class Callback>
+__device__ inline void multiply_band(const Matmul& matmul, int expert, int band, int choice, int log_splits,
+                                     Callback streamed) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Split split(matmul.width(), warp, log_splits);
+  const bool has_work = expert != ELSEWHERE && matmul.band_column(band, 0) < matmul.num_outputs;
   BandStream<DEPTH, SPREAD> stream;
-  if (matmul.band_column(band, 0) < matmul.num_outputs)
-    stream.multiply(matmul, expert, band, choice < 0 ? nullptr : matmul.input_of(choice), split, all_asked_for);
+  if (has_work) stream.multiply(matmul, expert, band, choice < 0 ? nullptr : matmul.input_of(choice), split);
+  if (has_work && !split.start) streamed();
 
-  __shared__ float4 of_warp[WARPS][32];
+  __shared__ float4 of_warp[MOST_WARPS][32];
   float(&sums)[4] = stream.sums;
   if (split.start) of_warp[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
   __syncthreads();
-  if (split.start) return;
+  if (split.start || !has_work) return;
 #pragma unroll 1
   for (int other = 1; other < 1 << log_splits; other++) {
     const float4 theirs = of_warp[warp + other][lane];

@@ -5,10 +5,10 @@
 // it. They stay in registers as floats from step to step: a thread holds TURNS vectors, a block's threads apart.
 #define ACTIVATION IDENTITY
 #include "common/activation.cuh"
-#include "common/common.cuh"
+#include "common/fp8.cuh"
 
-constexpr float LARGEST = 448, UNSHRINK = 1 << 18;  // See SHRINK in runtime/cublaslt.py.
-constexpr float LEAST_SCALE = 1e-30f, LEAST_MATCH = 1e-6f;
+constexpr float UNSHRINK = 1 << 18;  // See SHRINK in runtime/cublaslt.py.
+constexpr float LEAST_MATCH = 1e-6f;
 
 // A thread's share of a row.
 struct Row {
@@ -56,14 +56,6 @@ __device__ inline float over_lanes(float x) {
 #pragma unroll
   for (int step = LANES / 2; step; step /= 2) x = join<KIND>(x, __shfl_xor_sync(ALL_LANES, x, step));
   return x;
-}
-
-__device__ inline u32 to_e4m3(const float* four, float factor) {
-  unsigned short halves[2];
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(halves[i]) : "f"(four[2 * i + 1] * factor), "f"(four[2 * i] * factor));
-  return halves[0] | u32(halves[1]) << 16;
 }
 
 // A block's columns of its row. Steps with a GROUP reduce over runs of so many columns, which lie within one warp, or
@@ -188,7 +180,7 @@ struct Span {
     for (int turn = 0; turn < TURNS; turn++) {
       if (!owns(turn)) continue;
       const int at = column(turn);
-      const float scale = fmaxf(largest.at[turn][0] / LARGEST, LEAST_SCALE), inverse = 1 / scale;
+      const float scale = e4m3_scale(largest.at[turn][0]), inverse = 1 / scale;
       const int group = GROUP ? at / GROUP : 0;
       if (at == group * GROUP) scales[group * gridDim.x + blockIdx.x] = scale;
       *reinterpret_cast<uint2*>(bytes + u64(blockIdx.x) * width + at) = {to_e4m3(x.at[turn], inverse), to_e4m3(x.at[turn] + 4, inverse)};
