@@ -68,7 +68,7 @@ struct PackedMatrix {
 
   // What decodes a row's columns in one group.
   struct Scale {
-    u32 factors, zeros, odd_factors;
+    u32 factors, zeros, odd_factors;  // Each is a pair of Elements. Only INT4 has the last two.
 
     // With 4 bits, returns the pair in nibbles j and j + 4 of a word. With 8, it returns the word's half j.
     __device__ u32 pair(u32 word, int j) const {
@@ -76,7 +76,8 @@ struct PackedMatrix {
       if (IS_INT4 && IS_BF16) return times_less(mask_nibbles(word, j), j % 2 ? odd_factors : factors, zeros);
       if (IS_INT4) {  // The last bit of this power of two is worth 1, and `zeros` has it too.
         u32 integers;  // The compiler would spend two instructions on (a & b) | c, as two of them are constants.
-        asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(integers) : "r"(word >> 4 * j), "n"(twice(15)), "n"(powers_of_two(MANTISSA_BITS)));
+        asm("lop3.b32 %0, %1, %2, %3, 0xEA;"
+            : "=r"(integers) : "r"(word >> 4 * j), "n"(twice(15)), "n"(powers_of_two(MANTISSA_BITS)));
         return times(bits_of(__hsub2(as_pair(integers), as_pair(zeros))), factors);
       }
       const u32 widened = widen_e2m1(word, j);

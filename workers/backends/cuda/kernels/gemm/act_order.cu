@@ -4,7 +4,8 @@
 constexpr int THREADS = 128;
 
 // The grid is (tokens, runs of a row).
-extern "C" __global__ void __launch_bounds__(THREADS) gather_columns(Element* gathered, const Element* x, const int* order, int width) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+gather_columns(Element* gathered, const Element* x, const int* order, int width) {
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   let_next_kernel_start();
   int from[VECTOR];

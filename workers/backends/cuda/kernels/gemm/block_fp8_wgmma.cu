@@ -4,7 +4,7 @@
 // A tile is TOKENS tokens against 128 rows of weights, of which half are rows of `up` if it is gated. stream_k.cuh
 // deals the tiles to one block on each multiprocessor. A turn is one group of columns. A warpgroup multiplies 64 tokens
 // at a time, and adds that product times its scales to the sums, while the other has the tensor cores. That also keeps
-// the sums in float32, of which FP8 tensor cores keep fewer bits.
+// the sums in float32, of which FP8 tensor cores keep fewer bits. Two further warps fill a ring of stages.
 //
 // The compiler defines TOKENS, IS_GATED, ACTIVATION and the format of the weights.
 #define IS_FP8 1
@@ -59,11 +59,13 @@ struct Product {
     const float* scales = reinterpret_cast<const float*>(shared + SCALES_AT) + at.stage * SCALES;
     float factors[2][2];  // [half of the rows][token]
 #pragma unroll
-    for (int i = 0; i < 4; i++) factors[i / 2][i % 2] = scales[TOKENS + i / 2] * scales[first_token(warp, pass) + lane / 4 + i % 2 * 8];
+    for (int i = 0; i < 4; i++)
+      factors[i / 2][i % 2] = scales[TOKENS + i / 2] * scales[first_token(warp, pass) + lane / 4 + i % 2 * 8];
     await_product<LATER>(sums);
     if (pass + 1 == PASSES) at.release();
 #pragma unroll
-    for (int i = 0; i < 4 * SUMS; i++) c[pass * SUMS + i / 4][i % 4] += sums[i / 4][i % 4] * factors[i / (2 * SUMS)][i % 4 / 2];
+    for (int i = 0; i < 4 * SUMS; i++)
+      c[pass * SUMS + i / 4][i % 4] += sums[i / 4][i % 4] * factors[i / (2 * SUMS)][i % 4 / 2];
   }
 };
 
@@ -198,7 +200,8 @@ stream_k_gemm(Element* output, const __grid_constant__ Matrix x, const float* to
   if (warp >= WARPS) {
     lower_registers<40>();
     if (warp == WARPS && lane == 0) fill_weights(work, ring, weight, up);
-    if (warp == WARPS + 1) fill_tokens(work, ring, x, token_scales, {nullptr, lane ? up_scales : scales, nullptr, width}, num_tokens, num_outputs, lane);
+    const Weights own{nullptr, lane ? up_scales : scales, nullptr, width};
+    if (warp == WARPS + 1) fill_tokens(work, ring, x, token_scales, own, num_tokens, num_outputs, lane);
   } else {
     raise_registers<232>();
     await_previous_kernel();

@@ -49,7 +49,8 @@ struct StreamK {
   // set, so it announces itself, which saves the round trip of a flag.
   template <int THREADS, int N>
   __device__ bool complete(float (&c)[N][4], const Segment& segment, uint4* partials) const {
-    constexpr int RUN = N <= 16 ? N : N / 2, TOGETHER = N <= 2 ? 4 : N <= 8 ? 2 : 1;  // A round trip fetches a run from several blocks.
+    // One round trip fetches a run of vectors from each of TOGETHER blocks.
+    constexpr int RUN = N <= 16 ? N : N / 2, TOGETHER = N <= 2 ? 4 : N <= 8 ? 2 : 1;
     auto slot = [&](u32 block) { return partials + block * (N * THREADS) + threadIdx.x; };
     if (segment.stop < turns) {
       auto marked = [](float sum) { return __float_as_uint(sum) | 1; };
@@ -59,7 +60,8 @@ struct StreamK {
       return false;
     }
     if (segment.start == 0) return true;
-    for (u32 first = ((segment.tile * turns + 1) * gridDim.x - 1) / (shared_tiles * turns); first < blockIdx.x; first += TOGETHER) {
+    const u32 with_first_turn = ((segment.tile * turns + 1) * gridDim.x - 1) / (shared_tiles * turns);
+    for (u32 first = with_first_turn; first < blockIdx.x; first += TOGETHER) {
 #pragma unroll
       for (int run = 0; run < N; run += RUN) {
         auto is_left = [&](int i) { return i < RUN || first + i / RUN < blockIdx.x; };

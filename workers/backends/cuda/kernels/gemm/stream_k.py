@@ -32,7 +32,7 @@ FEWEST_PAID_TOKENS, TILE_COST = 80, 8
 STREAMING_TOKENS, IDLE_SHARE = 32, 0.2
 """With so few tokens, memory stays busy though this share of the GPU idles, and even splits are then faster."""
 START_TURNS, SPLIT_TURNS = 5, 4
-"""A launch's start and end take about as long as so many turns, and so does cutting tiles of 128 tokens."""
+"""About so many turns go on a launch's start and end, and on each split of a tile of 128 tokens."""
 
 
 @dataclass(frozen=True)

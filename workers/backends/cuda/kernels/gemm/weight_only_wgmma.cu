@@ -24,7 +24,8 @@ constexpr int WARPS = 8, ROWS = 16 * WARPS, HALF = ROWS / 2, OUTPUTS = IS_GATED 
 constexpr bool TRADES_REGISTERS = TOKENS > 128;
 constexpr int THREADS = 32 * (WARPS + (TRADES_REGISTERS ? 4 : 2));
 constexpr int PANEL = 64, COLUMNS = 8 * Weights::LOADED, PANELS = COLUMNS / PANEL;
-constexpr int RECORDS = WEIGHT_GROUP < COLUMNS ? COLUMNS / WEIGHT_GROUP : 1, SCALES = WEIGHT_GROUP < PANEL ? PANEL / WEIGHT_GROUP : 1;
+constexpr int RECORDS = WEIGHT_GROUP < COLUMNS ? COLUMNS / WEIGHT_GROUP : 1;  // Those of a band in a stage.
+constexpr int SCALES = WEIGHT_GROUP < PANEL ? PANEL / WEIGHT_GROUP : 1;        // Those of a row in a panel.
 constexpr int WEIGHT_STAGES = TOKENS <= 128 ? 6 : 3;
 constexpr int TOKEN_PANELS = TOKENS == 8 ? PANELS : TOKENS <= 64 ? 2 : 1;
 constexpr int TOKEN_STAGES = TOKENS == 8 ? 24 / PANELS : TOKENS <= 32 ? 6 : TOKENS == 128 ? 7 : TOKENS == 192 ? 6 : 5;
@@ -54,7 +55,7 @@ __device__ inline int tile_row(int warp, int g, int second) {
   return IS_GATED ? second * HALF + 8 * warp + g : 16 * warp + 2 * g + (second ^ g / 4);
 }
 
-// The first output of a row of the tile.
+// The output that a row of the tile belongs to.
 __device__ inline int output_of(int row_tile, int row) { return row_tile * OUTPUTS + row % OUTPUTS; }
 
 // A thread's share of a panel, as it lies in a stage.
@@ -78,7 +79,8 @@ struct Panel {
 #pragma unroll
     for (int i = 0; i < 2 * SCALES; i++) {
       const int row = rows[i % 2], record = row / 16 * RECORDS + panel * PANEL / WEIGHT_GROUP + i / 2;
-      scales[i / 2][i % 2] = Weights::read_scale(shared + RECORDS_AT + stage * RECORDS_BYTES + record * Weights::RECORD_BYTES, row);
+      const unsigned char* records = shared + RECORDS_AT + stage * RECORDS_BYTES;
+      scales[i / 2][i % 2] = Weights::read_scale(records + record * Weights::RECORD_BYTES, row);
     }
   }
 
@@ -86,7 +88,8 @@ struct Panel {
   __device__ uint4 operand(int step) const {
     auto pair = [&](int i) {
       const Weights::Scale scale = Weights::prepare(scales[step * SCALES / 4][i % 2]);
-      return Weights::BITS == 4 ? scale.pair(words[step / 2 * 2 + i % 2], step % 2 * 2 + i / 2) : scale.pair(words[4 * step + i], 0);
+      return Weights::BITS == 4 ? scale.pair(words[step / 2 * 2 + i % 2], step % 2 * 2 + i / 2)
+                                : scale.pair(words[4 * step + i], 0);
     };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
@@ -226,7 +229,8 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < SPAN / 4; i++) {
       const u64 at = u64(min(token_of(i), num_tokens - 1)) * num_outputs + own;
-      addends[i] = IS_GATED ? pack(element(first.addend, at), element(second.addend, at)) : *reinterpret_cast<const u32*>(first.addend + at);
+      addends[i] = IS_GATED ? pack(element(first.addend, at), element(second.addend, at))
+                            : *reinterpret_cast<const u32*>(first.addend + at);
     }
   }
 
