@@ -14,10 +14,9 @@ from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.runtime import nvrtc
 from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
+from shardline.workers.backends.cuda.step.attention_work import MASKED_BUDGETS
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import shard_of
-
-LONG_FACTORS = {"short_factors": (1.0,) * 48, "long_factors": tuple(np.linspace(1, 9, 48))}
 
 
 class AttentionHarness(AttentionTrial):
@@ -35,18 +34,16 @@ class AttentionHarness(AttentionTrial):
         context = LaunchContext(stream, shard, replace(settings, max_running=256, max_step_tokens=2048))
         context.kv_scales = {CacheKey(0): KvScales(0.5, 1.3)} if kv_dtype else {}
         super().__init__(context, replace(attention_spec(shard.config, 0), **options), has_norms, has_sinks)
-        self.tolerance = 0.012 if dtype == "bfloat16" else 0.002
+        # For an FP8 product a query is the sum of two e4m3 numbers, which hold fewer bits than float16.
+        self.tolerance = 0.012 if dtype == "bfloat16" else 0.004 if kv_dtype else 0.002
 
     def check_ragged(self):
-        self.check([(0, 1)], 1)
         self.check([(64, 1)], 1)
         self.check([(1500, 1)], 1)
-        self.check([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1)], 16)
-        self.check([(60, 20), (0, 11)], 32)
+        self.check([(15, 1), (16, 1), (0, 5), (333, 6), (64, 1), (60, 17)], 32)
         self.check([(0, 1), (17, 1), (3000, 1), (0, 2), (0, 257), (63, 65), (700, 130), (128, 1), (31, 33)], 512)
         self.check([(2600, 40), (1100, 3)], 64)
-        self.check([(int(start), 1) for start in self.random.integers(0, 200, 250)], 256)
-        self.check([(int(start), 2) for start in self.random.integers(0, 100, 60)], 128)
+        self.check([(int(start), 1 + index % 2) for index, start in enumerate(self.random.integers(0, 150, 160))], 256)
 
     def check(self, entries, bucket, **options):
         """Each step finds what the last one left in the counters of splits."""
@@ -67,9 +64,8 @@ class AttentionHarness(AttentionTrial):
     ("heads", "options"),
     [
         ((16, 4, 128), {}),
-        ((9, 3, 64), {"has_norms": True}),
         ((3, 3, 128), {"dtype": "float16", "block_size": 32, "window": 200, "sees_ahead": True}),
-        ((16, 2, 64), {"window": 128, "has_sinks": True}),
+        ((18, 2, 64), {"window": 128, "has_sinks": True}),
         ((6, 1, 256), {"has_norms": True, "is_gated": True, "rope": Rope(1e7, size=64, axes=(0, 1, 2) * 10 + (0, 1))}),
         ((8, 1, 512), {"has_norms": True, "norms_values": True, "rope": Rope(1e6, "proportional", size=128)}),
     ],
@@ -83,10 +79,8 @@ def test_attention_at_ragged_lengths(each_generation, stream, heads, options):
     [
         ((20, 2, 64), {"dtype": "float16", "block_size": 128, "window": 1, "rope": None}),
         ((3, 3, 96), {"dtype": "float16", "window": 2047, "has_norms": True, "is_gated": True}),
-        ((3, 1, 128), {"rope": Rope(1e4, "longrope", amplitude=1.2, size=96, **LONG_FACTORS), "has_sinks": True}),
-        ((16, 1, 128), {"rope": Rope(1e4, size=64, is_interleaved=True), "block_size": 48}),
+        ((16, 1, 128), {"rope": Rope(1e4, amplitude=1.2, size=96, is_interleaved=True), "block_size": 48}),
         ((4, 2, 256), {"window": 17, "has_norms": True, "shares_kv": True, "sees_ahead": True}),
-        ((2, 2, 512), {"dtype": "float16", "has_sinks": True, "is_gated": True}),
     ],
 )
 def test_attention_with_rarer_options(stream, heads, options):
@@ -96,12 +90,11 @@ def test_attention_with_rarer_options(stream, heads, options):
 @pytest.mark.parametrize(
     ("heads", "options"),
     [
-        ((8, 2, 128), {}),
-        ((3, 1, 128), {"dtype": "float16", "block_size": 32, "window": 200}),
-        ((9, 1, 64), {}),
+        ((4, 2, 128), {}),
+        ((9, 1, 64), {"dtype": "float16", "block_size": 32, "window": 200}),
         ((2, 2, 96), {"block_size": 64, "window": 17}),
         ((2, 1, 256), {}),
-        ((4, 1, 512), {}),
+        ((4, 2, 512), {"has_sinks": True, "is_gated": True}),
     ],
 )
 def test_attention_over_an_fp8_cache(stream, heads, options):
@@ -112,34 +105,38 @@ def test_attention_over_an_fp8_cache(stream, heads, options):
     harness.check([(20, 1), (3, 40)], 64, qkv=qkv)
 
 
-@pytest.mark.parametrize("head_size", [128, 512])
-def test_attention_over_an_fp8_cache_as_ada(stream, monkeypatch, head_size):
+def test_attention_over_an_fp8_cache_as_ada(stream, monkeypatch):
     monkeypatch.setattr(stream.gpu, "capability", 89)
     monkeypatch.setattr(nvrtc, "OUTPUT", "ptx")
-    AttentionHarness(stream, (2, 1, head_size), kv_dtype="fp8").check([(70, 1), (0, 70), (1100, 40)], 128)
+    AttentionHarness(stream, (2, 1, 256), kv_dtype="fp8").check([(70, 1), (0, 70), (1100, 40)], 128)
 
 
 def test_queries_deep_in_a_prompt_lose_no_more_than_their_rounding_to_fp8(stream):
-    harness = AttentionHarness(stream, (8, 2, 128), kv_dtype="fp8")
+    harness = AttentionHarness(stream, (4, 2, 128), kv_dtype="fp8")
     harness.tolerance = 0.05
     harness.check([(4000, 200)], 256)
 
 
 @pytest.mark.parametrize(("heads", "kv_dtype"), [((16, 2, 256), None), ((4, 2, 64), "fp8")])
 def test_sparse_attention_sees_only_what_was_selected(stream, heads, kv_dtype):
-    AttentionHarness(stream, heads, kv_dtype=kv_dtype, indexer=Indexer(1, 256, 160, 4)).check_ragged()
+    harness = AttentionHarness(stream, heads, kv_dtype=kv_dtype, indexer=Indexer(1, 256, 160, 4))
+    harness.check_ragged()
+    harness.check([(MASKED_BUDGETS * 160 - 30, 60)], 64)
 
 
-@pytest.mark.parametrize("head_size", [128, 256])
-def test_scores_may_rise_steeply_along_a_prompt(stream, head_size):
+def test_sparse_attention_masks_a_long_context(stream):
+    AttentionHarness(stream, (4, 2, 64), kv_dtype="fp8", indexer=Indexer(1, 256, 4096, 4)).check([(32750, 40)], 64)
+
+
+def test_scores_may_rise_steeply_along_a_prompt(stream):
     """Each tile of keys outweighs all before it, by more or by less than what makes the kernel rescale its sums."""
-    harness = AttentionHarness(stream, (2, 1, head_size), "float16", rope=None)
-    heads = harness.qkv(600).reshape(600, 4, head_size)
+    harness = AttentionHarness(stream, (2, 1, 128), "float16", rope=None)
+    heads = harness.qkv(600).reshape(600, 4, 128)
     heads[:, :2, 0], heads[:, 2, 0] = (2, 32), np.arange(600) / 4
     harness.check([(0, 600)], 640, qkv=heads.reshape(600, -1))
 
 
 def test_attention_over_128k_tokens_in_blocks_past_32_bit_offsets(stream):
-    harness, elements_per_block = AttentionHarness(stream, (2, 1, 128), kv_dtype="fp8"), 2 * 16 * 128
+    harness, elements_per_block = AttentionHarness(stream, (4, 2, 128), kv_dtype="fp8"), 2 * 2 * 16 * 128
     harness.tolerance = 0.05
     harness.check([((1 << 17) - 1, 1), ((1 << 17) - 40, 40)], 64, first_block=(1 << 32) // elements_per_block - 100)

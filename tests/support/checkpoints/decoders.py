@@ -69,6 +69,7 @@ def sources_for_every_kernel():
         sources = select_kernels([replace(forward, buckets=sizes)], target, frozenset()).sources
         sources |= {
             *Sampler.sources(target),
+            target.source("attention/mark.cu"),
             target.source("memory/memory.cu"),
             target.shaped_source("memory/kv_copy.cu"),
         }

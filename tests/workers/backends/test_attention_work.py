@@ -52,6 +52,7 @@ def test_items_cover_what_each_head_sees_once_and_fit_the_scratch_memory(group, 
         assert len(ranges) == len(tokens) * group
         for (token, _), pieces in ranges.items():
             after, pieces = tokens[token][1] + 1, sorted(filter(None, pieces), key=lambda piece: piece.start)
-            num_seen = min(after, window or (96 + after % 4 if indexer else after))
+            is_gathered = indexer and token in {item[0] for item in decodes}
+            num_seen = min(after, window or (96 + after % 4 if is_gathered else after))
             assert [piece.stop for piece in pieces[:-1]] == [piece.start for piece in pieces[1:]]
-            assert (pieces[0].start, pieces[-1].stop) == ((0, num_seen) if indexer else (after - num_seen, after))
+            assert (pieces[0].start, pieces[-1].stop) == ((0, num_seen) if is_gathered else (after - num_seen, after))

@@ -22,12 +22,15 @@ LARGEST_DECODE_ONLY_BUCKET = 32
 """Up to this bucket every token goes through the decode kernel, so that the other is not launched. Its shared memory
 comes out of the L1 cache, which the matmuls of skinny_mma.cu rely on."""
 PREFILL_ROWS = 128
+FILL, CEIL, WIDE_RESIDENT = 1.0, False, 2
 PREFILL_TILE = 128
 """A prefill's context is split at multiples of this many tokens."""
 MAX_VALUE_SIZE = 256
 """The prefill kernels mix this many dimensions of values at a time."""
 LEAST_PREFILL_SPLIT, MOST_PREFILL_SPLITS = 512, 16
 """With fewer tokens in each split, or with more splits, merging them would take longer than splitting saves."""
+MASKED_BUDGETS = 12
+"""In a context of up to this many budgets, a sparse prefill is faster masked than as a gather for each token."""
 
 Columns = tuple[Ints, ...]
 """A list of items, field by field. An empty list may have no columns."""
@@ -73,7 +76,7 @@ class AttentionWork:
 
     @cached_property
     def decodes_at_once(self) -> int:
-        resident = 2 if self.shape.head_size > 128 else 4  # This is as in decode.cu: wide heads take more registers.
+        resident = WIDE_RESIDENT if self.shape.head_size > 128 else 4  # This is as in decode.cu.
         return max(1, self.num_multiprocessors * resident // self.decode_columns)
 
     @cached_property
@@ -83,6 +86,11 @@ class AttentionWork:
     @cached_property
     def prefills_at_once(self) -> int:
         return max(1, self.num_multiprocessors * 128 // PREFILL_ROWS // self.prefill_columns)
+
+    @cached_property
+    def mark_words(self) -> int:
+        """How many 32-bit words hold a token's selection as a mask. A prefill's last tile may reach past the token."""
+        return cdiv(MASKED_BUDGETS * self.shape.indexer.budget + PREFILL_TILE, 32) if self.shape.indexer else 0
 
     def max_decode_items(self, bucket: int) -> int:
         most_rows = bucket if self.shape.indexer else max(self.num_slots, LARGEST_DECODE_ONLY_BUCKET)
@@ -130,8 +138,8 @@ class AttentionWork:
     def _mixed_items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
         """The prefill kernel takes the first tokens of each run, and the decode kernel takes the rest one by one."""
         num_dense = plan.lengths * ((plan.lengths > 1) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET))
-        if indexer := self.shape.indexer:  # Past its budget, each token has a context of its own.
-            num_dense = (indexer.budget - plan.starts).clip(0, num_dense)
+        if indexer := self.shape.indexer:
+            num_dense = (MASKED_BUDGETS * indexer.budget - plan.starts).clip(0, num_dense)
         num_singles = plan.lengths - num_dense
         rows, slots = runs(plan.first_rows + num_dense, num_singles), np.repeat(plan.slots, num_singles)
         return (
@@ -151,11 +159,13 @@ class AttentionWork:
         firsts = self._first_visible(positions)
         bases = firsts & -PAGE
         sizes = ends - bases
-        span = DECODE_STRIDE * max(1, cdiv(int(sizes.sum()), self.decodes_at_once * DECODE_STRIDE))
-        order = np.argsort(-sizes)
-        splits = cdiv(sizes[order], span)
+        wanted = np.maximum(sizes * (self.decodes_at_once * FILL / max(1, int(sizes.sum()))), 1).astype(np.int32)
+        spans, order = cdiv(sizes, wanted * DECODE_STRIDE) * DECODE_STRIDE, np.argsort(-sizes)
+        if CEIL:
+            spans[:] = DECODE_STRIDE * max(1, cdiv(int(sizes.sum()), self.decodes_at_once * DECODE_STRIDE))
+        splits = cdiv(sizes, spans)[order]
         owners, index = np.repeat(order, splits), runs(np.zeros_like(splits), splits)
-        begins = bases[owners] + index * span
+        begins = bases[owners] + index * (span := spans[owners])
         ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + span, ends[owners])
         first_splits = np.arange(len(index), dtype=np.int32) - index
         return rows[owners], slots[owners], *ranges, first_splits, np.repeat(splits, splits)

@@ -9,16 +9,14 @@ struct NewTokens {
   const int3* rope_positions;      // [tokens], if the RoPE has axes.
   float key_factor, value_factor;  // The inverses of an FP8 cache's scales.
 
-  // Prepares a token's rotation, and returns the place of its first key head. It reads only the step's inputs.
-  __device__ Cell* prepare(Rotation& rotation, const PagedCache& cache, int row) const {
+  __device__ Token prepare(Rotation& rotation, int row) const {
     const Token token = tokens[row];
-    const int block = cache.table(token.slot)[token.position / BLOCK_SIZE];
     if (HAS_AXES) rotation.prepare(constants, rope_positions[row]);
     else rotation.prepare(constants, token.position);
-    return cache.key(block, 0, token.position);
+    return token;
   }
 
-  // The value heads follow the key heads both in qkv and in a block, so one offset serves both.
+  // `place` is that of the token's first key head. The value heads follow the key heads both in qkv and in a block.
   __device__ void append(Cell* place, int head, int dimension, float (&values)[VECTOR]) const {
 #pragma unroll
     for (int i = 0; IS_KV_FP8 && i < VECTOR; i++) values[i] *= head < NUM_HEADS + NUM_KV_HEADS ? key_factor : value_factor;

@@ -15,6 +15,8 @@ struct PagedCache {
 
   __device__ const int* table(int slot) const { return tables + u64(slot) * table_width; }
 
+  __device__ int block_of(int slot, u32 position) const { return table(slot)[position / BLOCK_SIZE]; }
+
   __device__ Cell* key(u32 block, int kv_head, u32 position) const {
     return cells + u64(block) * block_stride + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE;
   }

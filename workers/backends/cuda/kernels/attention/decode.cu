@@ -40,13 +40,12 @@ struct Page {
     return cells + further * HEAD_SIZE;
   }
 
-  // It may come before the previous kernel has ended, since what that kernel writes will be in L2 too.
   __device__ void prefetch(const PagedCache& cache, int kv_head) const {
     constexpr int LINE = 128 / sizeof(Cell);
     const Cell* keys = cache.key(block, kv_head, position & -PAGE);
 #pragma unroll
     for (int at = threadIdx.x % 32 * LINE; at < PAGE * HEAD_SIZE; at += 32 * LINE)
-      asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(keys + at), "l"(keys + at + KEY_TO_VALUE));
+      ::prefetch(keys + at), ::prefetch(keys + at + KEY_TO_VALUE);
   }
 };
 
@@ -60,14 +59,11 @@ __device__ inline void add_other_half(float (&p)[4], int at) {
   p[0] += other.x, p[1] += other.y, p[2] += other.z, p[3] += other.w;
 }
 
-// Leaves the block's queries, normed and rotated, in the room of `queries`. A block whose range ends with the token
+// Leaves the block's queries, normed and rotated, in the room of `queries`. A block that is given the token's `place`
 // also caches its key and value. Several blocks may do that, and they write the same cells.
-__device__ inline void rotate_own_heads(Partial* queries, const Element* qkv, const NewTokens& step, const PagedCache& cache,
-                                        int first_head, int num_heads, int end) {
-  __shared__ Rotation rotation;
-  const int count = num_heads + (!SHARES_KV && end > step.tokens->position ? 2 : 0);
-  Cell* place = step.prepare(rotation, cache, 0);
-  await_previous_kernel();
+__device__ inline void rotate_own_heads(Partial* queries, const Element* qkv, const Rotation& rotation, const NewTokens& step,
+                                        Cell* place, int first_head, int num_heads) {
+  const int count = num_heads + (place ? 2 : 0);
   for (int first = 0; first < count; first += 32 * WARPS / THREADS_PER_HEAD) {
     const int own = first + threadIdx.x / THREADS_PER_HEAD;
     const int of_cache = NUM_HEADS + (own - num_heads) * NUM_KV_HEADS + first_head / GROUP;
@@ -81,11 +77,14 @@ __device__ inline void rotate_own_heads(Partial* queries, const Element* qkv, co
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-decode_attention(const int* num_items, const DecodeItem* items, Partial* partials, int* arrivals, const int* selected,
-                 int selected_width, AttentionLayer layer, NewTokens step, PagedCache cache) {
+decode_attention(const int* num_items, const DecodeItem* items, Partial* partials, int* arrivals,
+                 AttentionLayer layer, NewTokens step, PagedCache cache) {
   const DecodeItem& item = items[blockIdx.y];  // Registers are too scarce to hold all of it throughout.
-  const int begin = item.begin, end = item.end, slot = item.slot, row = item.row;
-  if (leaves_early(blockIdx.y < *num_items)) return;
+  const int begin = item.begin, end = item.end, slot = item.slot, row = item.row, count = *num_items;
+  let_next_kernel_start();
+  __shared__ Rotation rotation;
+  const int new_position = APPENDS ? step.prepare(rotation, 0).position : 0;
+  if (leaves_early(blockIdx.y < count)) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int kv_head = blockIdx.x / PASSES, skipped = blockIdx.x % PASSES * HEADS_PER_BLOCK;
   const int first_head = kv_head * GROUP + skipped, num_heads = min(HEADS_PER_BLOCK, GROUP - skipped);
@@ -96,7 +95,7 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   const int* table = cache.table(slot);
   auto page_at = [&](int at) {
     if (!IS_SPARSE) return Page{at < end ? table[u32(at) / BLOCK_SIZE] : 0, at};
-    const int position = at + lane % PAGE < end ? selected[u64(row) * selected_width + at + lane % PAGE] : 0;
+    const int position = at + lane % PAGE < end ? layer.selection.positions_of(row)[at + lane % PAGE] : 0;
     return Page{table[u32(position) / BLOCK_SIZE], position};
   };
 
@@ -121,10 +120,15 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   int at = (begin & -PAGE) + warp / WARPS_PER_PAGE * PAGE;
   if (IS_SPARSE) await_previous_kernel();  // The list is no step input.
   Page page = page_at(at);
+  const bool caches = APPENDS && !SHARES_KV && end > new_position;
+  const int new_block = caches ? cache.block_of(slot, new_position) : 0;
   if (!IS_SPARSE && at < end) page.prefetch(cache, kv_head);
+  if (APPENDS && threadIdx.x == 0) prefetch(arrivals + item.first_split * gridDim.x + blockIdx.x);
+  if (threadIdx.x == 0 && layer.sinks) prefetch(layer.sinks + first_head);
+  await_previous_kernel();
   __shared__ Partial of_page[PAGES][HEADS_PER_BLOCK];
-  if (APPENDS) rotate_own_heads(of_page[0], layer.queries, step, cache, first_head, num_heads, end);
-  else await_previous_kernel();
+  Cell* place = caches ? cache.key(new_block, 0, new_position) : nullptr;
+  if (APPENDS) rotate_own_heads(of_page[0], layer.queries, rotation, step, place, first_head, num_heads);
   uint4 q[KEY_TURNS][CELLS / VECTOR];
   const Element* query = APPENDS ? reinterpret_cast<const Element*>(of_page[0] + g)
                                  : layer.queries + u64(row) * layer.qkv_width + (first_head + g) * HEAD_SIZE;
@@ -189,10 +193,12 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
 #pragma unroll
   for (int j = 0; j < VALUE_TURNS; j++)
 #pragma unroll
-    for (int w = 0; w < CELLS / 2; w++)
+    for (int w = 0; w < CELLS / 2; w += 2)
 #pragma unroll
-      for (int i = 0; i < 4; i++)
-        if (has_value(j)) own[2 * t + i % 2].values[value_dimension(j) + 2 * w + i / 2] = mixed[j][w][i];
+      for (int i = 0; i < 2; i++) {
+        float4* four = reinterpret_cast<float4*>(own[2 * t + i].values + value_dimension(j) + 2 * w);
+        if (has_value(j) && 2 * t + i < GROUP) *four = {mixed[j][w][i], mixed[j][w][i + 2], mixed[j][w + 1][i], mixed[j][w + 1][i + 2]};
+      }
   __syncthreads();
 
   const int head = threadIdx.x / SLICES_PER_HEAD;

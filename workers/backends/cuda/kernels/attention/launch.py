@@ -48,10 +48,10 @@ CacheEnqueue = Callable[[bytes], None]
 
 
 class AttentionScratch:
-    """Holds the partial results of split items, and the counters by which the last split finds that it is the last."""
+    """Holds the partial results of split items, the counters that tell which split ends last, and sparse masks."""
 
     def __init__(self, context: LaunchContext) -> None:
-        floats, counters = [], []
+        floats, counters, words = [], [], []
         for shape, work in context.step.layout.attention.items():
             decodes = 2 * work.decodes_at_once
             prefill_rows = 2 * work.prefills_at_once * work.prefill_columns * attention_work.PREFILL_ROWS
@@ -60,7 +60,9 @@ class AttentionScratch:
                 prefill_rows * (min(shape.head_size, MAX_VALUE_SIZE) + 8),
             ]
             counters += [decodes * work.decode_columns, prefill_rows // 16]
-        self.partials, self.arrivals = context.gpu.allocate(4 * max(floats)), context.gpu.allocate(4 * max(counters))
+            words += [work.max_tokens * work.mark_words]
+        sizes = floats, counters, words
+        self.partials, self.arrivals, self.marks = (context.gpu.allocate(4 * max(each)) for each in sizes)
 
 
 class PagedAttentionLaunch(OperationLaunch):
@@ -88,7 +90,12 @@ class PagedAttentionLaunch(OperationLaunch):
         return list(self._sources.values())
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        binders = {"rope": self._bind_rope, "decode": self._bind_decode, "prefill": self._bind_prefill}
+        binders = {
+            "rope": self._bind_rope,
+            "decode": self._bind_decode,
+            "mark": self._bind_mark,
+            "prefill": self._bind_prefill,
+        }
         kernels = [binders[name](context, at, context.step.layout.attention[self._shape]) for name in self._sources]
 
         def enqueue() -> None:
@@ -135,8 +142,14 @@ class PagedAttentionLaunch(OperationLaunch):
         sources = {} if appends else {"rope": source("attention/rope.cu", **rotation)}
         sources["decode"] = source("attention/decode.cu", IS_SPARSE=selected is not None, APPENDS=appends, **rotation)
         if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
+            if selected:
+                sources["mark"] = self.target.source("attention/mark.cu")
             sources["prefill"] = source(
-                "attention/prefill.cu", USES_WGMMA=self._uses_wgmma, ITEM_ROWS=attention_work.PREFILL_ROWS, **TUNING
+                "attention/prefill.cu",
+                USES_WGMMA=self._uses_wgmma,
+                IS_SPARSE=selected is not None,
+                ITEM_ROWS=attention_work.PREFILL_ROWS,
+                **TUNING,
             )
         return sources
 
@@ -147,7 +160,13 @@ class PagedAttentionLaunch(OperationLaunch):
         last_seen = context.step.at.get(work.field("last_seen"), 0)
         scales = context.kv_scales.get(CacheKey(spec.layer), KvScales())
         numbers = qkv.width, spec.window or NO_WINDOW, spec.scale * scales.key * math.log2(math.e), scales.value
-        return struct.pack("5Q2i2f", at(result), at(qkv), gates, at(weights.sinks), last_seen, *numbers)
+        addresses = at(result), at(qkv), gates, at(weights.sinks), last_seen
+        return struct.pack("5Q2i2f", *addresses, *numbers) + self._selection(context, at, work)
+
+    def _selection(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> bytes:
+        """Returns a `struct Selection`. A position is an int32, and so takes two columns."""
+        selected, marks = self.operation.arguments[3], context.shared(AttentionScratch).marks
+        return struct.pack("2Q2i", at(selected), marks, selected.width // 2 if selected else 0, work.mark_words)
 
     def _new_tokens(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> bytes:
         """Returns a `struct NewTokens`."""
@@ -167,12 +186,15 @@ class PagedAttentionLaunch(OperationLaunch):
 
     def _bind_decode(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
         kernel = context.kernel(self._sources["decode"], "decode_attention", pdl=True)
-        scratch, selected = context.shared(AttentionScratch), self.operation.arguments[3]
-        grid = (work.decode_columns, work.max_decode_items(self.num_tokens))
+        scratch, grid = context.shared(AttentionScratch), (work.decode_columns, work.max_decode_items(self.num_tokens))
         items = (context.step.at[work.field(name)] for name in ("num_decode_items", "decode_items"))
-        lists = *items, scratch.partials, scratch.arrivals, at(selected), selected.width // 2 if selected else 0
         structs = self._layer(context, at, work), self._new_tokens(context, at, work)
-        return partial(kernel, context.stream, grid, *lists, *structs)
+        return partial(kernel, context.stream, grid, *items, scratch.partials, scratch.arrivals, *structs)
+
+    def _bind_mark(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
+        kernel, fields = context.kernel(self._sources["mark"], "mark_selected", pdl=True), context.step.at
+        arguments = fields["counts"], fields["tokens"], self._selection(context, at, work)
+        return lambda _: kernel(context.stream, (self.num_tokens, 1), *arguments)
 
     def _bind_prefill(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
         kernel = context.kernel(self._sources["prefill"], "prefill_attention", pdl=self._uses_wgmma)

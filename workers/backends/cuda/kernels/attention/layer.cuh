@@ -1,6 +1,7 @@
 // What the decode and prefill kernels know of a layer beside its cache, and how both finish a head.
 #pragma once
 #include "attention/cache.cuh"
+#include "attention/selection.cuh"
 #define ACTIVATION SIGMOID
 #include "common/activation.cuh"
 
@@ -18,6 +19,7 @@ struct AttentionLayer {
   int window;              // How many tokens a token sees, itself included.
   float scale_log2;        // It turns a dot product into a score in base 2.
   float value_scale;       // It turns a cell into a value.
+  Selection selection;     // If the compiler defines IS_SPARSE as 1.
 
   // What multiplies the mixed values of a head, whose weights are relative to the score `top` and sum to `total`.
   __device__ float normaliser(int head, float top, float total) const {

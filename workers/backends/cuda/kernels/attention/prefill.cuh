@@ -6,6 +6,8 @@
 //
 // A band's registers hold at most 256 dimensions of values. So a head of 512 is two columns, which compute the same
 // scores, and each mix half of the values. Any other KV head is one column.
+//
+// Sparse attention walks the whole context too, and masks what a token has not selected.
 #pragma once
 #include "attention/layer.cuh"
 #include "common/tiles.cuh"
@@ -35,6 +37,7 @@ struct PrefillItem {
   // Hides what a band must not see of the tile that begins `at`. Most tiles are seen whole.
   template <int N>
   __device__ void mask(float (&scores)[N][4], int band, int at, const AttentionLayer& layer) const {
+    if (IS_SPARSE) hide_unselected(scores, band, at, layer.selection);
     const int window = layer.window;
     if (at + 8 * N <= min(end, position_of(16 * band) + 1) && at > position_of(16 * band + 15) - window) return;
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -46,6 +49,19 @@ struct PrefillItem {
 #pragma unroll
       for (int i = 0; i < 2 * N; i++)  // A token after the last wraps around to a great distance.
         if (distance - (i / 2 * 8 + i % 2) >= num_visible) scores[i / 2][2 * half + i % 2] = MINUS_INFINITY;
+    }
+  }
+
+  template <int N>
+  __device__ void hide_unselected(float (&scores)[N][4], int band, int at, const Selection& selection) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const u32* words = selection.marks_of(token_of(min(16 * band + 8 * half + g, num_rows - 1)));
+      const unsigned short* pages = reinterpret_cast<const unsigned short*>(words) + u32(at) / PAGE;
+#pragma unroll
+      for (int i = 0; i < 2 * N; i++)
+        if (!(pages[i / 4] >> 2 * t & 1 << i % 4 / 2 * 8 + i % 2)) scores[i / 2][2 * half + i % 2] = MINUS_INFINITY;
     }
   }
 };

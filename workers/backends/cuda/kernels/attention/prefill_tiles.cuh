@@ -18,6 +18,14 @@ constexpr bool MULTIPLIES_FP8 = IS_KV_FP8 && HEAD_SIZE == 128;
 #endif
 constexpr int TILE = HEAD_SIZE <= 128 ? 128 : HEAD_SIZE == 256 ? WIDE_TILE : 32;
 constexpr int STAGES = HEAD_SIZE > 128 ? 2 : HEAD_SIZE == 128 && !MULTIPLIES_FP8 ? 3 : 4;
+#ifndef WIDE_PARTS
+#define WIDE_PARTS 1
+#endif
+#ifndef DIRECT
+#define DIRECT 0
+#endif
+// With two stages a tile must be filled quickly, so two warps share its panels.
+constexpr int PARTS = STAGES == 2 ? WIDE_PARTS : 1;
 constexpr int TILE_PANEL_BYTES = TILE * PANEL_ROW_BYTES;
 constexpr int KEY_PANELS = HEAD_SIZE / (MULTIPLIES_FP8 ? 128 : 64), VALUE_PANELS = VALUE_SIZE / 64;
 constexpr int STAGE_BYTES = (KEY_PANELS + VALUE_PANELS) * TILE_PANEL_BYTES, QUERIES_AT = STAGES * STAGE_BYTES;
@@ -37,7 +45,7 @@ struct Buffer {
   __device__ Barrier filled() const { return {shared_address(BARRIERS_AT + 32 * (n % STAGES) + 16 * kind)}; }
   __device__ Barrier emptied() const { return {filled().address + 8}; }
 
-  __device__ void open() const { filled().open(32), emptied().open(BANDS * CLUSTER); }
+  __device__ void open() const { filled().open(32 * PARTS), emptied().open(BANDS * CLUSTER); }
   __device__ void await_filled() const { filled().await(n / STAGES); }
   __device__ void await_emptied() const { emptied().await(n / STAGES - 1); }
 
@@ -81,14 +89,14 @@ struct CacheMatrix {
 // Fills a tile of one kind. Each warp of the loading warpgroup does that by itself.
 template <int KIND>
 struct TileLoader {
-  static constexpr int PANELS = KIND == KEYS ? KEY_PANELS : VALUE_PANELS;
+  static constexpr int PANELS = (KIND == KEYS ? KEY_PANELS : VALUE_PANELS) / PARTS;
   static constexpr bool WIDENS = IS_KV_FP8 && (KIND == VALUES || !MULTIPLIES_FP8);
   static constexpr int PANEL_CELLS = WIDENS ? 64 : PANEL_ROW_BYTES / sizeof(Cell);
 
   const PagedCache& cache;
   const Task& task;
   Buffer buffer;
-  int at;
+  int at, part;
 
   __device__ void fill(CacheMatrix rows) const {
     if (!WIDENS && rows.rows_per_block && at + TILE <= task.item.end) return copy_by_tma(rows);
@@ -98,7 +106,11 @@ struct TileLoader {
   }
 
  private:
-  __device__ int first_dimension() const { return KIND == KEYS ? 0 : first_dimension_of(task.column); }
+  __device__ int first_dimension() const {
+    return (KIND == KEYS ? 0 : first_dimension_of(task.column)) + part * PANELS * PANEL_CELLS;
+  }
+
+  __device__ u32 first_byte() const { return buffer.offset() + part * PANELS * TILE_PANEL_BYTES; }
 
   __device__ int block_of(int page) const {
     return cache.table(task.item.slot)[u32(min(at + page * PAGE, task.item.end - 1)) / BLOCK_SIZE];
@@ -108,7 +120,7 @@ struct TileLoader {
     const u32 lane = threadIdx.x % 32, page = lane / PANELS, panel = lane % PANELS, head = KIND * NUM_KV_HEADS + kv_head_of(task.column);
     const int row = block_of(page) * rows.rows_per_block + head * BLOCK_SIZE + (at + page * PAGE) % BLOCK_SIZE;
     const int dimension = first_dimension() + panel * PANEL_CELLS;
-    const u32 to = buffer.address() + panel * TILE_PANEL_BYTES + page * PAGE * PANEL_ROW_BYTES;
+    const u32 to = shared_address(first_byte()) + panel * TILE_PANEL_BYTES + page * PAGE * PANEL_ROW_BYTES;
     buffer.await_emptied();
     lane ? buffer.filled().arrive() : buffer.filled().arrive_expecting(PANELS * TILE_PANEL_BYTES);
     __syncwarp();
@@ -125,10 +137,31 @@ struct TileLoader {
     const int own_row = WIDENS ? lane / (8 * SPAN) * 2 + lane / 4 % 2 : lane / 8;
     const u32 own_place = own_panel * TILE_PANEL_BYTES + own_row * PANEL_ROW_BYTES + (own_chunk ^ own_row) * 16;
     auto place = [&](int panel, int page, int row) {
-      return buffer.offset() + (own_place ^ row % 8 * 16) + panel * TILE_PANEL_BYTES + (page * PAGE + row) * PANEL_ROW_BYTES;
+      return first_byte() + (own_place ^ row % 8 * 16) + panel * TILE_PANEL_BYTES + (page * PAGE + row) * PANEL_ROW_BYTES;
     };
     const int block = block_of(lane), own_cell = own_row * HEAD_SIZE + own_panel * PANEL_CELLS + own_chunk * (PANEL_CELLS / 8);
 
+    if constexpr (WIDENS && DIRECT) {
+      constexpr int PER_ROW = PANELS / SPAN, PER_PAGE = PAGE / STEP * PER_ROW, COUNT = TILE / PAGE * PER_PAGE, AHEAD = 8;
+      uint4 ring[AHEAD];
+      const Cell* cells;
+      auto read = [&](int i) {
+        const int page = i / PER_PAGE, row = i % PER_PAGE / PER_ROW * STEP, first = at + page * PAGE;
+        if (i % PER_PAGE == 0)
+          cells = cache.key(__shfl_sync(ALL_LANES, block, page), kv_head_of(task.column), first) + KIND * KEY_TO_VALUE + first_dimension() + own_cell;
+        ring[i % AHEAD] = row < task.item.end - first - own_row ? load_once(cells + row * HEAD_SIZE + i % PER_ROW * SPAN * PANEL_CELLS) : uint4{};
+      };
+#pragma unroll
+      for (int i = 0; i < AHEAD; i++) read(i);
+      buffer.await_emptied();
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) {
+        const u32 to = place(i % PER_ROW * SPAN, i / PER_PAGE, i % PER_PAGE / PER_ROW * STEP);
+        store(shared + to, vector_of(ring[i % AHEAD], 0)), store(shared + (to ^ 16), vector_of(ring[i % AHEAD], 1));
+        if (i + AHEAD < COUNT) read(i + AHEAD);
+      }
+      return;
+    }
     buffer.await_emptied();
 #pragma unroll 2
     for (int page = 0; page < TILE / PAGE; page++) {
@@ -166,6 +199,6 @@ __device__ inline void load_tiles(u32 warp, Tasks tasks, const PagedCache& cache
   for (u32 round = 0, n = 0; tasks.has(round); round++) {
     const Task task = tasks[round];
     for (int at = task.item.begin; at < task.item.end; at += TILE, n++)
-      if (n % WARPS == warp) TileLoader<KIND>{cache, task, {KIND, n}, at}.fill(rows);
+      if (n % (WARPS / PARTS) == warp / PARTS) TileLoader<KIND>{cache, task, {KIND, n}, at, int(warp % PARTS)}.fill(rows);
   }
 }

@@ -17,23 +17,34 @@ struct RotationConstants {
 
 // It lies in shared memory. All threads of a block call its methods.
 struct alignas(16) Rotation {
+  static constexpr int LEAST_THREADS = 128;
+
   Element scales[2][HEAD_SIZE];
   float sines[HEAD_SIZE / 2], cosines[HEAD_SIZE / 2];
 
   // It reads no activation, so it can come before the wait for the previous kernel.
   __device__ void prepare(const RotationConstants& constants, int position) { prepare(constants, int3{position, position, position}); }
 
+  // In a small step, the weights have driven all of this out of L2. So every read starts before any is awaited.
   __device__ void prepare(const RotationConstants& constants, int3 at) {
-    for (int i = threadIdx.x * VECTOR; NORMS_HEADS && i < HEAD_SIZE; i += blockDim.x * VECTOR) {
-      store(scales[0] + i, load(constants.query_scale + i));
-      if (!SHARES_KV) store(scales[1] + i, load(constants.key_scale + i));
-    }
-    for (int i = threadIdx.x; i < PAIRS; i += blockDim.x) {
-      const float* rates = constants.frequencies + i;
+    constexpr int AXES = HAS_AXES ? 3 : 1, TURNS = PAIRS > LEAST_THREADS ? 2 : 1;
+    const int which = threadIdx.x / (HEAD_SIZE / VECTOR), dimension = threadIdx.x % (HEAD_SIZE / VECTOR) * VECTOR;
+    const bool has_scales = NORMS_HEADS && which < 2 - SHARES_KV;
+    const uint4 own_scales = has_scales ? load((which ? constants.key_scale : constants.query_scale) + dimension) : uint4{};
+    float rates[TURNS][3] = {};
+#pragma unroll
+    for (int i = 0; i < TURNS * AXES; i++)
+      if (const int pair = i / AXES * blockDim.x + threadIdx.x; pair < PAIRS) rates[i / AXES][i % AXES] = constants.frequencies[i % AXES * PAIRS + pair];
+
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int pair = turn * blockDim.x + threadIdx.x;
+      if (pair >= PAIRS) break;
       float sine, cosine;
-      sincosf(HAS_AXES ? at.x * rates[0] + at.y * rates[PAIRS] + at.z * rates[2 * PAIRS] : at.x * rates[0], &sine, &cosine);
-      sines[i] = sine * constants.amplitude, cosines[i] = cosine * constants.amplitude;
+      sincosf(at.x * rates[turn][0] + (HAS_AXES ? at.y * rates[turn][1] + at.z * rates[turn][2] : 0), &sine, &cosine);
+      sines[pair] = sine * constants.amplitude, cosines[pair] = cosine * constants.amplitude;
     }
+    if (has_scales) store(scales[which] + dimension, own_scales);
     __syncthreads();
   }
 

@@ -103,6 +103,9 @@ __device__ inline void scale_product(float (&values)[VECTOR], float of_token, co
 __device__ inline uint4 load(const void* from) { return *static_cast<const uint4*>(from); }
 __device__ inline void store(void* to, const uint4& vector) { *static_cast<uint4*>(to) = vector; }
 
+// It may come before the previous kernel has ended, since what that kernel writes will be in L2 too.
+__device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // For data that is read once: it goes around L1.
 __device__ inline uint4 load_once(const void* from) {
   uint4 v;

@@ -62,8 +62,6 @@ __device__ inline void store_part(Element* matrix, int row, int column, int widt
 #endif
 }
 
-__device__ inline void prefetch(const Element* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 // Where the block's tile has the sums of its first split.
 __device__ inline u64 sums_offset(int strip, int splits) { return u64(strip * gridDim.y + blockIdx.y) * splits * TILE_ROWS * STRIP; }
 
