@@ -16,8 +16,10 @@ from tests.support.engine.threads import ThreadReplica
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 64}
+# With three states for each attention layer, their pieces leave gaps in a block.
+LAYERS = {"num_hidden_layers": 8, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2}
 SHAPES = {
-    "qwen3.5": HEADS | DELTA_NET | {"linear_value_head_dim": 64},
+    "qwen3.5": HEADS | DELTA_NET | LAYERS | {"linear_value_head_dim": 64},
     "nemotron-h": HEADS | MAMBA | {"hybrid_override_pattern": "M*-M"},
 }
 PROMPT = np.random.default_rng(0).integers(3, 500, 150).tolist()
@@ -46,9 +48,9 @@ def test_snapshots_and_preemption_leave_the_logits_as_they_were(folder_of, name)
             return answers
 
         (first,) = ask(request(PROMPT, 6, seed=1))
-        (next_turn,) = ask(request([*PROMPT, *first.token_ids, *PROMPT[:30]], 4, seed=2))
+        (next_turn,) = ask(request([*PROMPT, *first.token_ids, *PROMPT[:30]], 8, seed=2))
         assert next_turn.num_cached_tokens == len(PROMPT) + 5
-        ask(request(PROMPT[::-1], 2, seed=3))
+        ask(request(PROMPT[::-1], 8, seed=3))
         choices = ask(*(request(PROMPT[::-1], 6, seed=seed, temperature=1.0) for seed in (4, 5)))
         assert [each.num_cached_tokens for each in choices] == [128, 128]
         ask(*(request([seed] * 40, 30, seed=seed) for seed in range(6, 10)))

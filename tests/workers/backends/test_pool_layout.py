@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from shardline.models.config import DeltaNet
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.backends.cuda.kv.spans import PoolLayout
@@ -18,6 +19,13 @@ def test_layers_of_one_shape_each_have_a_span():
     assert [place.span for place in PoolLayout(shard_of(), ON_GPU).places.values()] == [
         range(start, start + 8192) for start in (0, 8192, 16384)
     ]
+
+
+def test_states_leave_gaps_so_that_each_attention_layer_still_has_a_span():
+    shard = shard_of(num_layers=8, delta_net=DeltaNet((0, 1, 2, 4, 5, 6), 2, 4, 128, 128, 4))
+    layout = PoolLayout(shard, ON_GPU)
+    assert layout.spans == [range(8192), range(8192, 16384)]
+    assert [layout.places[layer, 0].offset for layer in (0, 1, 2, 4, 5, 6)] == [0, 2688, 5376, 8192, 10880, 13568]
 
 
 @pytest.mark.parametrize("kind", CACHE_KINDS)

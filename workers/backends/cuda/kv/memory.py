@@ -13,6 +13,7 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.driver import Address, Gpu, Stream
 from shardline.workers.kv_cache.dtype import kv_dtype_of
+from shardline.workers.kv_cache.layout import BlockSection
 from shardline.workers.settings import ReplicaSettings
 
 
@@ -65,11 +66,13 @@ class PoolMemory:
         for span, (address, stride) in zip(self.layout.spans, self.spans, strict=True):
             self._stream.copy(whole.ctypes.data + span.start, address + block * stride, stride)
         self._stream.wait()
-        places, sections = self.layout.places, self.layout.sections_of(group)
-        return [np.ndarray(each.shape, each.bits, whole, places[each.keys[0]].offset) for each in sections]
+        return [np.stack(self._caches_in(whole, each)) for each in self.layout.sections_of(group)]
 
     def write(self, block: int, group: int, bits: Sequence[NDArray[Any]]) -> None:
-        whole = np.frombuffer(b"".join(each.tobytes() for each in bits).ljust(self.layout.block_bytes, b"\0"), np.uint8)
+        whole = np.zeros(self.layout.block_bytes, np.uint8)
+        for section, own in zip(self.layout.sections_of(group), bits, strict=True):
+            for cache, cells in zip(self._caches_in(whole, section), own, strict=True):
+                cache[...] = cells
         self.gpu.activate()
         for span, (address, stride) in zip(self.layout.spans, self.spans, strict=True):
             self._stream.copy(address + block * stride, whole.ctypes.data + span.start, stride)
@@ -81,6 +84,11 @@ class PoolMemory:
             for address, stride in self.spans:
                 self._stream.zero(address + int(run[0]) * stride, len(run) * stride)
         self._stream.wait()
+
+    def _caches_in(self, block: NDArray[np.uint8], section: BlockSection) -> list[NDArray[Any]]:
+        """Returns a view of each of the section's caches in a copy of a whole block."""
+        offsets = (self.layout.places[key].offset for key in section.keys)
+        return [np.ndarray(section.shape[1:], section.bits, block, offset) for offset in offsets]
 
     def _read_span(self, key: CacheKey) -> tuple[NDArray[np.uint8], NDArray[Any]]:
         """Returns the bytes from a cache's first cell to its last, and a view of the cells among them."""
