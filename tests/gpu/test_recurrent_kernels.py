@@ -129,10 +129,11 @@ def test_each_kernel_goes_on_from_any_number_of_deferred_tokens(stream, name):
     Recurrence(stream, MIXERS[name], num_slots=4).check(steps)
 
 
-def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream):
+def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream, monkeypatch):
+    monkeypatch.setattr(stream.gpu, "num_multiprocessors", 8)
     lengths = [17 + slot % 3 for slot in range(70)]
     recurrence = Recurrence(stream, MIXERS["delta net"], len(lengths), step_tokens=1280)
-    recurrence.check([(1280, lengths), (128, [1] * len(lengths))])
+    recurrence.check([(1280, lengths), (128, [1] * len(lengths)), (32, [1] * 30 + [0] * 40)])
 
 
 class Projecting(Recurrence):
@@ -162,7 +163,7 @@ def test_rates_that_are_still_to_be_projected(stream, name, hidden_size):
 
 def test_a_token_that_repeats_is_corrected_for(stream):
     """Equal keys with betas near 1 are the hardest case for the substitution, since every update undoes the last."""
-    recurrence = Recurrence(stream, MIXERS["delta net"], num_slots=1, dtype="float16")
+    recurrence = Recurrence(stream, MIXERS["narrow delta net"], num_slots=1, dtype="float16")
     inputs = np.tile(recurrence.inputs(1), (300, 1))
     inputs[:, -2 * recurrence.num_heads : -recurrence.num_heads] = 6
     assert recurrence.errors([(512, [300])], [inputs])[0].max() < 0.02

@@ -8,6 +8,7 @@
 #include "recurrent/recurrent.cuh"
 
 constexpr int MAX_DEFERRED = 3, KEY_VECTORS = KEY_SIZE / 4;
+constexpr int DEFERRED_AT = GROUP_HEADS * MATRIX + TAIL * CHANNELS, DEFERRED_SIZE = 4 * VALUE_SIZE + MAX_DEFERRED * KEY_SIZE;
 
 struct Deferred {
   float4 rows[VALUE_SIZE];  // Each has its three updates, and then its decay.
@@ -23,10 +24,9 @@ struct StoredDeferred {
   const State& state;
   u32 first;
 
-  __device__ StoredDeferred(const State& state, int head)
-      : state(state), first(GROUP_HEADS * MATRIX + TAIL * CHANNELS + head % GROUP_HEADS * sizeof(Deferred) / sizeof(float)) {}
+  __device__ StoredDeferred(const State& state, int head) : state(state), first(DEFERRED_AT + head % GROUP_HEADS * DEFERRED_SIZE) {}
 
-  __device__ float4* vector(int index) const { return state.at<float4>(first + 4 * index); }
+  __device__ float4* row(int index) const { return state.at<float4>(opaque(first) + 4 * index); }
 
   template <class Floats>
   __device__ Floats* key(int token, int column) const { return state.at<Floats>(first + 4 * VALUE_SIZE + token * KEY_SIZE + column); }
@@ -34,7 +34,7 @@ struct StoredDeferred {
   // A block does this once it has stored these rows whole. The keys that it read stay, as another block may yet read them.
   // The others become zeros, since an update of zero would not cancel a leftover NaN.
   __device__ void clear(int first_row, int num_rows, int num_read) const {
-    if (threadIdx.x < num_rows) *vector(first_row + threadIdx.x) = unchanged_row();
-    if (const int index = num_read * KEY_VECTORS + threadIdx.x; index < MAX_DEFERRED * KEY_VECTORS) *vector(VALUE_SIZE + index) = {};
+    if (threadIdx.x < num_rows) *row(first_row + threadIdx.x) = unchanged_row();
+    if (const int token = num_read + threadIdx.x / KEY_VECTORS; token < MAX_DEFERRED) *key<float4>(token, threadIdx.x % KEY_VECTORS * 4) = {};
   }
 };

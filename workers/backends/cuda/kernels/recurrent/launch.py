@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from shardline.models.arrays import ELEMENT_BYTES
+from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.config import Activation
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.ops import Projection
@@ -30,10 +30,14 @@ SIZES = (64, 128)
 """Of keys and of values."""
 PANEL_COLUMNS = 64
 MAX_GROUP_WIDTH = 2048
-MAX_PROJECTED_WIDTH = 7168
-"""The decode kernel's shared memory has room for two rows of this width."""
-MAX_DECODE_ROWS, MAX_SCAN_ROWS = 64, 8
-"""The grids' heights. Their blocks take several entries in turn, since a block without work takes time too."""
+MAX_PROJECTED_WIDTH, MAX_PIECES = 5120, 4096
+"""The decode kernel's shared memory holds three rows of this width, and three block tables of this length."""
+MAX_SCAN_ROWS = 8
+"""The height of the scan's grid. Its blocks take several runs in turn, since a block without work takes time too."""
+DECODE_COLUMNS_PER_SM = 256
+"""The decode kernel's blocks that fill a multiprocessor have heads of this width in all."""
+DECODE_WAVES = (1, 3)
+"""Alone, and beside the scan, where some blocks start late. A block's first entry takes longer than its others."""
 STATE_CACHE = struct.Struct("<2Q2I")
 LAYER = struct.Struct(f"<11Q{STATE_CACHE.size}sf4x")
 """They mirror the structs in state.cuh and recurrent.cuh."""
@@ -65,7 +69,7 @@ class RecurrentScratch:
         gpu, settings = context.gpu, context.target.settings
         work = RecurrentWork(settings.step_tokens, settings.num_slots)
         self.chunks = cache(lambda chunk_bytes: gpu.allocate(work.max_chunks(work.max_tokens) * chunk_bytes))
-        self.arrivals = cache(lambda num_groups: gpu.allocate(work.num_slots * num_groups * 4))
+        self.arrivals = cache(lambda num_groups: gpu.allocate(work.num_slots * num_groups * 2 * 4))
 
 
 class RecurrentLaunch(OperationLaunch):
@@ -85,6 +89,9 @@ class RecurrentLaunch(OperationLaunch):
             return f"the values of a group of heads may be {MAX_GROUP_WIDTH} wide, not {width}"
         if not 2 <= spec.conv_size <= LONGEST_STEPPED:
             return f"the convolution must have 2 to {LONGEST_STEPPED} taps, not {spec.conv_size}"
+        section = pool_layout(target.shard, target.settings).places[CacheKey(spec.layer)].section
+        if (pieces := cdiv(section.spec.head_size, section.size)) > MAX_PIECES:
+            return f"a state may take {MAX_PIECES} blocks, not {pieces}, so raise kv_cache.block_size"
         if to_rates and to_rates.shape[1] % ALIGNMENT:
             return f"a hidden size of {to_rates.shape[1]} is not a multiple of {ALIGNMENT}"
         num_heads = operation.result.width // spec.value_size
@@ -126,7 +133,8 @@ class RecurrentLaunch(OperationLaunch):
         num_heads, max_runs = width // spec.value_size, self._work.max_runs(bucket)
         num_groups = num_heads // spec.heads_per_group
         chunks = scratch.chunks(num_groups * _group_chunk_bytes(spec, self._is_delta))
-        decode_grid = (num_heads, min(bucket, self._work.num_slots, MAX_DECODE_ROWS))
+        wave = max(1, context.gpu.num_multiprocessors * DECODE_COLUMNS_PER_SM // width)
+        decode_grid = num_heads, min(bucket, self._work.num_slots, wave * DECODE_WAVES[max_runs > 0])
         launches = {
             "prepare_chunks": ((num_groups, self._work.max_chunks(bucket)), step.at["recurrent_chunks"], chunks),
             "scan_chunks": ((width // PANEL_COLUMNS, min(max_runs, MAX_SCAN_ROWS)), chunks),

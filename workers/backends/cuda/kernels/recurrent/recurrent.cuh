@@ -121,6 +121,8 @@ struct RateReader {
   int head;
   float log_decay_per_step, step_bias;
 
+  RateReader() = default;
+
   __device__ RateReader(const Layer& layer, int head)
       : head(head), log_decay_per_step(-1.44269504f * expf(layer.log_rate[head])), step_bias(layer.step_bias[head]) {}
 

@@ -211,8 +211,7 @@ __device__ inline void advance(Sums (&matrix)[KEY_PANELS], Stage& stage, const D
 // Visits a thread's pairs of the matrix, whose block's rows begin at number `first` of the state.
 template <class Visit>
 __device__ inline void visit_matrix(Sums (&matrix)[KEY_PANELS], const State& state, u32 first, Visit visit) {
-  first += (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * KEY_SIZE + threadIdx.x % 4 * 2;
-  asm volatile("" : "+r"(first));  // This keeps the compiler from holding every address in registers throughout the run.
+  first = opaque(first + (threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) * KEY_SIZE + threadIdx.x % 4 * 2);
 #pragma unroll
   for (int i = 0; i < 16 * KEY_PANELS; i++) {
     const int n = i % (8 * KEY_PANELS), half = i / (8 * KEY_PANELS);
@@ -223,7 +222,7 @@ __device__ inline void visit_matrix(Sums (&matrix)[KEY_PANELS], const State& sta
 // Applies the deferred tokens to the block's rows, which begin at `first_row` of the head.
 __device__ inline void catch_up(Sums (&matrix)[KEY_PANELS], const StoredDeferred& stored, int first_row, int num_tokens) {
   const int row = first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const float4 upper = __ldcg(stored.vector(row)), lower = __ldcg(stored.vector(row + 8));
+  const float4 upper = __ldcg(stored.row(row)), lower = __ldcg(stored.row(row + 8));
 #pragma unroll
   for (int i = 0; i < 32 * KEY_PANELS; i++) matrix[i / 32][i / 4 % 8][i % 4] *= i % 4 < 2 ? upper.w : lower.w;
 #pragma unroll 1
