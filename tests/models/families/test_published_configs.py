@@ -64,7 +64,7 @@ def test_the_model_has_transformers_parameters(name):
 @pytest.mark.parametrize(
     ("name", "layer", "caches"),
     [
-        (QWEN, 0, [StateSpec(16, 2 * 128 * 128 + 3 * 512)]),
+        (QWEN, 0, [StateSpec(16, 2 * (128 + 7) * 128 + 3 * 512)]),
         (QWEN, 3, [PagedSpec(2, 256)]),
         (DEEPSEEK, 0, [PagedSpec(1, 576, planes=1), PagedSpec(1, 128, planes=1)]),
         (GEMMA, 0, [PagedSpec(8, 256, 1024)]),

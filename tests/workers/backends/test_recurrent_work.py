@@ -67,6 +67,7 @@ def test_a_delta_net_is_one_kernel_in_a_small_step():
         (DeltaNet((0,), 2, 4, 128, 128, 1), "taps, not 1"),
         (Mamba((0,), 1, 64, 128, 64, 4), "2048 wide, not 4096"),
         (Mamba((0,), 2, 6, 128, 64, 4), "multiple of 4 heads, not 6"),
+        (Mamba((0,), 64, 1024, 128, 128, 4), "so raise kv_cache.block_size"),
     ],
 )
 def test_other_shapes_are_refused_with_the_reason(mixer, reason):
