@@ -6,13 +6,14 @@
 //
 // A stage is [chunks of 16 bytes of the keys, then of the values][128 tokens][16 bytes], with no swizzle. Every 8 tokens
 // of a chunk are then one of wgmma's core matrices, so a head may have any number of chunks. The product with the keys
-// takes two chunks at a time, and an odd number is followed by a chunk of zeros.
+// takes two chunks at a time, and an odd number is followed by a chunk of zeros. A chunk has room for one token more,
+// which puts the chunks that neighbouring threads write in different banks.
 #include "common/tiles.cuh"
 #include "common/wgmma.cuh"
 
 constexpr int THREADS = 128 * WARPGROUPS, WIDTH = NUM_HEADS * HEAD_SIZE, STAGE_TOKENS = 128, STEP = 64;
 constexpr int CHUNKS = HEAD_SIZE / VECTOR, KEY_CHUNKS = CHUNKS + CHUNKS % 2;
-constexpr int CORE_BYTES = 128, CHUNK_BYTES = STAGE_TOKENS * 16;
+constexpr int CORE_BYTES = 128, CHUNK_BYTES = (STAGE_TOKENS + 1) * 16;
 constexpr int VALUES_AT = KEY_CHUNKS * CHUNK_BYTES, STAGE_BYTES = VALUES_AT + CHUNKS * CHUNK_BYTES;
 
 // The steps are those between core matrices: along the product's inner dimension, and along its columns.
@@ -50,20 +51,17 @@ __device__ inline void multiply(float (&c)[N][4], const u32 (&a)[K][4], u64 b, i
   await_product<0>(c);
 }
 
-// A warp copies 8 tokens, 4 chunks at a time. What lies past the last token becomes zeros.
+// Neighbouring threads copy neighbouring chunks of a token. What lies past the last token becomes zeros.
 __device__ inline void fetch(u32 stage, const Element* keys, int at, int length) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int pass = 0; pass < STAGE_TOKENS; pass += THREADS / 4) {
-    const int token = pass + threadIdx.x / 32 * 8 + lane % 8;
-    const Element* from = keys + u64(min(at + token, length - 1)) * 3 * WIDTH + lane / 8 * VECTOR;
-    const u32 to = stage + lane / 8 * CHUNK_BYTES + 16 * token;
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
-      if (chunk + lane / 8 >= CHUNKS) break;
-      copy_async(to + chunk * CHUNK_BYTES, from + chunk * VECTOR, at + token < length);
-      copy_async(to + chunk * CHUNK_BYTES + VALUES_AT, from + chunk * VECTOR + WIDTH, at + token < length);
-    }
+  constexpr int TOKENS_AT_ONCE = THREADS / CHUNKS;
+  const int first = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+  if (first == TOKENS_AT_ONCE) return;
+#pragma unroll 1
+  for (int token = first; token < STAGE_TOKENS; token += TOKENS_AT_ONCE) {
+    const Element* from = keys + u64(min(at + token, length - 1)) * 3 * WIDTH + chunk * VECTOR;
+    const u32 to = stage + chunk * CHUNK_BYTES + 16 * token;
+    copy_async(to, from, at + token < length);
+    copy_async(to + VALUES_AT, from + WIDTH, at + token < length);
   }
 }
 
