@@ -21,7 +21,7 @@ GEMV_TILE, MMA_TILE, MMA_BANDS, BOX_ROWS, FP8_COLUMNS = 8, 128, 8, 64, 128
 MOST_FUSED_TOKENS = 4
 MOST_GEMV_TOKENS_PER_EXPERT = 4
 """Up to this mean, few experts need a second tile of the GEMV kernel. With wider weights, wgmma overtakes it sooner."""
-MOST_PREFETCHED_BYTES = 8 << 20
+MOST_PREFETCHED_BYTES = 4 << 20
 """Memory delivers about this much while one kernel follows another."""
 STREAMING_WARPS = 16
 """A multiprocessor holds this many warps of the GEMV kernels."""
