@@ -5,7 +5,7 @@ from itertools import cycle
 
 from shardline.workers.backends.cuda.executor import Executor
 from shardline.workers.backends.cuda.kernels.encoder_decoder.inputs import EncoderInput, GpuCrossCache, input_bytes
-from shardline.workers.backends.cuda.kernels.tower.inputs import PictureStaging
+from shardline.workers.backends.cuda.step.staging import StepStaging
 from shardline.workers.step_plan import MediaPlan
 
 
@@ -21,7 +21,7 @@ class GpuInputEncoder:
         # No input takes more memory for each of its rows than one that has a single row.
         most_rows = max(context.target.settings.step_tokens, config.max_length)
         num_bytes = most_rows * sum(input_bytes(config, 1).values()) + self._cache.step_bytes
-        self._stagings = cycle([PictureStaging(self._stream, num_bytes) for _ in range(steps_in_flight)])
+        self._stagings = cycle([StepStaging(self._stream, num_bytes) for _ in range(steps_in_flight)])
 
     def open_cache(self, num_inputs: int) -> None:
         executor = self._executor

@@ -17,11 +17,11 @@ from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.kernels.tower.inputs import (
     MediaCache,
     PictureInputs,
-    PictureStaging,
     bytes_per_token,
 )
 from shardline.workers.backends.cuda.loading import LoadedNetwork
 from shardline.workers.backends.cuda.self_check.tower import check_tower_kernels
+from shardline.workers.backends.cuda.step.staging import StepStaging
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.settings import RankPlacement
 from shardline.workers.step_plan import MediaPlan
@@ -53,7 +53,7 @@ class GpuTower:
         assert media is not None
         most_tokens = max(media.tower_budget(serving.step_tokens), media.max_length)
         num_bytes = most_tokens * sum(bytes_per_token(tower.vision).values()) + self._cache.rows_bytes
-        self._stagings = cycle([PictureStaging(stream, num_bytes) for _ in range(steps_in_flight)])
+        self._stagings = cycle([StepStaging(stream, num_bytes) for _ in range(steps_in_flight)])
 
     def run(self, plan: MediaPlan | None) -> None:
         """It comes ahead of every step."""

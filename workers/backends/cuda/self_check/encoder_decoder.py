@@ -14,9 +14,9 @@ from shardline.workers.backends.cpu.pooling_runner import attend
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.kernels.encoder_decoder.inputs import EncoderInput, GpuCrossCache, input_bytes
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
-from shardline.workers.backends.cuda.kernels.tower.inputs import PictureStaging
 from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
 from shardline.workers.backends.cuda.self_check.step import BUCKET, LENGTHS, Checks, StepTrial
+from shardline.workers.backends.cuda.step.staging import StepStaging
 from shardline.workers.sampling.transcripts import prefer_timestamps
 
 MOST_ROWS = 300
@@ -31,7 +31,7 @@ def _send_input(trial: StepTrial) -> tuple[NumpyInputOps, int]:
     num_rows = min(config.max_length, MOST_ROWS)
     spectrogram = trial.normal(*config.spectrogram_shape)[: 2 * num_rows]
     data = spectrogram if config.reads_speech else np.resize(trial.plan.token_ids, num_rows)
-    staging = PictureStaging(trial.context.stream, sum(input_bytes(config, num_rows).values()))
+    staging = StepStaging(trial.context.stream, sum(input_bytes(config, num_rows).values()))
     trial.context.shared(EncoderInput).send(staging, data, num_rows)
     return NumpyInputOps.of(trial.host_weights, trial.shard, cast(Any, None), data), num_rows
 
@@ -82,7 +82,7 @@ def check_cross_attention(trial: StepTrial, operation: Operation) -> None:
     for first, length in lengths.items():
         cache.lengths[first] = length
         expected.store(first, [rows[first : first + length]] * len(trial.shard.layers))
-    cache.send(PictureStaging(trial.context.stream, cache.step_bytes), expected.first_rows)
+    cache.send(StepStaging(trial.context.stream, cache.step_bytes), expected.first_rows)
     got = trial.run(operation.name, queries.shape, trial.value(queries), spec)
     trial.compare("cross-attention", got, expected.attend(queries[: sum(LENGTHS)], spec))
 

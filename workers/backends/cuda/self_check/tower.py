@@ -15,11 +15,11 @@ from shardline.workers.backends.cuda.kernel_table import KernelSelection
 from shardline.workers.backends.cuda.kernels.tower.inputs import (
     MediaCache,
     PictureInputs,
-    PictureStaging,
     bytes_per_token,
 )
 from shardline.workers.backends.cuda.self_check.step import BUCKET, Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
+from shardline.workers.backends.cuda.step.staging import StepStaging
 from shardline.workers.step_plan import NO_MEDIA, MediaPlan
 
 PATCHES_A_SIDE = (14, 22)
@@ -37,7 +37,7 @@ def check_tower_kernels(serving: LaunchContext, selection: KernelSelection, visi
         trial = Trial(serving.on(scope, serving.target.shard, serving.target.settings))
         pixels = trial.random.integers(0, 256, (height, width, 3), np.uint8)
         (picture := trial.context.shared(PictureInputs)).allocate(vision, max(len(order.tokens), vision.max_tokens))
-        staging = PictureStaging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
+        staging = StepStaging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
         picture.send(staging, pixels, order, order.tokens)
         for each in variants.values():
             _check(trial, NumpyTowerOps(trial.host_weights, pixels, order), *each.subgraph.operations, each.num_tokens)
@@ -62,7 +62,7 @@ def check_merge_media(trial: StepTrial, operation: Operation) -> None:
     cache_rows, rows = np.full(BUCKET, NO_MEDIA, np.int32), np.array([1, 2, BUCKET - 1])
     cache_rows[rows] = 2, 0, 1
     trial.gpu.write(cache.outputs, outputs.astype(trial.element))
-    cache.send(PictureStaging(trial.context.stream, cache.rows_bytes), MediaPlan((), cache_rows, None, None))
+    cache.send(StepStaging(trial.context.stream, cache.rows_bytes), MediaPlan((), cache_rows, None, None))
     expected = replace(trial.numpy, media=MediaRows(rows, outputs[cache_rows[rows]])).merge_media(x, part)
     trial.compare("media merge", trial.run("merge_media", x.shape, trial.value(x), part), expected)
 

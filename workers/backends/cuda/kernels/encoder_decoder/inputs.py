@@ -10,8 +10,8 @@ from shardline.models.arrays import ELEMENT_BYTES, Ints, cdiv
 from shardline.models.encoder_config import FRAMES_PER_ROW, EncoderConfig
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernels.pooling.launch import TILE, query_tiles
-from shardline.workers.backends.cuda.kernels.tower.inputs import PictureStaging
 from shardline.workers.backends.cuda.runtime.driver import Address
+from shardline.workers.backends.cuda.step.staging import StepStaging
 
 
 def input_bytes(config: EncoderConfig, num_rows: int) -> dict[str, int]:
@@ -29,7 +29,7 @@ class EncoderInput:
         assert config is not None
         self.at = {field: context.gpu.allocate(size) for field, size in input_bytes(config, config.max_length).items()}
 
-    def send(self, staging: PictureStaging, data: NDArray[Any], num_rows: int) -> None:
+    def send(self, staging: StepStaging, data: NDArray[Any], num_rows: int) -> None:
         tiles = query_tiles(length := np.array([num_rows], np.int32))
         fields = {"num_rows": length, "num_tiles": np.array([len(tiles)], np.int32), "tiles": tiles, "data": data}
         for field, array in fields.items():
@@ -54,5 +54,5 @@ class GpuCrossCache:
     def address(self, layer: int, row: int = 0) -> Address:
         return self._cells + (self._shard.layers.index(layer) * len(self.lengths) + row) * self.row_bytes
 
-    def send(self, staging: PictureStaging, first_rows: Ints) -> None:
+    def send(self, staging: StepStaging, first_rows: Ints) -> None:
         staging.send(self.input_of_token, np.stack([first_rows, self.lengths[first_rows]], axis=1))

@@ -10,28 +10,13 @@ from shardline.models.families.towers.spec import Vision
 from shardline.models.vision.patches import NUM_TAPS, PatchOrder
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.pooling.launch import TILE, query_tiles
-from shardline.workers.backends.cuda.runtime.driver import Address, Stream
+from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
+from shardline.workers.backends.cuda.step.staging import StepStaging
 from shardline.workers.step_plan import NO_MEDIA, MediaPlan
 
 COUNTS = ("num_patches", "num_tokens", "width", "num_tiles", "num_window_tiles")
 """Mirrors `struct Picture` in patches.cu."""
-
-
-class PictureStaging:
-    """Pinned memory through which the arrays of one step pass. It is used again once that step has been retired."""
-
-    def __init__(self, stream: Stream, num_bytes: int) -> None:
-        self._stream, self._memory, self._used = stream, stream.gpu.pinned_memory(num_bytes), 0
-
-    def clear(self) -> None:
-        self._used = 0
-
-    def send(self, address: Address, array: NDArray[Any]) -> None:
-        own = self._memory[self._used : self._used + array.nbytes]
-        own.view(array.dtype).reshape(array.shape)[:] = array
-        self._stream.copy(address, own.ctypes.data, array.nbytes)
-        self._used += array.nbytes
 
 
 class PictureInputs:
@@ -53,7 +38,7 @@ class PictureInputs:
         self.at |= {field: self._gpu.allocate(max_tokens * size) for field, size in bytes_per_token(vision).items()}
         self.at |= {name: self.at["counts"] + 4 * index for index, name in enumerate(COUNTS)}
 
-    def send(self, staging: PictureStaging, pixels: Pixels, order: PatchOrder, cache_rows: Ints) -> None:
+    def send(self, staging: StepStaging, pixels: Pixels, order: PatchOrder, cache_rows: Ints) -> None:
         tiles, window_tiles = query_tiles(np.array([len(order.places)], np.int32)), query_tiles(order.windows)
         counts = len(order.places), len(order.tokens), pixels.shape[1], len(tiles), len(window_tiles)
         fields: dict[str, NDArray[Any]] = {
@@ -101,7 +86,7 @@ class MediaCache:
         assert target.shard.config.media is not None
         return target.source("tower/media_rows.cu", NUM_PARTS=target.shard.config.media.num_parts)
 
-    def send(self, staging: PictureStaging, plan: MediaPlan | None) -> None:
+    def send(self, staging: StepStaging, plan: MediaPlan | None) -> None:
         if plan:
             staging.send(self.rows, (plan.cache_rows - NO_MEDIA).astype(np.int32))
         elif not self._is_all_text:
