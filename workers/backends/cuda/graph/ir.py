@@ -36,9 +36,9 @@ class Value:
 
     number: int
     width: int
-    form: Literal["plain", "fp8", "fp8_groups", "product", "up_product", "gathered", "widened"] = "plain"
+    form: Literal["plain", "fp8", "fp8_groups", "product", "up_product", "gathered"] = "plain"
     """Kernels may keep a value in FP8 as well, or gathered into a weight's order of columns. They may also keep what it
-    is made from: the raw products, and a weight that is widened to 16 bits.
+    is made from: the raw products.
     """
 
     def parts(self, num_tokens: int, dtype: DType) -> dict[str, PartSpec]:
