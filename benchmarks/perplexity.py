@@ -120,19 +120,26 @@ def share_of_file(folder: Path) -> float:
     return weight_bytes(decoder.shard, formats) / (folder / "model.safetensors").stat().st_size
 
 
+def measure_packed(
+    checkpoint: Checkpoint, name: str, windows: list[list[int]], folder: Path
+) -> tuple[list[float], list[float], float]:
+    """Prints and returns the losses in 16 bits, those with packed weights, and the weights' share of their file."""
+    own = write_quantized(name, checkpoint.folder, *padded(checkpoint), folder / name)
+    wide, packed = (losses({"checkpoint": str(own), "quantization": each}, windows, folder) for each in ("none", None))
+    print(
+        f"{name}: perplexity {math.exp(statistics.mean(wide)):.3f} in 16 bits; packed {rise(wide, packed)}; "
+        f"the weights take {(share := share_of_file(own)):.3f} times their file"
+    )
+    return wide, packed, share
+
+
 def compare_packed(source: str, names: list[str], windows: list[list[int]], folder: Path) -> None:
-    checkpoint = open_checkpoint(source)
-    if checkpoint.config.architecture != "LlamaForCausalLM" or choose_device("auto") != "cuda":
+    config = open_checkpoint(source).config
+    if config.architecture != "LlamaForCausalLM" or choose_device("auto") != "cuda":
         sys.exit("--formats needs a Llama and a GPU.")
-    checkpoint = fetch_weights(source, None, tensor_names(Decoder(ModelShard.whole(checkpoint.config))), print)
-    config, tensors = padded(checkpoint)
+    checkpoint = fetch_weights(source, None, tensor_names(Decoder(ModelShard.whole(config))), print)
     for name in names:
-        keys = {"checkpoint": str(own := write_quantized(name, checkpoint.folder, config, tensors, folder / name))}
-        wide, packed = losses(keys | {"quantization": "none"}, windows, folder), losses(keys, windows, folder)
-        print(
-            f"{name}: perplexity {math.exp(statistics.mean(wide)):.3f} in 16 bits; packed {rise(wide, packed)}; "
-            f"the weights take {share_of_file(own):.3f} times their file"
-        )
+        measure_packed(checkpoint, name, windows, folder)
 
 
 def main() -> None:

@@ -1,14 +1,18 @@
 """Whole models whose weights stay packed, against transformers with the same weights dequantised."""
 
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.quantizers import write_quantized
+from benchmarks.quantizers import FORMATS, write_quantized
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.nn.ops import Weight
 from shardline.models.sharding import Layout
+from shardline.models.text.tokenizer import Tokenizer
+from shardline.workers.backends.cuda import programs
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.logits_check import LogitsCheck, answer_on, largest_error, requests_for, settings_for
 from tests.support.checkpoints.families import write_adapter
@@ -48,3 +52,16 @@ def test_weights_stay_as_small_as_their_file(tmp_path, format, name, step_tokens
     assert f"with 10 matrices in {name};" in report.detail
     assert report.weight_bytes < 1.05 * (quantized / "model.safetensors").stat().st_size
     assert largest_error(reference.load_model(plain), recorded, REQUESTS, answers) < tolerance
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_real_model_keeps_its_perplexity(smol, tmp_path, monkeypatch, format):
+    """Every step is padded to one size, which spares compiling the kernels of the others."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import perplexity
+
+    for buckets in ("TOKEN_BUCKETS", "ROW_BUCKETS"):
+        monkeypatch.setattr(programs, buckets, (256,))
+    windows = perplexity.cut_windows(Tokenizer(smol).encode(perplexity.prose_of_docs(), add_special_tokens=False), 16)
+    wide, packed, share_of_file = perplexity.measure_packed(smol, format, windows, tmp_path)
+    assert abs(np.mean(packed) - np.mean(wide)) < 0.01 and share_of_file < 1.05

@@ -42,51 +42,28 @@ __device__ inline void start_fresh_product(float (&c)[SUMS][4], u32 a, u32 b) {
 // The first of a warp's 16 tokens in a pass, within the tile.
 __device__ inline int first_token(int warp, int pass) { return pass * 128 + 16 * warp; }
 
-// The product of a warpgroup's 64 tokens in one pass and one stage.
-struct Product {
-  float sums[SUMS][4] = {};
-
-  __device__ void start(const StageRing& at, int pass, int warp) {
-    // The shuffle tells the compiler that all lanes agree, which keeps the descriptors in uniform registers.
-    const u32 stage = __shfl_sync(ALL_LANES, shared_address(at.stage * STAGE_BYTES), 0);
-    pin(sums);
-    start_fresh_product(sums, stage + WEIGHT_BYTES + first_token(warp / 4 * 4, pass) * COLUMNS, stage);
-  }
-
-  // LATER products have been started since this one.
-  template <int LATER>
-  __device__ void add_to(float (*c)[4], const StageRing& at, int pass, int warp, int lane) {
-    const float* scales = reinterpret_cast<const float*>(shared + SCALES_AT) + at.stage * SCALES;
-    float factors[2][2];  // [half of the rows][token]
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      factors[i / 2][i % 2] = scales[TOKENS + i / 2] * scales[first_token(warp, pass) + lane / 4 + i % 2 * 8];
-    await_product<LATER>(sums);
-    if (pass + 1 == PASSES) at.release();
-#pragma unroll
-    for (int i = 0; i < 4 * SUMS; i++)
-      c[pass * SUMS + i / 4][i % 4] += sums[i / 4][i % 4] * factors[i / (2 * SUMS)][i % 4 / 2];
-  }
-};
-
 __device__ inline void multiply(float (&c)[PASSES * SUMS][4], u32 turns, StageRing& ring, int warp, int lane) {
-  Product product, next;
-  for (; PASSES == 1 && turns >= 2; turns -= 2, ring.advance()) {  // A small tile leaves registers for two at a time.
-    const StageRing first = ring;
-    first.await_filled(), ring.advance(), ring.await_filled();
-    await_turn(warp / 4);
-    product.start(first, 0, warp), next.start(ring, 0, warp);
-    pass_turn(warp / 4);
-    product.add_to<1>(c, first, 0, warp, lane), next.add_to<0>(c, ring, 0, warp, lane);
-  }
+  float product[SUMS][4] = {};
   for (; turns; turns--, ring.advance()) {
     ring.await_filled();
+    // The shuffle tells the compiler that all lanes agree, which keeps the descriptors in uniform registers.
+    const u32 stage = __shfl_sync(ALL_LANES, shared_address(ring.stage * STAGE_BYTES), 0);
+    const float* scales = reinterpret_cast<const float*>(shared + SCALES_AT) + ring.stage * SCALES;
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
+      pin(product);
       await_turn(warp / 4);
-      product.start(ring, pass, warp);
+      start_fresh_product(product, stage + WEIGHT_BYTES + first_token(warp / 4 * 4, pass) * COLUMNS, stage);
       pass_turn(warp / 4);
-      product.add_to<0>(c, ring, pass, warp, lane);
+      float factors[2][2];  // [half of the rows][token]
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        factors[i / 2][i % 2] = scales[TOKENS + i / 2] * scales[first_token(warp, pass) + lane / 4 + i % 2 * 8];
+      await_product<0>(product);
+      if (pass + 1 == PASSES) ring.release();
+#pragma unroll
+      for (int i = 0; i < 4 * SUMS; i++)
+        c[pass * SUMS + i / 4][i % 4] += product[i / 4][i % 4] * factors[i / (2 * SUMS)][i % 4 / 2];
     }
   }
 }

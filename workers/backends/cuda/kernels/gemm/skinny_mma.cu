@@ -16,7 +16,7 @@ constexpr int WARPS = 8, THREADS = 32 * WARPS, TILES = TOKENS / 8, LOADED = Weig
 // A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches. 4-bit weights
 // take so long to decode that more blocks serve them better than more depth.
 constexpr bool IS_SHALLOW = PARTS == 4 && TOKENS == 8;
-constexpr int DEPTH = TOKENS == 32 || IS_SHALLOW ? 2 : PARTS > 1 ? 4 : TOKENS == 8 ? 8 : 6;
+constexpr int DEPTH = TOKENS == 32 || IS_SHALLOW ? 2 : PARTS == 1 && TOKENS == 8 ? 8 : 4;
 constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS == 2 ? 4 / TILES : 1;
 constexpr int RESIDENT = IS_SHALLOW ? 3 : PARTS * TILES > 8 ? 1 : 2;
 

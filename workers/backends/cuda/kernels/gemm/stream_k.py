@@ -29,8 +29,6 @@ MULTIPROCESSORS = 132
 """The size of a tile is chosen without a GPU, for this many."""
 FEWEST_PAID_TOKENS, TILE_COST = 80, 8
 """Decoding a turn's weights takes as long as multiplying by the first number of tokens, and adds the second to more."""
-STREAMING_TOKENS, IDLE_SHARE = 32, 0.2
-"""With so few tokens, memory stays busy though this share of the GPU idles, and even splits are then faster."""
 START_TURNS, SPLIT_TURNS = 5, 4
 """About so many turns go on a launch's start and end, and on each split of a tile of 128 tokens."""
 
@@ -84,10 +82,7 @@ class WeightOnlyWgmma(OwnGemm):
     def work(self, num_multiprocessors: int) -> StreamK:
         """Each further split of a tile adds a block's sums to fetch, which sets the best number of them."""
         token_tiles = cdiv(self.num_tokens, self.tile_tokens)
-        most_splits = math.isqrt(self._turns * 128 // (SPLIT_TURNS * max(self.tile_tokens, STREAMING_TOKENS)))
-        even_splits, idle = divmod(num_multiprocessors, self._row_tiles * token_tiles)
-        if self.tile_tokens <= STREAMING_TOKENS and idle <= IDLE_SHARE * num_multiprocessors:
-            most_splits = min(most_splits, even_splits)
+        most_splits = math.isqrt(self._turns * 128 // (SPLIT_TURNS * self.tile_tokens))
         return StreamK.of(self._row_tiles, token_tiles, self._turns, num_multiprocessors, most_splits)
 
     @property
