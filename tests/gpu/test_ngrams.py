@@ -12,6 +12,7 @@ from shardline.models.quantization.policy import formats_on_gpu
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.programs import programs_of
+from shardline.workers.backends.cuda.runtime import driver
 from shardline.workers.backends.cuda.self_check import step
 from shardline.workers.backends.cuda.self_check.ngrams import CHECKS
 from shardline.workers.backends.cuda.weights import load_weights
@@ -45,7 +46,8 @@ def test_runs_of_any_length_read_and_leave_the_right_states(stream, monkeypatch,
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.004), ("fp8", 0.07)])
-def test_a_checkpoints_table_is_loaded_into_host_memory(stream, tmp_path, quantization, tolerance):
+def test_a_checkpoints_table_is_loaded_into_host_memory(stream, tmp_path, monkeypatch, quantization, tolerance):
+    monkeypatch.setattr(driver, "LEAST_REGISTERED_BYTES", 1)  # It is pinned as a real one would be.
     settings = ReplicaSettings(str(write_cpu_family(tmp_path, "qwen4-moe")), "cuda", quantization=quantization)
     decoder = Decoder(ModelShard.whole(settings.open_checkpoint().config))
     table, reader = decoder.blocks[0].ngrams.table, WeightReader(settings.open_checkpoint(), decoder)

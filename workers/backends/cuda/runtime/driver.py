@@ -13,11 +13,14 @@ from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike, NDArray
 
 from shardline.models.errors import ShardlineError
+from shardline.workers.backends.cuda.runtime.huge_pages import touched_huge_pages
 from shardline.workers.backends.cuda.runtime.signature import Argument, KernelSignature
 
 Address = int
 Blocks = tuple[int, int]
 """A number of thread blocks along x and along y."""
+LEAST_REGISTERED_BYTES = 1 << 30
+"""From this size on, pinned memory is our own huge pages."""
 # This is keyed by device, then by address. A process may hold several models on a device, each with its own Gpu.
 _ALLOCATION_SIZES: defaultdict[int, dict[Address, int]] = defaultdict(dict)
 
@@ -42,15 +45,9 @@ class Gpu:
         self._device = device = check(cu.cuDeviceGet(ordinal))
         self._context = check(cu.cuDevicePrimaryCtxRetain(device))
         self.activate()
-
-        def attribute(name: str) -> int:
-            return int(
-                check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-            )
-
         self.name: str = check(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
-        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + attribute("COMPUTE_CAPABILITY_MINOR")
-        self.num_multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.num_multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.total_bytes: int = check(cu.cuDeviceTotalMem(device))
         self._sizes = _ALLOCATION_SIZES[ordinal]
         self._owned = ExitStack()
@@ -111,8 +108,16 @@ class Gpu:
 
     def pinned_memory(self, num_bytes: int) -> NDArray[np.uint8]:
         """Returns host memory that the device can reach at the same address. It may hold anything."""
-        address = self.own(check(cu.cuMemAllocHost(num_bytes)), cu.cuMemFreeHost)
-        return np.frombuffer(memoryview((ctypes.c_byte * num_bytes).from_address(address)), np.uint8)
+        if num_bytes < LEAST_REGISTERED_BYTES or not self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
+            address = self.own(check(cu.cuMemAllocHost(num_bytes)), cu.cuMemFreeHost)
+            return np.frombuffer(memoryview((ctypes.c_byte * num_bytes).from_address(address)), np.uint8)
+        try:
+            memory = touched_huge_pages(num_bytes)
+        except MemoryError:
+            raise CudaError("The host is out of memory.") from None
+        check(cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, 0))
+        self.own(memory, lambda registered: cu.cuMemHostUnregister(registered.ctypes.data))
+        return memory[:num_bytes]
 
     def pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
         """Returns an array of zeros in pinned memory."""
@@ -145,6 +150,10 @@ class Gpu:
     def close(self) -> None:
         self.activate()
         self._owned.close()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self._device)))
 
 
 class Event:
