@@ -8,9 +8,9 @@ from tests.support.checkpoints.cpu_families import CPU_FAMILIES
 CACHE_KINDS = {"states": "qwen4-moe", "latent": "deepseek-v3.2", "two-shapes": "gemma4-e"}
 
 
-def write_config(folder, kind):
+def write_config(folder, kind, **changes):
     architecture, settings = CPU_FAMILIES[CACHE_KINDS[kind]]
-    (folder / "config.json").write_text(json.dumps({"architectures": [architecture], **settings}))
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture], **settings, **changes}))
     return folder
 
 
