@@ -130,7 +130,7 @@ def test_each_kernel_goes_on_from_any_number_of_deferred_tokens(stream, name):
 
 
 def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream, monkeypatch):
-    monkeypatch.setattr(stream.gpu, "num_multiprocessors", 8)
+    monkeypatch.setattr(stream.gpu, "num_multiprocessors", 2)
     lengths = [17 + slot % 3 for slot in range(70)]
     recurrence = Recurrence(stream, MIXERS["delta net"], len(lengths), step_tokens=1280)
     recurrence.check([(1280, lengths), (128, [1] * len(lengths)), (32, [1] * 30 + [0] * 40)])

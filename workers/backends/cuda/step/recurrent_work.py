@@ -14,7 +14,7 @@ from shardline.workers.step_plan import StepPlan
 
 CHUNK = 64
 LONGEST_STEPPED = 16
-"""Stepping through this many tokens takes about as long as reading and writing their state."""
+"""An entry of up to this many tokens would leave most of a chunk empty, so it is stepped through."""
 LARGEST_STEPPED_BUCKET = 32
 """Up to this bucket every entry is stepped through, so that the other kernels are not launched."""
 SPARE_CHUNKS = 32

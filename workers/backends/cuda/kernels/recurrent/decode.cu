@@ -227,7 +227,7 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates) {
 #pragma unroll 1
     for (int i = 0; has_key && i < count; i++) start_copy(&shared->deferred.keys[i][key_vector], stored.key<float4>(i, 4 * key_vector));
     Rows rows = {};
-    if (entry.start) rows.visit(state, head, [](float4& cell, const float4* place) { cell = __ldcs(place); });
+    if (entry.start) rows.visit(state, head, [](float4& cell, const float4* place) { cell = __ldcg(place); });
     if (turn == 0) {
       if (!FOLLOWS_SCAN) await_previous_kernel();
       fetch_inputs(entry.first_row);
@@ -270,7 +270,7 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates) {
       }
     }
 
-    if (has_changed) rows.visit(state, head, [](float4& cell, float4* place) { __stcs(place, cell); });
+    if (has_changed) rows.visit(state, head, [](float4& cell, float4* place) { __stcg(place, cell); });
 #pragma unroll
     for (int r = 0; has_value && count && r < 4; r++) *stored.row(4 * value_lane + r) = shared->deferred.rows[4 * value_lane + r];
 #pragma unroll 1

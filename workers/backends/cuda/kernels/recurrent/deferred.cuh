@@ -1,4 +1,4 @@
-// Reading and writing the matrices is all that decoding costs, so it writes them only after every fourth token. The
+// Reading and writing the matrices is most of what decoding costs, so it writes them only after every fourth token. The
 // tokens in between keep their keys and updates at the end of the state. With n = position % 4, a row of the matrix is
 //
 //   decay * (the stored row) + the sum over j < n of updates[j] * keys[j]
@@ -31,8 +31,8 @@ struct StoredDeferred {
   template <class Floats>
   __device__ Floats* key(int token, int column) const { return state.at<Floats>(first + 4 * VALUE_SIZE + token * KEY_SIZE + column); }
 
-  // A block does this once it has stored these rows whole. The keys that it read stay, as another block may yet read them.
-  // The others become zeros, since an update of zero would not cancel a leftover NaN.
+  // A block of the scan does this once it has stored these rows whole. The keys that it read stay, as another block
+  // may yet read them. The others become zeros, since an update of zero would not cancel a leftover NaN.
   __device__ void clear(int first_row, int num_rows, int num_read) const {
     if (threadIdx.x < num_rows) *row(first_row + threadIdx.x) = unchanged_row();
     if (const int token = num_read + threadIdx.x / KEY_VECTORS; token < MAX_DEFERRED) *key<float4>(token, threadIdx.x % KEY_VECTORS * 4) = {};

@@ -3,7 +3,7 @@
 import struct
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.config import Activation
@@ -20,7 +20,7 @@ from shardline.workers.backends.cuda.graph.launch import (
     OperationLaunch,
     Target,
 )
-from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm, WidenedGemm
+from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm
 from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
 from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
@@ -36,8 +36,8 @@ MAX_SCAN_ROWS = 8
 """The height of the scan's grid. Its blocks take several runs in turn, since a block without work takes time too."""
 DECODE_COLUMNS_PER_SM = 256
 """The decode kernel's blocks that fill a multiprocessor have heads of this width in all."""
-DECODE_WAVES = (1, 3)
-"""Alone, and beside the scan, where some blocks start late. A block's first entry takes longer than its others."""
+MAX_DECODE_WAVES = 8
+"""Beyond these, a block takes several entries in turn. Fewer waves of longer blocks were slower on an H100."""
 STATE_CACHE = struct.Struct("<2Q2I")
 LAYER = struct.Struct(f"<11Q{STATE_CACHE.size}sf4x")
 """They mirror the structs in state.cuh and recurrent.cuh."""
@@ -104,9 +104,9 @@ class RecurrentLaunch(OperationLaunch):
         if not arguments.to_rates or not (whole._has_runs or arguments.to_rates.shape[1] > MAX_PROJECTED_WIDTH):
             return [whole]
         rates = Value(operation.result.number + 1, arguments.to_rates.shape[0])
-        linear = Operation("linear", (arguments.rates, Projection[Any](arguments.to_rates), None), rates)
-        # A rank may have too few heads for the tiled GEMMs. The last one is slower, but takes any number of outputs.
-        rows = (SkinnyMma, SkinnyWgmma, CublasGemm, WidenedGemm)
+        linear = Operation("linear", (arguments.rates, Projection[Any](cast(Any, arguments.to_rates)), None), rates)
+        # A rank may have too few heads for the tiled GEMMs. SkinnyMma is slower then, but takes any shape.
+        rows = (SkinnyMma, SkinnyWgmma, CublasGemm)
         row = next((each for each in rows if not each.refusal(linear, target, num_tokens)), SkinnyMma)
         rest = replace(operation, arguments=tuple(arguments._replace(rates=rates, to_rates=None)))
         return [*row.lower(linear, target, num_tokens), cls(rest, target, num_tokens)]
@@ -134,8 +134,8 @@ class RecurrentLaunch(OperationLaunch):
         num_groups = num_heads // spec.heads_per_group
         chunks = scratch.chunks(num_groups * _group_chunk_bytes(spec, self._is_delta))
         wave = max(1, context.gpu.num_multiprocessors * DECODE_COLUMNS_PER_SM // width)
-        decode_grid = num_heads, min(bucket, self._work.num_slots, wave * DECODE_WAVES[max_runs > 0])
-        launches = {
+        decode_grid = num_heads, min(bucket, self._work.num_slots, wave * MAX_DECODE_WAVES)
+        launches: dict[str, tuple[Any, ...]] = {
             "prepare_chunks": ((num_groups, self._work.max_chunks(bucket)), step.at["recurrent_chunks"], chunks),
             "scan_chunks": ((width // PANEL_COLUMNS, min(max_runs, MAX_SCAN_ROWS)), chunks),
             "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), at(to_rates)),
