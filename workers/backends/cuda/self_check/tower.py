@@ -39,8 +39,9 @@ def check_tower_kernels(serving: LaunchContext, selection: KernelSelection, visi
         (picture := trial.context.shared(PictureInputs)).allocate(vision, max(len(order.tokens), vision.max_tokens))
         staging = PictureStaging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
         picture.send(staging, pixels, order, order.tokens)
+        numpy = NumpyTowerOps(trial.host_weights, pixels, order)
         for each in variants.values():
-            _check(trial, NumpyTowerOps(trial.host_weights, pixels, order), *each.subgraph.operations, each.num_tokens)
+            _check(trial, numpy, each.subgraph.operations[0], each.num_tokens)
 
 
 def _check(trial: Trial, numpy: NumpyTowerOps, operation: Operation, bucket: int) -> None:
