@@ -39,7 +39,8 @@ def test_data_parallel_attention_takes_kv_from_prefill_and_serves_adapters(tmp_p
         assert_close(folder, fetch_logits(), plain, answers[:4])
         assert_close(folder, fetch_logits(), tuned, answers[4:], adapter)
         for transport in ("ipc", "nccl"):
-            assert pair.precheck(transport=transport).verdict == "PASS"
+            report = pair.precheck(transport=transport)
+            assert report.verdict == "PASS", report
             _, continued = pair.run_prefill(requests_for(PROMPTS))
             answers = pair.decode.ask(continued)
             assert_close(folder, fetch_logits(), continued, answers)
