@@ -37,7 +37,7 @@ MAX_SCAN_ROWS = 8
 DECODE_COLUMNS_PER_SM = 256
 """The decode kernel's blocks that fill a multiprocessor have heads of this width in all."""
 MAX_DECODE_WAVES = 8
-"""Beyond these, a block takes several entries in turn. Fewer waves of longer blocks were slower on an H100."""
+"""Beyond these, a block takes several entries in turn. With fewer, delta nets were slower on an H100."""
 STATE_CACHE = struct.Struct("<2Q2I")
 LAYER = struct.Struct(f"<11Q{STATE_CACHE.size}sf4x")
 """They mirror the structs in state.cuh and recurrent.cuh."""
