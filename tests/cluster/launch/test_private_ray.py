@@ -22,7 +22,8 @@ def test_the_users_caches_stay_where_they_are(tmp_path):
 def test_a_cached_model_is_served_with_no_attempt_to_leave_loopback(greedy, tmp_path):
     model, trace = os.environ.get("SHARDLINE_TEST_MODEL", reference.SMOL), tmp_path / "trace"
     watch = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect", f"--output={trace}"]
-    environment = {**hosts.ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
+    one_core = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}  # A lone rank would take all, and other tests run beside it.
+    environment = {**hosts.ENVIRONMENT, **one_core, "HF_HUB_OFFLINE": "1"}
     with (
         hosts.lone_host() as host,
         host.network(),

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.sharding import Layout
+from shardline.workers.backends.cpu.weights import take_cores
 from shardline.workers.distributed.all_reduce_check import check_all_reduce
 from shardline.workers.distributed.pmi_server import PmiServer, join
 from shardline.workers.settings import ReplicaSettings
@@ -64,6 +66,14 @@ def test_both_spellings_of_rope_agree_with_transformers_at_long_positions(tmp_pa
         with Driver(settings_for(folder)) as driver:
             recorded, asked = driver.record_logits(), request(range(500), 2)
             assert_logits_match(new, asked, *driver.ask([asked]), recorded)
+
+
+@pytest.mark.parametrize(("limit", "asked", "expected"), [(1, None, 1), (8, None, 4), (1, 3, 3)])
+def test_a_rank_takes_its_share_of_the_cores_within_the_limit_that_blas_has(monkeypatch, limit, asked, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8))
+    with threadpool_limits(limit, "blas"):
+        take_cores(ReplicaSettings("", "cpu", cpu_threads=asked), ranks_here=2)
+        assert {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"} == {expected}
 
 
 def test_logprobs_of_a_prompt_longer_than_a_step(tiny):

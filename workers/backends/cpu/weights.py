@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import psutil
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from shardline.models.arrays import Floats
 from shardline.models.checkpoint.reader import WeightReader, random_spread
@@ -19,8 +19,13 @@ FLOAT32_BYTES = 4
 
 
 def take_cores(settings: ReplicaSettings, ranks_here: int) -> str:
-    """Limits BLAS to this rank's share of the cores, and returns the backend's description."""
-    threads = settings.cpu_threads or max(1, len(os.sched_getaffinity(0)) // ranks_here)
+    """Limits BLAS to this rank's share of the cores, and returns the backend's description.
+
+    Unless the settings give a count, a lower limit stays, such as that of OMP_NUM_THREADS. BLAS's threads spin while
+    they wait for each other, so with more of them than there are free cores a step takes many times as long.
+    """
+    limits = (pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+    threads = settings.cpu_threads or min([max(1, len(os.sched_getaffinity(0)) // ranks_here), *limits])
     threadpool_limits(threads, "blas")
     return f"NumPy {np.__version__} on {threads} CPU thread{'s' * (threads > 1)}, float32"
 
