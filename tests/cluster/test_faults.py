@@ -18,8 +18,8 @@ import torch
 
 from shardline.cluster.control.plan import application_name
 from shardline.workers.actor.output_router import LEASE_SECONDS
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.numbered import write_numbered
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.reference import transformers as reference
 from tests.support.server.serving import START_SECONDS, Server, wait_for, write_topology
 
@@ -29,7 +29,7 @@ ENDLESS = 30_000
 
 def write_hybrid(folder, **overrides):
     """A Qwen3.5, so that every stream that is moved or resumed has a recurrent state as well as KV."""
-    write = partial(write_cpu_family, name="qwen3.5", layer_types=["linear_attention", "full_attention"])
+    write = partial(write_recent_family, name="qwen3.5", layer_types=["linear_attention", "full_attention"])
     return write_numbered(folder, write=write, tie_word_embeddings=False, **overrides)
 
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from shardline.workers.backends.devices import count_gpus
@@ -25,3 +27,17 @@ def each_generation(request, stream, monkeypatch):
     if request.param == "as Ampere":
         monkeypatch.setattr(stream.gpu, "capability", 80)
         monkeypatch.setattr(nvrtc, "OUTPUT", "ptx")
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    """Gives a function that plants a fault in a copy of the kernels."""
+    from shardline.workers.backends.cuda.runtime import nvrtc
+
+    def edit(file, right, wrong):
+        monkeypatch.setattr(nvrtc, "KERNELS", shutil.copytree(nvrtc.KERNELS, tmp_path / "kernels"))
+        source = (nvrtc.KERNELS / file).read_text()
+        assert right in source
+        (nvrtc.KERNELS / file).write_text(source.replace(right, wrong))
+
+    return edit

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardline.models.arrays import cdiv
+from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.families import load_adapted
 from tests.support.engine.in_process import Driver, logits_behind, request
@@ -12,6 +13,10 @@ from tests.support.engine.processes import Replica
 from tests.support.reference import transformers as reference
 
 TOKENS = 12
+
+
+def layout_id(value):
+    return f"tp{value.tp}pp{value.pp}{'ep' * value.expert_parallel}" if isinstance(value, Layout) else None
 
 
 def settings_for(folder, **options):

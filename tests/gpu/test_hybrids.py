@@ -8,7 +8,7 @@ import pytest
 from shardline.models.hub import open_checkpoint
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from tests.gpu.logits_check import LogitsCheck, settings_for
-from tests.support.checkpoints.cpu_families import write_cpu_family
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.pairs import paired
 from tests.support.engine.threads import ThreadReplica
@@ -28,7 +28,7 @@ OPTIONS = {"max_step_tokens": 128, "max_seq_len": 256, "max_running": 8}
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda name: write_cpu_family(tmp_path_factory.mktemp(name), name, **SHAPES[name]))
+    return cache(lambda name: write_recent_family(tmp_path_factory.mktemp(name), name, **SHAPES[name]))
 
 
 def room_for(folder, num_states, num_tokens):

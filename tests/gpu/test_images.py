@@ -11,8 +11,8 @@ from shardline.models.families.towers.reading import VisionSources
 from shardline.models.nn.tower import Tower
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
-from tests.gpu.logits_check import answer_on, settings_for
-from tests.gpu.test_families import GEMMA4, SPARSE_DELTA_NET, short
+from tests.gpu.logits_check import answer_on, layout_id, settings_for
+from tests.support.checkpoints.gpu_shapes import GEMMA4, SPARSE_DELTA_NET
 from tests.support.checkpoints.shapes import shard_of
 from tests.support.checkpoints.vision import IMAGE_ID, Reference, drawing, mrope, question, write_vision_family
 from tests.support.engine.in_process import logits_behind
@@ -49,7 +49,7 @@ def test_the_kernels_agree_with_numpy(stream, each_generation, head_size, max_to
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=short
+    ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=layout_id
 )
 def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, layout):
     folder = write_vision_family(tmp_path, name, *CHANGES[name])

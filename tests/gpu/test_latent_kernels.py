@@ -15,7 +15,6 @@ from shardline.models.nn.spec import layer_spec
 from shardline.workers.backends.cuda.self_check.latent import CHECKS, LatentTrial
 from shardline.workers.backends.cuda.self_check.step import StepTrial
 from tests.gpu.kernel_harness import KernelHarness
-from tests.gpu.test_start import plant as plant
 from tests.support.checkpoints.shapes import plan_of, shard_of
 
 INTERLEAVED = Rope(10_000.0, is_interleaved=True)

@@ -7,9 +7,9 @@ import numpy as np
 from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.logits_check import LogitsCheck, answer_on, requests_for, settings_for
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.families import write_adapter
 from tests.support.checkpoints.quantized import write_quantized
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.engine.pairs import paired
 from tests.support.engine.processes import Replica
 
@@ -27,7 +27,7 @@ def assert_close(folder, recorded, requests, answers, adapter=None):
 
 
 def test_data_parallel_attention_takes_kv_from_prefill_and_serves_adapters(tmp_path, num_gpus):
-    folder = write_cpu_family(tmp_path / "model", "deepseek-v3.2", **SPARSE)
+    folder = write_recent_family(tmp_path / "model", "deepseek-v3.2", **SPARSE)
     adapter = write_adapter(tmp_path / "adapter", folder, target_modules=["q_b_proj", "o_proj"], lora_alpha=2)
     options = {"adapters": (AdapterSettings("tuned", str(adapter)),), "transfers_kv": True, "prefix_cache": False}
     alone = settings_for(folder, gpus_per_rank=0.3, **options, **SMALL_STEPS)
@@ -49,13 +49,13 @@ def test_data_parallel_attention_takes_kv_from_prefill_and_serves_adapters(tmp_p
 
 def test_kimi_k2_is_within_twice_transformers_own_error(tmp_path, num_gpus):
     """It is DeepSeek-V3 with one group of experts."""
-    write_cpu_family(tmp_path, "deepseek-v3", **PUBLISHED, n_group=1, topk_group=1)
+    write_recent_family(tmp_path, "deepseek-v3", **PUBLISHED, n_group=1, topk_group=1)
     recorded, answers = answer_on(settings_for(tmp_path, **SMALL_STEPS), num_gpus, requests := requests_for(PROMPTS))
     assert_close(tmp_path, recorded, requests, answers)
 
 
 def test_a_block_fp8_checkpoint_gives_the_logits_of_its_values(tmp_path, num_gpus):
-    original = write_cpu_family(tmp_path / "original", "deepseek-v3.2", **SPARSE)
+    original = write_recent_family(tmp_path / "original", "deepseek-v3.2", **SPARSE)
     quantized, plain = (each.folder for each in write_quantized(original, tmp_path, "block fp8"))
     recorded, answers = answer_on(settings_for(quantized, **SMALL_STEPS), num_gpus, requests := requests_for(PROMPTS))
     assert_close(plain, recorded, requests, answers)

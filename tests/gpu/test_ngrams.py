@@ -17,8 +17,8 @@ from shardline.workers.backends.cuda.self_check import step
 from shardline.workers.backends.cuda.self_check.ngrams import CHECKS
 from shardline.workers.backends.cuda.weights import load_weights
 from shardline.workers.settings import ReplicaSettings
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.decoders import ROW_VARIANTS
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.checkpoints.shapes import shard_of
 
 [TABLE] = ROW_VARIANTS["streams"]["ngram_tables"]
@@ -48,7 +48,7 @@ def test_runs_of_any_length_read_and_leave_the_right_states(stream, monkeypatch,
 @pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.004), ("fp8", 0.07)])
 def test_a_checkpoints_table_is_loaded_into_host_memory(stream, tmp_path, monkeypatch, quantization, tolerance):
     monkeypatch.setattr(driver, "LEAST_REGISTERED_BYTES", 1)  # It is pinned as a real one would be.
-    settings = ReplicaSettings(str(write_cpu_family(tmp_path, "qwen4-moe")), "cuda", quantization=quantization)
+    settings = ReplicaSettings(str(write_recent_family(tmp_path, "qwen4-moe")), "cuda", quantization=quantization)
     decoder = Decoder(ModelShard.whole(settings.open_checkpoint().config))
     table, reader = decoder.blocks[0].ngrams.table, WeightReader(settings.open_checkpoint(), decoder)
     format = formats_on_gpu(decoder, "bfloat16", quantization)[table]

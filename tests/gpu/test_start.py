@@ -1,6 +1,5 @@
 """What a rank decides and checks on its GPU before it serves."""
 
-import shutil
 from unittest import mock
 
 import pytest
@@ -8,24 +7,12 @@ import pytest
 from shardline.models.errors import ShardlineError
 from shardline.workers.backends.cuda import autotune
 from shardline.workers.backends.cuda.runner import CudaRunner
-from shardline.workers.backends.cuda.runtime import nvrtc
 from shardline.workers.backends.cuda.runtime.driver import Kernel
 from shardline.workers.backends.cuda.tensorrt.api import NetworkOps
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.logits_check import LogitsCheck, requests_for, settings_for
 from tests.support.checkpoints.families import write_adapter, write_family
 from tests.support.engine.in_process import Driver
-
-
-@pytest.fixture
-def plant(tmp_path, monkeypatch):
-    def edit(file, right, wrong):
-        monkeypatch.setattr(nvrtc, "KERNELS", shutil.copytree(nvrtc.KERNELS, tmp_path / "kernels"))
-        source = (nvrtc.KERNELS / file).read_text()
-        assert right in source
-        (nvrtc.KERNELS / file).write_text(source.replace(right, wrong))
-
-    return edit
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import pytest
 
 from shardline.cluster.precheck.pair import part
 from tests.gpu.logits_check import LogitsCheck
-from tests.gpu.test_families import RECENT
 from tests.support.checkpoints.cache_kinds import CACHE_KINDS, write_config
 from tests.support.checkpoints.families import WINDOW, write_family
+from tests.support.checkpoints.gpu_shapes import GPU_SHAPES
 from tests.support.engine import faults
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.engine.pairs import Pair, paired, start
@@ -91,7 +91,7 @@ def test_every_cache_group_crosses_unequal_tp_on_every_transport(tmp_path, num_g
 
 @pytest.mark.parametrize("kind", CACHE_KINDS)
 def test_every_kind_of_cache_passes_the_precheck_between_unequal_layouts(tmp_path, num_gpus, kind):
-    folder = write_config(tmp_path, kind, **RECENT[CACHE_KINDS[kind]][1])
+    folder = write_config(tmp_path, kind, **GPU_SHAPES[CACHE_KINDS[kind]][1])
     options = SMALL | {"loads_weights": False, "random_weights": True, "max_seq_len": 256, "num_gpus": num_gpus}
     with paired(start(folder, "wide", 2, **options), start(folder, "deep", 1, 2, first_gpu=2, **options)) as pair:
         for each in (pair, Pair(pair.decode, pair.prefill)):

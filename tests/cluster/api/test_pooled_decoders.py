@@ -16,7 +16,6 @@ from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.encoders import (
     DOCUMENTS,
     MPNET,
@@ -28,6 +27,7 @@ from tests.support.checkpoints.encoders import (
     write_modules,
 )
 from tests.support.checkpoints.families import write_family
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.checkpoints.text import write_files
 from tests.support.engine.in_process import request
 from tests.support.reference import transformers as reference
@@ -122,7 +122,7 @@ def test_the_real_mpnet_gives_the_normalised_mean_of_transformers_states(api):
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen4-moe", "gemma4-e", "deepseek-v3.2"])
 def test_every_kind_of_layer_embeds_long_and_short_texts_together_on_two_ranks(tmp_path, name):
-    folder = write_modules(write_cpu_family(tmp_path, name), {"pooling_mode": "mean"}).folder
+    folder = write_modules(write_recent_family(tmp_path, name), {"pooling_mode": "mean"}).folder
     texts = [np.random.default_rng(length).integers(3, 500, length) for length in (150, 1, 40)]
     model = reference.load_model(folder).model
     with threaded_encoder(ReplicaSettings(str(folder), "cpu", layout=Layout(2), cpu_threads=1)) as replica:

@@ -11,9 +11,9 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.reader import tensor_names, weight_files
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.fp8 import load, save
 from tests.support.checkpoints.quantized import BLOCK_FP8, by_transformers, write_quantized
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.checkpoints.saved import open_rank
 
 # A matrix has several blocks of 128 and whole groups of 32, and a tp of 2 cuts some of each.
@@ -23,7 +23,7 @@ WIDE_QWEN = WIDE | {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda name, **options: write_cpu_family(tmp_path_factory.mktemp(name), name, **options))
+    return cache(lambda name, **options: write_recent_family(tmp_path_factory.mktemp(name), name, **options))
 
 
 def assert_same_weights(folder, original):

@@ -22,7 +22,7 @@ from shardline.models.nn.decoder import Decoder
 from shardline.models.sharding import Layout
 from shardline.workers.engine.factory import make_rank
 from shardline.workers.settings import RankPlacement, ReplicaSettings
-from tests.support.checkpoints.cpu_families import SMALL, write_random
+from tests.support.checkpoints.recent_families import SMALL, write_random
 from tests.support.checkpoints.shapes import shard_of
 from tests.support.engine.in_process import logits_behind, request
 from tests.support.engine.processes import Replica

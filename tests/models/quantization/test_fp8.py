@@ -17,9 +17,9 @@ from shardline.models.errors import InputError
 from shardline.models.nn.network import network_of
 from shardline.models.quantization.formats import FP8_PER_ROW, PartSpec
 from shardline.models.sharding import Layout, ModelShard
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.encoders import write_encoder
 from tests.support.checkpoints.fp8 import FORMATS, load, quantise, save, widened_by_torch
+from tests.support.checkpoints.recent_families import write_recent_family
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SPECIAL_IDS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
@@ -99,7 +99,7 @@ def test_quantising_rounds_the_layers_matrices_as_torch_does_and_keeps_the_rest(
 
 def test_quantising_keeps_ngram_tables_and_the_bias_by_position(tmp_path):
     for folder, table in (
-        (write_cpu_family(tmp_path / "qwen", "qwen4-exp"), ".ngram_embedding."),
+        (write_recent_family(tmp_path / "qwen", "qwen4-exp"), ".ngram_embedding."),
         (write_encoder(tmp_path / "mpnet", "MPNetModel").folder, ".relative_attention_bias."),
     ):
         copy_checkpoint(Checkpoint(folder), folder / "fp8", True, print)
@@ -110,7 +110,7 @@ def test_quantising_keeps_ngram_tables_and_the_bias_by_position(tmp_path):
 
 def test_quantising_refuses_stacked_experts_which_are_most_of_a_model(tmp_path):
     with pytest.raises(InputError, match=r"mlp.experts.\w+ holds all of a layer's experts"):
-        copy_checkpoint(Checkpoint(write_cpu_family(tmp_path, "gpt-oss")), tmp_path / "fp8", True, print)
+        copy_checkpoint(Checkpoint(write_recent_family(tmp_path, "gpt-oss")), tmp_path / "fp8", True, print)
 
 
 def test_quantising_rewrites_the_index_and_refuses_what_is_not_finite(originals, tmp_path):

@@ -3,13 +3,13 @@
 import json
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from tests.support.checkpoints.cpu_families import CPU_FAMILIES
+from tests.support.checkpoints.recent_families import RECENT_FAMILIES
 
 CACHE_KINDS = {"states": "qwen4-moe", "latent": "deepseek-v3.2", "two-shapes": "gemma4-e"}
 
 
 def write_config(folder, kind, **changes):
-    architecture, settings = CPU_FAMILIES[CACHE_KINDS[kind]]
+    architecture, settings = RECENT_FAMILIES[CACHE_KINDS[kind]]
     (folder / "config.json").write_text(json.dumps({"architectures": [architecture], **settings, **changes}))
     return folder
 

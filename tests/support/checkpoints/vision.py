@@ -10,7 +10,8 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.families.towers.sizing import Size
 from shardline.models.vision.pictures import cut
 from shardline.workers.requests import MediaItem
-from tests.support.checkpoints.cpu_families import (
+from tests.support.checkpoints.families import GEMMA
+from tests.support.checkpoints.recent_families import (
     GEMMA4,
     GEMMA4_E,
     NGRAMS,
@@ -20,7 +21,6 @@ from tests.support.checkpoints.cpu_families import (
     SMALL,
     write_random,
 )
-from tests.support.checkpoints.families import GEMMA
 from tests.support.engine.in_process import request
 
 IMAGE_ID = 505

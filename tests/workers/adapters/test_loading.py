@@ -10,8 +10,8 @@ from shardline.models.lora.peft import content_digest
 from shardline.models.sharding import Layout
 from shardline.workers.requests import AdapterSettings
 from shardline.workers.settings import LoraSettings, ReplicaSettings
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.families import load_adapted, write_adapter
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.engine.pairs import paired
 from tests.support.engine.threads import ThreadReplica
@@ -57,7 +57,7 @@ def test_three_adapters_and_the_plain_model_share_two_slots(tiny, adapters, layo
 
 
 def test_on_a_hybrid_model_across_pools(tmp_path):
-    base = write_cpu_family(tmp_path / "model", "qwen3.5")
+    base = write_recent_family(tmp_path / "model", "qwen3.5")
     folders = [write_adapter(tmp_path / str(seed), base, seed) for seed in range(2)]
     with paired(
         ThreadReplica(settings_of(base, layout=Layout(2)), "prefill"), ThreadReplica(settings_of(base))

@@ -12,8 +12,8 @@ from shardline.models.sharding import Layout, check_layout
 from shardline.workers.kv_transfer.transport import BlockBatch
 from shardline.workers.requests import AdapterSettings
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
-from tests.support.checkpoints.cpu_families import write_cpu_family
 from tests.support.checkpoints.families import load_adapted, write_adapter
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.engine.pairs import paired
 from tests.support.engine.threads import ThreadReplica
@@ -28,7 +28,7 @@ PROMPTS = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_cpu_family(tmp_path_factory.mktemp("deepseek"), "deepseek-v3.2", attention_bias=True)
+    return write_recent_family(tmp_path_factory.mktemp("deepseek"), "deepseek-v3.2", attention_bias=True)
 
 
 @pytest.fixture(scope="module")

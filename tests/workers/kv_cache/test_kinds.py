@@ -15,7 +15,7 @@ from shardline.models.sharding import Layout
 from shardline.models.text.chat_template import ChatTemplate
 from shardline.workers.kv_cache.sizing import tokens_for_context
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
-from tests.support.checkpoints.cpu_families import CPU_FAMILIES, write_cpu_family
+from tests.support.checkpoints.recent_families import RECENT_FAMILIES, write_recent_family
 from tests.support.engine import faults
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.engine.pairs import paired
@@ -41,7 +41,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda name: write_cpu_family(tmp_path_factory.mktemp(name), name))
+    return cache(lambda name: write_recent_family(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def rounds(answers):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", CPU_FAMILIES)
+@pytest.mark.parametrize("name", RECENT_FAMILIES)
 def test_logits_are_those_of_transformers(folder_of, logits_of, name, case):
     folder, (of_prefill, options, counters) = folder_of(name), CASES[case]
     replica, has_states = replica_of(folder, **options), cache_groups(open_checkpoint(str(folder), None).config).states

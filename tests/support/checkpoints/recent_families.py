@@ -93,7 +93,7 @@ LONGROPE = {
 }
 
 # By the name that tests know it under: the architecture, and its config.
-CPU_FAMILIES = {
+RECENT_FAMILIES = {
     "qwen3.5": ("Qwen3_5ForCausalLM", QWEN3_5 | {"tie_word_embeddings": True}),
     "qwen3.5-moe": (
         "Qwen3_5MoeForConditionalGeneration",
@@ -138,9 +138,9 @@ CPU_FAMILIES = {
 }
 
 
-def write_cpu_family(folder, name, shard_size="1GB", is_stacked=False, **overrides):
+def write_recent_family(folder, name, shard_size="1GB", is_stacked=False, **overrides):
     """A stacked checkpoint has the tensors that transformers keeps in memory, rather than those it converts them to."""
-    architecture, settings = copy.deepcopy(CPU_FAMILIES[name])  # transformers writes into the dictionaries.
+    architecture, settings = copy.deepcopy(RECENT_FAMILIES[name])  # transformers writes into the dictionaries.
     settings.get("text_config", settings).update(overrides)
     return write_random(folder, architecture, settings, max_shard_size=shard_size, save_original_format=not is_stacked)
 

@@ -11,8 +11,8 @@ from shardline.models.errors import InputError
 from shardline.models.lora.peft import Adapter
 from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings, ReplicaSettings
-from tests.support.checkpoints.cpu_families import CPU_FAMILIES, write_cpu_family
 from tests.support.checkpoints.families import WINDOW, load_adapted, write_adapter
+from tests.support.checkpoints.recent_families import RECENT_FAMILIES, write_recent_family
 from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.engine.threads import ThreadReplica
 from tests.support.reference import transformers as reference
@@ -24,7 +24,7 @@ PROMPT[[9, 40, 41]] = 2
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda name: write_cpu_family(tmp_path_factory.mktemp(name), name, shard_size="200KB"))
+    return cache(lambda name: write_recent_family(tmp_path_factory.mktemp(name), name, shard_size="200KB"))
 
 
 def assert_logits_match(model, folder, layout, prompts=(PROMPT, PROMPT[: WINDOW - 2]), adapter=None, **options):
@@ -42,7 +42,7 @@ def assert_logits_match(model, folder, layout, prompts=(PROMPT, PROMPT[: WINDOW 
         np.testing.assert_allclose(logits_behind(recorded, each, answer), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", CPU_FAMILIES)
+@pytest.mark.parametrize("name", RECENT_FAMILIES)
 def test_logits_are_those_of_transformers(folder_of, name):
     model = reference.load_model(folder_of(name))
     for tp in (1, 2):
