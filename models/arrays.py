@@ -19,7 +19,7 @@ ELEMENT_BYTES = 2
 Counts = TypeVar("Counts", int, Ints)
 
 
-def cdiv(count: Counts, divisor: int) -> Counts:
+def cdiv(count: Counts, divisor: Counts | int) -> Counts:
     """Returns the quotient, rounded up."""
     return -(-count // divisor)
 

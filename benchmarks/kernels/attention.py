@@ -9,6 +9,7 @@ from typing import Literal
 
 from bench import BLOCK_SIZE, LAYERS, NUM_BLOCKS, Bench, shard_of
 
+from shardline.models.config import Window
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.spec import attention_spec
 from shardline.models.sharding import ModelShard
@@ -18,25 +19,26 @@ from shardline.workers.kv_cache.dtype import to_kv_dtype
 from shardline.workers.requests import SamplingParams
 
 HEADS = {
-    "llama-3.1-8b": (32, 8, 128),
-    "gpt-oss": (64, 8, 64),
-    "qwen3.6-35b": (16, 2, 256),
-    "gemma-3-12b": (16, 8, 256),
-    "gemma-4-26b": (16, 2, 512),
+    "llama-3.1-8b": (32, 8, 128, None),
+    "gpt-oss": (64, 8, 64, None),
+    "gpt-oss-window": (64, 8, 64, 128),
+    "qwen3.6-35b": (16, 2, 256, None),
+    "gemma-4-26b": (16, 2, 512, None),
+    "gemma-4-26b-window": (16, 8, 256, 1024),
 }
-"""The query heads, the KV heads and their size, in the layers that have no window."""
+"""The query heads, the KV heads, their size and the window."""
 DECODES = ((1, 400), (1, 8000), (1, 100_000), (32, 256), (1024, 192), (256, 1500))
-PREFILLS = ((32, 0, 128), (4, 0, 2048), (1, 32768, 64), (1, 32768, 2048))
+PREFILLS = ((32, 0, 128), (4, 0, 2048), (1, 4096, 4096), (1, 32768, 64), (1, 32768, 2048))
 
 
 class AttentionBench(Bench):
-    def __init__(self, heads: tuple[int, int, int], kv_dtype: Literal["fp8"] | None) -> None:
+    def __init__(self, heads: tuple[int, int, int, int | None], kv_dtype: Literal["fp8"] | None) -> None:
         """The cache holds the same few random blocks, over and over."""
-        self._num_heads, self._num_kv_heads, self._head_size = heads
+        self._num_heads, self._num_kv_heads, self._head_size, self._window = heads
         sizes = {"num_heads": self._num_heads, "num_kv_heads": self._num_kv_heads, "head_size": self._head_size}
-        super().__init__(
-            ModelShard.whole(replace(shard_of("llama-3.1-8b").config, num_layers=LAYERS, **sizes)), kv_dtype
-        )
+        window = Window(self._window, tuple(range(LAYERS))) if self._window else None
+        config = replace(shard_of("llama-3.1-8b").config, num_layers=LAYERS, window=window, **sizes)
+        super().__init__(ModelShard.whole(config), kv_dtype)
         self.context.pool = pool = PoolMemory(self.gpu, self.shard, self.context.target.settings, NUM_BLOCKS)
         self._cells_per_token = 2 * self._num_kv_heads * self._head_size
         blocks = to_kv_dtype(self.normal(16, BLOCK_SIZE * self._cells_per_token), pool.kv_dtype)
@@ -45,12 +47,17 @@ class AttentionBench(Bench):
     def report(self, name: str) -> None:
         for requests, context in DECODES:
             seconds = self._time_step(requests, context - 1, 1)
-            rate = requests * context * self._cells_per_token * self.context.pool.kv_dtype.itemsize / seconds / 1e12
+            cells = requests * self._num_pairs(context - 1, 1) * self._cells_per_token
+            rate = cells * self.context.pool.kv_dtype.itemsize / seconds / 1e12
             print(f"{name}, decode, {requests} x {context}: {seconds * 1e6:.1f} us, {rate:.2f} TB/s")
         for requests, start, length in PREFILLS:
             seconds = self._time_step(requests, start, length)
-            rate = 4 * requests * length * (start + length / 2) * self._num_heads * self._head_size / seconds / 1e12
+            rate = 4 * requests * self._num_pairs(start, length) * self._num_heads * self._head_size / seconds / 1e12
             print(f"{name}, prefill, {requests} x {length} after {start}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+
+    def _num_pairs(self, start: int, length: int) -> int:
+        """Returns how many keys the tokens of one request see between them."""
+        return sum(min(context, self._window or context) for context in range(start + 1, start + length + 1))
 
     def _time_step(self, requests: int, start: int, length: int) -> float:
         self.begin(requests, start, length, SamplingParams())

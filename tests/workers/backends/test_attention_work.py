@@ -38,7 +38,7 @@ def test_items_cover_what_each_head_sees_once_and_fit_the_scratch_memory(group, 
         for index, (token, slot, begin, end, first_split, num_splits) in enumerate(decodes):
             assert tokens[token][0] == slot and decodes[first_split][0] == token
             assert first_split <= index < first_split + num_splits
-            assert num_splits == 1 or index < 2 * work.decodes_at_once
+            assert num_splits == 1 or index < work.decodes_at_once
             for head in range(group):
                 ranges[token, head] += [range(begin, end)]
         partials = [first_split + split for *_, first_split, split, num_splits in prefills if num_splits > 1]

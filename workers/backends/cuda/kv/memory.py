@@ -46,9 +46,6 @@ class PoolMemory:
         _, span, offset = self.layout.places[key]
         return Strided(self.address + self.num_blocks * span.start + offset - span.start, len(span))
 
-    def layer(self, layer: int) -> Address:
-        return self.cache(CacheKey(layer)).address
-
     def read_cache(self, key: CacheKey) -> NDArray[Any]:
         """Returns [blocks, planes, heads, tokens, size] once the device is idle, so it is not for use while serving."""
         return self._read_span(key)[1].copy()

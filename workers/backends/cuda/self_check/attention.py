@@ -31,7 +31,7 @@ ENTRIES = ((0, 1), (37, 1), (1100, 1), (0, 140), (90, 9), (1050, 3))
 FP8_ENTRIES = (*ENTRIES[:-1], (4150, 3))
 """Deep in a prompt, queries are rounded for an FP8 product."""
 ONE_TOKEN = (3, 1)
-"""Such a step has a kernel of its own. In a context this short, the token's own key and value weigh enough to show."""
+"""Such a step may have a kernel of its own. In a context this short, a fault in the new key or value shows."""
 BUCKET, MAX_CONTEXT = 192, 4224
 WINDOW = BUDGET = 72
 """The entries have tokens within a window or an indexer's budget of this size, and past it."""

@@ -18,18 +18,21 @@ PAGE = 16
 DECODE_HEADS_PER_BLOCK = 8
 DECODE_STRIDE = 64
 """A block of the decode kernel covers this many tokens in one turn of its warps."""
+SHORT_DECODE = 512
+"""Halving a context of up to this many tokens saves less time than merging the halves takes."""
+MERGED_AT_ONCE = 16
+"""More splits of a decode than this are merged in two levels, which pays only if each has at least two turns."""
 LARGEST_DECODE_ONLY_BUCKET = 32
 """Up to this bucket every token goes through the decode kernel, so that the other is not launched. Its shared memory
 comes out of the L1 cache, which the matmuls of skinny_mma.cu rely on."""
 PREFILL_ROWS = 128
-FILL, CEIL, WIDE_RESIDENT = 1.0, False, 2
 PREFILL_TILE = 128
 """A prefill's context is split at multiples of this many tokens."""
 MAX_VALUE_SIZE = 256
 """The prefill kernels mix this many dimensions of values at a time."""
 LEAST_PREFILL_SPLIT, MOST_PREFILL_SPLITS = 512, 16
 """With fewer tokens in each split, or with more splits, merging them would take longer than splitting saves."""
-MASKED_BUDGETS = 12
+MASKED_BUDGETS = 16
 """In a context of up to this many budgets, a sparse prefill is faster masked than as a gather for each token."""
 
 Columns = tuple[Ints, ...]
@@ -52,7 +55,7 @@ class AttentionShape(NamedTuple):
     def of(cls, shard: ModelShard, spec: AttentionSpec) -> Self:
         num_heads = shard.width(Axis.heads(shard.config.num_heads, 1, spec.num_kv_heads))
         num_kv_heads = len(shard.own_heads(spec.num_kv_heads))
-        indexer, has_axes = spec.indexer and spec.indexer.indexer, bool(spec.rope and spec.rope.axes)
+        indexer, has_axes = spec.indexer.indexer if spec.indexer else None, bool(spec.rope and spec.rope.axes)
         return cls(num_heads, num_kv_heads, spec.head_size, spec.window, indexer, spec.sees_ahead, has_axes)
 
     @property
@@ -76,7 +79,7 @@ class AttentionWork:
 
     @cached_property
     def decodes_at_once(self) -> int:
-        resident = WIDE_RESIDENT if self.shape.head_size > 128 else 4  # This is as in decode.cu.
+        resident = 2 if self.shape.head_size > 128 else 4  # This is as in decode.cu: wide heads take more registers.
         return max(1, self.num_multiprocessors * resident // self.decode_columns)
 
     @cached_property
@@ -85,7 +88,7 @@ class AttentionWork:
 
     @cached_property
     def prefills_at_once(self) -> int:
-        return max(1, self.num_multiprocessors * 128 // PREFILL_ROWS // self.prefill_columns)
+        return max(1, self.num_multiprocessors // self.prefill_columns)
 
     @cached_property
     def mark_words(self) -> int:
@@ -150,8 +153,8 @@ class AttentionWork:
     def _decode_items(self, rows: Ints, slots: Ints, positions: Ints, ends: Ints) -> Columns:
         """Returns the items longest first, so that the GPU ends on short ones.
 
-        The split ones therefore lead the list. Only a context longer than a span is split, so they are fewer than
-        twice `decodes_at_once`.
+        The split ones therefore lead the list. A context gets no more splits than its share of `decodes_at_once`, so
+        they are no more than that in all.
         """
         if indexer := self.shape.indexer:
             size = indexer.block_size
@@ -159,13 +162,14 @@ class AttentionWork:
         firsts = self._first_visible(positions)
         bases = firsts & -PAGE
         sizes = ends - bases
-        wanted = np.maximum(sizes * (self.decodes_at_once * FILL / max(1, int(sizes.sum()))), 1).astype(np.int32)
+        wanted = (sizes * (self.decodes_at_once / max(1, int(sizes.sum())))).astype(np.int32)
+        wanted = np.minimum(wanted, np.maximum(sizes // (2 * DECODE_STRIDE), MERGED_AT_ONCE))
+        wanted[wanted <= 1 + (sizes <= SHORT_DECODE)] = 1
         spans, order = cdiv(sizes, wanted * DECODE_STRIDE) * DECODE_STRIDE, np.argsort(-sizes)
-        if CEIL:
-            spans[:] = DECODE_STRIDE * max(1, cdiv(int(sizes.sum()), self.decodes_at_once * DECODE_STRIDE))
         splits = cdiv(sizes, spans)[order]
         owners, index = np.repeat(order, splits), runs(np.zeros_like(splits), splits)
-        begins = bases[owners] + index * (span := spans[owners])
+        span = spans[owners]
+        begins = bases[owners] + index * span
         ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + span, ends[owners])
         first_splits = np.arange(len(index), dtype=np.int32) - index
         return rows[owners], slots[owners], *ranges, first_splits, np.repeat(splits, splits)

@@ -39,13 +39,14 @@ class StepLayout:
         config, sizes = shard.config, (settings.step_tokens, settings.num_slots)
         mixers = (layer_spec(config, layer).mixer for layer in shard.layers)
         shapes = dict.fromkeys(AttentionShape.of(shard, each) for each in mixers if isinstance(each, AttentionSpec))
-        max_context, budget = settings.max_seq_len or config.max_positions, config.indexer and config.indexer.budget
+        max_context = settings.max_seq_len or config.max_positions
+        budget = config.indexer.budget if config.indexer else None
         return cls(
             *sizes,
             settings.max_head_rows,
             {shape: AttentionWork(number, shape, *sizes, num_multiprocessors) for number, shape in enumerate(shapes)},
-            config.latent and LatentWork(*sizes, len(shard.heads), budget, num_multiprocessors),
-            config.indexer and IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors),
+            LatentWork(*sizes, len(shard.heads), budget, num_multiprocessors) if config.latent else None,
+            IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors) if config.indexer else None,
             RecurrentWork(*sizes) if config.delta_net or config.mamba else None,
             OwnRows(settings.step_tokens, shard.mapping.owner) if shard.mapping.owner.count > 1 else None,
         )

@@ -6,8 +6,9 @@
 // layout that O^T = V^T P^T wants for its second operand. Heads of 512 would overflow a warp's registers, so there two
 // warps take a page together, each with half of the dimensions, and add their scores up.
 //
-// If the compiler defines IS_SPARSE as 1, the context is a token's list of selected positions, and a page is 16 of those.
 // A long context is split over several blocks, which decode_merge.cuh brings together.
+//
+// If the compiler defines IS_SPARSE as 1, the context is a token's list of selected positions, and a page is 16 of those.
 // If the compiler defines APPENDS as 1, the step has one token, and this kernel does the work of rope.cu too.
 #include "attention/append.cuh"
 #include "attention/decode_merge.cuh"
@@ -38,14 +39,6 @@ struct Page {
     const Cell* cells = cache.key(block, kv_head, position & -PAGE) + u32(own * HEAD_SIZE + dimension);
     asm("" : "+l"(cells));  // The compiler would otherwise add the constant in first, at the cost of registers.
     return cells + further * HEAD_SIZE;
-  }
-
-  __device__ void prefetch(const PagedCache& cache, int kv_head) const {
-    constexpr int LINE = 128 / sizeof(Cell);
-    const Cell* keys = cache.key(block, kv_head, position & -PAGE);
-#pragma unroll
-    for (int at = threadIdx.x % 32 * LINE; at < PAGE * HEAD_SIZE; at += 32 * LINE)
-      ::prefetch(keys + at), ::prefetch(keys + at + KEY_TO_VALUE);
   }
 };
 
@@ -82,6 +75,7 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   const DecodeItem& item = items[blockIdx.y];  // Registers are too scarce to hold all of it throughout.
   const int begin = item.begin, end = item.end, slot = item.slot, row = item.row, count = *num_items;
   let_next_kernel_start();
+  // In a small step each read goes to device memory, so those that do not depend on each other start together.
   __shared__ Rotation rotation;
   const int new_position = APPENDS ? step.prepare(rotation, 0).position : 0;
   if (leaves_early(blockIdx.y < count)) return;
@@ -106,14 +100,16 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
     for (int half = 0; half < 2; half++) {
       const Cell* key = page.key(cache, kv_head, g, 8 * half, key_dimension(0));
 #pragma unroll
-      for (int j = 0; j < KEY_TURNS; j++) k[half][j] = 8 * half < valid - g && has_key(j) ? load_once(key + 4 * CELLS * j) : uint4{};
+      for (int j = 0; j < KEY_TURNS; j++)
+        k[half][j] = 8 * half < valid - g && has_key(j) ? load_once(key + 4 * CELLS * j) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int further = 8 * (i / 2) + i % 2;
       const Cell* value = page.key(cache, kv_head, 2 * t, further, value_dimension(0)) + KEY_TO_VALUE;
 #pragma unroll
-      for (int j = 0; j < VALUE_TURNS; j++) v[i][j] = further < valid - 2 * t && has_value(j) ? load_once(value + 8 * CELLS * j) : uint4{};
+      for (int j = 0; j < VALUE_TURNS; j++)
+        v[i][j] = further < valid - 2 * t && has_value(j) ? load_once(value + 8 * CELLS * j) : uint4{};
     }
   };
 
@@ -122,7 +118,6 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   Page page = page_at(at);
   const bool caches = APPENDS && !SHARES_KV && end > new_position;
   const int new_block = caches ? cache.block_of(slot, new_position) : 0;
-  if (!IS_SPARSE && at < end) page.prefetch(cache, kv_head);
   if (APPENDS && threadIdx.x == 0) prefetch(arrivals + item.first_split * gridDim.x + blockIdx.x);
   if (threadIdx.x == 0 && layer.sinks) prefetch(layer.sinks + first_head);
   await_previous_kernel();
@@ -197,7 +192,8 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         float4* four = reinterpret_cast<float4*>(own[2 * t + i].values + value_dimension(j) + 2 * w);
-        if (has_value(j) && 2 * t + i < GROUP) *four = {mixed[j][w][i], mixed[j][w][i + 2], mixed[j][w + 1][i], mixed[j][w + 1][i + 2]};
+        if (has_value(j) && 2 * t + i < GROUP)
+          *four = {mixed[j][w][i], mixed[j][w][i + 2], mixed[j][w + 1][i], mixed[j][w + 1][i + 2]};
       }
   __syncthreads();
 

@@ -63,7 +63,8 @@ struct Slice {
     float4 results[TURNS];
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
-      float4& four = results[turn] = {values[turn].x * scale, values[turn].y * scale, values[turn].z * scale, values[turn].w * scale};
+      float4& four = results[turn] = values[turn];
+      four.x *= scale, four.y *= scale, four.z *= scale, four.w *= scale;
       const u64 at = u64(row) * layer.qkv_width + head * HEAD_SIZE + dimension(turn);
       if (layer.gates && has(turn)) layer.gate(four.x, four.y, at), layer.gate(four.z, four.w, at + 2);
     }

@@ -24,12 +24,12 @@ from shardline.workers.backends.cuda.kernels.attention.rotation import (
     rotation_refusal,
 )
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
-from shardline.workers.backends.cuda.runtime.tma import MAP_BYTES, tensor_map
-from shardline.workers.backends.cuda.step import attention_work
+from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, MAP_BYTES, tensor_map
 from shardline.workers.backends.cuda.step.attention_work import (
     LARGEST_DECODE_ONLY_BUCKET,
     MAX_VALUE_SIZE,
     PAGE,
+    PREFILL_ROWS,
     AttentionShape,
     AttentionWork,
 )
@@ -39,9 +39,8 @@ NO_WINDOW = 1 << 30
 SPARE_PREFILL_BLOCKS = 8
 """The mma kernel's grid has this many blocks beyond a bucket's full tiles, for each run's part-filled last tile."""
 ROPE_THREADS = 384
-TUNING = {"LAZY": 1}
-NEIGHBOURS = 1
-USES_TMA = FUSES = True
+APPENDING_HEAD_SIZES = (64, 256, 512)
+"""With these, a step of one token is faster if the decode kernel does the work of the RoPE kernel too."""
 
 CacheEnqueue = Callable[[bytes], None]
 """It is given the `struct PagedCache`, as the pool does not exist yet when a launch is bound."""
@@ -53,8 +52,8 @@ class AttentionScratch:
     def __init__(self, context: LaunchContext) -> None:
         floats, counters, words = [], [], []
         for shape, work in context.step.layout.attention.items():
-            decodes = 2 * work.decodes_at_once
-            prefill_rows = 2 * work.prefills_at_once * work.prefill_columns * attention_work.PREFILL_ROWS
+            decodes = work.decodes_at_once
+            prefill_rows = 2 * work.prefills_at_once * work.prefill_columns * PREFILL_ROWS
             floats += [
                 decodes * shape.num_heads * (shape.head_size + 4),
                 prefill_rows * (min(shape.head_size, MAX_VALUE_SIZE) + 8),
@@ -66,10 +65,7 @@ class AttentionScratch:
 
 
 class PagedAttentionLaunch(OperationLaunch):
-    """Norms and rotates the heads, writes the cache, and runs the decode kernel and then the prefill kernel.
-
-    In a step of one token, the decode kernel does all of that.
-    """
+    """Norms and rotates the heads, writes the cache, and runs the decode kernel and then the prefill kernel."""
 
     name = "paged attention"
 
@@ -138,19 +134,14 @@ class PagedAttentionLaunch(OperationLaunch):
             NUM_KV_HEADS=self._shape.num_kv_heads,
             HEAD_SIZE=spec.head_size,
         )
-        rotation, appends = rotation_defines(spec, weights), self.num_tokens == 1 and selected is None and FUSES
+        rotation, is_sparse = rotation_defines(spec, weights), selected is not None
+        appends = self.num_tokens == 1 and spec.head_size in APPENDING_HEAD_SIZES and not is_sparse
         sources = {} if appends else {"rope": source("attention/rope.cu", **rotation)}
-        sources["decode"] = source("attention/decode.cu", IS_SPARSE=selected is not None, APPENDS=appends, **rotation)
+        sources["decode"] = source("attention/decode.cu", IS_SPARSE=is_sparse, APPENDS=appends, **rotation)
         if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
-            if selected:
+            if is_sparse:
                 sources["mark"] = self.target.source("attention/mark.cu")
-            sources["prefill"] = source(
-                "attention/prefill.cu",
-                USES_WGMMA=self._uses_wgmma,
-                IS_SPARSE=selected is not None,
-                ITEM_ROWS=attention_work.PREFILL_ROWS,
-                **TUNING,
-            )
+            sources["prefill"] = source("attention/prefill.cu", USES_WGMMA=self._uses_wgmma, IS_SPARSE=is_sparse)
         return sources
 
     def _layer(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> bytes:
@@ -203,22 +194,17 @@ class PagedAttentionLaunch(OperationLaunch):
         scratch, stream = context.shared(AttentionScratch), context.stream
         packed = struct.pack("4Q", *items, scratch.partials, scratch.arrivals)
         if self._uses_wgmma:
-            size = attention_work.PREFILL_ROWS // 128
-            grid, cluster = (context.gpu.num_multiprocessors, 1), (size, 1) if size > 1 else None
-            return lambda cache: kernel(
-                stream, grid, layer, cache, packed, *self._cache_matrix(context), NEIGHBOURS, cluster=cluster
-            )
-        grid = (
-            work.prefill_columns,
-            max(work.prefill_tiles(self.num_tokens), work.prefills_at_once) + SPARE_PREFILL_BLOCKS,
-        )
+            grid = (context.gpu.num_multiprocessors, 1)
+            return lambda cache: kernel(stream, grid, layer, cache, packed, *self._cache_matrix(context))
+        num_items = max(work.prefill_tiles(self.num_tokens), work.prefills_at_once)
+        grid = (work.prefill_columns, num_items + SPARE_PREFILL_BLOCKS)
         return lambda cache: kernel(stream, grid, layer, cache, packed)
 
     def _cache_matrix(self, context: LaunchContext) -> tuple[bytes, int]:
         """Returns the cache as TMA sees it, with a row for each token and head, and the rows from block to block."""
         cells, block_stride = context.pool.cache(CacheKey(self._spec.layer))
         rows_per_block, rest = divmod(block_stride, self._spec.head_size * self._cell_bytes)
-        if rest or not USES_TMA or self._spec.head_size * self._cell_bytes < 128:
+        if rest or self._spec.head_size * self._cell_bytes < BOX_ROW_BYTES:
             return bytes(MAP_BYTES), 0
         shape = context.pool.num_blocks * rows_per_block, self._spec.head_size
         return tensor_map(cells, shape, PAGE, self._cell_bytes), rows_per_block

@@ -20,7 +20,8 @@ mark_selected(const Counts* counts, const Token* tokens, Selection selection) {
       if (word < WORDS) atomicOr(words + word, 1u << position % 32);
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < min(WORDS, num_words - first); i += THREADS) selection.marks_of(blockIdx.x)[first + i] = words[i];
+    for (int i = threadIdx.x; i < min(WORDS, num_words - first); i += THREADS)
+      selection.marks_of(blockIdx.x)[first + i] = words[i];
   }
 }
 EXPORT(mark_selected, THREADS, 0)

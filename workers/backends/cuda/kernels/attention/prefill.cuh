@@ -12,6 +12,7 @@
 #include "attention/layer.cuh"
 #include "common/tiles.cuh"
 
+constexpr int ITEM_ROWS = 128;
 constexpr int VALUE_SIZE = HEAD_SIZE > 256 ? 256 : HEAD_SIZE, COLUMNS = NUM_KV_HEADS * HEAD_SIZE / VALUE_SIZE;
 constexpr int VALUE_CHUNKS = VALUE_SIZE / VECTOR, BANDS_PER_ITEM = ITEM_ROWS / 16;
 
@@ -82,7 +83,7 @@ struct PrefillWork {
 struct Band {
   // The weights are relative to `top`, which follows the largest score only when that gets this far ahead, in base 2.
   // So `mixed` seldom needs rescaling, and a weight still fits in float16.
-  static constexpr float HEADROOM = LAZY ? 8 : 0;
+  static constexpr float HEADROOM = 8;
 
   float top[2] = {LOWEST_TOP, LOWEST_TOP}, total[2] = {}, shrink[2];
   float mixed[VALUE_CHUNKS][4] = {};
@@ -106,7 +107,7 @@ struct Band {
   }
 
   __device__ void rescale() {
-    if (LAZY && __all_sync(ALL_LANES, shrink[0] == 1 && shrink[1] == 1)) return;
+    if (__all_sync(ALL_LANES, shrink[0] == 1 && shrink[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < 4 * VALUE_CHUNKS; i++) mixed[i / 4][i % 4] *= shrink[i % 4 / 2];
   }

@@ -8,9 +8,7 @@
 constexpr int QUERY_PANEL_BYTES = 64 * PANEL_ROW_BYTES, QUERY_PANELS = HEAD_SIZE / 64, STEPS = HEAD_SIZE / 16;
 // For an FP8 product, a query is scaled and rounded to e4m3. Up to this position a second product adds what the
 // rounding lost, so that only long contexts, where attention is much of the work, trade accuracy for speed.
-#ifndef LAST_EXACT_POSITION
-#define LAST_EXACT_POSITION 4096
-#endif
+constexpr int LAST_EXACT_POSITION = 4096;
 constexpr float LARGEST_E4M3 = 448;
 
 struct Queries {
@@ -44,7 +42,8 @@ struct Queries {
       round_to_fp8(0), round_to_fp8(1);
     } else if constexpr (IN_REGISTERS) {
 #pragma unroll
-      for (int k = 0; k < STEPS; k++) fragments[k] = to_operands(load_matrices(shared_address(place(lane % 16, 2 * k + lane / 16))));
+      for (int k = 0; k < STEPS; k++)
+        fragments[k] = to_operands(load_matrices(shared_address(place(lane % 16, 2 * k + lane / 16))));
     } else {
       for (int k = 0; IS_KV_FP8 && IS_BF16 && k < STEPS; k++) {
         char* chunk = shared + place(lane % 16, 2 * k + lane / 16);
@@ -119,7 +118,9 @@ struct Queries {
     }
   }
 
-  __device__ u32& word(int k, int i) { return i == 0 ? fragments[k].x : i == 1 ? fragments[k].y : i == 2 ? fragments[k].z : fragments[k].w; }
+  __device__ u32& word(int k, int i) {
+    return i == 0 ? fragments[k].x : i == 1 ? fragments[k].y : i == 2 ? fragments[k].z : fragments[k].w;
+  }
 #else
   __device__ void round_to_fp8(int half);
 #endif

@@ -20,9 +20,9 @@ __device__ inline void start_mixing(Band& band, const uint4 (&weights)[TILE / 16
 }
 
 __device__ inline void attend(int warp, Tasks tasks, const AttentionLayer& layer, const PrefillWork& work) {
-  const int warpgroup = warp / 4, own_band = cluster_rank() * BANDS + warp;
+  const int warpgroup = warp / 4;
   Queries queries{warp};
-  queries.fetch(layer, tasks[0], own_band);
+  queries.fetch(layer, tasks[0], warp);
   if (warpgroup == 1) pass_turn(warpgroup);
   for (u32 round = 0, n = 0; tasks.has(round); round++, n++) {
     const Task task = tasks[round];
@@ -32,11 +32,11 @@ __device__ inline void attend(int warp, Tasks tasks, const AttentionLayer& layer
     uint4 weights[TILE / 16];
     int at = item.begin;
     auto fetch_next_queries = [&] {
-      if (tasks.has(round + 1)) queries.fetch(layer, tasks[round + 1], own_band);
+      if (tasks.has(round + 1)) queries.fetch(layer, tasks[round + 1], warp);
     };
     auto weigh = [&] {
       Buffer{KEYS, n}.release();
-      item.mask(scores, own_band, at, layer);
+      item.mask(scores, warp, at, layer);
       band.weigh(scores, queries.scale_log2);
       // The branch also keeps the assembler from moving the wait for P V ahead of the softmax.
       pin(scores);
@@ -72,35 +72,28 @@ __device__ inline void attend(int warp, Tasks tasks, const AttentionLayer& layer
     if (!Queries::IN_REGISTERS) fetch_next_queries();
     await_product<0>(band.mixed);
     values.release();
-    band.finish(layer, work, item, task.column, own_band);
+    band.finish(layer, work, item, task.column, warp);
   }
   if (warpgroup == 0) await_turn(warpgroup);  // The last one that was passed.
 }
 
-__device__ inline void sync_blocks() {
-  if (CLUSTER == 1) return __syncthreads();
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 prefill_attention(AttentionLayer layer, PagedCache cache, PrefillWork work, const __grid_constant__ Matrix matrix,
-                  int rows_per_block, int neighbours) {
-  const Tasks tasks{work.items, u32(*work.num_items), u32(neighbours)};
+                  int rows_per_block) {
+  const Tasks tasks{work.items, u32(*work.num_items)};
   if (leaves_early(tasks.has(0))) return;
   if (threadIdx.x < 2 * STAGES) Buffer{threadIdx.x % 2, threadIdx.x / 2}.open();
   publish_to_products();
-  sync_blocks();
+  __syncthreads();
   await_previous_kernel();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // So the compiler knows that a warp stays together.
   if (warp < 4) {
     lower_registers<LOADING_REGISTERS>();
     if (warp < KEY_WARPS) load_tiles<KEYS, KEY_WARPS>(warp, tasks, cache, {matrix, rows_per_block});
     else load_tiles<VALUES, 4 - KEY_WARPS>(warp - KEY_WARPS, tasks, cache, {matrix, rows_per_block});
-    if (CLUSTER > 1) sync_blocks();
   } else {
     raise_registers<COMPUTING_REGISTERS>();
     attend(warp - 4, tasks, layer, work);
-    if (CLUSTER > 1) sync_blocks();
   }
 }
 EXPORT(prefill_attention, THREADS, SHARED_BYTES)

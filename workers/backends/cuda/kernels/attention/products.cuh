@@ -25,7 +25,6 @@
 FROM_REGISTERS(multiply_keys, 128, OPERAND_TYPES, "%66, %67, %68, %69", ", 0")
 FROM_REGISTERS(multiply_fp8_keys, 128, "k32.f32.e4m3.e4m3", "%66, %67, %68, %69", "")
 FROM_SHARED(multiply_keys, 32, "%18")
-FROM_SHARED(multiply_keys, 64, "%34")
 FROM_SHARED(multiply_keys, 80, "%42")
 FROM_REGISTERS(multiply_values, 64, OPERAND_TYPES, "%34, %35, %36, %37", ", 1")
 FROM_REGISTERS(multiply_values, 128, OPERAND_TYPES, "%66, %67, %68, %69", ", 1")

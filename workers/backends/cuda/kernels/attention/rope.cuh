@@ -17,13 +17,15 @@ struct RotationConstants {
 
 // It lies in shared memory. All threads of a block call its methods.
 struct alignas(16) Rotation {
-  static constexpr int LEAST_THREADS = 128;
+  static constexpr int LEAST_THREADS = 128;  // In a block.
 
   Element scales[2][HEAD_SIZE];
   float sines[HEAD_SIZE / 2], cosines[HEAD_SIZE / 2];
 
   // It reads no activation, so it can come before the wait for the previous kernel.
-  __device__ void prepare(const RotationConstants& constants, int position) { prepare(constants, int3{position, position, position}); }
+  __device__ void prepare(const RotationConstants& constants, int position) {
+    prepare(constants, int3{position, position, position});
+  }
 
   // In a small step, the weights have driven all of this out of L2. So every read starts before any is awaited.
   __device__ void prepare(const RotationConstants& constants, int3 at) {
@@ -34,7 +36,8 @@ struct alignas(16) Rotation {
     float rates[TURNS][3] = {};
 #pragma unroll
     for (int i = 0; i < TURNS * AXES; i++)
-      if (const int pair = i / AXES * blockDim.x + threadIdx.x; pair < PAIRS) rates[i / AXES][i % AXES] = constants.frequencies[i % AXES * PAIRS + pair];
+      if (const int pair = i / AXES * blockDim.x + threadIdx.x; pair < PAIRS)
+        rates[i / AXES][i % AXES] = constants.frequencies[i % AXES * PAIRS + pair];
 
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {

@@ -2,6 +2,7 @@
 
 import struct
 from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,7 +44,8 @@ class Rotations:
 
     def constants(self, spec: AttentionSpec, weights: AttentionWeights, at: Addresses) -> bytes:
         """Returns a `struct RotationConstants`."""
-        addresses = self._frequencies(spec.rope, spec.head_size), at(weights.query_scale), at(weights.key_scale)
+        scales = cast(Any, (weights.query_scale, weights.key_scale))  # In a trace they are parameters.
+        addresses = self._frequencies(spec.rope, spec.head_size), *map(at, scales)
         return struct.pack("3Q2f", *addresses, spec.rope.amplitude if spec.rope else 1.0, spec.norm_eps)
 
 

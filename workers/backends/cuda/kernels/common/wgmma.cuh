@@ -56,8 +56,8 @@ __device__ inline void pin(float (&c)[N][4]) {
   for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
 }
 
-// A tile is [2 panels][128 rows][64 operands], aligned to 1,024 bytes, with 16-byte chunks swizzled by row % 8.
-constexpr int PANEL_ROW_BYTES = 128, PANEL_BYTES = 128 * PANEL_ROW_BYTES, TILE_BYTES = 2 * PANEL_BYTES;
+// A panel is [rows][128 bytes], aligned to 1,024 bytes, with 16-byte chunks swizzled by row % 8.
+constexpr int PANEL_ROW_BYTES = 128;
 
 // How a product is told of an operand in shared memory. In units of 16 bytes: the start, the step between panels, and
 // that between groups of 8 rows. Then the swizzle. In a cluster, the high bits of an address name the block.
