@@ -14,14 +14,35 @@ def next_token(tokens):
     return zlib.crc32(bytes(tokens)) % VOCAB
 
 
+class Text:
+    """What a model takes beside tokens, which here is nothing. media_model.py has the other kinds."""
+
+    def planner(self, slots, step_tokens):
+        return None
+
+    def items(self, chance, length):
+        return ()
+
+    def embed(self, token_ids, items):
+        """Returns the tokens that a request should compute."""
+        return token_ids
+
+    def embed_step(self, plan, token_ids):
+        """Returns the tokens that a step computes, from what the device has been told."""
+        return token_ids
+
+
+TEXT = Text()
+
+
 class Device:
     """A cell holds its group and all tokens up to its own, so reading another request's or group's cell is noticed.
 
     A piece of a state holds its place and all tokens so far.
     """
 
-    def __init__(self, cache):
-        self.windows, self.cache = cache.geometry.windows, cache
+    def __init__(self, cache, media=TEXT):
+        self.windows, self.cache, self.media = cache.geometry.windows, cache, media
         states = enumerate(cache.geometry.state_blocks, len(self.windows))
         self.pieces = [(group, index) for group, count in states for index in range(count)]
         self.cells, self.tables, self.last, self.penalty_rows = {}, {}, {}, {}
@@ -50,14 +71,13 @@ class Device:
         for source, target in [] if plan.block_copies is None else plan.block_copies.tolist():
             assert self.is_held(source) and self.is_held(target), "A copy uses a freed block."
             self.cells |= {(target, offset): self.cells.get((source, offset)) for offset in range(BLOCK)}
+        given = zip(plan.slots.repeat(plan.lengths).tolist(), plan.token_ids.tolist(), strict=True)
+        embedded = self.media.embed_step(plan, [self.last[slot] if each == IN_FLIGHT else each for slot, each in given])
         sampled = []
         for entry, (slot, start, row) in enumerate(
             zip(plan.slots.tolist(), plan.starts.tolist(), plan.first_rows, strict=True)
         ):
-            new = [
-                self.last[slot] if each == IN_FLIGHT else each
-                for each in plan.token_ids[row : row + plan.lengths[entry]].tolist()
-            ]
+            new = embedded[row : row + plan.lengths[entry]]
             tokens = (self.cells[self.cell(0, slot, start - 1)][1] if start else b"") + bytes(new)
             for group, window in enumerate(self.windows):
                 for position in range(max(0, start + 1 - window), start):

@@ -22,8 +22,9 @@ from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.speculator import Speculator
 from shardline.workers.speculation.draft_model import DraftModel
 from shardline.workers.step_plan import IN_FLIGHT, NON_FINITE, StepResult
-from tests.support.engine.device_model import BLOCK, VOCAB, Device, next_token
+from tests.support.engine.device_model import BLOCK, TEXT, VOCAB, Device, next_token
 from tests.support.engine.in_process import request
+from tests.support.engine.media_model import EncoderInputs, Pictures
 
 CONTEXT, STOP = 48, 0
 FULL = (None,)
@@ -31,11 +32,11 @@ WINDOWS = [FULL, (None, 6, 6), (5,), (None, 3, 12)]
 """The windows of each cache group, for several kinds of model."""
 
 
-def answer_to(asked):
+def answer_to(asked, media=TEXT):
     """The model's next token is a hash of all before it."""
     tokens, start = asked.token_ids.tolist(), len(asked.token_ids)
     while len(tokens) < min(asked.prompt_length + asked.max_tokens, CONTEXT):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(media.embed(tokens, asked.media)))
         if tokens[-1] in asked.stop_token_ids:
             break
     return tokens[start:]
@@ -95,11 +96,12 @@ DRAFTERS = {
 }
 
 
-def scheduler_of(num_blocks=64, count=8, stages=1, context=CONTEXT, drafter=None, cache=None):
+def scheduler_of(num_blocks=64, count=8, stages=1, context=CONTEXT, drafter=None, cache=None, media=TEXT):
     buckets = Buckets({1: 1.0, 4: 1.0, 8: 1.5, 16: 3.0})
     slots = Slots(cache or cache_of(FULL, num_blocks, count, 32, prefix_cache=True), context, penalty_rows=1)
     speculator = drafter and Speculator(drafter, slots, buckets, VOCAB, max_guesses=5, max_rows=12)
-    return Scheduler(slots, Chunker(buckets, break_even_context=context / 4), VOCAB, stages, speculator)
+    chunker = Chunker(buckets, break_even_context=context / 4)
+    return Scheduler(slots, chunker, VOCAB, stages, speculator, media.planner(slots, buckets.largest))
 
 
 def with_device(**options):
@@ -131,6 +133,18 @@ def test_any_such_mix_gives_the_right_tokens_with_a_tier_that_loses_blocks(windo
     assert sum(load.loads_completed for load in loads) > 0
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_such_mix_gives_the_right_tokens_with_pictures(seed):
+    states, sees_ahead = [((), "everywhere"), ((), "nowhere"), ((2, 1), "nowhere")][seed % 3]
+    guessing, windows = "no guesses" if states else list(DRAFTERS)[seed // 4 % 3], WINDOWS[seed % len(WINDOWS)]
+    run_random_requests(seed, guessing, windows, states, has_tier=seed % 5 < 2, media=Pictures(sees_ahead))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_such_mix_gives_the_right_tokens_with_an_encoder(seed):
+    run_random_requests(seed, "no guesses", FULL, has_tier=seed % 2, media=EncoderInputs())
+
+
 def test_the_model_of_the_device_notices_a_window_that_frees_a_block_one_token_early(monkeypatch):
     slide = KVCacheManager.slide_windows
     monkeypatch.setattr(KVCacheManager, "slide_windows", lambda self, slots, at: slide(self, slots, at + (at > 0)))
@@ -155,7 +169,7 @@ def is_held_back(slots, slot):
     return slots.is_fallback[slot] or slots.num_scheduled[slot] == slots.cache.capacity[slot]
 
 
-def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_owners=1):
+def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_owners=1, media=TEXT):
     chance = random.Random(seed)
     depth, stages = chance.choice([(1, 1), (2, 1), (3, 1), (2, 2), (3, 3)])
     lookahead, drafter = chance.choice([16, 16 * depth]), DRAFTERS[guessing](chance)
@@ -165,8 +179,8 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
     sizes = windows, num_blocks, chance.choice([2, 8]), lookahead, chance.random() < 0.7 or has_tier, states
     parts = [cache_of(*sizes) for _ in range(num_owners)]
     cache = DataParallelCacheManager(parts) if num_owners > 1 else parts[0]
-    scheduler = scheduler_of(stages=stages, drafter=drafter, cache=cache)
-    device, in_flight, pulls = Device(cache), deque(), []
+    scheduler = scheduler_of(stages=stages, drafter=drafter, cache=cache, media=media)
+    device, in_flight, pulls = Device(cache, media), deque(), []
     store, jobs = {}, []
     offload = cache.add_tiers([store]) if has_tier else None
     asked, tokens, finishes, sources, started = {}, defaultdict(list), {}, {}, []
@@ -189,9 +203,10 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
             each = request(
                 prompt, chance.randrange(2, 40), chance.choice([(), (STOP,)]), presence_penalty=chance.random() < 0.2
             )
+            each = replace(each, media=media.items(chance, len(prompt)))
             if chance.random() < 0.3:
                 each = replace(each, num_generated=int(len(prompt) > 1), source=KvSource("prefill", each.id))
-                sources[each.id] = prompt
+                sources[each.id] = media.embed(prompt, each.media)
             asked[each.id] = each = replace(each, call_id=chance.choice(calls), priority=chance.choice(priorities))
             end(scheduler.add(each))
         if asked and chance.random() < 0.05:
@@ -208,7 +223,8 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
             offload.finish_store() if isinstance(job, StoreJob) else scheduler.finish_load(job.slot, has_arrived)
         was_running = set(scheduler.slots.slot_of)
         plan = scheduler.schedule()
-        check_priorities(scheduler, asked, was_running, plan)
+        # A prompt that waits for the tower or the encoder lets those of a lower class pass.
+        check_priorities(scheduler, asked, was_running, plan if media is TEXT else None)
         started += scheduler.take_started()
         if plan:
             assert len(plan.token_ids) <= plan.bucket <= 16
@@ -233,7 +249,7 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
     assert len(finishes) == 60
     assert len(started) == len(set(started)) and tokens.keys() <= set(started)
     for request_id, each in asked.items():
-        expected = answer_to(each)
+        expected = answer_to(each, media)
         assert tokens[request_id] == (
             expected[: len(tokens[request_id])] if finishes[request_id] == "cancelled" else expected
         )
