@@ -18,7 +18,7 @@ from shardline.workers.backends.cuda.autotune import TIMED_CALLS, time_dense_ope
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
-from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
+from shardline.workers.backends.cuda.tensorrt.library import LIBRARY
 from shardline.workers.settings import ReplicaSettings
 
 

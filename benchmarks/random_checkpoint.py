@@ -29,7 +29,7 @@ from shardline.models.checkpoint.reader import random_spread
 from shardline.models.checkpoint.weight_files import INDEX_FILE
 from shardline.models.families.family import STACKED_ENDINGS
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.ops import Source, Weight
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import E8M0, FP8_PER_ROW, MXFP4, NUMPY_DTYPES, Dense, Fp4, Int4, Shape
 from shardline.models.quantization.policy import expected_formats, formats_on_gpu

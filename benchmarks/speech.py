@@ -19,7 +19,8 @@ from shardline.models.config import ModelConfig
 from shardline.models.sharding import RankMapping
 from shardline.models.speech.rules import TranscriptRules
 from shardline.workers.engine.rank import Rank
-from shardline.workers.requests import MediaItem, Output, Request, SamplingParams
+from shardline.workers.media.items import MediaItem
+from shardline.workers.requests import Output, Request, SamplingParams
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 
 WINDOW_SECONDS, TOKENS = 30, 100

@@ -9,15 +9,8 @@ from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
 from shardline.models.replies.dialect import ChatOverrides
-from shardline.workers.requests import (
-    AdapterSettings,
-    Finish,
-    FinishReason,
-    Logprobs,
-    MediaItem,
-    Pooled,
-    SamplingParams,
-)
+from shardline.workers.media.items import MediaItem
+from shardline.workers.requests import AdapterSettings, Finish, FinishReason, Logprobs, Pooled, SamplingParams
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="without an id")
 """The `x-request-id` of the HTTP request that is being served, for logs."""

@@ -1,6 +1,6 @@
 """Exports all that a plug-in may import. The names in `__all__` are public, with their fields and methods."""
 
-from shardline.models.config import DeltaNet, Experts, Indexer, Latent, Mamba, ModelConfig, SigmoidRouter, SwigluClamp
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.family import Family
 from shardline.models.families.llama import FAMILY as LLAMA
@@ -16,6 +16,7 @@ from shardline.models.families.names import (
 )
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
+from shardline.models.layer_configs import DeltaNet, Experts, Indexer, Latent, Mamba, SigmoidRouter, SwigluClamp
 
 __all__ = [
     "LLAMA",

@@ -33,7 +33,7 @@ RULES = {
         "workers/actor/shard_actor.py",
         ("ray",),
     ),
-    "one module imports TensorRT": (EVERYWHERE, "workers/backends/cuda/tensorrt/api.py", TENSORRT),
+    "one module imports TensorRT": (EVERYWHERE, "workers/backends/cuda/tensorrt/library.py", TENSORRT),
     "serving needs no PyTorch": (EVERYWHERE, None, ("torch", "transformers")),
 }
 

@@ -1,16 +1,15 @@
 """What goes into an engine and what comes out. Engines know token ids only; text is the gateway's business."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from hashlib import sha256
 from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints
 from shardline.models.speech.rules import TranscriptRules
+from shardline.workers.media.items import MediaItem
 
 MAX_LOGPROBS = 20
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -81,42 +80,6 @@ def prefix_salt(adapter: str | AdapterSettings | None, cache_salt: str) -> str:
     # No name holds these control codes.
     content = f"\1{adapter.digest}" if isinstance(adapter, AdapterSettings) else adapter or ""
     return content + (cache_salt and f"\0{cache_salt}")
-
-
-@dataclass(frozen=True, eq=False)
-class MediaItem:
-    """What a tower reads in one go, such as a picture or a tile of one. Its output stands for a run of tokens.
-
-    The input of an encoder-decoder is one too. Its offset is 0, and its length counts the encoder's rows.
-    """
-
-    digest: bytes
-    """It is equal only for items that give the same output."""
-    data: NDArray[Any]
-    offset: int
-    """The position of its first token. It has a part in the KV of every token from there on."""
-    length: int
-    columns: int = 1
-    """How many of its tokens lie side by side."""
-
-    @classmethod
-    def of(cls, data: NDArray[Any], offset: int, length: int, columns: int = 1) -> "MediaItem":
-        digest = sha256(repr((data.dtype, data.shape)).encode())
-        digest.update(np.ascontiguousarray(data).data)
-        return cls(digest.digest(), data, offset, length, columns)
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.length
-
-
-def media_marks(media: Iterable[MediaItem], block_size: int) -> dict[int, bytes]:
-    """Returns what a block's hash covers after its tokens, for each block in which items begin."""
-    marks: dict[int, bytes] = {}
-    for item in media:
-        index, place = item.offset // block_size, np.int32(~item.offset)  # It is negative, and so unlike any token.
-        marks[index] = marks.get(index, b"") + place.tobytes() + item.digest
-    return marks
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a replica is asked to be, where its ranks run, and what it turned out to be once started."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -126,6 +127,18 @@ class ReplicaSettings:
         else:
             return
         raise InputError(f"fp8 quantization {cause}. Leave quantization out.")
+
+    def encoder_decoder_refusals(self, config: ModelConfig) -> Iterator[tuple[str, str]]:
+        """Yields each key of the topology that an encoder-decoder cannot have, with the reason."""
+        for key, is_set, cause_and_fix in (
+            ("prefill", self.transfers_kv, "cannot have separate pools. Use workers in place of prefill and decode"),
+            ("speculation", self.speculation, "cannot speculate. Remove speculation"),
+            ("adapters", self.adapters, "takes no LoRA adapters. Merge the adapter into the checkpoint"),
+            ("lora", self.lora, "takes no LoRA adapters. Remove lora"),
+            ("quantization", self.quantization == "fp8", "is not quantised to FP8. Leave quantization out"),
+        ):
+            if config.encoder and is_set:
+                yield key, f"{config.architecture} is an encoder-decoder, which {cause_and_fix}."
 
     def compute_dtype(self, config: ModelConfig) -> DType:
         """Returns the dtype of all that is not quantised."""

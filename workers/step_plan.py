@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints, runs
 from shardline.models.sharding import Owner
+from shardline.workers.media.rope_runs import ALL_TEXT
 from shardline.workers.requests import SamplingParams
-from shardline.workers.rope_runs import ALL_TEXT
 
 IN_FLIGHT = -1
 """This input id stands for the token that the slot sampled last, which has not reached the host yet."""

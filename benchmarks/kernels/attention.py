@@ -9,7 +9,7 @@ from typing import Literal
 
 from bench import BLOCK_SIZE, LAYERS, NUM_BLOCKS, Bench, shard_of
 
-from shardline.models.config import Window
+from shardline.models.layer_configs import Window
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.spec import attention_spec
 from shardline.models.sharding import ModelShard

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from bench import LAYERS, NUM_BLOCKS, Bench, shard_of
 
-from shardline.models.config import Indexer, Latent, Rope
+from shardline.models.layer_configs import Indexer, Latent, Rope
 from shardline.models.nn.spec import layer_spec
 from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import ModelShard

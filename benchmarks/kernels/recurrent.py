@@ -10,7 +10,7 @@ import numpy as np
 from bench import LAYERS, Bench, shard_of
 
 from shardline.models.arrays import cdiv
-from shardline.models.config import Mamba
+from shardline.models.layer_configs import Mamba
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import MAX_DEFERRED, RecurrentSpec, layer_spec

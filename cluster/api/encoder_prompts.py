@@ -8,7 +8,7 @@ from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.params.parameters import ModelRequest
 from shardline.cluster.api.prompt_length import describe_length
 from shardline.cluster.api.route import ApiCall
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 
 
 def encoder_input(call: ApiCall[ModelRequest], token_ids: Sequence[int], param: str, is_returned: bool) -> MediaItem:

@@ -24,7 +24,8 @@ from shardline.cluster.served_model import Prompt
 from shardline.models.replies.constraint import needs_grammar
 from shardline.models.replies.outline import PLAIN, Outline
 from shardline.models.text.detokenizer import Detokenizer
-from shardline.workers.requests import MAX_LOGPROBS, MediaItem
+from shardline.workers.media.items import MediaItem
+from shardline.workers.requests import MAX_LOGPROBS
 
 Stop = Annotated[str, Field(min_length=1)]
 MAX_BIASED_TOKENS = 1024

@@ -96,7 +96,7 @@ def _make_plans(model: ModelSpec, copy: Checkpoint, folder: Path, say: Callable[
 
 def _obstacle_to_plans() -> str | None:
     try:
-        from shardline.workers.backends.cuda.tensorrt.api import LIBRARY, PORTABLE_CAPABILITIES
+        from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in GPU_PACKAGES:
             raise

@@ -103,7 +103,7 @@ def _load_gpu_libraries() -> dict[str, str]:
     from nccl.bindings import nccl
 
     from shardline.workers.backends.cuda.runtime import cublaslt
-    from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
+    from shardline.workers.backends.cuda.tensorrt.library import LIBRARY
 
     _, major, minor = nvrtc.nvrtcVersion()
     tensorrt, tensorrt_version = LIBRARY.split()

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardline.models.arrays import Ints
 from shardline.workers.actor.output_router import PrefixKeys
-from shardline.workers.requests import MediaItem, media_marks
+from shardline.workers.media.items import MediaItem, media_marks
 
 TOKENS_PER_REQUEST = 64
 """One more request on a replica weighs as much as this many more prompt tokens to compute."""

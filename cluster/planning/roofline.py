@@ -9,8 +9,8 @@ from shardline.cluster.planning.memory import RankMemory, ReplicaMemory
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.ops import Weight
 from shardline.models.nn.spec import MAX_DEFERRED, AttentionSpec, LatentSpec
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization.formats import Fp8PerRow
 from shardline.models.quantization.gpu_formats import GpuFp8Block
 from shardline.models.quantization.policy import expert_matrices, weight_bytes

@@ -15,7 +15,6 @@ from shardline.models.quantization.policy import check_shapes, formats_on_gpu
 from shardline.models.sharding import Layout, ModelShard, check_layout
 from shardline.models.text.chat_template import ChatTemplate, read_template
 from shardline.workers.backends.gpu_support import gpu_refusal
-from shardline.workers.encoder_decoders import encoder_decoder_refusals
 from shardline.workers.kv_cache.sizing import tokens_for_context
 from shardline.workers.speculation.factory import check_draft, check_speculation
 
@@ -31,7 +30,7 @@ def check_model(model: ModelSpec) -> list[Problem]:
     if config.task != "generate" and (refusals := list(check_encoder(model, checkpoint))):
         return refusals  # The checks below would find fault with the details of what is refused whole.
     settings = model.replica_settings(next(iter(model.pools())), "cpu")
-    if refusals := [Problem((key,), cause) for key, cause in encoder_decoder_refusals(settings, config)]:
+    if refusals := [Problem((key,), cause) for key, cause in settings.encoder_decoder_refusals(config)]:
         return refusals
     return [
         *_check_layouts(model, config),

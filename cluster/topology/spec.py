@@ -30,8 +30,8 @@ from shardline.models.checkpoint.vision import DEFAULT_IMAGE_TOKENS, IMAGE_TOKEN
 from shardline.models.config import DType
 from shardline.models.hub import open_checkpoint
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
+from shardline.workers.media.rope_runs import MAX_PICTURES
 from shardline.workers.requests import AdapterSettings
-from shardline.workers.rope_runs import MAX_PICTURES
 from shardline.workers.settings import Device, LoraSettings, Quantization, ReplicaSettings, SpeculationSettings
 
 VERSION = 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from shardline.models.checkpoint.safetensors_file import StoredTensor
-from shardline.models.nn.ops import Source
+from shardline.models.nn.weights import Source
 from shardline.models.quantization.declaration import Declaration
 from shardline.models.quantization.formats import Shape
 from shardline.models.quantization.stored import FLOATS, StoredFormat, StoredSpec, stored_names

@@ -18,8 +18,8 @@ from shardline.models.config import DType, ModelConfig
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.families.registry import find_family
 from shardline.models.nn.network import Network, constants_of, network_of
-from shardline.models.nn.ops import Source, Weight
 from shardline.models.nn.tower import Tower
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.quantization.formats import NUMPY_DTYPES, Fp8Block, Int4, Parts, WeightFormat, rows_of
 from shardline.models.quantization.kv_scales import kv_scale_names
 from shardline.models.quantization.stored import within_cover

@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from shardline.models.config import Experts, Latent, ModelConfig, SigmoidRouter
+from shardline.models.config import ModelConfig
 from shardline.models.families import llama, qwen3_moe
 from shardline.models.families.family import Family
 from shardline.models.families.names import LatentNames, MlpNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
+from shardline.models.layer_configs import Experts, Latent, SigmoidRouter
 
 NAMES = replace(
     llama.NAMES,

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Indexer, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.families import deepseek_v3
 from shardline.models.families.names import IndexerNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Indexer
 
 INDEXER = IndexerNames(
     query="self_attn.indexer.wq_b",

@@ -5,12 +5,13 @@ Most layers have a sliding window, and a RoPE base of their own. Each sublayer h
 
 from dataclasses import replace
 
-from shardline.models.config import ModelConfig, Rope
+from shardline.models.config import ModelConfig
 from shardline.models.families import llama, qwen3
 from shardline.models.families.family import Family
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import parse_rope
 from shardline.models.families.towers.siglip import read_gemma3
+from shardline.models.layer_configs import Rope
 
 NAMES = replace(
     qwen3.NAMES,

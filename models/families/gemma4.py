@@ -6,7 +6,7 @@ The E sizes add per-layer embeddings and layers that share KV, and 26B-A4B has e
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardline.models.config import Experts, FullHeads, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families import gemma3, llama
 from shardline.models.families.family import Family
@@ -14,6 +14,7 @@ from shardline.models.families.names import BesideMlpNames, ExpertNames, PerLaye
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import KINDS, parse_rope
 from shardline.models.families.towers.gemma4 import read_gemma4
+from shardline.models.layer_configs import Experts, FullHeads
 
 NAMES = replace(
     gemma3.NAMES,

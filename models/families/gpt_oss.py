@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Experts, ModelConfig, SwigluClamp
+from shardline.models.config import ModelConfig
 from shardline.models.families import llama, qwen3_moe
 from shardline.models.families.family import Family
 from shardline.models.families.names import StackedExperts
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Experts, SwigluClamp
 
 STACKED = StackedExperts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", is_interleaved=True, is_transposed=True)
 NAMES = replace(

@@ -1,10 +1,11 @@
 """Llama 2 and 3, and the models that share their architecture, such as SmolLM2. Most other families start from it."""
 
-from shardline.models.config import ModelConfig, Rope
+from shardline.models.config import ModelConfig
 from shardline.models.families.family import Family
 from shardline.models.families.names import WeightNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
+from shardline.models.layer_configs import Rope
 
 NAMES = WeightNames(
     embedding="model.embed_tokens",

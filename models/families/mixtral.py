@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Experts, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.families import llama
 from shardline.models.families.family import Family
 from shardline.models.families.names import ExpertNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Experts
 
 EXPERTS = ExpertNames(
     router="block_sparse_moe.gate",

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from shardline.models.config import ModelConfig, Rope, Window
+from shardline.models.config import ModelConfig
 from shardline.models.families import bert, llama
 from shardline.models.families.family import Family
 from shardline.models.families.names import WeightNames
 from shardline.models.families.raw_config import LAYER_TYPES, RawConfig
 from shardline.models.families.rope_config import parse_rope
+from shardline.models.layer_configs import Rope, Window
 
 NAMES = WeightNames(
     embedding="embeddings.tok_embeddings",

@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from shardline.models.config import Experts, Mamba, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families import deepseek_v3, llama
 from shardline.models.families.family import Family
 from shardline.models.families.names import ExpertNames, MlpNames, StackedExperts, WeightNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Experts, Mamba
 
 NAMES = WeightNames(
     embedding="model.embeddings",

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from shardline.models.config import ModelConfig, Rope
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families import llama
 from shardline.models.families.family import Family
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import parse_rope
+from shardline.models.layer_configs import Rope
 
 QKV, GATE_UP = "self_attn.qkv_proj", "mlp.gate_up_proj"
 OLD_LONGROPE_NAMES = ("su", "yarn")

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from shardline.models.config import ModelConfig, Window
+from shardline.models.config import ModelConfig
 from shardline.models.families import llama
 from shardline.models.families.family import Family
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Window
 
 
 def read_window(raw: RawConfig, first_layer: int, *, reads_layer_types: bool = True) -> Window | None:

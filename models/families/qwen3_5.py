@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from shardline.models.config import DeltaNet, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.families import llama, qwen3
 from shardline.models.families.family import Family
 from shardline.models.families.names import DeltaNetNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
 from shardline.models.families.towers import qwen
+from shardline.models.layer_configs import DeltaNet
 
 QKV = "in_proj_qkv"
 DELTA_NET = DeltaNetNames(

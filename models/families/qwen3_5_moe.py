@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Experts, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.families import qwen3_5, qwen3_moe
 from shardline.models.families.names import MlpNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Experts
 
 EXPERTS = replace(
     qwen3_moe.EXPERTS,

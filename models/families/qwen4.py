@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Activation, Indexer, ModelConfig, Streams
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families import qwen3_5
 from shardline.models.families.names import IndexerNames, StreamNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Activation, Indexer, Streams
 
 NAMES = replace(
     qwen3_5.NAMES,

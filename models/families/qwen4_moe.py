@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import count, islice
 
 from shardline.models.arrays import round_up
-from shardline.models.config import ModelConfig, NgramTable
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families import qwen3_5_moe, qwen4
 from shardline.models.families.names import NgramNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import NgramTable
 
 NGRAMS = NgramNames(
     table="ple.ple_embedding.ngram_embedding",

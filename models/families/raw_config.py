@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from shardline.models.config import Activation, DType, Window
+from shardline.models.config import DType
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import Activation, Window
 
 Value = TypeVar("Value", int, float, bool, str)
 

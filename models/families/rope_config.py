@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardline.models.config import Rope
 from shardline.models.errors import InputError
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.layer_configs import Rope
 
 KINDS = ("default", "linear", "llama3", "yarn")
 

@@ -14,7 +14,7 @@ from shardline.models.errors import InputError
 from shardline.models.lora.peft import Adapter
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices, LoraBand
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization.formats import NUMPY_DTYPES
 from shardline.models.sharding import ModelShard
 

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Latent
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import Latent
 from shardline.models.nn.layers import Band, Layer, Linear, Norm, Scope
-from shardline.models.nn.ops import AttentionWeights, Ops, Source, Tensor, Weight
+from shardline.models.nn.ops import AttentionWeights, Ops, Tensor
 from shardline.models.nn.spec import AttentionSpec, CrossAttentionSpec, IndexerSpec, LatentSpec
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.position_buckets import NUM_BUCKETS
 from shardline.models.sharding import Axis
 

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Generic
 
-from shardline.models.config import Activation
-from shardline.models.nn.ops import Projection, Tensor, Weight
+from shardline.models.layer_configs import Activation
+from shardline.models.nn.ops import Projection, Tensor
+from shardline.models.nn.weights import Weight
 
 
 class ComposedOps(ABC, Generic[Tensor]):

@@ -6,10 +6,11 @@ from shardline.models.nn.input_encoder import InputEncoder
 from shardline.models.nn.layers import Layer, Linear, Mlp, Scope
 from shardline.models.nn.lora import Lora, LoraRanks
 from shardline.models.nn.moe import MlpAndMoE, MoE
-from shardline.models.nn.ops import Ops, Projection, Tensor, Weight
+from shardline.models.nn.ops import Ops, Projection, Tensor
 from shardline.models.nn.recurrent import GatedDeltaNet, Mamba2
 from shardline.models.nn.residual import GatedResidual, Residual, StreamReader
 from shardline.models.nn.spec import AttentionSpec, LatentSpec, MixerSpec, MlpSpec, MoESpec, layer_spec, mlp_spec
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import Axis, ModelShard, Split
 
 Mixer = SelfAttention | LatentAttention | DataParallelAttention | GatedDeltaNet | Mamba2

@@ -1,10 +1,11 @@
 """Tables that feed a token's id, or its last few, to layers past the first."""
 
 from shardline.models.arrays import cdiv
-from shardline.models.config import NgramTable
+from shardline.models.layer_configs import NgramTable
 from shardline.models.nn.layers import Layer, Scope
-from shardline.models.nn.ops import Ops, Source, Tensor, Weight
+from shardline.models.nn.ops import Ops, Tensor
 from shardline.models.nn.spec import NgramSpec
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.sharding import Axis, Split
 
 

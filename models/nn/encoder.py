@@ -3,8 +3,9 @@
 from shardline.models.nn.attention import SelfAttention
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.layers import Layer, Mlp, Scope
-from shardline.models.nn.ops import Ops, Projection, RowOps, Source, Tensor, Weight
+from shardline.models.nn.ops import Ops, Projection, RowOps, Tensor
 from shardline.models.nn.spec import attention_spec, mlp_spec
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.sharding import Axis, ModelShard, Split
 
 

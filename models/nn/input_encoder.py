@@ -10,9 +10,10 @@ from typing import Protocol
 from shardline.models.encoder_config import FRAMES_PER_ROW, EncoderConfig
 from shardline.models.nn.attention import SelfAttention
 from shardline.models.nn.layers import Layer, Linear, Mlp, Scope
-from shardline.models.nn.ops import Ops, Projection, Source, Tensor, Weight
+from shardline.models.nn.ops import Ops, Projection, Tensor
 from shardline.models.nn.residual import Residual
 from shardline.models.nn.spec import attention_spec, mlp_spec
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.sharding import Axis, ModelShard, Split
 
 TAPS = 3

@@ -4,23 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from shardline.models.config import Activation, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.names import MlpNames, WeightNames
 from shardline.models.families.registry import find_family
+from shardline.models.layer_configs import Activation
 from shardline.models.nn.lora import Lora, LoraRanks
-from shardline.models.nn.ops import (
-    ExpertSources,
-    ExpertVectors,
-    Ops,
-    Projection,
-    RecurrentWeights,
-    RowOps,
-    Source,
-    Tensor,
-    Weight,
-)
+from shardline.models.nn.ops import ExpertVectors, Ops, Projection, RecurrentWeights, RowOps, Tensor
 from shardline.models.nn.spec import MlpSpec
+from shardline.models.nn.weights import ExpertSources, Source, Weight
 from shardline.models.sharding import Axis, ModelShard, Split
 
 Names = TypeVar("Names")

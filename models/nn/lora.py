@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 
 LoraRanks = tuple[tuple[int, ...], ...]
 """The highest rank that each slot has room for, on each source of a weight. It is 0 for a source that is left alone."""

@@ -3,20 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardline.models.config import Experts
 from shardline.models.families.names import ExpertNames
+from shardline.models.layer_configs import Experts
 from shardline.models.nn.layers import Band, Layer, Mlp, Scope, bias_of
-from shardline.models.nn.ops import (
-    ExpertSources,
-    ExpertVectors,
-    Ops,
-    Projection,
-    SharedProjections,
-    Source,
-    Tensor,
-    Weight,
-)
+from shardline.models.nn.ops import ExpertVectors, Ops, Projection, SharedProjections, Tensor
 from shardline.models.nn.spec import MlpSpec, MoESpec
+from shardline.models.nn.weights import ExpertSources, Source, Weight
 from shardline.models.sharding import Axis, Split
 
 

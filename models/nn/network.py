@@ -8,8 +8,8 @@ from shardline.models.errors import InputError
 from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.encoder import Encoder, PooledDecoder, encoder_of
-from shardline.models.nn.ops import Weight
 from shardline.models.nn.tower import Tower
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import ModelShard
 
 

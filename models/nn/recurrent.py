@@ -1,9 +1,10 @@
 """The mixers that keep a state of fixed size in place of keys and values. Ranks split them by group of heads."""
 
-from shardline.models.config import DeltaNet, Mamba
+from shardline.models.layer_configs import DeltaNet, Mamba
 from shardline.models.nn.layers import Band, Layer, Scope, bias_of
-from shardline.models.nn.ops import Ops, RecurrentWeights, Source, Tensor, Weight
+from shardline.models.nn.ops import Ops, RecurrentWeights, Tensor
 from shardline.models.nn.spec import RecurrentSpec
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.sharding import Axis
 
 

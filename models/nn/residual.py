@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from shardline.models.config import Streams
+from shardline.models.layer_configs import Streams
 from shardline.models.nn.layers import Layer, Scope
 from shardline.models.nn.ops import Ops, Tensor
 from shardline.models.sharding import Axis

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.config import Rope
+from shardline.models.layer_configs import Rope
 
 
 def frequencies(rope: Rope | None, head_size: int, max_seq_len: int | None = None) -> NDArray[np.float32]:

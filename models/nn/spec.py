@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from shardline.models.config import Activation, Indexer, ModelConfig, NgramTable, Rope, SigmoidRouter, SwigluClamp
+from shardline.models.config import ModelConfig
+from shardline.models.layer_configs import Activation, Indexer, NgramTable, Rope, SigmoidRouter, SwigluClamp
 from shardline.models.nn.cache_spec import CacheKey, CacheSpec, PagedSpec, StateSpec
 
 Caches = tuple[CacheSpec, ...]

@@ -7,12 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from shardline.models.config import Activation, ModelConfig
+from shardline.models.config import ModelConfig
 from shardline.models.families.towers.spec import Averager, AxialRope, Merger, PatchFormat, Vision
+from shardline.models.layer_configs import Activation
 from shardline.models.nn.layers import Band, Layer, Mlp, Scope
-from shardline.models.nn.ops import Ops, Projection, Source, Tensor, Weight
+from shardline.models.nn.ops import Ops, Projection, Tensor
 from shardline.models.nn.residual import Residual
 from shardline.models.nn.spec import AttentionSpec, attention_spec, mlp_spec
+from shardline.models.nn.weights import Source, Weight
 from shardline.models.sharding import Axis, ModelShard
 
 

@@ -17,7 +17,7 @@ from shardline.models.nn.embeddings import NgramEmbedding
 from shardline.models.nn.layers import Linear, Mlp
 from shardline.models.nn.moe import MoE
 from shardline.models.nn.network import Network
-from shardline.models.nn.ops import ExpertSources, Source, Weight
+from shardline.models.nn.weights import ExpertSources, Source, Weight
 from shardline.models.quantization.declaration import Declaration
 from shardline.models.quantization.formats import FP8_PER_ROW, WHOLE_ROW, Dense, Fp4, Fp8Block, Int4, WeightFormat
 from shardline.models.quantization.gpu_formats import BAND_ROWS, BLOCK_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ml_dtypes import finfo
 
-from shardline.models.config import Indexer, Rope, Window
+from shardline.models.layer_configs import Indexer, Rope, Window
 from shardline.models.media_tokens import MediaTokens
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import attention_spec

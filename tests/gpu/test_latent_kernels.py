@@ -8,8 +8,8 @@ import pytest
 from ml_dtypes import finfo
 
 from shardline.models.arrays import cdiv
-from shardline.models.config import Indexer, Latent, Rope
 from shardline.models.errors import ShardlineError
+from shardline.models.layer_configs import Indexer, Latent, Rope
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
 from shardline.workers.backends.cuda.self_check.latent import CHECKS, LatentTrial

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.quantizers import FORMATS, write_quantized
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import Layout
 from shardline.models.text.tokenizer import Tokenizer
 from shardline.workers.backends.cuda import programs

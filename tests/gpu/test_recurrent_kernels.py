@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shardline.models.config import DeltaNet, Mamba
+from shardline.models.layer_configs import DeltaNet, Mamba
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
 from shardline.workers.backends.cuda.graph.launch import LaunchContext

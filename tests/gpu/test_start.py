@@ -8,7 +8,7 @@ from shardline.models.errors import ShardlineError
 from shardline.workers.backends.cuda import autotune
 from shardline.workers.backends.cuda.runner import CudaRunner
 from shardline.workers.backends.cuda.runtime.driver import Kernel
-from shardline.workers.backends.cuda.tensorrt.api import NetworkOps
+from shardline.workers.backends.cuda.tensorrt.network_ops import NetworkOps
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.logits_check import LogitsCheck, requests_for, settings_for
 from tests.support.checkpoints.families import write_adapter, write_family

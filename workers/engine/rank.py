@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardline.models.config import ModelConfig
+from shardline.models.errors import InputError
 from shardline.models.lora.reader import read_adapter
 from shardline.models.nn.decoder import Decoder
 from shardline.models.sharding import ModelShard, RankMapping
@@ -14,7 +15,6 @@ from shardline.workers.backends.factory import make_runner
 from shardline.workers.backends.runner import Runner
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.distributed.rank_jobs import JobFollower, JobLeader, JobStarters
-from shardline.workers.encoder_decoders import check_encoder_decoder
 from shardline.workers.engine.base_rank import Deliver, RunningRank
 from shardline.workers.engine.engine import Engine
 from shardline.workers.engine.step_executor import StepExecutor, follow
@@ -48,7 +48,8 @@ class Rank(RunningRank[Engine]):
         checkpoint = settings.open_checkpoint()
         config = checkpoint.config
         settings.check_quantization(config)
-        check_encoder_decoder(settings, config)
+        for _, refusal in settings.encoder_decoder_refusals(config):
+            raise InputError(refusal)
         if settings.speculation:
             check_speculation(config)
         if checkpoint.read_json("generation_config.json").get("repetition_penalty") not in (None, 1):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardline.models.arrays import Ints
 from shardline.workers.kv_cache.geometry import UNLIMITED, CacheGeometry
-from shardline.workers.requests import MediaItem, media_marks
+from shardline.workers.media.items import MediaItem, media_marks
 
 Lookup = Callable[[int, Sequence[bytes]], list[int]]
 """Returns a group's block for each hash, up to the first that a cache lacks. One that only a tier has is NO_BLOCK."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardline.models.arrays import Ints
 from shardline.models.config import ModelConfig
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NO_MEDIA, Admission, Encoding, MediaPlan
 

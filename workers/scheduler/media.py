@@ -12,8 +12,8 @@ import numpy as np
 
 from shardline.models.arrays import Ints, runs
 from shardline.models.config import ModelConfig
-from shardline.workers.requests import MediaItem
-from shardline.workers.rope_runs import MAX_PICTURES, rope_positions
+from shardline.workers.media.items import MediaItem
+from shardline.workers.media.rope_runs import MAX_PICTURES, rope_positions
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NO_MEDIA, Admission, Encoding, MediaPlan
 

@@ -8,8 +8,8 @@ import numpy as np
 from shardline.models.arrays import Ints, Masks
 from shardline.workers.kv_cache.data_parallel import CacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
+from shardline.workers.media.rope_runs import rope_runs
 from shardline.workers.requests import Held, Pull, Request
-from shardline.workers.rope_runs import rope_runs
 from shardline.workers.sampling.masks import Grammar, TokenFilter
 from shardline.workers.step_plan import Admission
 

@@ -21,7 +21,8 @@ from shardline.models.speech.segments import split_segments
 from shardline.models.speech.spectrogram import HOP, SAMPLE_RATE, Samples, cut_at_pauses, log_mel
 from shardline.models.speech.vocabulary import ENGLISH
 from shardline.models.text.detokenizer import Detokenizer
-from shardline.workers.requests import MediaItem, SamplingParams
+from shardline.workers.media.items import MediaItem
+from shardline.workers.requests import SamplingParams
 
 SpeechTask = Literal["transcribe", "translate"]
 WINDOWS_UNDER_WAY = 16

@@ -17,7 +17,7 @@ from shardline.models.families.towers.spec import Vision
 from shardline.models.text.picture_marks import PictureMarks
 from shardline.models.text.tokenizer import Tokenizer
 from shardline.models.vision.pictures import Picture, cut
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 
 RECENT_BYTES = 256 * 2**20
 

@@ -21,7 +21,7 @@ from shardline.models.replies.chat_prompt import THINKING_SWITCHES, ChatPrompt, 
 from shardline.models.replies.outline import Calls, Outline
 from shardline.models.replies.tool_formats.hermes import HERMES
 from shardline.models.text.chat_template import ChatTemplate
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 MarkImage = Callable[[str], str]

@@ -10,7 +10,8 @@ from shardline.cluster.control.table import ReplicaEntry, RoutingTable
 from shardline.cluster.served_model import REQUEST_ID, Overloaded, Prompt, Unavailable
 from shardline.cluster.topology.spec import Topology
 from shardline.workers.actor.shard_actor import RankFailed
-from shardline.workers.requests import MediaItem, SamplingParams
+from shardline.workers.media.items import MediaItem
+from shardline.workers.requests import SamplingParams
 from tests.support.server.fake_replicas import (
     PLANS,
     PROMPT,

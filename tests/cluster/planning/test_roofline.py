@@ -8,8 +8,8 @@ import pytest
 from shardline.cluster.planning.gpus import find_gpu_type
 from shardline.cluster.planning.roofline import estimate_tokens_per_second
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.config import Experts, Window
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import Experts, Window
 from shardline.models.sharding import Layout
 
 CONFIG = Checkpoint(Path(__file__).parents[3] / "benchmarks/llama-3.1-8b").config

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from benchmarks import quantizers, random_checkpoint
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from tests.support.checkpoints.saved import open_rank
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from shardline.models.config import Experts, Latent, NgramTable, Streams, Window
+from shardline.models.layer_configs import Experts, Latent, NgramTable, Streams, Window
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
 from shardline.models.nn.ops import Projection

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardline.models.speech.rules import TranscriptRules
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 from tests.support.engine.in_process import request
 
 ROWS, MEL_BINS, VOCAB = 150, 16, 301

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardline.models.config import Experts, SigmoidRouter, SwigluClamp
+from shardline.models.layer_configs import Experts, SigmoidRouter, SwigluClamp
 from shardline.models.nn.ops import ExpertVectors, SharedProjections
 from shardline.models.nn.spec import MoESpec
 from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, Dense, Int4

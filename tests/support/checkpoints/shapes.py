@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardline.models.config import ModelConfig, Rope
+from shardline.models.config import ModelConfig
+from shardline.models.layer_configs import Rope
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.step_plan import StepPlan
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.families.towers.sizing import Size
 from shardline.models.vision.pictures import cut
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 from tests.support.checkpoints.families import GEMMA
 from tests.support.checkpoints.recent_families import (
     GEMMA4,

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardline.models.arrays import runs
 from shardline.models.media_tokens import MediaTokens
-from shardline.workers.requests import MediaItem
-from shardline.workers.rope_runs import rope_positions
+from shardline.workers.media.items import MediaItem
+from shardline.workers.media.rope_runs import rope_positions
 from shardline.workers.scheduler.encoder_inputs import InputPlanner
 from shardline.workers.scheduler.media import MediaPlanner
 from shardline.workers.step_plan import NO_MEDIA

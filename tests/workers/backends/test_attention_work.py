@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from shardline.models.config import Indexer
+from shardline.models.layer_configs import Indexer
 from shardline.workers.backends.cuda.step.attention_work import PAGE, AttentionShape, AttentionWork
 from tests.support.checkpoints.shapes import plan_of
 

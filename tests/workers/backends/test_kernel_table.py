@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.config import Experts
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import Experts
 from shardline.models.nn.decoder import Decoder
 from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import formats_on_gpu, projections, weight_bytes
@@ -27,7 +27,7 @@ from shardline.workers.backends.cuda.kernels.gemm.stream_k import StreamK
 from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.signature import SIGNATURE, KernelSignature
-from shardline.workers.backends.cuda.tensorrt.api import LIBRARY
+from shardline.workers.backends.cuda.tensorrt.library import LIBRARY
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.decoders import ROW_VARIANTS, VARIANTS, decoder_of
 

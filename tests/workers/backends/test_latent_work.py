@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardline.models.config import Indexer, Latent
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import Indexer, Latent
 from shardline.models.nn.decoder import Decoder
 from shardline.models.sharding import Layout, ModelShard, Owner
 from shardline.workers.backends.cuda.data_parallel import own_buckets

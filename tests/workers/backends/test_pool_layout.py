@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from shardline.models.config import DeltaNet
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import DeltaNet
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.backends.cuda.kv.spans import PoolLayout
 from shardline.workers.settings import ReplicaSettings

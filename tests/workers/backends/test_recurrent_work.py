@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardline.models.config import DeltaNet, Mamba
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import DeltaNet, Mamba
 from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import select_kernels
 from shardline.workers.backends.cuda.programs import programs_of

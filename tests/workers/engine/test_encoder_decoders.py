@@ -15,7 +15,7 @@ from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
 from shardline.workers.backends.cpu.cross_attention import CrossCache
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 from shardline.workers.settings import LoraSettings, ReplicaSettings, SpeculationSettings
 from tests.support.checkpoints import encoder_decoders as models
 from tests.support.checkpoints.encoder_decoders import FIRST_TIMESTAMP, RULES, asking, speech, text

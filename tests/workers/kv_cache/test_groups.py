@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shardline.models.config import Window
+from shardline.models.layer_configs import Window
 from shardline.models.nn.cache_groups import cache_groups
 from shardline.workers.backends.cuda.kv.spans import PoolLayout
 from shardline.workers.kv_cache.geometry import CacheGeometry

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardline.models.config import Experts, Window
 from shardline.models.hub import open_checkpoint
+from shardline.models.layer_configs import Experts, Window
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.manager import KVCacheManager
 from shardline.workers.scheduler.buckets import Buckets

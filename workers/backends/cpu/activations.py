@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shardline.models.arrays import Floats
-from shardline.models.config import Activation
+from shardline.models.layer_configs import Activation
 
 # Formula 7.1.26 of Abramowitz and Stegun's Handbook of Mathematical Functions, which is within 1.5e-7 of erf.
 ERF_STEP = 0.3275911

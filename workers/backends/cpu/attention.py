@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from shardline.models.arrays import Floats, Ints
-from shardline.models.config import Rope
+from shardline.models.layer_configs import Rope
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec, LatentSpec
 from shardline.models.position_buckets import causal_bucket_of
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.step_cache import StepCache
-from shardline.workers.rope_runs import ALL_TEXT, rope_positions
+from shardline.workers.media.rope_runs import ALL_TEXT, rope_positions
 from shardline.workers.step_plan import MediaPlan
 
 Turns = tuple[Floats, Floats]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shardline.models.arrays import Floats, Ints
-from shardline.models.config import Indexer
+from shardline.models.layer_configs import Indexer
 from shardline.models.nn.spec import IndexerSpec
 from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.step_cache import StepCache

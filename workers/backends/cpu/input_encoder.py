@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from shardline.models.arrays import Floats
 from shardline.models.encoder_config import FRAMES_PER_ROW
 from shardline.models.nn.input_encoder import TAPS
-from shardline.models.nn.ops import Weight
 from shardline.models.nn.spec import AttentionSpec
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cpu.pooling_runner import attend

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Floats, Ints
-from shardline.models.config import NgramTable
+from shardline.models.layer_configs import NgramTable
 from shardline.models.nn.spec import NgramSpec
 from shardline.workers.backends.cpu.activations import silu
 from shardline.workers.backends.cpu.recurrent import convolve

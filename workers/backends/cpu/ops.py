@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Floats, Ints
-from shardline.models.config import Activation
+from shardline.models.layer_configs import Activation
 from shardline.models.nn.composed_ops import ComposedOps
 from shardline.models.nn.lora import LoadedAdapters
 from shardline.models.nn.ops import (
@@ -21,7 +21,6 @@ from shardline.models.nn.ops import (
     Projection,
     RecurrentWeights,
     SharedProjections,
-    Weight,
 )
 from shardline.models.nn.spec import (
     AttentionSpec,
@@ -32,6 +31,7 @@ from shardline.models.nn.spec import (
     NgramSpec,
     RecurrentSpec,
 )
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu import activations, indexers, ngrams, recurrent
 from shardline.workers.backends.cpu.attention import PagedAttention

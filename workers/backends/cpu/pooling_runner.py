@@ -10,8 +10,9 @@ from shardline.models.checkpoint.pooling import Mode
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.encoder import Encoder
 from shardline.models.nn.network import count_parameters
-from shardline.models.nn.ops import Key, Weight
+from shardline.models.nn.ops import Key
 from shardline.models.nn.spec import AttentionSpec
+from shardline.models.nn.weights import Weight
 from shardline.models.position_buckets import bucket_of
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.attention import PagedAttention

@@ -9,9 +9,9 @@ from shardline.models.arrays import Floats, Pixels
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.config import ModelConfig
 from shardline.models.families.towers.spec import AxialRope, PatchFormat
-from shardline.models.nn.ops import Weight
 from shardline.models.nn.spec import AttentionSpec
 from shardline.models.nn.tower import Tower, TowerOps
+from shardline.models.nn.weights import Weight
 from shardline.models.vision.patches import PatchOrder, pixel_sources, rotated_pairs
 from shardline.workers.backends.cpu.ops import MediaRows, NumpyDenseOps
 from shardline.workers.backends.cpu.pooling_runner import attend

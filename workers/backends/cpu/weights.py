@@ -11,7 +11,7 @@ from shardline.models.arrays import Floats
 from shardline.models.checkpoint.reader import WeightReader, random_spread
 from shardline.models.errors import InputError
 from shardline.models.nn.network import Network, count_parameters
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import ModelShard
 from shardline.workers.settings import ReplicaSettings
 

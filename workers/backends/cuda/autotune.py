@@ -18,8 +18,9 @@ from shardline.workers.backends.cuda.kernel_table import select_kernels
 from shardline.workers.backends.cuda.programs import Bucketed, RankPrograms
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
-from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH, LIBRARY
+from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH
 from shardline.workers.backends.cuda.tensorrt.building import load_engines
+from shardline.workers.backends.cuda.tensorrt.library import LIBRARY
 from shardline.workers.backends.cuda.weights import fill_random, load_weights
 from shardline.workers.settings import ReplicaSettings
 

@@ -20,8 +20,9 @@ from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import select_kernels
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.driver import Gpu
-from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH, LIBRARY, PORTABLE_CAPABILITIES, build_plan
+from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH, build_plan
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey
+from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
 from shardline.workers.backends.devices import count_gpus
 from shardline.workers.loading import networks_of, open_decoder
 from shardline.workers.settings import ReplicaSettings

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from shardline.models.arrays import ELEMENT_BYTES
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from shardline.workers.backends.cuda.graph.ir import Operand, Program, SubgraphCall, Value
 from shardline.workers.backends.cuda.graph.launch import DeviceTensor, Enqueue, LaunchContext
 from shardline.workers.backends.cuda.graph.schedule import in_order

@@ -18,9 +18,9 @@ from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.driver import Stream
 from shardline.workers.backends.cuda.runtime.nccl import Collectives, configure_nccl
 from shardline.workers.backends.cuda.self_check.subgraphs import check_subgraphs
-from shardline.workers.backends.cuda.tensorrt.api import IS_RTX, LIBRARY
 from shardline.workers.backends.cuda.tensorrt.building import load_engines
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey
+from shardline.workers.backends.cuda.tensorrt.library import IS_RTX, LIBRARY
 from shardline.workers.backends.cuda.weights import load_weights
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.settings import RankPlacement, ReplicaSettings

@@ -13,7 +13,7 @@ import numpy as np
 from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.checkpoint.reader import WeightReader, random_spread
 from shardline.models.errors import InputError
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, Parts, Shape, WeightFormat
 from shardline.models.quantization.gpu_formats import CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block

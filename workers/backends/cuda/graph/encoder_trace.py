@@ -1,8 +1,9 @@
 """Records an encoder-decoder's encoder. What it does otherwise than the decoder is recorded under names of its own."""
 
 from shardline.models.nn.input_encoder import TAPS, InputEncoder
-from shardline.models.nn.ops import AttentionWeights, Weight
+from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.spec import AttentionSpec
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization.policy import Formats
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Program, Value

@@ -18,9 +18,9 @@ from shardline.models.nn.ops import (
     RecurrentWeights,
     SharedProjections,
     Tensor,
-    Weight,
 )
 from shardline.models.nn.tower import DenseTowerOps
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization.formats import FLOAT32, FP8_PER_ROW, Dense, PartSpec, Shape, WeightFormat
 
 DENSE_OPERATIONS = tuple(name for name in (*vars(DenseOps), *vars(DenseTowerOps)) if not name.startswith("_"))

@@ -2,11 +2,11 @@
 
 import math
 
-from shardline.models.config import Activation
 from shardline.models.families.towers.spec import AxialRope, PatchFormat
-from shardline.models.nn.ops import Weight
+from shardline.models.layer_configs import Activation
 from shardline.models.nn.spec import AttentionSpec
 from shardline.models.nn.tower import Tower
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization.policy import Formats
 from shardline.workers.backends.cuda.graph.ir import Program, Value
 from shardline.workers.backends.cuda.graph.trace import Recorder

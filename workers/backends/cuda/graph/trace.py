@@ -7,8 +7,8 @@ from typing import Any
 
 from shardline.models.arrays import round_up
 from shardline.models.checkpoint.task import HOW_TO_GENERATE
-from shardline.models.config import Activation
 from shardline.models.errors import InputError
+from shardline.models.layer_configs import Activation
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.ops import (
     AttentionWeights,
@@ -18,7 +18,6 @@ from shardline.models.nn.ops import (
     Projection,
     RecurrentWeights,
     SharedProjections,
-    Weight,
 )
 from shardline.models.nn.spec import (
     AttentionSpec,
@@ -29,6 +28,7 @@ from shardline.models.nn.spec import (
     NgramSpec,
     RecurrentSpec,
 )
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization.policy import Formats
 from shardline.models.sharding import Axis, ModelShard
 from shardline.workers.backends.cuda.graph.ir import (

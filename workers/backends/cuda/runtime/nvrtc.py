@@ -10,8 +10,9 @@ from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 from cuda.pathfinder import find_nvidia_header_directory
 
-from shardline.models.config import Activation, DType
+from shardline.models.config import DType
 from shardline.models.errors import ShardlineError
+from shardline.models.layer_configs import Activation
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.settings import ReplicaSettings

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Floats, Ints, cdiv, round_up, runs
-from shardline.models.config import Indexer
+from shardline.models.layer_configs import Indexer
 from shardline.models.nn.cache_spec import CacheKey, PagedSpec
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.spec import AttentionSpec

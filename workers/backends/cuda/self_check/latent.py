@@ -18,7 +18,7 @@ from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.backends.cuda.self_check.step import Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.kv_cache.dtype import to_kv_dtype
-from shardline.workers.rope_runs import ALL_TEXT, rope_positions
+from shardline.workers.media.rope_runs import ALL_TEXT, rope_positions
 from shardline.workers.step_plan import MediaPlan, StepPlan
 
 BUDGET = 72

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardline.models.arrays import ELEMENT_BYTES, cdiv, round_up
 from shardline.models.errors import InputError
 from shardline.models.nn.lora import LoraBand, LoraRanks
-from shardline.models.nn.ops import Weight
+from shardline.models.nn.weights import Weight
 from shardline.models.sharding import ALIGNMENT, ModelShard
 from shardline.workers.backends.cuda.runtime.driver import Address, Stream
 from shardline.workers.backends.cuda.step.adapter_tiles import TILE_ROWS, AdapterTiles

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import Ints, cdiv, runs
-from shardline.models.config import Indexer
+from shardline.models.layer_configs import Indexer
 from shardline.models.nn.spec import AttentionSpec
 from shardline.models.sharding import Axis, ModelShard
 from shardline.workers.backends.cuda.step.shares import pieces_of

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import cdiv, round_up
-from shardline.models.config import Indexer
+from shardline.models.layer_configs import Indexer
 from shardline.workers.backends.cuda.step.shares import Shares, TokenRuns
 from shardline.workers.step_plan import StepPlan
 

@@ -12,7 +12,7 @@ from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.runtime.driver import Address, Kernel, Stream
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource, compile_kernel
 from shardline.workers.kv_cache.geometry import CacheGeometry
-from shardline.workers.rope_runs import MAX_RUNS
+from shardline.workers.media.rope_runs import MAX_RUNS
 from shardline.workers.sampling.penalties import penalty_state
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import Admission, StepPlan

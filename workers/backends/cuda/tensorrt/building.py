@@ -11,8 +11,9 @@ from shardline.models.config import DType
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.backends.cuda.runtime.driver import Gpu
-from shardline.workers.backends.cuda.tensorrt.api import IS_RTX, build_plan, plan_entry
+from shardline.workers.backends.cuda.tensorrt.api import build_plan, plan_entry
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRtEngines
+from shardline.workers.backends.cuda.tensorrt.library import IS_RTX
 
 
 def load_engines(

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from shardline.models.arrays import Floats
-from shardline.models.config import Rope
+from shardline.models.layer_configs import Rope
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec

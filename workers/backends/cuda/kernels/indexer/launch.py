@@ -21,7 +21,7 @@ from shardline.workers.backends.cuda.graph.launch import (
 from shardline.workers.backends.cuda.kernels.latent.pages import pages_of
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.step.indexer_work import padded_heads, tokens_per_job
-from shardline.workers.rope_runs import MAX_RUNS
+from shardline.workers.media.rope_runs import MAX_RUNS
 
 MAX_HEAD_SIZE = 256
 

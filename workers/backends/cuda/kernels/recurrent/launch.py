@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple, cast
 
 from shardline.models.arrays import ELEMENT_BYTES, cdiv
-from shardline.models.config import Activation
+from shardline.models.layer_configs import Activation
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.ops import Projection
 from shardline.models.nn.spec import RecurrentSpec

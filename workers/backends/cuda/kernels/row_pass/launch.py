@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import ClassVar, Self
 
 from shardline.models.arrays import cdiv, round_up
-from shardline.models.config import Activation
+from shardline.models.layer_configs import Activation
 from shardline.models.quantization.formats import Dense
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operand, Operation, Parameter, Value

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from shardline.models.config import Activation
+from shardline.models.layer_configs import Activation
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import FP8_GROUP, Operand, Operation, Parameter, Value
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS

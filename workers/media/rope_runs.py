@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardline.models.arrays import Ints
-from shardline.workers.requests import MediaItem
+from shardline.workers.media.items import MediaItem
 
 MAX_PICTURES = 511
 MAX_RUNS = 2 * MAX_PICTURES + 1

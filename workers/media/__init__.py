@@ -1,0 +1,1 @@
+"""What a request has beside its tokens: pictures, or the input of an encoder."""
