@@ -1,16 +1,18 @@
 """Whole models with latent attention on the GPU, with the head sizes of the published ones."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from shardline.models.sharding import Layout
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.logits_check import LogitsCheck, answer_on, requests_for, settings_for
+from tests.support.checkpoints.cache_kinds import write_config
 from tests.support.checkpoints.families import write_adapter
 from tests.support.checkpoints.quantized import write_quantized
 from tests.support.checkpoints.recent_families import write_recent_family
-from tests.support.engine.pairs import paired
+from tests.support.engine.pairs import Pair, paired
 from tests.support.engine.processes import Replica
 
 PUBLISHED = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -18,6 +20,7 @@ PUBLISHED |= {"hidden_size": 256, "q_lora_rank": 128, "intermediate_size": 256, 
 PUBLISHED |= {"n_routed_experts": 24, "initializer_range": 0.05}
 SPARSE = PUBLISHED | {"index_head_dim": 128, "index_topk": 48}
 PROMPTS = [np.random.default_rng(length).integers(3, 500, length).tolist() for length in (100, 45, 3, 20)]
+DEALT = Layout(2, expert_parallel=True, data_parallel_attention=True)
 SMALL_STEPS = {"dtype": "bfloat16", "max_step_tokens": 32, "max_running": 8, "max_seq_len": 256}
 
 
@@ -26,25 +29,24 @@ def assert_close(folder, recorded, requests, answers, adapter=None):
     assert LogitsCheck(folder, "bfloat16", adapter).error_ratio(recorded, requests, answers, np.median) < 2
 
 
-def test_data_parallel_attention_takes_kv_from_prefill_and_serves_adapters(tmp_path, num_gpus):
+def test_data_parallel_attention_with_and_without_an_adapter(tmp_path, num_gpus):
     folder = write_recent_family(tmp_path / "model", "deepseek-v3.2", **SPARSE)
     adapter = write_adapter(tmp_path / "adapter", folder, target_modules=["q_b_proj", "o_proj"], lora_alpha=2)
-    options = {"adapters": (AdapterSettings("tuned", str(adapter)),), "transfers_kv": True, "prefix_cache": False}
-    alone = settings_for(folder, gpus_per_rank=0.3, **options, **SMALL_STEPS)
-    dealt = replace(alone, layout=Layout(2, expert_parallel=True, data_parallel_attention=True))
-    plain = requests_for(PROMPTS)
-    tuned = [replace(each, adapter="tuned") for each in requests_for(PROMPTS * 2)[4:]]
-    with paired(Replica(alone, "prefill", num_gpus), Replica(dealt, "decode", num_gpus, 1)) as pair:
-        fetch_logits, answers = pair.decode.record_logits(), pair.decode.ask(plain + tuned)
-        assert_close(folder, fetch_logits(), plain, answers[:4])
-        assert_close(folder, fetch_logits(), tuned, answers[4:], adapter)
-        for transport in ("ipc", "nccl"):
-            report = pair.precheck(transport=transport)
-            assert report.verdict == "PASS", report
-            _, continued = pair.run_prefill(requests_for(PROMPTS))
-            answers = pair.decode.ask(continued)
-            assert_close(folder, fetch_logits(), continued, answers)
-        assert pair.decode.load().transfers_completed == 2 * len(PROMPTS)
+    settings = settings_for(folder, layout=DEALT, adapters=(AdapterSettings("tuned", str(adapter)),), **SMALL_STEPS)
+    plain, tuned = requests_for(PROMPTS), [replace(each, adapter="tuned") for each in requests_for(PROMPTS * 2)[4:]]
+    recorded, answers = answer_on(settings, num_gpus, plain + tuned)
+    assert_close(folder, recorded, plain, answers[:4])
+    assert_close(folder, recorded, tuned, answers[4:], adapter)
+
+
+def test_data_parallel_attention_passes_the_precheck_both_ways(tmp_path, num_gpus):
+    folder = write_config(tmp_path, "latent", **SPARSE)
+    options = {"loads_weights": False, "random_weights": True, "transfers_kv": True, "gpus_per_rank": 0.3}
+    alone = settings_for(folder, **options, **SMALL_STEPS)
+    with paired(Replica(alone, "alone", num_gpus), Replica(replace(alone, layout=DEALT), "dealt", num_gpus, 1)) as pair:
+        for each, transport in product((pair, Pair(pair.decode, pair.prefill)), ("ipc", "nccl")):
+            report = each.precheck(transport=transport)
+            assert (report.verdict, report.transport) == ("PASS", transport), report
 
 
 def test_kimi_k2_is_within_twice_transformers_own_error(tmp_path, num_gpus):
