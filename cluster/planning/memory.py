@@ -12,6 +12,8 @@ from shardline.models.errors import InputError
 from shardline.models.families.towers.spec import Vision
 from shardline.models.nn.cache_groups import caches_of
 from shardline.models.nn.cache_spec import CacheSpec, PagedSpec, StateSpec
+from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.layers import Linear
 from shardline.models.nn.network import Network, count_parameters, network_of, tower_of
 from shardline.models.nn.tower import Tower
 from shardline.models.quantization.declaration import Declaration
@@ -77,6 +79,24 @@ class RankMemory:
         tower, num_patches = self._tower.shard.config, media.max_length * self._tower.vision.merge**2
         per_patch = (TOWER_BUFFERS + 2 * media.num_parts) * tower.hidden_size + 2 * tower.intermediate_size
         return (media.cache_size(self.shard.config.hidden_size) + num_patches * per_patch) * self.element_bytes
+
+    @property
+    def latent_working_bytes(self) -> int:
+        """Latent attention keeps a widened query and result for each head."""
+        config = self.shard.config
+        if (latent := config.latent) is None:
+            return 0
+        widths = config.head_size + latent.value_size + 2 * latent.kv_rank + latent.rope_size
+        return self.settings.step_tokens * len(self.shard.heads) * widths * ELEMENT_BYTES
+
+    @cached_property
+    def adapter_room_bytes(self) -> int:
+        """The room that a GPU takes at start for the adapters that it will load while serving, without padding."""
+        if (lora := self.settings.lora) is None or not isinstance(self.network, Decoder):
+            return 0
+        linears = (part for block in self.network.blocks for part in block.parts() if isinstance(part, Linear))
+        axes = (axis for linear in linears for source in linear.weight.sources for axis in source.axes)
+        return lora.max_loaded * lora.max_rank * sum(map(self.shard.width, axes)) * ELEMENT_BYTES
 
     @cached_property
     def _tower(self) -> Tower | None:
@@ -146,12 +166,9 @@ class ReplicaMemory:
         return self.cache.num_tokens if self.cache else None
 
     def fixed_bytes(self, rank: RankMemory) -> int:
-        """Returns what a GPU holds beside KV. Latent attention also keeps a widened query and result for each head."""
-        config, num_heads = self.config, len(rank.shard.heads)
-        if (latent := config.latent) is None:
-            return rank.weight_bytes + RESERVED_BYTES + rank.tower_working_bytes
-        widths = config.head_size + latent.value_size + 2 * latent.kv_rank + latent.rope_size
-        return rank.weight_bytes + RESERVED_BYTES + self.settings.step_tokens * num_heads * widths * ELEMENT_BYTES
+        """Returns what a GPU holds beside KV."""
+        working_bytes = RESERVED_BYTES + rank.tower_working_bytes + rank.latent_working_bytes
+        return rank.weight_bytes + rank.adapter_room_bytes + working_bytes
 
     def kv_bytes(self, rank: RankMemory, num_tokens: int) -> int:
         """Returns the memory that a cache of this many tokens takes on a rank."""

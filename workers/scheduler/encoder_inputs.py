@@ -65,7 +65,7 @@ class InputPlanner:
         return self._held.pop(next(digest for digest in self._held if digest not in in_use))
 
     def _input(self, slot: int) -> MediaItem:
-        return self._slots.sequences[slot].request.media[0]
+        return self._slots.sequences[slot].media[0]
 
     def _fits(self, item: MediaItem) -> bool:
         data, encoder = item.data, self._encoder

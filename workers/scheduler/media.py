@@ -123,4 +123,4 @@ class MediaPlanner:
 
     def _items(self, slot: int, start: int, end: int) -> Iterator[MediaItem]:
         """Yields the slot's items that have a token between these positions."""
-        return (item for item in self._slots.sequences[slot].request.media if item.offset < end and item.end > start)
+        return (item for item in self._slots.sequences[slot].media if item.offset < end and item.end > start)

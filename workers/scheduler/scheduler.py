@@ -73,7 +73,9 @@ class Scheduler:
             return finish
         if (adapter := loaded_adapter or self.slots.adapter_numbers.get(request.adapter)) is None:
             return Finish(request.id, "error", error=f"This replica has no adapter named {request.adapter}.")
-        if refusal := self._media.refusal(request.media) if self._media else NO_TOWER if request.media else None:
+        if request.media and not self._media:
+            return Finish(request.id, "error", error=NO_TOWER)
+        if self._media and (refusal := self._media.refusal(request.media)):
             return Finish(request.id, "error", error=refusal)
         self._may_stop[list(request.stop_token_ids)] = True
         hashes = BlockHashes(prefix_salt(request.adapter, request.cache_salt), request.media)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from shardline.models.arrays import Ints, Masks
 from shardline.workers.kv_cache.data_parallel import CacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
+from shardline.workers.media.items import MediaItem
 from shardline.workers.media.rope_runs import rope_runs
 from shardline.workers.requests import Held, Pull, Request
 from shardline.workers.sampling.masks import Grammar, TokenFilter
@@ -32,6 +34,11 @@ class Sequence:
     all_but_stops: Masks | None = None
     """The mask that forbids its stop tokens, made when `min_tokens` first needs it."""
     token_filter: TokenFilter | None = None
+
+    @cached_property
+    def media(self) -> list[MediaItem]:
+        """Its items, with the salt in their digests. A hit in the cache of their outputs shows in the latency too."""
+        return [replace(item, digest=item.digest + self.request.cache_salt.encode()) for item in self.request.media]
 
 
 class Slots:

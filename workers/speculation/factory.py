@@ -91,6 +91,8 @@ def check_draft(checkpoint: Checkpoint, draft: Checkpoint) -> None:
     """Refuses a draft that cannot help. With another tokenizer answers would be right, but no guess would hold."""
     if draft.config.task != "generate":
         raise InputError(f"The draft is a {draft.config.architecture}, which generates no text. Use a decoder.")
+    if draft.config.encoder:
+        raise InputError(f"The draft is a {draft.config.architecture}, which needs an encoder's input. Use a decoder.")
     if cache_groups(draft.config).states:
         raise InputError(f"The draft is a {draft.config.architecture}, with recurrent layers. Use one that has none.")
     ours, theirs = (each.read_json("tokenizer.json").get("model", {}).get("vocab") for each in (checkpoint, draft))

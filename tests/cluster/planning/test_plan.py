@@ -64,6 +64,12 @@ def test_a_tower_counts_on_the_first_stage_unless_it_is_left_out(tmp_path):
     assert lost_bytes > 2 * (weights[0] - weights[1]) + 2**29  # The cache of its outputs takes 512 MiB.
 
 
+def test_the_room_for_adapters_is_taken_from_the_cache(tmp_path):
+    plain, adapted = (each["pools"][0] for each in plan(topology(tmp_path, {}, {"lora": {}}))["models"])
+    lost_bytes = (plain["estimated_kv_tokens"] - adapted["estimated_kv_tokens"]) * KV_BYTES_PER_TOKEN
+    assert lost_bytes == 8 * 2 * 167_772_160  # An adapter of rank 64 on every projection has this many parameters.
+
+
 def test_the_cache_takes_what_is_left_in_whole_blocks():
     left = 0.96 * H100_BYTES - RESERVED_BYTES - 2 * PARAMETERS
     assert pool(LLAMA_8B)["estimated_kv_tokens"] == left // (16 * KV_BYTES_PER_TOKEN) * 16

@@ -17,6 +17,7 @@ from shardline.models.sharding import Layout
 from shardline.workers.backends.cpu.cross_attention import CrossCache
 from shardline.workers.media.items import MediaItem
 from shardline.workers.settings import LoraSettings, ReplicaSettings, SpeculationSettings
+from shardline.workers.speculation.factory import check_draft
 from tests.support.checkpoints import encoder_decoders as models
 from tests.support.checkpoints.encoder_decoders import FIRST_TIMESTAMP, RULES, asking, speech, text
 from tests.support.engine.in_process import Driver, logits_behind, request
@@ -123,6 +124,12 @@ def test_a_wrong_input_ends_only_its_own_request(folder_of):
 def test_what_cannot_be_combined_is_refused_by_name(folder_of, options, cause):
     with pytest.raises(InputError, match=cause):
         Driver(settings_of(folder_of("whisper"), **options))
+
+
+def test_an_encoder_decoder_is_refused_as_a_draft(folder_of):
+    checkpoint = settings_of(folder_of("whisper")).open_checkpoint()
+    with pytest.raises(InputError, match="needs an encoder's input"):
+        check_draft(checkpoint, checkpoint)
 
 
 def test_a_plan_counts_the_inputs_and_runs_as_many_requests_as_they_leave_room_for():

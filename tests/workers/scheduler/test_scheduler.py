@@ -145,6 +145,19 @@ def test_any_such_mix_gives_the_right_tokens_with_an_encoder(seed):
     run_random_requests(seed, "no guesses", FULL, has_tier=seed % 2, media=EncoderInputs())
 
 
+@pytest.mark.parametrize("media", [Pictures("nowhere"), EncoderInputs()], ids=["pictures", "an encoder"])
+def test_only_requests_with_the_same_salt_share_what_a_tower_or_an_encoder_has_made(media):
+    """Otherwise its latency would tell a tenant what another has sent."""
+    scheduler, items = scheduler_of(media=media), media.items(random.Random(0), 16)
+
+    def num_encodings(salt, token):
+        scheduler.add(replace(request([token] * 16, 1), media=items, cache_salt=salt))
+        scheduler.retire(plan := scheduler.schedule(), StepResult(np.ones(1, np.int32)))
+        return len(plan.media.encodings)
+
+    assert [num_encodings(salt, token) for token, salt in enumerate("aaba")] == [1, 0, 1, 0]
+
+
 def test_the_model_of_the_device_notices_a_window_that_frees_a_block_one_token_early(monkeypatch):
     slide = KVCacheManager.slide_windows
     monkeypatch.setattr(KVCacheManager, "slide_windows", lambda self, slots, at: slide(self, slots, at + (at > 0)))
