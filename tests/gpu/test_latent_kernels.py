@@ -8,14 +8,13 @@ import pytest
 from ml_dtypes import finfo
 
 from shardline.models.arrays import cdiv
-from shardline.models.config import Indexer, Latent, Rope
 from shardline.models.errors import ShardlineError
+from shardline.models.layer_configs import Indexer, Latent, Rope
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
 from shardline.workers.backends.cuda.self_check.latent import CHECKS, LatentTrial
 from shardline.workers.backends.cuda.self_check.step import StepTrial
 from tests.gpu.kernel_harness import KernelHarness
-from tests.gpu.test_start import plant as plant
 from tests.support.checkpoints.shapes import plan_of, shard_of
 
 INTERLEAVED = Rope(10_000.0, is_interleaved=True)
