@@ -30,6 +30,9 @@ INSTALL_INPUTS := pyproject.toml constraints.txt
 CUDA12 := cuda-bindings==12.9.11 nvidia-cuda-cccl-cu12==12.9.27 nvidia-cuda-nvcc-cu12==12.9.86 \
 	nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
 
+# Servers and tests start many processes, each of which would compile the source if Python wrote no bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test lint wheel
 .PRECIOUS: %/bin/pip
 
@@ -48,10 +51,8 @@ serve: $(SERVE_ENV)/installed-$(EXTRA)
 	@exec $(SERVE_ENV)/bin/shardline serve "$(MODEL)" $(ARGS)
 endif
 
-# The tests start hundreds of processes, each of which would compile the source where Python writes no bytecode.
-# They run in two processes, since much of their time goes on waiting for servers.
+# The tests run in two processes, since much of their time goes on waiting for servers.
 test: .venv/installed-test .venv/installed-cuda12
-	@.venv/bin/python -m compileall -q cluster models workers
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-test
@@ -71,8 +72,11 @@ $(SERVE_ENV)/installed-$(EXTRA): $(INSTALL_INPUTS) | $(SERVE_ENV)/bin/pip
 	$(SERVE_ENV)/bin/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter-out cpu,$(EXTRA)),[$(EXTRA)])"
 	@touch $@
 
+# Most of what the tests install is never imported, so Python compiles each module on its first use. Test hosts run Ray
+# from this environment and cannot write to it, so Ray is compiled now.
 .venv/installed-test: $(INSTALL_INPUTS) | .venv/bin/pip
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[test]"
+	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[test]"
+	@.venv/bin/python -m compileall -q .venv/lib/*/site-packages/ray
 	@touch $@
 
 .venv/installed-cuda12: Makefile | .venv/bin/pip
