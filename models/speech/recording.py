@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from io import BytesIO
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -10,9 +11,9 @@ from av.container import InputContainer
 from shardline.models.errors import InputError
 from shardline.models.speech.spectrogram import SAMPLE_RATE, Samples
 
-FORMATS = "WAV, MP3, FLAC, Ogg, M4A and WebM"
+FORMATS = "WAV, MP3, FLAC, Ogg, M4A, AAC and WebM"
 OPTIONS = {
-    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
+    "format_whitelist": "wav,mp3,flac,ogg,mov,aac,matroska",
     "protocol_whitelist": "none",
     "codec_whitelist": "mp3float,aac,alac,flac,vorbis,opus",
 }
@@ -21,6 +22,9 @@ RATES = range(1000, 768_001)
 """The resampler's memory grows with the ratio of the rates."""
 MOST_SOURCE_RATE = 2 * 192_000
 """This many samples of the source are decoded for each second of the limit, as a small file can hold very many."""
+FREE_BAD_PACKETS, PACKETS_PER_BAD_ONE = 2, 200
+"""Tags, padding and a last packet that was cut short do not decode, and are skipped. Beyond this a file is damaged."""
+MAX_PARTS = 100
 
 
 class RecordingTooLong(InputError):
@@ -35,7 +39,7 @@ def decode_recording(file: bytes, max_seconds: float) -> Samples:
         with av.open(BytesIO(file), "r", container_options=OPTIONS, metadata_errors="ignore") as container:
             if (container.duration or 0) > max_seconds * av.time_base:
                 raise RecordingTooLong(max_seconds)
-            for frame in _resampled(container, max_seconds):
+            for frame in _resampled(_within_limits(_decoded(container), max_seconds)):
                 samples += frame.to_ndarray().data
     except (av.FFmpegError, ValueError, OSError):
         raise InputError(f"The file is damaged, or is not in a supported format. Supported: {FORMATS}.") from None
@@ -44,13 +48,33 @@ def decode_recording(file: bytes, max_seconds: float) -> Samples:
     return np.frombuffer(samples, np.int16)
 
 
-def _resampled(container: InputContainer, max_seconds: float) -> Iterator[av.AudioFrame]:
-    resampler, seconds = av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE), 0.0
-    for frame in container.decode(audio=0) if container.streams.audio else ():
+def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """A file that was joined from several may change its rate or its channels, which takes a new resampler."""
+    parts = groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name))
+    for number, (_, part) in enumerate(parts, 1):
+        if number > MAX_PARTS:
+            raise InputError(f"The recording changes its rate or its channels over {MAX_PARTS} times. Encode it anew.")
+        resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE)
+        for frame in chain(part, [None]):
+            yield from resampler.resample(frame)
+
+
+def _within_limits(frames: Iterator[av.AudioFrame], max_seconds: float) -> Iterator[av.AudioFrame]:
+    seconds = 0.0
+    for frame in frames:
         if (rate := frame.sample_rate) not in RATES:
             raise InputError(f"The recording has {rate:,} samples a second. Use {RATES[0]:,} to {RATES[-1]:,}.")
         seconds += frame.samples * max(1 / rate, frame.layout.nb_channels / MOST_SOURCE_RATE)
         if seconds > max_seconds:
             raise RecordingTooLong(max_seconds)
-        yield from resampler.resample(frame)
-    yield from resampler.resample(None)
+        yield frame
+
+
+def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
+    num_bad = 0
+    for number, packet in enumerate(container.demux(container.streams.audio[0]) if container.streams.audio else ()):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if (num_bad := num_bad + 1) > FREE_BAD_PACKETS + number // PACKETS_PER_BAD_ONE:
+                raise

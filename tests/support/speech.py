@@ -13,6 +13,7 @@ from shardline.models.speech.recording import decode_recording
 from shardline.models.speech.spectrogram import SAMPLE_RATE
 
 CODECS = {"wav": "pcm_s16le", "mp3": "libmp3lame", "flac": "flac", "ogg": "libopus", "mp4": "aac", "webm": "libopus"}
+CODECS["adts"] = "aac"
 
 
 @cache

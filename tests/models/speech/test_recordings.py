@@ -30,6 +30,7 @@ def encoder(num_mel_bins=80):
         ("ogg", 48_000, "mono"),
         ("mp4", 22_050, "stereo"),
         ("webm", 48_000, "stereo"),
+        ("adts", 44_100, "mono"),
     ],
 )
 def test_a_tone_keeps_its_pitch_and_its_length_in_every_format(format, rate, layout):
@@ -49,6 +50,25 @@ def test_a_damaged_file_is_read_or_refused(format):
         except InputError:
             refused += 1
     assert refused
+
+
+def test_padding_tags_and_joins_are_not_damage():
+    mp3, flac = file_of(TONE, "mp3", 44_100, "stereo"), file_of(TONE, "flac")
+    for file, seconds in (
+        (mp3 + bytes(5000), 2),
+        (mp3 + b"LYRICSBEGIN" + b"la " * 500, 2),
+        (mp3 + mp3, 4),
+        (mp3 + file_of(TONE, "mp3", 22_050), 4),
+        (flac[:-9], 2),
+    ):
+        assert len(decode_recording(file, 10)) / SAMPLE_RATE == pytest.approx(seconds, abs=0.2)
+
+
+def test_a_file_that_has_lost_much_of_its_sound_is_refused():
+    file = bytearray(file_of(TONE, "mp4"))
+    file[2000:6000] = bytes(4000)
+    with pytest.raises(InputError, match="damaged"):
+        decode_recording(bytes(file), 10)
 
 
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
