@@ -140,7 +140,8 @@ def truncated(call: ApiCall[GenerationRequest], token_ids: list[int], param: str
         return token_ids
     check_countable(len(token_ids), call.max_countable, param)
     if limit == -1:
-        limit = call.model.max_seq_len - (body.max_completion_tokens or body.max_tokens or 1)
+        has_encoder = call.model.checkpoint.config.encoder is not None  # Its prompt takes no room from the answer.
+        limit = call.model.max_seq_len - (0 if has_encoder else body.max_completion_tokens or body.max_tokens or 1)
     if not 0 < limit < len(token_ids):
         return token_ids
     return token_ids[:num_fixed] + token_ids[len(token_ids) - limit + num_fixed :]

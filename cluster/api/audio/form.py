@@ -33,7 +33,8 @@ def read_form(content_type: str, pieces: Iterable[bytes]) -> dict[str, Any]:
 
     def add_file(file: File) -> None:
         assert isinstance(file.file_object, BytesIO)
-        add(file, file.file_object.getvalue())
+        with file.file_object as buffer:
+            add(file, buffer.getvalue())
 
     try:
         boundary, config = parse_options_header(content_type)[1].get(b"boundary"), {"MAX_MEMORY_FILE_SIZE": math.inf}
@@ -41,10 +42,12 @@ def read_form(content_type: str, pieces: Iterable[bytes]) -> dict[str, Any]:
         for piece in pieces:
             parser.write(piece)
         parser.finalize()
+        return {name.removesuffix("[]"): value for name, value in document.items()}
     except ValueError:
         message = "The body should be multipart/form-data in UTF-8, with the recording as its 'file'."
         raise ApiError(400, message, code="invalid_value") from None
-    return {name.removesuffix("[]"): value for name, value in document.items()}
+    finally:
+        document.clear()  # The parser is a cycle, which would keep the recording until the next garbage collection.
 
 
 def _too_large() -> ApiError:

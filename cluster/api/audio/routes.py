@@ -43,7 +43,8 @@ class TranscriptReply(Response):
 
     def __init__(self, call: ApiCall[AudioRequest], task: SpeechTask) -> None:
         super().__init__()
-        self._body, self._limits, self._transcriber = call.body, call.limits, Transcriber(call, task)
+        self._limits, self._transcriber = call.limits, Transcriber(call, task)
+        self._file, self._body = call.body.file, call.body.model_copy(update={"file": b""})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await while_connected(self._respond(scope, receive, send), receive)
@@ -51,24 +52,30 @@ class TranscriptReply(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         """All that comes before the first token comes before the headers, so that a refusal gets its own status."""
         limits, transcriber = self._limits, self._transcriber
-        with closing(transcriber), ExitStack() as held:
+        with closing(self), ExitStack() as held:
             async with within(limits.request_timeout_s):
-                with self.memory.holding_audio(file_bytes := len(self._body.file), limits):
-                    samples = await asyncio.get_running_loop().run_in_executor(_decoders, self._decode)
-                held.enter_context(self.memory.holding_audio(file_bytes + transcriber.held_bytes(samples), limits))
-                await transcriber.start(samples)
-                whole = None if self._body.stream else await self._whole(len(samples) / SAMPLE_RATE)
+                with self.memory.holding_audio(len(self._file), limits):
+                    transcriber.samples = await asyncio.get_running_loop().run_in_executor(_decoders, self._decode)
+                held.enter_context(self.memory.holding_audio(transcriber.held_bytes, limits))
+                await transcriber.start()
+                whole = None if self._body.stream else await self._whole(len(transcriber.samples) / SAMPLE_RATE)
             if whole:
                 await whole(scope, receive, send)
             else:
                 stream = EventStream(send, limits.silent_seconds)
                 await stream.run(b"", partial(self._stream, stream), lambda error: event(error.body()) + DONE)
 
+    def close(self) -> None:
+        """Lets go of the recording, which an error's traceback would keep until the next garbage collection."""
+        self._file = b""
+        self._transcriber.close()
+
     def _decode(self) -> Samples:
         from shardline.models.speech.recording import RecordingTooLong, decode_recording
 
+        file, self._file = self._file, b""
         try:
-            return decode_recording(self._body.file, self._limits.audio_s)
+            return decode_recording(file, self._limits.audio_s)
         except InputError as error:
             code = "audio_too_long" if isinstance(error, RecordingTooLong) else "invalid_audio"
             raise ApiError(400, str(error), param="file", code=code) from None

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from shardline.cluster.api.audio.parameters import AudioRequest
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.offload import LARGE_BYTES, offload
@@ -25,6 +27,7 @@ from shardline.workers.requests import MediaItem, SamplingParams
 
 SpeechTask = Literal["transcribe", "translate"]
 WINDOWS_UNDER_WAY = 16
+NO_SAMPLES: Samples = np.empty(0, np.int16)
 
 
 @dataclass(frozen=True)
@@ -82,16 +85,18 @@ class Transcriber:
         self._generations: list[Generation] = []
         self._under_way: deque[RunningWindow] = deque()
         self._is_admitted = False
+        self.samples = NO_SAMPLES
+        """The recording, which is set before `start`."""
 
-    def held_bytes(self, samples: Samples) -> int:
-        """Returns about how much memory the samples and the spectrograms under way take."""
-        num_frames, num_bins = self._encoder.spectrogram_shape
+    @property
+    def held_bytes(self) -> int:
+        """About how much memory the samples and the spectrograms under way take."""
+        samples, (num_frames, num_bins) = self.samples, self._encoder.spectrogram_shape
         return samples.nbytes + min(cdiv(len(samples), num_frames * HOP), WINDOWS_UNDER_WAY) * num_frames * num_bins * 4
 
-    async def start(self, samples: Samples) -> None:
+    async def start(self) -> None:
         """Detects the language if need be, and starts the first window. Raises Unavailable or Overloaded."""
-        self._samples = samples
-        first, *later = await offload(LARGE_BYTES, lambda: cut_at_pauses(samples, self._encoder))
+        first, *later = await offload(LARGE_BYTES, lambda: cut_at_pauses(self.samples, self._encoder))
         self._waiting, spectrogram = deque(later), await self._spectrogram(first)
         if not self.language:
             codes = {token_id: code for code, token_id in self._vocabulary.languages.items()}
@@ -135,6 +140,9 @@ class Transcriber:
     def close(self) -> None:
         for generation in self._generations:
             generation.close()
+        self.samples = NO_SAMPLES
+        self._generations.clear()
+        self._under_way.clear()
 
     async def _windows(self) -> AsyncIterator[RunningWindow]:
         """Yields them in order, and keeps the next ones running meanwhile."""
@@ -145,7 +153,7 @@ class Transcriber:
             yield self._under_way.popleft()
 
     async def _spectrogram(self, window: range) -> MediaItem:
-        samples, encoder = self._samples[window.start : window.stop], self._encoder
+        samples, encoder = self.samples[window.start : window.stop].copy(), self._encoder
         return await offload(LARGE_BYTES, lambda: MediaItem.of(log_mel(samples, encoder), 0, encoder.max_length))
 
     def _begin(self, samples: range, spectrogram: MediaItem) -> RunningWindow:
@@ -158,7 +166,8 @@ class Transcriber:
         return RunningWindow(samples, generation, no_speech)
 
     def _generate(self, token_ids: list[int], item: MediaItem, sampling: SamplingParams, max_tokens: int) -> Generation:
-        stops = frozenset({self._rules.end_of_text})
+        """A request that only chooses among some tokens stops at any, so that logs do not show it as cut short."""
+        stops = frozenset(sampling.allowed_token_ids or [self._rules.end_of_text])
         prompt = Prompt(token_ids, max_tokens, sampling, stops, call_id=self._call_id, media=(item,))
         self._generations.append(generation := self._model.generate(replace(prompt, is_admitted=self._is_admitted)))
         self._is_admitted = True

@@ -1,5 +1,7 @@
 """The audio routes with the real whisper-tiny, and completions with the real flan-t5-small."""
 
+import gc
+import tracemalloc
 from contextlib import closing
 
 import numpy as np
@@ -177,6 +179,30 @@ def test_recordings_under_way_are_limited_in_memory(server, scripted):
     assert transcribe(server, silence(1), language="en").text == ""
 
 
+def test_a_recording_is_freed_without_a_garbage_collection(server, scripted):
+    file = file_of(silence(3), "wav", 192_000)
+    scripted.say([END])
+    transcribe(server, silence(1), language="en")
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert transcribe(server, file, language="en").text == ""
+        assert refusal(server, file[20:]).code == "invalid_audio"
+        scripted.say(scripted.encode(" Word."))
+        transcribe(server, file, language="en", stream=True).close()
+        forms = [tracemalloc.Filter(True, "*/python_multipart/*"), tracemalloc.Filter(True, "*/audio/form.py")]
+        wait_until(lambda: sum(each.size for each in tracemalloc.take_snapshot().filter_traces(forms).traces) < 2**19)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def test_detecting_the_language_is_not_an_answer_cut_short(server, scripted):
+    scripted.say([english := END + 2, END])
+    transcribe(server, silence(1))
+    assert [english in each.stop_token_ids for each in scripted.prompts] == [True, False]
+
+
 def test_a_speech_model_says_that_it_does_not_chat(server):
     assert server.client.models.retrieve("whisper").task == "transcribe"
     status, body = server.ask("/v1/completions", {"model": "whisper", "prompt": "Hello"})
@@ -194,6 +220,8 @@ def test_t5_completes_with_the_greedy_text_of_transformers(server):
     _, answer = server.ask("/v1/completions", {"model": "t5", "prompt": prompts, "temperature": 0})
     assert [each["text"] for each in answer["choices"]] == expected and "Haus" in expected[0]
     assert answer["usage"]["prompt_tokens"] == inputs.attention_mask.sum()
+    cut = {"model": "t5", "prompt": "a b " * 600, "truncate_prompt_tokens": -1, "max_tokens": 2}
+    assert server.ask("/v1/completions", cut)[1]["usage"]["prompt_tokens"] == 512
     for fields, code in (
         ({"echo": True}, "unsupported_parameter"),
         ({"prompt": "a b " * 600}, "context_length_exceeded"),
