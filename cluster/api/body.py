@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from starlette.requests import Request
@@ -14,14 +14,21 @@ from shardline.cluster.served_model import Overloaded
 
 PIECE_BYTES = 2**12
 """Smaller chunks are joined, since each object has an overhead."""
+OBJECT_BYTES = 512
+"""About what a JSON object takes once it has been validated."""
 
 
 @dataclass
 class RawBody:
     """A body in the pieces in which it came. One growing buffer for each of many bodies would fragment the heap."""
 
+    timeout: asyncio.Timeout
+    turn: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """Holds its turn to be parsed, if it is large."""
     pieces: list[bytes] = field(default_factory=list)
     size: int = 0
+    num_objects: int = 0
+    """No less than its JSON objects, once it has been taken."""
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
@@ -33,6 +40,7 @@ class RawBody:
     def take(self) -> bytes:
         """Returns the whole body, and lets go of the pieces."""
         pieces, self.pieces = self.pieces, []
+        self.num_objects = sum(piece.count(b"{") for piece in pieces)
         return b"".join(pieces)
 
 
@@ -55,19 +63,19 @@ class BodyReceiver:
         """Yields the request's body once it is its turn to be parsed. The body is emptied afterwards."""
         if int(request.headers.get("content-length", 0)) > limits.body_bytes:
             raise _too_large(limits)
-        raw, timeout = RawBody(), asyncio.timeout(limits.receive_s)
+        raw = RawBody(timeout := asyncio.timeout(limits.receive_s))
         try:
-            async with timeout:
+            async with timeout, raw.turn:
                 self._sizes[timeout] = 0
                 async for chunk in request.stream():
                     raw.add(chunk)
                     if raw.size > limits.body_bytes:
                         raise _too_large(limits)
-                    self._count(timeout, len(chunk), max(limits.receiving_bytes, limits.body_bytes))
+                    self._count(timeout, len(chunk), limits)
                 timeout.reschedule(None)
-                turns = self._huge_turn if raw.size > LARGE_BYTES else self._large_turns
-                async with turns if raw.size > SMALL_BYTES else nullcontext():
-                    yield raw
+                if raw.size > SMALL_BYTES:
+                    await raw.turn.enter_async_context(self._huge_turn if raw.size > LARGE_BYTES else self._large_turns)
+                yield raw
         except TimeoutError:
             if timeout not in self._sizes:
                 raise _crowded_out() from None
@@ -77,11 +85,16 @@ class BodyReceiver:
             self._total -= self._sizes.pop(timeout, 0)
             raw.pieces.clear()  # An error's traceback would keep them until the next garbage collection.
 
-    def _count(self, own: asyncio.Timeout, num_bytes: int, limit: int) -> None:
+    async def end_turn(self, raw: RawBody, limits: ApiLimits) -> None:
+        """Lets the next body be parsed while slow work is done for this one, whose objects are counted instead."""
+        self._count(raw.timeout, min(OBJECT_BYTES * raw.num_objects, limits.body_bytes - raw.size), limits)
+        await raw.turn.aclose()
+
+    def _count(self, own: asyncio.Timeout, num_bytes: int, limits: ApiLimits) -> None:
         if own in self._sizes:
             self._sizes[own] += num_bytes
             self._total += num_bytes
-        while self._total > limit:
+        while self._total > max(limits.receiving_bytes, limits.body_bytes):
             largest = max(self._sizes, key=self._sizes.__getitem__)
             self._total -= self._sizes.pop(largest)
             if not largest.expired():

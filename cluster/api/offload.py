@@ -22,7 +22,7 @@ _large = ThreadPoolExecutor(max_workers=4, thread_name_prefix="large-work")
 _huge = ThreadPoolExecutor(max_workers=1, thread_name_prefix="huge-work")
 # A small schema can be slow to compile. With threads of their own, grammars hold up only each other.
 _grammars = ThreadPoolExecutor(max_workers=4, thread_name_prefix="grammars")
-# So can a small image be slow to fetch or to decode.
+# Images can be slow to fetch and to decode, whatever the size of their request. They too hold up only each other.
 _images = ThreadPoolExecutor(max_workers=4, thread_name_prefix="images")
 
 
@@ -33,10 +33,10 @@ async def offload(
 
     A thread helps only while the work gives up the GIL, so no single call into C that keeps it may be long.
     """
-    if num_bytes > LARGE_BYTES:
-        threads = _huge
-    elif has_images:
+    if has_images:
         threads = _images
+    elif num_bytes > LARGE_BYTES:
+        threads = _huge
     elif has_grammar:
         threads = _grammars
     elif num_bytes > INLINE_BYTES:

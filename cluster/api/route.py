@@ -60,6 +60,11 @@ class ApiCall(Generic[Body]):
     limits: ApiLimits
 
     @property
+    def has_images(self) -> bool:
+        """Whether it has images that its model reads."""
+        return self.text.vision is not None and self.body.has_images
+
+    @property
     def max_countable(self) -> int:
         """The most tokens in a text that is only tokenized, counted or detokenized."""
         return max(self.limits.tokenize_tokens, self.model.max_seq_len)
@@ -86,6 +91,8 @@ class ApiRoute(Generic[Body, Reply]):
             record.priority = priority = ignored.during(lambda: granted_priority(tenant, body.priority))
             model = TenantModel(base.name, base, tenant, priority)
             call = ApiCall(body, model, await fetch_text_model(model.checkpoint, model.chat_overrides), limits)
+            if call.has_images:
+                await state.bodies.end_turn(raw, limits)
             response = await self.prepare(state, call, raw.size + CHOICE_WORK_BYTES * (body.num_choices - 1), ignored)
         if isinstance(response, ModelResponse) and (response.batch_bytes or response.image_bytes):
             response = BatchResponse(response, state.batches, limits)
@@ -107,7 +114,7 @@ class ApiRoute(Generic[Body, Reply]):
             work_bytes,
             lambda: ignored.during(lambda: self.handle(call)),
             has_grammar=call.body.may_need_grammar,
-            has_images=call.text.vision is not None and call.body.may_have_images,
+            has_images=call.has_images,
         )
 
     def find_model(self, models: Mapping[str, ServedModel], name: str) -> ServedModel:

@@ -30,14 +30,15 @@ class Picture:
             raise InputError(f"it has {width} x {height} pixels, and the limit is {limit}. Scale it down")
 
     def decode(self) -> Image.Image:
-        """Returns it upright and in RGB."""
-        with _opened(self.file) as stored:
-            image = ImageOps.exif_transpose(stored)
+        """Returns it upright and in RGB. A copy may take hundreds of megabytes, so none is made without need."""
+        with _opened(self.file) as image:
+            ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # Converting would clip these 16 bits, and not scale them.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
-            return image.convert("RGB")
+                front, image = _in_mode(image, "RGBA"), Image.new("RGB", image.size, BACKGROUND)
+                image.paste(front, mask=front)
+            return _in_mode(image, "RGB")
 
 
 def cut(image: Image.Image, fit: Fit, resampling: int) -> list[Pixels]:
@@ -48,6 +49,10 @@ def cut(image: Image.Image, fit: Fit, resampling: int) -> list[Pixels]:
         return [np.asarray(image)]
     tiles = [image.crop((left, top, left + side, top + side)) for left, top in fit.corners]
     return [np.asarray(each) for each in (*tiles, image.resize((side, side), resampling))]
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from shardline.cluster.api.params.conversation import (
     as_parts,
     joined,
 )
-from shardline.cluster.api.params.images import ImagePart
+from shardline.cluster.api.params.images import ImagePart, any_image
 from shardline.cluster.api.params.parameters import Items, ModelRequest, Omitted, Parameters, by_type
 from shardline.cluster.api.params.sampling import SamplingParameters
 from shardline.cluster.api.params.tools import ToolChoice, ToolName
@@ -162,8 +162,9 @@ class CountRequest(ModelRequest, SamplingParameters):
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
 
     @property
-    def may_have_images(self) -> bool:
-        return any(isinstance(block, ImagePart | ToolResultBlock) for turn in self.messages for block in turn.content)
+    def has_images(self) -> bool:
+        blocks = (block for turn in self.messages for block in turn.content)
+        return any(any_image(block.content if isinstance(block, ToolResultBlock) else [block]) for block in blocks)
 
     @property
     def own_tools(self) -> list[CustomTool]:

@@ -99,7 +99,7 @@ class ChatRequest(GenerationRequest, TemplateParameters):
         return super().may_need_grammar or bool(self.tools)
 
     @property
-    def may_have_images(self) -> bool:
+    def has_images(self) -> bool:
         return any(message.has_images for message in self.messages)
 
 
@@ -113,7 +113,7 @@ def answer_chat(
     body = call.body
     check_limits(call)
     for name in ("truncate_prompt_tokens", "prompt_logprobs"):
-        if call.text.vision and getattr(body, name) is not None and body.may_have_images:
+        if getattr(body, name) is not None and call.has_images:
             raise ApiError(
                 400, f"'{name}' cannot be used with images. Leave it out.", param=name, code="unsupported_parameter"
             )

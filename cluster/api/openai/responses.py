@@ -10,12 +10,13 @@ from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.offload import offload
 from shardline.cluster.api.openai.chat import ChatRequest, answer_chat
 from shardline.cluster.api.openai.responses_format import ResponsesFormat
-from shardline.cluster.api.openai.responses_items import AnyItem
+from shardline.cluster.api.openai.responses_items import AnyItem, MessageItem, ResultItem
 from shardline.cluster.api.openai.responses_state import Recalled, StoredReply, recall, referenced_items
 from shardline.cluster.api.openai.responses_tools import AnyTool, offered_tools
 from shardline.cluster.api.output.reply import Reply
 from shardline.cluster.api.params.conversation import Effort, Message, TemplateVariables
 from shardline.cluster.api.params.ignored import IgnoredFields, pass_over
+from shardline.cluster.api.params.images import any_image
 from shardline.cluster.api.params.parameters import Items, ModelRequest, Omitted, Parameters, by_type
 from shardline.cluster.api.params.sampling import SamplingParameters
 from shardline.cluster.api.params.structured import NamedSchema, ResponseFormat
@@ -104,6 +105,11 @@ class ResponsesRequest(ModelRequest, SamplingParameters):
     def may_need_grammar(self) -> bool:
         return bool(self.tools) or self.text.format is not None
 
+    @property
+    def has_images(self) -> bool:
+        items = (item for item in self.input if isinstance(item, MessageItem | ResultItem))
+        return any(any_image(item.content if isinstance(item, MessageItem) else item.output) for item in items)
+
     def as_chat(self, messages: list[dict[str, Any]]) -> ChatRequest:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return ResponsesChat.read(
@@ -153,7 +159,12 @@ def _fitting_turns(call: ApiCall[ChatRequest], max_tokens: int | None) -> list[i
     limit = context - min(max_tokens or context, max(context // ANSWER_SHARE, 1))
 
     def fits(messages: list[Message]) -> bool:
-        return len(call.body.encode_chat(call.text, call.limits, messages, limit).token_ids) <= limit
+        try:
+            return len(call.body.encode_chat(call.text, call.limits, messages, limit).token_ids) <= limit
+        except ApiError as error:
+            if error.code != "request_too_large":
+                raise
+            return False  # They are over a limit on images, which dropping turns mends too.
 
     return kept_turns(call.body.messages, fits)
 
@@ -173,7 +184,7 @@ class ResponsesRoute(ApiRoute[ResponsesRequest, Reply]):
                 work_bytes + recalled.size,
                 lambda: ignored.during(lambda: respond(call, recalled, store)),
                 has_grammar=body.may_need_grammar,
-                has_images=call.text.vision is not None,  # A stored response may have some.
+                has_images=call.has_images or (call.text.vision is not None and recalled.has_images),
             )
 
 

@@ -19,6 +19,7 @@ from shardline.cluster.api.openai.responses_format import ResponsesFormat
 from shardline.cluster.api.openai.responses_items import AnyItem, ItemReference, StoredOutput, add_item
 from shardline.cluster.api.output.answer import Answer
 from shardline.cluster.api.output.reply import Reply
+from shardline.cluster.api.params.images import RESULT_PATHS
 from shardline.cluster.api.params.turns import Turns
 from shardline.cluster.api.response_store import Record, ResponseStore
 from shardline.cluster.api.tenants import TENANT
@@ -42,6 +43,13 @@ class Recalled:
     outputs: Mapping[str, bytes] = field(default_factory=dict)
     """The outputs that hold the items that it names, by their responses' tokens."""
     size: int = 0
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the previous input has an image among its parts. No string can spell this, as quotes are escaped."""
+        return self.previous is not None and any(
+            b'"type":"%b"' % kind.encode() in self.previous[0] for kind in RESULT_PATHS
+        )
 
     def messages(self, items: Sequence[AnyItem]) -> list[dict[str, Any]]:
         """Returns the whole conversation: the previous response's, and then the request's own items."""

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.params.ignored import pass_over, passes_over_member
-from shardline.cluster.api.params.images import RESULT_PATHS, ImagePart
+from shardline.cluster.api.params.images import RESULT_PATHS, ImagePart, any_image
 from shardline.cluster.api.params.parameters import Items, Parameters, by_type
 from shardline.cluster.api.params.text_model import TextModel
 from shardline.cluster.api.params.tools import ToolCall, ToolParameters, fit_call_id
@@ -127,7 +127,7 @@ class Message(Parameters):
 
     @property
     def has_images(self) -> bool:
-        return any(isinstance(part, ImagePart) for part in self.content or ())
+        return any_image(self.content or ())
 
     def for_template(self, id_length: int | None, text: TextModel, mark: MarkImage | None) -> dict[str, Any]:
         """Returns the message for a template. Templates ask whether a key is defined, so empty ones are left out."""

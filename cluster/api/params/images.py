@@ -1,5 +1,6 @@
 """An image among the parts of a message."""
 
+from collections.abc import Iterable
 from typing import ClassVar, Literal
 
 from shardline.cluster.api.params.parameters import Parameters
@@ -42,3 +43,7 @@ class ImagePart(Parameters):
         if self.source:
             return self.source.url if self.source.data is None else f"data:;base64,{self.source.data}"
         return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
+def any_image(parts: Iterable[object]) -> bool:
+    return any(isinstance(part, ImagePart) for part in parts)

@@ -148,5 +148,5 @@ class ModelRequest(Parameters):
         return False
 
     @property
-    def may_have_images(self) -> bool:
+    def has_images(self) -> bool:
         return False

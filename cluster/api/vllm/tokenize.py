@@ -22,7 +22,7 @@ class TokenizeRequest(ModelRequest, TemplateParameters):
     add_special_tokens: bool | None = None
 
     @property
-    def may_have_images(self) -> bool:
+    def has_images(self) -> bool:
         return any(message.has_images for message in self.messages or ())
 
 

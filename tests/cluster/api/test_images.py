@@ -275,6 +275,40 @@ def test_images_under_way_are_limited_and_text_is_not(server):
     wait_until(lambda: server.ask(CHAT, chat(TALL))[0] == 200)
 
 
+def test_text_never_waits_for_the_decoding_of_images(server, monkeypatch):
+    decoding, release, decode = [], threading.Event(), Picture.decode
+
+    def slow(picture):
+        decoding.append(picture)
+        release.wait()
+        return decode(picture)
+
+    monkeypatch.setattr(Picture, "decode", slow)
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Seen"}]}
+    try:
+        photos = [server.send(CHAT, chat(file_of(drawing(20 + seed)) + bytes(2**20))) for seed in range(4)]
+        wait_until(lambda: len(decoding) == 4)
+        prompt_for(server, chat("Text", user="a" * 2**21))
+        prompt_for(server, chat(messages=[{"role": "user", "content": "Look"}, call, result]), "/v1/messages")
+        prompt_for(server, {"model": "eyes", "input": "Text", "max_output_tokens": 1}, "/v1/responses")
+    finally:
+        release.set()
+    assert [each.getresponse().status for each in photos] == [200] * 4
+
+
+def test_truncation_drops_the_turns_that_are_over_the_limit_on_images(server):
+    server.limits = ApiLimits(images=2)
+    turns = [{"role": "user", "content": [{"type": "input_image", "image_url": data_url(file_of(WIDE))}]}] * 3
+    body = {"model": "eyes", "input": turns, "max_output_tokens": 1, "truncation": "auto"}
+    assert len(prompt_for(server, body, "/v1/responses").media) == 2
+
+
+def test_both_alphabets_of_base64_are_read(server):
+    url = "data:image/png;base64," + base64.urlsafe_b64encode(file_of(WIDE)).decode()
+    assert prompt_for(server, chat(link(url))).media[0].digest == prompt_for(server, chat(WIDE)).media[0].digest
+
+
 @pytest.fixture
 def start_host():
     """Starts servers on loopback that redirect to their query, or else give an image. Each lists what it was asked."""
