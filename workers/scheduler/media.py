@@ -12,8 +12,8 @@ import numpy as np
 
 from shardline.models.arrays import Ints, runs
 from shardline.models.config import ModelConfig
-from shardline.workers.requests import MediaItem
-from shardline.workers.rope_runs import MAX_PICTURES, rope_positions
+from shardline.workers.media.items import MediaItem
+from shardline.workers.media.rope_runs import MAX_PICTURES, rope_positions
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NO_MEDIA, Admission, Encoding, MediaPlan
 
@@ -123,4 +123,4 @@ class MediaPlanner:
 
     def _items(self, slot: int, start: int, end: int) -> Iterator[MediaItem]:
         """Yields the slot's items that have a token between these positions."""
-        return (item for item in self._slots.sequences[slot].request.media if item.offset < end and item.end > start)
+        return (item for item in self._slots.sequences[slot].media if item.offset < end and item.end > start)

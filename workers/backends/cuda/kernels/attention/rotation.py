@@ -2,11 +2,12 @@
 
 import struct
 from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
 from shardline.models.arrays import Floats
-from shardline.models.config import Rope
+from shardline.models.layer_configs import Rope
 from shardline.models.nn.ops import AttentionWeights
 from shardline.models.nn.rope import frequencies
 from shardline.models.nn.spec import AttentionSpec
@@ -43,7 +44,8 @@ class Rotations:
 
     def constants(self, spec: AttentionSpec, weights: AttentionWeights, at: Addresses) -> bytes:
         """Returns a `struct RotationConstants`."""
-        addresses = self._frequencies(spec.rope, spec.head_size), at(weights.query_scale), at(weights.key_scale)
+        scales = cast(Any, (weights.query_scale, weights.key_scale))  # In a trace they are parameters.
+        addresses = self._frequencies(spec.rope, spec.head_size), *map(at, scales)
         return struct.pack("3Q2f", *addresses, spec.rope.amplitude if spec.rope else 1.0, spec.norm_eps)
 
 
