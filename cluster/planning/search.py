@@ -11,7 +11,7 @@ from shardline.cluster.topology.pool import Pool, Scaling
 from shardline.cluster.topology.spec import ModelSpec, Topology
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.sharding import Layout
+from shardline.models.sharding import Layout, check_layout
 from shardline.workers.kv_cache.sizing import size_cache
 
 MAX_STAGES = 8
@@ -61,7 +61,7 @@ def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: i
     settings = replace(settings, max_seq_len=model.max_seq_len or isl + osl)
     memories = {
         (layout, replicas): ReplicaMemory(config, replace(settings, layout=layout), gpu, checkpoint)
-        for layout, replicas in _layouts(config, gpus)
+        for layout, replicas in _layouts(config, gpus, settings.layout.expert_parallel)
     }
     candidates = [
         _estimate(layout, replicas, Roofline(memory, gpu, isl, osl))
@@ -97,13 +97,18 @@ def _only_model(topology: Topology) -> ModelSpec:
     return model
 
 
-def _layouts(config: ModelConfig, gpus: int) -> Iterator[tuple[Layout, int]]:
-    """Each layout with as many replicas as the GPUs allow. A tensor-parallel group stays on one node."""
+def _layouts(config: ModelConfig, gpus: int, expert_parallel: bool) -> Iterator[tuple[Layout, int]]:
+    """Yields each layout that the model allows, with as many replicas as fit. A stage stays on one node."""
     nodes, rest = divmod(gpus, GPUS_PER_NODE)
-    for tp in range(1, min(GPUS_PER_NODE, config.num_heads) + 1):
+    for tp in range(1, GPUS_PER_NODE + 1):
         groups = nodes * (GPUS_PER_NODE // tp) + rest // tp
-        for pp in range(1, min(groups, config.num_layers, MAX_STAGES) + 1):
-            yield Layout(tp, pp), groups // pp
+        for pp in range(1, min(groups, MAX_STAGES) + 1):
+            layout = Layout(tp, pp, expert_parallel)
+            try:
+                check_layout(config, layout)
+            except InputError:
+                continue
+            yield layout, groups // pp
 
 
 def _suits_fp8(config: ModelConfig, layout: Layout) -> bool:

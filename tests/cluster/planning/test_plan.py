@@ -14,6 +14,7 @@ from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import ModelShard
 from shardline.workers.kv_cache.sizing import size_cache
+from tests.support.checkpoints.cache_kinds import write_config
 from tests.support.shared_data import shared_data
 
 LLAMA_8B = Path(__file__).parents[3] / "benchmarks/llama-3.1-8b"
@@ -145,6 +146,13 @@ def test_a_search_ranks_only_layouts_that_fit(llama_70b):
     assert speeds == sorted(speeds, reverse=True)
     replicas = {(layout["tp"], layout["pp"]): layout["replicas"] for layout in layouts}
     assert (replicas[4, 1], replicas[6, 1]) == (3, 1)  # The second node has only four GPUs.
+
+
+@pytest.mark.parametrize(("kind", "key", "most"), [("two-shapes", "pp", 2), ("states", "tp", 3)])
+def test_a_search_passes_over_layouts_that_the_model_does_not_allow(tmp_path, kind, key, most):
+    """The last four of eight layers must be on one stage to share KV, and the other model has three key heads."""
+    layouts = plan(write_config(tmp_path, kind), "--gpus", 4, "--isl", 8, "--osl", 8)["search"]["layouts"]
+    assert max(layout[key] for layout in layouts) == most
 
 
 def test_the_best_layout_is_written_with_the_other_keys_kept(tmp_path):
