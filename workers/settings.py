@@ -51,7 +51,7 @@ class ReplicaSettings:
     dtype: DType | None = None
     quantization: Quantization | None = None
     """fp8: the layers' projections compute in FP8, weights and activations, quantised at load if need be.
-    none: in `dtype`, widening an FP8 checkpoint. None: as it is stored, for a dense decoder on a GPU."""
+    none: in `dtype`, widening an FP8 checkpoint. None: as it is stored, for a decoder on a GPU."""
     kv_dtype: Literal["fp8"] | None = None
     """Without it, KV is kept in the dtype that the model computes in."""
     tensorrt_only: bool = False

@@ -91,7 +91,7 @@ class ModelSpec(Section):
     dtype: DType | None = None
     """GPUs compute in bfloat16 or float16, by default as the checkpoint is stored. CPUs compute in float32."""
     quantization: Quantization | None = None
-    """fp8 computes a dense decoder's layers in FP8 on GPUs, and none in dtype. By default, as they are stored."""
+    """fp8 computes a decoder's layers in FP8 on GPUs, and none in dtype. By default, as they are stored."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt and its answer together. By default the model's limit, or what the cache holds."""
     gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = ReplicaSettings.gpu_memory_fraction
