@@ -6,7 +6,8 @@
 // layout that O^T = V^T P^T wants for its second operand. Heads of 512 would overflow a warp's registers, so there two
 // warps take a page together, each with half of the dimensions, and add their scores up.
 //
-// A long context is split over several blocks, which decode_merge.cuh brings together.
+// The grid is (KV heads x passes of 8 query heads, items). A long context is split into several items, whose blocks
+// decode_merge.cuh brings together. The last of them to end does the merging, so no block waits for another.
 //
 // If the compiler defines IS_SPARSE as 1, the context is a token's list of selected positions, and a page is 16 of those.
 // If the compiler defines APPENDS as 1, the step has one token, and this kernel does the work of rope.cu too.

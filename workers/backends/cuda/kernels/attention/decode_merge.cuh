@@ -90,6 +90,7 @@ struct Slice {
 
 // Returns whether this block is the one that ends up with the whole row in `slice`. `partials` has the thread's head of
 // the row's first split, or is null for a thread with no head. At each level, the last of a node's branches goes on.
+// A node's counter is that of its first split plus its level, which no other node of the row has.
 __device__ inline bool merge_splits(Slice& slice, int split, int num_splits, Partial* partials, int* arrivals) {
   constexpr int AT_ONCE = TURNS == 1 ? 16 : TURNS <= 4 ? 8 : 4;  // As many as the registers hold.
   for (int level = 0, step = 1; step < num_splits; level++, step *= BRANCHES) {

@@ -1,5 +1,5 @@
 // Turns each token's list of selected positions into a bit for each position, by which the prefill kernel masks.
-// One block takes each token.
+// One block takes each token. It gathers the bits in shared memory, and stores them as one row of `selection.marks`.
 #include "attention/selection.cuh"
 
 constexpr int THREADS = 256, WORDS = 1024;  // It builds this many words at a time.

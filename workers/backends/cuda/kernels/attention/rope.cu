@@ -1,5 +1,7 @@
 // Norms and rotates queries in place, and writes keys and values to their page of the cache.
-// Blocks are laid out as (token, group of heads).
+//
+// The grid is (tokens, shares of a token's heads), and rope.cuh says how a block's threads divide a head. A row of
+// `qkv` holds the query heads, then the key heads and the value heads, and last any gates, which stay as they are.
 #include "attention/append.cuh"
 
 constexpr int THREADS = 384;

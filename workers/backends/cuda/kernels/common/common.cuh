@@ -47,7 +47,8 @@ struct SampledRow {
 };
 
 // With programmatic dependent launch (PDL, from compute capability 9.0) a kernel starts once the one before lets it.
-// Until it has awaited that one, it may read only weights and step inputs, and write nothing.
+// Until it has awaited that one, it may read only weights, step inputs and what earlier steps left, and write nothing.
+// Some block of every kernel awaits the one before, so a wait also covers all the kernels before that.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

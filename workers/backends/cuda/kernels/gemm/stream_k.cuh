@@ -4,6 +4,7 @@
 // a tile. The other tiles go whole to the blocks in turn, which keeps them in step and so shares their operands in L2.
 // A block works through its run from the last tile to the first. So it first leaves its sums of a tile that a later
 // block ends, and it last adds those that earlier blocks have left, in their order. It never waits for a later block.
+// In practice blocks start in order, so the kernel ends even if they are not all resident, as where ranks share a GPU.
 #pragma once
 #include "common/wgmma.cuh"
 

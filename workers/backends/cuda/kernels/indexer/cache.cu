@@ -1,4 +1,5 @@
 // Writes a token's key to the indexer's cache, and rotates its queries in place. One block takes each token.
+// The queries are [tokens, NUM_HEADS, HEAD_SIZE], and a thread turns the same pair of dimensions in several heads.
 #include "indexer/indexer.cuh"
 
 constexpr int THREADS = 256, HEADS_AT_ONCE = THREADS / PAIRS, PASSES = (NUM_HEADS - 1) / HEADS_AT_ONCE + 1;

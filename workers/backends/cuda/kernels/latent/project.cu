@@ -91,7 +91,7 @@ __device__ inline void rotate_and_cache(Element* absorbed, const Element* querie
   store_cell(cells + KV_RANK + first, key.x), store_cell(cells + KV_RANK + second, key.y);
 }
 
-// The columns of the grid that follow those of the matmul do `rotate_and_cache`.
+// The grid is (heads x slices of 64 columns, shares of the tokens). Further blocks along x do `rotate_and_cache`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 absorb(Element* absorbed, const Element* queries, const Element* latent, const Element* rope_key, const Element* up,
        Pages pages, const float* frequencies, float amplitude, const Counts* counts, const Token* tokens) {

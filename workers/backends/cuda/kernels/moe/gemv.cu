@@ -1,6 +1,8 @@
 // A grouped matmul for experts that get few tokens each, where all that counts is keeping the weights streaming.
 //
-// Blocks are laid out as (tile, bands), so that the tiles of one expert run together and share its weights in L2.
+// A block takes up to 8 choices of one expert. Each of its four warps streams one band of that expert's weights, or a
+// part of a band's columns, as stream.cuh describes. Blocks are laid out as (tile, bands), so that the tiles of one
+// expert run together and share its weights in L2.
 #include "moe/stream.cuh"
 
 constexpr int TILE = 8, WARPS = 4, THREADS = 32 * WARPS, RESIDENT = 4;

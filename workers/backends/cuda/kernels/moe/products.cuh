@@ -63,6 +63,7 @@ struct WarpProducts {
   __device__ Product<WIDTH>& product(int which) { return reinterpret_cast<Product<WIDTH>&>(sums[which]); }
 
   // The sums are kept in units of the latest block's scale, so tensor cores add to them and one set is enough.
+  // The price is that a whole row is summed with the fewer bits that FP8 tensor cores keep.
   template <int WIDTH>
   __device__ void rescale(Stage stage) {
 #pragma unroll

@@ -1,9 +1,10 @@
 // The two ends of a mixture of experts: listing each expert's choices, and summing what the experts gave.
+// moe.cuh describes the choices and their lists, which are empty between layers.
 #include "moe/router.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 
-// One warp per token. Rows of padding choose nothing.
+// A warp takes one token, and lane i lists the choice in its place i. Rows of padding choose nothing.
 extern "C" __global__ void __launch_bounds__(THREADS)
 route(Choice* choices, const Lists lists, const __grid_constant__ Router router, const int* num_tokens) {
   let_next_kernel_start();

@@ -1,4 +1,4 @@
-// Copies rows by a list. One block writes each row, and a thread 16 bytes at a time.
+// Copies rows by a list. One block writes each row, and each of its threads moves 16 bytes at a time.
 #include "common/common.cuh"
 
 // A row whose source is negative becomes zeros.

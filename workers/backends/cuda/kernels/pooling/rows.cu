@@ -1,7 +1,7 @@
 // The two ends of an encoder: rows from its tables, and one row for each text from its last hidden states.
 #include "common/common.cuh"
 
-// One block per row of the bucket. Padding, and keys outside this rank's part of the table, become zeros.
+// A block takes one row of the bucket. Padding, and keys outside this rank's part of the table, become zeros.
 extern "C" __global__ void look_up(Element* rows, const Element* table, int width, int first_key, int num_keys,
                                    const int* num_tokens, const int* keys) {
   const int own = blockIdx.x < *num_tokens ? keys[blockIdx.x] - first_key : -1;

@@ -12,7 +12,7 @@
 // are fetched during the entry before. The heads of a group share the tail of their query and key, so the last of them to
 // have read it writes it.
 //
-// The compiler defines FOLLOWS_SCAN and PROJECTED_WIDTH. Unless that is 0, `layer.rates` has rows of that width, which
+// The compiler defines FOLLOWS_SCAN and PROJECTED_WIDTH. Unless that width is 0, `layer.rates` has rows of it, which
 // a block multiplies by its head's two rows of `to_rates`. That saves a small step one launch in each layer.
 #include "common/tiles.cuh"
 #include "recurrent/deferred.cuh"
