@@ -3,11 +3,14 @@
 from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import ShardlineError
+from shardline.models.hub import open_adapter
+from shardline.models.lora.peft import Adapter
 from shardline.models.replies.dialect import ChatOverrides
 from shardline.workers.media.items import MediaItem
 from shardline.workers.requests import AdapterSettings, Finish, FinishReason, Logprobs, Pooled, SamplingParams
@@ -110,12 +113,27 @@ class AdaptedModel(ModelView):
     """A LoRA adapter that its model's replicas serve under a name of its own."""
 
     adapter: str | AdapterSettings
+    source: AdapterSettings
+
+    @cached_property
+    def changes_tower(self) -> bool:
+        """The first call reads the adapter's files."""
+        folder, vision = open_adapter(self.source.checkpoint, self.source.revision), self.checkpoint.vision
+        return vision is not None and Adapter(folder, self.checkpoint.config).changes_tower(vision)
 
     def generate(self, prompt: Prompt) -> Generation:
         return self.base.generate(replace(prompt, adapter=self.adapter))
 
 
+def adapts_tower(model: ServedModel) -> bool:
+    """Returns whether the model is an adapter that changes the tower, which replicas cannot do. It may block."""
+    if isinstance(model, AdaptedModel):
+        return model.changes_tower
+    return isinstance(model, ModelView) and adapts_tower(model.base)
+
+
 def served_as(model: ServedModel, spec: ModelSpec) -> dict[str, ServedModel]:
     """Return the model and its adapters by the names under which they are served."""
-    adapted = {name: AdaptedModel(name, model, adapter) for name, adapter in spec.served_adapters.items()}
+    adapters = spec.served_adapters
+    adapted = {each.name: AdaptedModel(each.name, model, adapters[each.name], each.settings) for each in spec.adapters}
     return {model.name: model, **adapted, **dict.fromkeys(spec.aliases, model)}

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.reader import summarise
+from shardline.models.checkpoint.reader import summarise, tensor_names
 from shardline.models.checkpoint.safetensors_file import StoredTensor, read_header
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.registry import find_family
+from shardline.models.families.towers.spec import Vision
 from shardline.models.hub import ADAPTER_FILES
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.layers import Linear
+from shardline.models.nn.network import tower_of
 from shardline.models.quantization.stored import STORED_FLOATS
 from shardline.models.sharding import ModelShard
 
@@ -60,6 +62,9 @@ class Adapter:
         _refuse_variants(folder / CONFIG_FILE, self._options)
         self.deltas: dict[str, LoraDelta] = {}
         """What it adds to each matrix, by the name of the model's tensor."""
+        self._config = config
+        self._left_out: list[tuple[str, StoredTensor]] = []
+        """The lora_B of each matrix that the decoder does not use, after the name of that matrix."""
         family, shapes = find_family(config.architecture), adaptable_shapes(config)
         halves: dict[str, dict[str, StoredTensor]] = {}
         problems = []
@@ -70,6 +75,8 @@ class Adapter:
                 halves.setdefault(module, {})[half] = stored
             elif not any(fnmatchcase(target, pattern) for pattern in family.unused_patterns(config)):
                 problems.append(f"{stored.name} is not LoRA on a projection that this model can adapt")
+            elif half == "B":
+                self._left_out.append((target, stored))
         for module, pair in halves.items():
             target = family.usual_name(f"{module}.weight")
             if problem := _mismatch(module, pair, *shapes[target]):
@@ -82,6 +89,12 @@ class Adapter:
     @property
     def ranks(self) -> dict[str, int]:
         return {name: delta.rank for name, delta in self.deltas.items()}
+
+    def changes_tower(self, vision: Vision) -> bool:
+        """Training on text alone leaves a tower's lora_B at zero, which changes nothing."""
+        tower = tower_of(vision, Decoder(ModelShard.whole(self._config)))
+        names = tensor_names(tower) if tower else ()
+        return any(stored.read().any() for target, stored in self._left_out if target in names)
 
     def check_rank(self, max_rank: int) -> None:
         if (rank := max(self.ranks.values())) > max_rank:

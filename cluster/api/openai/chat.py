@@ -24,6 +24,7 @@ from shardline.cluster.api.prompting import (
     truncated,
 )
 from shardline.cluster.api.route import ApiCall, ApiRoute
+from shardline.cluster.served_model import adapts_tower
 from shardline.workers.requests import MAX_LOGPROBS
 
 
@@ -103,6 +104,19 @@ class ChatRequest(GenerationRequest, TemplateParameters):
         return any(message.has_images for message in self.messages)
 
 
+def _check_with_images(call: ApiCall[ChatRequest]) -> None:
+    for name in ("truncate_prompt_tokens", "prompt_logprobs"):
+        if getattr(call.body, name) is not None:
+            message = f"'{name}' cannot be used with images. Leave it out."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+    if adapts_tower(call.model):
+        message = (
+            f"The adapter '{call.body.model}' changes the vision tower, which is not supported, so it takes only text. "
+            "For images, merge it into the model, and serve the result as a checkpoint."
+        )
+        raise ApiError(400, message, param="model", code="unsupported_model")
+
+
 def answer_chat(
     call: ApiCall[ChatRequest], param: str = "messages", format_param: str | None = None, at_most: int | None = None
 ) -> Answer:
@@ -112,11 +126,8 @@ def answer_chat(
     """
     body = call.body
     check_limits(call)
-    for name in ("truncate_prompt_tokens", "prompt_logprobs"):
-        if getattr(body, name) is not None and call.has_images:
-            raise ApiError(
-                400, f"'{name}' cannot be used with images. Leave it out.", param=name, code="unsupported_parameter"
-            )
+    if call.has_images:
+        _check_with_images(call)
     chat = body.encode_chat(call.text, call.limits, body.messages, tokenizing_limit(call))
     return prepare_answer(
         call,

@@ -12,10 +12,12 @@ from io import BytesIO
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.batch.local import LocalModel
+from shardline.cluster.served_model import served_as
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.vision.pictures import Picture
@@ -302,6 +304,23 @@ def test_truncation_drops_the_turns_that_are_over_the_limit_on_images(server):
     turns = [{"role": "user", "content": [{"type": "input_image", "image_url": data_url(file_of(WIDE))}]}] * 3
     body = {"model": "eyes", "input": turns, "max_output_tokens": 1, "truncation": "auto"}
     assert len(prompt_for(server, body, "/v1/responses").media) == 2
+
+
+@pytest.mark.parametrize("tower_value", [0, 1])
+def test_an_adapter_that_changes_the_tower_takes_only_text(server, smolvlm, tmp_path, monkeypatch, tower_value):
+    tensors = {}
+    for stack, width, value in (("text_model", 576, 1), ("vision_model.encoder", 768, tower_value)):
+        module = f"base_model.model.model.{stack}.layers.0.self_attn.q_proj"
+        tensors[f"{module}.lora_A.weight"] = np.ones((2, width), np.float32)
+        tensors[f"{module}.lora_B.weight"] = np.full((width, 2), value, np.float32)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    adapters = [{"name": "tuned", "checkpoint": str(tmp_path)}]
+    spec = ModelSpec(name="eyes", checkpoint=str(smolvlm.folder), adapters=adapters)
+    monkeypatch.setitem(server.served, "tuned", served_as(server.served["eyes"], spec)["tuned"])
+    assert server.ask(CHAT, chat("Text", model="tuned"))[0] == 200
+    status, document = server.ask(CHAT, chat(WIDE, model="tuned"))
+    assert (status, "merge it" in str(document)) == ((400, True) if tower_value else (200, False))
 
 
 def test_both_alphabets_of_base64_are_read(server):
