@@ -12,10 +12,12 @@ from io import BytesIO
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.batch.local import LocalModel
+from shardline.cluster.served_model import served_as
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.vision.pictures import Picture
@@ -273,6 +275,57 @@ def test_images_under_way_are_limited_and_text_is_not(server):
     prompt_for(server, chat("Text"))
     waiting.close()
     wait_until(lambda: server.ask(CHAT, chat(TALL))[0] == 200)
+
+
+def test_text_never_waits_for_the_decoding_of_images(server, monkeypatch):
+    decoding, release, decode = [], threading.Event(), Picture.decode
+
+    def slow(picture):
+        decoding.append(picture)
+        release.wait()
+        return decode(picture)
+
+    monkeypatch.setattr(Picture, "decode", slow)
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Seen"}]}
+    try:
+        photos = [server.send(CHAT, chat(file_of(drawing(20 + seed)) + bytes(2**20))) for seed in range(4)]
+        wait_until(lambda: len(decoding) == 4)
+        prompt_for(server, chat("Text", user="a" * 2**21))
+        prompt_for(server, chat(messages=[{"role": "user", "content": "Look"}, call, result]), "/v1/messages")
+        prompt_for(server, {"model": "eyes", "input": "Text", "max_output_tokens": 1}, "/v1/responses")
+    finally:
+        release.set()
+    assert [each.getresponse().status for each in photos] == [200] * 4
+
+
+def test_truncation_drops_the_turns_that_are_over_the_limit_on_images(server):
+    server.limits = ApiLimits(images=2)
+    turns = [{"role": "user", "content": [{"type": "input_image", "image_url": data_url(file_of(WIDE))}]}] * 3
+    body = {"model": "eyes", "input": turns, "max_output_tokens": 1, "truncation": "auto"}
+    assert len(prompt_for(server, body, "/v1/responses").media) == 2
+
+
+@pytest.mark.parametrize("tower_value", [0, 1])
+def test_an_adapter_that_changes_the_tower_takes_only_text(server, smolvlm, tmp_path, monkeypatch, tower_value):
+    tensors = {}
+    for stack, width, value in (("text_model", 576, 1), ("vision_model.encoder", 768, tower_value)):
+        module = f"base_model.model.model.{stack}.layers.0.self_attn.q_proj"
+        tensors[f"{module}.lora_A.weight"] = np.ones((2, width), np.float32)
+        tensors[f"{module}.lora_B.weight"] = np.full((width, 2), value, np.float32)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    adapters = [{"name": "tuned", "checkpoint": str(tmp_path)}]
+    spec = ModelSpec(name="eyes", checkpoint=str(smolvlm.folder), adapters=adapters)
+    monkeypatch.setitem(server.served, "tuned", served_as(server.served["eyes"], spec)["tuned"])
+    assert server.ask(CHAT, chat("Text", model="tuned"))[0] == 200
+    status, document = server.ask(CHAT, chat(WIDE, model="tuned"))
+    assert (status, "merge it" in str(document)) == ((400, True) if tower_value else (200, False))
+
+
+def test_both_alphabets_of_base64_are_read(server):
+    url = "data:image/png;base64," + base64.urlsafe_b64encode(file_of(WIDE)).decode()
+    assert prompt_for(server, chat(link(url))).media[0].digest == prompt_for(server, chat(WIDE)).media[0].digest
 
 
 @pytest.fixture
