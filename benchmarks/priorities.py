@@ -1,8 +1,9 @@
 """The time to first token of urgent requests, on an idle replica and under a flood of a lower priority.
 
-    python benchmarks/priorities.py [MODEL] [--flood 2048] [--tokens 1000] [--device cuda]
+    python benchmarks/priorities.py [MODEL] [--flood 2048] [--tokens 1000] [--urgent 100] [--device cuda]
 
 The engine runs in this process, on random weights. The flood is more than the replica can run, and is kept topped up.
+The urgent requests go one at a time, and each takes three or four of the flood's steps.
 """
 
 import argparse
@@ -73,12 +74,13 @@ def main() -> None:
     try:
         client = Client(rank, settings.open_checkpoint().config.vocab_size, asked.tokens)
         idle = np.array([client.urgent_seconds() for _ in range(asked.urgent)])
+        print(f"An idle first token, p50 / p90 / p99: {Percentiles.in_ms(idle)} ms.", flush=True)
         client.flood(asked.flood)
         client.stamps.clear()
         flooded = np.array([client.urgent_seconds() for _ in range(asked.urgent)])
     finally:
         rank.close()
-    print(f"First token, p50 / p90 / p99: idle {Percentiles.in_ms(idle)} ms, flooded {Percentiles.in_ms(flooded)} ms.")
+    print(f"Under the flood, p50 / p90 / p99: {Percentiles.in_ms(flooded)} ms.")
     steps = np.diff(client.stamps)
     print(f"A step of the flood, p50 / p90 / p99: {Percentiles.in_ms(steps)} ms.")
     bound = 2 * np.percentile(idle, 99) + 3 * np.median(steps)

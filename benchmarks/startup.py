@@ -39,7 +39,7 @@ def seconds_to_run(arguments: list[str]) -> float:
 
 
 def answers(port: int) -> bool:
-    body = json.dumps({"model": "model", "prompt": "Hello", "max_tokens": 1}).encode()
+    body = json.dumps({"model": "model", "prompt": [1, 2, 3], "max_tokens": 1}).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/completions", body)
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=START_SECONDS):

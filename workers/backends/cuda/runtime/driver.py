@@ -113,7 +113,7 @@ class Gpu:
             return np.frombuffer(memoryview((ctypes.c_byte * num_bytes).from_address(address)), np.uint8)
         try:
             memory = touched_huge_pages(num_bytes)
-        except MemoryError:
+        except OSError:
             raise CudaError("The host is out of memory.") from None
         check(cu.cuMemHostRegister(memory.ctypes.data, memory.nbytes, 0))
         self.own(memory, lambda registered: cu.cuMemHostUnregister(registered.ctypes.data))
