@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
@@ -43,7 +44,7 @@ async def offload(
         threads = _large if num_bytes > SMALL_BYTES else _small
     else:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+    return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
 
 def json_array(items: Iterable[object]) -> orjson.Fragment:

@@ -11,6 +11,7 @@ from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.images.files import read_file
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.prompt_length import encode_up_to
+from shardline.cluster.api.tenants import TENANT
 from shardline.models.errors import InputError
 from shardline.models.families.towers.sizing import Size
 from shardline.models.families.towers.spec import Vision
@@ -43,14 +44,17 @@ class PreparedImage:
 
 
 class RecentImages:
-    """The images that a gateway has prepared last. A conversation sends all of its images again with every turn."""
+    """The images that a gateway has prepared last. A conversation sends all of its images again with every turn.
+
+    Each tenant has its own entries, or a quick answer would show that another had sent the same file.
+    """
 
     def __init__(self) -> None:
-        self._images: OrderedDict[tuple[bytes, Vision], PreparedImage] = OrderedDict()
+        self._images: OrderedDict[tuple[str, bytes, Vision], PreparedImage] = OrderedDict()
         self._num_bytes, self._lock = 0, threading.Lock()
 
     def prepare(self, picture: Picture, vision: Vision) -> PreparedImage:
-        key = sha256(picture.file).digest(), vision
+        key = TENANT.get().name, sha256(picture.file).digest(), vision
         with self._lock:
             if key in self._images:
                 self._images.move_to_end(key)

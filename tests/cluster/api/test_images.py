@@ -6,6 +6,7 @@ import shutil
 import struct
 import threading
 import zlib
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
 
@@ -16,7 +17,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from shardline.cluster.api.limits import ApiLimits
+from shardline.cluster.api.tenants import Authentication
 from shardline.cluster.batch.local import LocalModel
+from shardline.cluster.keyring import ANYONE
 from shardline.cluster.served_model import served_as
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
@@ -321,6 +324,17 @@ def test_an_adapter_that_changes_the_tower_takes_only_text(server, smolvlm, tmp_
     assert server.ask(CHAT, chat("Text", model="tuned"))[0] == 200
     status, document = server.ask(CHAT, chat(WIDE, model="tuned"))
     assert (status, "merge it" in str(document)) == ((400, True) if tower_value else (200, False))
+
+
+def test_an_image_is_decoded_once_for_each_tenant(server, monkeypatch):
+    decoded, decode = [], Picture.decode
+    monkeypatch.setattr(Picture, "decode", lambda picture: decoded.append(picture) or decode(picture))
+    body, counts = chat(drawing(7, 41, 43)), []
+    for name in ("search", "search", "batch"):
+        monkeypatch.setattr(Authentication, "_tenant_of", lambda *_, name=name: replace(ANYONE, name=name))
+        prompt_for(server, body)
+        counts.append(len(decoded))
+    assert counts == [1, 1, 2]
 
 
 def test_both_alphabets_of_base64_are_read(server):
