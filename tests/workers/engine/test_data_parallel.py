@@ -72,6 +72,15 @@ def test_each_rank_caches_only_its_own_requests(folder, ask):
         assert [len(each.rank.runner.pool.memory) for each in replica.drivers] == [1536 // 16 // 2] * 2
 
 
+def test_an_fp8_cache_gives_the_logits_that_it_does_on_one_rank(folder):
+    def logits_on(layout):
+        with replica_of(folder, layout, kv_dtype="fp8") as replica:
+            recorded, requests = replica.record_logits()(), requests_for(PROMPTS[:2])
+            return [logits_behind(recorded, *pair) for pair in zip(requests, replica.ask(requests), strict=True)]
+
+    np.testing.assert_allclose(logits_on(TWO), logits_on(Layout()), atol=5e-3)
+
+
 def test_a_request_goes_to_the_rank_that_has_its_prefix(folder, ask):
     with replica_of(folder, replace(TWO, pp=2)) as replica:
         ask(replica, requests_for(PROMPTS))
