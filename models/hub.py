@@ -29,8 +29,9 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
         "tokenizer_config.json"
     ):
         _download(source, folder.name, ["tokenizer.json", ADDED_TOKENS_FILE])
-    if "vision_config" in checkpoint.read_json("config.json"):
-        with suppress(InputError):  # The model is then served for text, and its start says which file is missing.
+    if checkpoint.read_json("config.json").keys() & {"vision_config", "num_mel_bins"}:
+        # Without them, a model with a tower is served for text and says so, and Whisper has OpenAI's spectrograms.
+        with suppress(InputError):
             _download(source, folder.name, list(PROCESSOR_FILES))
     return checkpoint
 
