@@ -25,6 +25,8 @@ class SelfAttention(Layer):
         if config.lacks_key_bias:
             self.qkv = _without_key_bias(self.qkv)
         query_norm = scope.named(names.query_norm, "query_norm") if spec.norms_values else names.query_norm
+        if (query_norm or names.key_norm) and config.norm != "rms":
+            raise InputError(f"The norms on heads must be RMS norms, and {config.architecture} has layer norms.")
         self.query_scale = scope.norm(query_norm, head).scale if query_norm else None
         self.key_scale = scope.norm(names.key_norm, head).scale if names.key_norm and of_kv else None
         each_head = Axis.heads(config.num_heads, 1, spec.num_kv_heads)

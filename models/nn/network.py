@@ -56,8 +56,7 @@ def check_every_weight_is_read(network: Network) -> None:
     if unread := [each.sources[0].name for each in network.weights() if each not in ops.read]:
         raise InputError(
             f"The family of {network.shard.config.architecture} names weights that Shardline's layers do not use, "
-            f"such as {unread[0]}, so its answers would be wrong. "
-            "Head norms, for example, must be RMS norms on both queries and keys."
+            f"such as {unread[0]}, so its answers would be wrong. Leave that name out of the family."
         )
 
 

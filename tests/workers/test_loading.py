@@ -3,7 +3,6 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
@@ -11,6 +10,7 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.models.families import qwen3
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.ops import AttentionWeights
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.loading import open_weights
 from shardline.workers.settings import ReplicaSettings
@@ -18,16 +18,23 @@ from tests.support.checkpoints.shapes import shard_of
 from tests.support.reference import transformers as reference
 
 
-@pytest.mark.parametrize(
-    ("names", "norm", "unread"),
-    [({}, "layer", "q_norm.bias"), ({"key_norm": None}, "rms", "q_norm.weight")],
-    ids=["layer norms on heads", "a norm on queries alone"],
-)
-def test_a_family_whose_weights_would_be_ignored_is_refused(monkeypatch, names, norm, unread):
-    family = replace(qwen3.FAMILY, names=replace(qwen3.NAMES, **names))
-    monkeypatch.setattr("shardline.models.nn.layers.find_family", lambda _: family)
-    with pytest.raises(InputError, match=f"do not use, such as model.layers.0.self_attn.{unread}"):
-        open_weights(ReplicaSettings("", "cpu", random_weights=True), Decoder(shard_of(norm=norm)), print)
+@pytest.fixture
+def with_head_norms(monkeypatch):
+    monkeypatch.setattr("shardline.models.nn.layers.find_family", lambda _: qwen3.FAMILY)
+
+
+@pytest.mark.usefixtures("with_head_norms")
+@pytest.mark.parametrize("norm", ["layer", "layer_without_bias"])
+def test_layer_norms_on_heads_are_refused_and_not_taken_for_rms_norms(norm):
+    with pytest.raises(InputError, match="norms on heads must be RMS norms"):
+        Decoder(shard_of(norm=norm))
+
+
+@pytest.mark.usefixtures("with_head_norms")
+def test_a_family_whose_weights_would_be_ignored_is_refused(monkeypatch):
+    monkeypatch.setattr("shardline.models.nn.attention.AttentionWeights", lambda *_: AttentionWeights())
+    with pytest.raises(InputError, match=r"do not use, such as model.layers.0.self_attn.q_norm.weight"):
+        open_weights(ReplicaSettings("", "cpu", random_weights=True), Decoder(shard_of()), print)
 
 
 def test_the_ranks_of_a_stage_download_different_files_at_one_time(tmp_path, monkeypatch):
