@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -96,6 +97,7 @@ def _make_plans(model: ModelSpec, copy: Checkpoint, folder: Path, say: Callable[
 
 def _obstacle_to_plans() -> str | None:
     try:
+        import_module("shardline.workers.backends.cuda.bundled_plans")
         from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in GPU_PACKAGES:

@@ -16,6 +16,7 @@ from tests.support.checkpoints import encoder_decoders
 from tests.support.server.fake_models import KEY, ScriptedModel, serving, wait_until
 from tests.support.speech import file_of, silence, spoken
 
+WHISPER = "openai/whisper-tiny"
 FIRST, SECOND = "Hello, this is a test of speech recognition.", "Thank you very much for listening."
 FRENCH = "Bonjour, je voudrais un café et un verre de vin rouge, s'il vous plaît."
 END, FIRST_TIMESTAMP = 50257, 50364
@@ -27,7 +28,7 @@ def shared_server():
         return closing(LocalModel(ModelSpec(name=name, checkpoint=checkpoint, device="cpu"), print))
 
     with (
-        local("whisper", "openai/whisper-tiny") as whisper,
+        local("whisper", WHISPER) as whisper,
         local("t5", "google/flan-t5-small") as t5,
         serving([whisper, t5, ScriptedModel("scripted", whisper.checkpoint, 448)], None) as server,
     ):
@@ -52,7 +53,7 @@ def by_transformers(shared_server):
     from transformers import WhisperProcessor
 
     folder = shared_server.served["whisper"].checkpoint.folder
-    model, processor = encoder_decoders.load(folder), WhisperProcessor.from_pretrained(folder)
+    model, processor = encoder_decoders.load(folder), WhisperProcessor.from_pretrained(WHISPER)
 
     def transcribe(samples, prompt=None, **options):
         features = processor(samples / 2**15, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
