@@ -11,7 +11,7 @@ from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.images.files import read_file
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.prompt_length import encode_up_to
-from shardline.cluster.api.tenants import TENANT
+from shardline.cluster.request_record import current_record
 from shardline.models.errors import InputError
 from shardline.models.families.towers.sizing import Size
 from shardline.models.families.towers.spec import Vision
@@ -50,11 +50,11 @@ class RecentImages:
     """
 
     def __init__(self) -> None:
-        self._images: OrderedDict[tuple[str, bytes, Vision], PreparedImage] = OrderedDict()
+        self._images: OrderedDict[tuple[str | None, bytes, Vision], PreparedImage] = OrderedDict()
         self._num_bytes, self._lock = 0, threading.Lock()
 
     def prepare(self, picture: Picture, vision: Vision) -> PreparedImage:
-        key = TENANT.get().name, sha256(picture.file).digest(), vision
+        key = current_record().tenant, sha256(picture.file).digest(), vision
         with self._lock:
             if key in self._images:
                 self._images.move_to_end(key)
