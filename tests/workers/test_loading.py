@@ -3,7 +3,9 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
@@ -14,7 +16,9 @@ from shardline.models.nn.ops import AttentionWeights
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.loading import open_weights
 from shardline.workers.settings import ReplicaSettings
+from tests.support.checkpoints.families import write_family
 from tests.support.checkpoints.shapes import shard_of
+from tests.support.engine.in_process import Driver, logits_behind, request
 from tests.support.reference import transformers as reference
 
 
@@ -35,6 +39,21 @@ def test_a_family_whose_weights_would_be_ignored_is_refused(monkeypatch):
     monkeypatch.setattr("shardline.models.nn.attention.AttentionWeights", lambda *_: AttentionWeights())
     with pytest.raises(InputError, match=r"do not use, such as model.layers.0.self_attn.q_norm.weight"):
         open_weights(ReplicaSettings("", "cpu", random_weights=True), Decoder(shard_of()), print)
+
+
+def test_a_norm_on_queries_alone_gives_the_logits_of_transformers(tmp_path, monkeypatch):
+    import torch
+
+    model = reference.load_model(write_family(tmp_path / "both", "qwen3"))
+    for layer in model.model.layers:
+        layer.self_attn.k_norm = torch.nn.Identity()
+    model.save_pretrained(tmp_path / "queries")
+    family = replace(qwen3.FAMILY, names=replace(qwen3.NAMES, key_norm=None))
+    monkeypatch.setattr("shardline.models.nn.layers.find_family", lambda _: family)
+    with Driver(ReplicaSettings(str(tmp_path / "queries"), "cpu", max_kv_tokens=256)) as driver:
+        recorded, [answer] = driver.record_logits(), driver.ask([asked := request(range(3, 20), 4)])
+    expected = reference.logits_for(model, asked, answer)
+    np.testing.assert_allclose(logits_behind(recorded, asked, answer), expected, atol=5e-4)
 
 
 def test_the_ranks_of_a_stage_download_different_files_at_one_time(tmp_path, monkeypatch):
