@@ -32,6 +32,3 @@ FROM_REGISTERS(multiply_values, 256, OPERAND_TYPES, "%130, %131, %132, %133", ",
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// A description of what lies `bytes` further on. Only its low half changes, which spares the carry.
-__device__ inline u64 advanced(u64 description, u32 bytes) { return description >> 32 << 32 | u32(description) + bytes / 16; }

@@ -65,6 +65,9 @@ __device__ inline u64 describe(u32 start, u32 panel_step = 16) {
   return u64(8 * PANEL_ROW_BYTES / 16 | 1 << 30) << 32 | (start % (1 << 18) / 16 | panel_step / 16 << 16);
 }
 
+// Returns the description of what lies `bytes` further on. Only its low half changes, which spares the carry.
+__device__ inline u64 advanced(u64 description, u32 bytes) { return description >> 32 << 32 | u32(description) + bytes / 16; }
+
 #define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 
 // Waits for the product that writes `c`, after which LATER more were started.

@@ -11,9 +11,6 @@ __device__ inline void publish() { publish_to_products(); }
 
 #define PRODUCT(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." OPERAND_TYPE "." OPERAND_TYPE " {" NAMES_##n "}, "
 
-// Only the low word of a descriptor changes within a stage, so this takes one addition.
-__device__ inline u64 moved(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
-
 // The registers have no room for the last 16 of the queries' latent columns. They follow the panel of rotated columns,
 // unswizzled, as 8 x 8 matrices: those of the first 8 columns for all rows, and then those of the others.
 constexpr int IN_REGISTERS = MIXED_WIDTH / 16 - 1, QUERY_BYTES = ROWS * (128 + 32);
@@ -29,13 +26,13 @@ __device__ inline void score(float (&c)[TILE / 8][4], const uint4 (&q)[MIXED_WID
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int k = 0; k < QUERY_WIDTH / 16; k++) {
-    u64 keys = moved(describe(stage), k / 4 * CELL_PANEL_BYTES + k % 4 * 32);
+    u64 keys = advanced(describe(stage), k / 4 * CELL_PANEL_BYTES + k % 4 * 32);
     if (k < IN_REGISTERS) {
       int adds = k > 0;
       asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %1, 0; " PRODUCT(64) "{%34, %35, %36, %37}, %0, adds, 1, 1, 0; }"
                    : "+l"(keys), "+r"(adds), SUMS_64(0) : "r"(q[k].x), "r"(q[k].y), "r"(q[k].z), "r"(q[k].w));
     } else {
-      u64 queries = k == IN_REGISTERS ? UNSWIZZLED | (rotated + ROWS * 128) % (1 << 18) / 16 : moved(describe(rotated), k % 4 * 32);
+      u64 queries = k == IN_REGISTERS ? UNSWIZZLED | (rotated + ROWS * 128) % (1 << 18) / 16 : advanced(describe(rotated), k % 4 * 32);
       asm volatile(PRODUCT(64) "%0, %1, 1, 1, 1, 0, 0;" : "+l"(queries), "+l"(keys), SUMS_64(0));
     }
   }
@@ -58,7 +55,7 @@ __device__ inline void start_mix(float (&c)[MIXED_WIDTH / 16][4], u32 weights, u
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int k = 0; k < TILE / 16; k++) {
-    u64 a = moved(describe(weights), 32 * k), b = moved(describe(values, CELL_PANEL_BYTES), 16 * k * 128);
+    u64 a = advanced(describe(weights), 32 * k), b = advanced(describe(values, CELL_PANEL_BYTES), 16 * k * 128);
     asm volatile(PRODUCT(256) "%0, %1, 1, 1, 1, 0, 1;" : "+l"(a), "+l"(b), SUMS_256(0));
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

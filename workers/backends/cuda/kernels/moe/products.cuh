@@ -54,11 +54,6 @@ struct WarpProducts {
   template <int WIDTH>
   using Product = float[WIDTH / 8][4];
 
-  // Returns the description of an operand that starts so many bytes later.
-  __device__ static u64 moved(u64 description, int bytes) {
-    return description >> 32 << 32 | u32(description) + bytes / 16;
-  }
-
   template <int WIDTH>
   __device__ Product<WIDTH>& product(int which) { return reinterpret_cast<Product<WIDTH>&>(sums[which]); }
 
@@ -87,7 +82,7 @@ struct WarpProducts {
     for (int at = 0; at < PANEL_ROW_BYTES; at += 32)
 #pragma unroll
       for (int which = 0; which < 2; which++)
-        start_product(product<WIDTH>(which), moved(weights, which * APART + at), moved(inputs, at));
+        start_product(product<WIDTH>(which), advanced(weights, which * APART + at), advanced(inputs, at));
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
@@ -130,7 +125,7 @@ struct WarpProducts {
       }
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-      for (int i = 0; i < 4; i++) start_product(product<WIDTH>(i % 2), widened[i], moved(inputs, at + i / 2 * 32));
+      for (int i = 0; i < 4; i++) start_product(product<WIDTH>(i % 2), widened[i], advanced(inputs, at + i / 2 * 32));
       asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
       if (chunk + 1 < COLUMNS / 32) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
     }
