@@ -14,7 +14,8 @@ Both sides get the same checkpoint, tokenizer, share of memory, context and requ
     none                    only the start
 
 Each side's figures go to a JSON file in --results after every row, and the tables show all that those files hold. So
-what is not run now keeps its earlier figure.
+what is not run now keeps its earlier figure. A row of one request also gives the host's processor time for a step. The
+first start with a folder of --caches is cold, so a second run with `--side shardline --row none` adds the warm one.
 """
 
 import argparse
@@ -27,9 +28,10 @@ import time
 import zlib
 from pathlib import Path
 
-from comparison import loads
+import numpy as np
+from comparison import loads, vllm_side
 from comparison.client import Client
-from comparison.record import SIDES, Logprobs, Record, Run
+from comparison.record import SIDES, Logprobs, Record, Run, StepCost
 from comparison.server import Server
 from comparison.tables import logprob_difference, print_comparison
 from random_checkpoint import write_checkpoint
@@ -53,13 +55,13 @@ def parse_options() -> argparse.Namespace:
     add("--model", type=Path, default=HERE / "llama-3.1-8b", help="a folder with a config.json, and maybe weights")
     add("--dtype", choices=("bf16", "fp8"), default="bf16", help="fp8 is for weights, activations and KV")
     add("--side", action="append", choices=(*SIDES, "none"), help="repeatable; by default vllm, then shardline")
-    add("--row", action="append", help="repeatable; by default the model's rows, or else Llama's, and poisson")
+    add("--row", action="append", help="repeatable; by default the model's rows, or else Llama's")
     add("--memory-fraction", type=float, default=0.92, help="the share of the GPU's memory that each side may use")
     add("--context", type=int, default=33_000, help="the most tokens in a prompt and its answer together")
     add("--poisson-seconds", type=float, default=15, help="how long requests arrive in each Poisson run")
     add("--capacity", type=float, help="requests a second, in place of vLLM's measured capacity")
     add("--vllm-command", default="vllm", help="shell code that runs vllm; its arguments are appended")
-    add("--vllm-args", default="", help="more flags for vllm serve, as in --vllm-args='--max-num-seqs 256'")
+    add("--vllm-args", default="", help="more flags for vllm serve, as in --vllm-args='--max-num-seqs 512'")
     add("--api-servers", type=int, default=4, help="vLLM's API processes")
     add("--gateways", type=int, default=1, help="Shardline's API processes")
     add("--results", type=Path, default=HERE / "results", help="the folder for the figures and the servers' logs")
@@ -75,7 +77,9 @@ class Comparison:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._model = options, options.model.resolve()
-        self._config, self._is_fp8 = Checkpoint(self._model).config, options.dtype == "fp8"
+        checkpoint = Checkpoint(self._model)
+        self._config, self._is_stored_quantized = checkpoint.config, bool(checkpoint.quantization.stored)
+        self._is_fp8 = options.dtype == "fp8"
         self._context = min(options.context, self._config.max_positions)
         self._records = {side: Record.read(self._path(side, "json")) for side in SIDES}
         self._rows = list(dict.fromkeys(options.row or self._default_rows()))
@@ -97,10 +101,10 @@ class Comparison:
         finished = False
         try:
             record.start_seconds[server.cache_state] = seconds = server.await_first_token()
-            record.host_bytes = server.peak_host_bytes
+            record.host_memory, record.kernels = server.host_memory, vllm_side.kernels(server.read_log())
             self._save(side, f"first token after {seconds:.1f} s, with {server.cache_state} caches")
-            for workload in loads.WARM_UPS if rows != ["none"] else ():
-                client.run(server.url, loads.batch(f"warm-up {workload}", workload, self._config.vocab_size))
+            if rows != ["none"]:
+                self._warm_up(server, client)
             outcomes = [server.is_running and self._try_row(side, row, server, client) for row in rows]
             finished = all(outcomes)
         except ShardlineError as error:
@@ -126,9 +130,16 @@ class Comparison:
         return all(difference <= LOGPROB_TOLERANCE for difference in differences)
 
     def _default_rows(self) -> list[str]:
-        """FP8 and expert routing both magnify rounding, so only dense bf16 models have their logprobs compared."""
-        checks = [] if self._is_fp8 or self._config.experts else ["logprobs"]
-        return [*checks, *loads.ROWS.get(self._model.name.lower(), loads.ROWS["llama-3.1-8b"]), "poisson"]
+        """Quantisation and routing both magnify rounding, so only dense bf16 models have their logprobs compared."""
+        checks = [] if self._is_fp8 or self._is_stored_quantized or self._config.experts else ["logprobs"]
+        return [*checks, *loads.ROWS.get(self._model.name.lower(), loads.DEFAULT_ROWS)]
+
+    def _warm_up(self, server: Server, client: Client) -> None:
+        vocab_size = self._config.vocab_size
+        for workload in loads.WARM_UPS:
+            client.run(server.url, loads.batch(f"warm-up {workload}", workload, vocab_size))
+        for length in loads.WARM_UP_PROMPT_TOKENS:
+            server.complete(loads.completion_body(loads.random_prompt(f"warm-up {length}", length, vocab_size), 1))
 
     def _try_row(self, side: str, row: str, server: Server, client: Client) -> bool:
         try:
@@ -142,12 +153,12 @@ class Comparison:
         record, vocab_size = self._records[side], self._config.vocab_size
         if row == "logprobs":
             for length in (min(each, self._context - LOGPROB_OUTPUT_TOKENS) for each in loads.LOGPROB_PROMPT_TOKENS):
-                prompt = loads.generator(f"{row} {length}").integers(vocab_size, size=length)
+                prompt = loads.random_prompt(f"{row} {length}", length, vocab_size)
                 choice = server.complete(loads.completion_body(prompt, LOGPROB_OUTPUT_TOKENS, logprobs=NUM_LOGPROBS))
                 record.logprobs[length] = Logprobs.model_validate(choice["logprobs"])
             self._save(side, "gave its logprobs")
         elif row == "capacity":
-            record.capacity = client.run(server.url, loads.chat(row, loads.CAPACITY_REQUESTS, 0, vocab_size))
+            record.capacity = measure(server, client, loads.chat(row, loads.CAPACITY_REQUESTS, 0, vocab_size))
             self._save(side, f"capacity: {record.capacity.requests_per_second:.1f} req/s, {describe(record.capacity)}")
         elif row == "poisson":
             if (capacity := self._capacity()) is None:
@@ -156,10 +167,14 @@ class Comparison:
             for share in loads.CAPACITY_SHARES:
                 name = f"{share:.0%} of {capacity:.1f} req/s for {seconds:g} s"
                 requests = loads.chat(name, max(round(share * capacity * seconds), 1), seconds, vocab_size)
-                record.poisson[name] = run = client.run(server.url, requests)
+                record.poisson[name] = run = measure(server, client, requests)
                 self._save(side, f"{name}: {describe(run)}, first token {run.first_token_ms}, gap {run.gap_ms} ms")
         elif row != "none":
-            record.rows[row] = run = client.run(server.url, loads.batch(row, Workload.parse(row), vocab_size))
+            requests, before = loads.batch(row, Workload.parse(row), vocab_size), server.processor_seconds()
+            record.rows[row] = run = measure(server, client, requests)
+            if run.requests == 1:
+                rank_ms, server_ms = np.subtract(server.processor_seconds(), before) * 1000 / run.output_tokens
+                record.step_cost = StepCost(rank_ms=rank_ms, server_ms=server_ms)
             self._save(side, f"{row}: {describe(run)}")
 
     def _capacity(self) -> float | None:
@@ -192,18 +207,13 @@ class Comparison:
         return [sys.executable, "-m", "shardline.cluster.cli", "serve", str(topology)]
 
     def _vllm_command(self) -> list[str]:
-        shell = ["sh", "-c", f'{self._options.vllm_command} "$@"', "sh"]
-        return [*shell, "serve", str(self._checkpoint()), "--served-model-name", loads.MODEL_NAME, *self._vllm_flags()]
+        return vllm_side.command(self._options.vllm_command, str(self._checkpoint()), self._vllm_flags())
 
     def _vllm_flags(self) -> list[str]:
         options = self._options
-        flags = f"--gpu-memory-utilization {options.memory_fraction} --max-model-len {self._context}"
-        flags += f" --api-server-count {options.api_servers} --disable-uvicorn-access-log"
-        if self._is_fp8:
-            flags += " --quantization fp8 --kv-cache-dtype fp8"
-        if self._config.experts:  # The default backend downloads its kernels.
-            flags += " --moe-backend triton"
-        return shlex.split(f"{flags} {options.vllm_args}")
+        flags = vllm_side.common_flags(options.memory_fraction, self._context, options.api_servers)
+        flags += vllm_side.model_flags(self._config, self._is_stored_quantized, self._is_fp8)
+        return flags + shlex.split(options.vllm_args)
 
     def _setup(self, side: str) -> str:
         options, card = self._options, "the CPU"
@@ -218,6 +228,14 @@ class Comparison:
     def _save(self, side: str, news: str) -> None:
         self._records[side].write(self._path(side, "json"))
         say(f"{side} {news}")
+
+
+def measure(server: Server, client: Client, requests: list[loads.Request]) -> Run:
+    logged = len(server.read_log())
+    run = client.run(server.url, requests)
+    run.late_compilations = vllm_side.late_compilations(server.read_log()[logged:])
+    server.note_host_memory()
+    return run
 
 
 def describe(run: Run) -> str:

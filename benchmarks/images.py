@@ -12,14 +12,13 @@ import base64
 import json
 import shutil
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import orjson
-from comparison import loads
+from comparison import loads, vllm_side
 from comparison.client import Client
 from comparison.server import Server
 from PIL import Image
@@ -30,6 +29,9 @@ from shardline.cluster.bench.workload import Workload
 from shardline.models.cache_dir import cache_folder
 
 CONTEXT = 8192
+API_SERVERS = 4
+WARM_UP_PICTURES = 24
+"""These are enough to reach each of vLLM's API processes, whose first picture is slow."""
 MEMORY_FRACTION = 0.9
 PICTURES_DUE = 0.5
 """The text streams have this many seconds to themselves."""
@@ -54,6 +56,7 @@ def parse_options() -> argparse.Namespace:
     add("--output-tokens", type=int, default=64, help="the length of each answer about a picture")
     add("--streams", type=Workload.parse, default="4x32/400", help="the text streams, as REQUESTSxINPUT/OUTPUT")
     add("--vllm-command", help="shell code that runs vllm, which is then measured in Shardline's place")
+    add("--caches", type=Path, default=cache_folder("comparison"), help="for the model, the log and what is compiled")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="Shardline's; cpu is for trying this script")
     add("--timeout", type=float, default=400, help="the seconds that a start may take, or a stream be silent")
     return parser.parse_args()
@@ -61,7 +64,7 @@ def parse_options() -> argparse.Namespace:
 
 def write_model(configs: Path, folder: Path) -> int:
     """Adds a tokenizer and a template to the configs. Returns the number of tokens that are text."""
-    shutil.copytree(configs, folder)
+    shutil.copytree(configs, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     write_tokenizer(folder, num_words := config["text_config"]["vocab_size"] - len(MARKERS))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -75,9 +78,9 @@ def write_model(configs: Path, folder: Path) -> int:
 
 def server_command(options: argparse.Namespace, folder: Path) -> list[str]:
     if options.vllm_command:
-        flags = f"--served-model-name {loads.MODEL_NAME} --load-format dummy --max-model-len {CONTEXT}"
-        flags += f" --gpu-memory-utilization {MEMORY_FRACTION} --limit-mm-per-prompt.video 0 --api-server-count 4"
-        return ["sh", "-c", f'{options.vllm_command} "$@"', "sh", "serve", str(folder), *flags.split()]
+        own = ["--load-format", "dummy", "--limit-mm-per-prompt.video", "0"]
+        common = vllm_side.common_flags(MEMORY_FRACTION, CONTEXT, API_SERVERS)
+        return vllm_side.command(options.vllm_command, str(folder), common + own)
     flags = f"--name {loads.MODEL_NAME} --load-format dummy --max-seq-len {CONTEXT} --device {options.device}"
     flags += f" --gpu-memory-utilization {MEMORY_FRACTION}"
     return [sys.executable, "-m", "shardline.cluster.cli", "serve", str(folder), *flags.split()]
@@ -102,14 +105,15 @@ def main() -> None:
     options = parse_options()
     of_pictures, of_text = Client(options.timeout), Client(options.timeout)
     side = "vllm" if options.vllm_command else "shardline"
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as background:
-        num_words = write_model(options.model, folder := Path(scratch, "model"))
-        caches = cache_folder("comparison") / f"{options.model.name}-{side}"
-        server = Server(server_command(options, folder), caches, Path(scratch, "log"), options.timeout)
+    # The model's path is a part of the key to what vLLM has compiled, so it stays the same from run to run.
+    folder = options.caches.resolve() / options.model.name
+    num_words, caches = write_model(options.model, folder), folder.with_name(f"{folder.name}-{side}")
+    with ThreadPoolExecutor(1) as background:
+        server = Server(server_command(options, folder), caches, Path(f"{caches}.log"), options.timeout)
         try:
             print(f"{side}: first token after {server.await_first_token():.1f} s, with {server.cache_state} caches")
             chat_url = server.url.replace("/completions", "/chat/completions")
-            of_pictures.run(chat_url, picture_requests("warm-up", 8, options))
+            of_pictures.run(chat_url, picture_requests("warm-up", WARM_UP_PICTURES, options))
             requests = picture_requests("pictures", options.requests, options)
             streaming = background.submit(of_text.run, server.url, loads.batch("text", options.streams, num_words))
             pictures, text = of_pictures.run(chat_url, requests), streaming.result()
@@ -120,6 +124,9 @@ def main() -> None:
             server.stop()
     print(f"{options.requests} pictures in {pictures.seconds:.2f} s: {pictures.requests_per_second:.1f} a second")
     print(f"The text streams took {text.seconds:.2f} s, with gaps of {text.gap_ms} ms")
+    print(f"Their longest gap was {text.longest_gap_ms:.0f} ms")
+    if kernels := vllm_side.kernels(server.read_log()):
+        print(f"vLLM's kernels: {'; '.join(kernels)}")
 
 
 if __name__ == "__main__":

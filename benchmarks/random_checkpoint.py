@@ -4,24 +4,28 @@ python benchmarks/random_checkpoint.py benchmarks/llama-3.1-8b /dev/shm/llama
 
 Where the config declares a quantisation, the matrices are in its layout. There are no scales for activations, and FP8
 that is not in blocks has a scale for each row.
+
+Drawing a number for each of 30 billion weights would take minutes. So tensors whose names differ only in their numbers
+repeat one cycle of random values, each from a place of its own, and a file is written straight from those cycles.
 """
 
 import itertools
 import json
 import math
+import re
 import shutil
 import string
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
@@ -44,13 +48,28 @@ from shardline.models.quantization.stored import (
 )
 from shardline.models.sharding import ModelShard
 
-PERIOD, SCALE_PERIOD = 4_000_037, 10_007
-"""A tensor repeats so many random numbers. They are prime, so that no two of its rows are equal."""
+LONG_PERIOD, SHORT_PERIOD = 4_000_037, 10_007
+"""The lengths of the cycles. They are prime, so that no two rows of a tensor are equal."""
 DEVIATION = 0.02
-NUM_FILES = 67
+ROUTED_DEVIATION = 32.0
+"""That of the residual stream as it enters a model with experts. Random attention adds much the same vector to every
+token of a sequence. Unless a token's embedding outweighs that, all of them choose the same few experts."""
+NUM_FILES = 31
 NUM_THREADS = 16
-"""Each thread holds one file's tensors in memory."""
 EOS_TOKEN = "<eos>"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    """The type, as safetensors names it."""
+    shape: Shape
+    cycle: NDArray[Any]
+    """Its bytes are repeated until they fill the tensor."""
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * STORED_DTYPES[self.dtype].itemsize
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -66,64 +85,92 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def plain_tensor(name: str, source: Source, weight: Weight, stack: Shape) -> NDArray[Any]:
-    random, shape = np.random.default_rng(zlib.crc32(name.encode())), (*stack, *source.as_stored(source.full_shape))
-    mean, deviation = random_spread(weight)
-    values = random.standard_normal(min(PERIOD, math.prod(shape)), np.float32) * deviation + (mean - source.offset)
-    return np.resize(values.astype(NUMPY_DTYPES["bfloat16"]), shape)
+def rotated(twice: NDArray[Any], name: str) -> NDArray[Any]:
+    """Returns a view of one period out of two, from the place that the tensor's name gives."""
+    period = len(twice) // 2
+    return twice[zlib.crc32(name.encode()) % period :][:period]
+
+
+@cache
+def random_normals(kind: str, period: int, mean: float, deviation: float) -> NDArray[Any]:
+    values = np.random.default_rng(zlib.crc32(kind.encode())).standard_normal(period, np.float32) * deviation + mean
+    return np.tile(values.astype(NUMPY_DTYPES["bfloat16"]), 2)
 
 
 @cache
 def random_bytes(is_fp8: bool) -> NDArray[np.uint8]:
-    """Returns two periods of data. No nibble is 0, so that INT4 averages its zero point of 8."""
+    """No nibble is 0, so that INT4 averages its zero point of 8."""
     random = np.random.default_rng(0)
     if is_fp8:
-        return np.tile(random_parts(FP8_PER_ROW, (1, PERIOD), random, 1.0)["data"][0].view(np.uint8), 2)
-    low, high = random.integers(1, 16, (2, PERIOD), np.uint8)
+        return np.tile(random_parts(FP8_PER_ROW, (1, LONG_PERIOD), random, 1.0)["data"][0].view(np.uint8), 2)
+    low, high = random.integers(1, 16, (2, LONG_PERIOD), np.uint8)
     return np.tile(low | high << 4, 2)
 
 
-def packed_tensor(name: str, stored: StoredFormat, role: str, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Returns one of the tensors of a quantised matrix, whose values have about the deviation of a plain one's."""
-    random, format, size = np.random.default_rng(zlib.crc32(name.encode())), stored.format, math.prod(shape)
+@cache
+def random_scales(mean: float, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.tile((mean * np.random.default_rng(0).uniform(0.7, 1.3, SHORT_PERIOD)).astype(dtype), 2)
+
+
+def plain_tensor(source: Source, stack: Shape, mean: float, deviation: float) -> Tensor:
+    shape = *stack, *(source.stored_shape or source.as_stored(source.full_shape))
+    period = LONG_PERIOD if math.prod(shape) > 10 * SHORT_PERIOD else SHORT_PERIOD
+    values = random_normals(re.sub(r"\d+", "", source.name), period, mean - source.offset, deviation)
+    return Tensor("BF16", shape, rotated(values, source.name))
+
+
+def packed_cycle(name: str, stored: StoredFormat, role: str, size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Returns the cycle for one of the tensors of a quantised matrix, which gets about a plain one's deviation."""
+    format = stored.format
     if role == "data":
-        data = random_bytes(dtype == fp8.E4M3)[random.integers(PERIOD) :][: min(PERIOD, size * dtype.itemsize)]
-        return np.resize(data, size * dtype.itemsize).view(dtype).reshape(shape)
+        return rotated(random_bytes(dtype == fp8.E4M3), name)
     if role == "zero":
         zero = 8 - stored.zero_offset if isinstance(stored, Gptq) else 8
-        return np.full(shape, zero * 0x11111111, np.uint32).view(dtype)
+        return np.full(min(size, SHORT_PERIOD), zero * 0x11111111, np.uint32)
     if role == "group" and isinstance(format, Int4):  # Matrices that take one input have one order.
         places = np.random.default_rng(0).permutation(size) if format.has_order else np.arange(size)
         return (places // format.group_size).astype(dtype)
     scale = DEVIATION / (INT4_RMS if isinstance(format, Int4) else FP4_RMS if isinstance(format, Fp4) else FP8_RMS)
     if isinstance(stored, StoredNvfp4):
         if role == "global":
-            return np.full(shape, NVFP4_SCALE / scale if stored.divides else scale / NVFP4_SCALE, dtype)
+            return np.full(1, NVFP4_SCALE / scale if stored.divides else scale / NVFP4_SCALE, dtype)
         scale = NVFP4_SCALE
-    scales = scale * random.uniform(0.7, 1.3, min(size, SCALE_PERIOD))
-    return np.resize(scales.astype(E8M0 if format == MXFP4 else dtype), shape).view(dtype)
+    return rotated(random_scales(scale, E8M0 if format == MXFP4 else dtype), name)
 
 
-def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Callable[[], NDArray[Any]]]]:
-    """Yields the name of each tensor, with what makes it. A tensor that holds several sources comes with each."""
+def spread(decoder: Decoder, weight: Weight) -> tuple[float, float]:
+    """Returns the mean and the deviation of a weight that is not quantised."""
+    config = decoder.shard.config
+    gain = ROUTED_DEVIATION / (config.embedding_scale * DEVIATION) if config.experts else 1.0
+    if weight is decoder.embedding:
+        return 0.0, DEVIATION * gain
+    if config.tied_embeddings and weight in decoder.final_norm.weights():  # It takes the gain out of the logits.
+        return 1.0 / gain, DEVIATION / gain
+    return (0.0, DEVIATION) if weight.sources[0].name.endswith("bias") else random_spread(weight)
+
+
+def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor with its name. A tensor that holds several sources comes with each."""
     config, declaration = checkpoint.config, checkpoint.quantization
     decoder, expected = Decoder(ModelShard.whole(config)), expected_formats(declaration)
     stacks_experts = Mxfp4Blocks() in declaration.stored
     for weight, on_gpu in formats_on_gpu(decoder, "bfloat16", None, expected).items():
-        is_plain = isinstance(on_gpu, Dense) or weight.sources[0].is_on_host
+        is_plain = isinstance(on_gpu, Dense) or weight.is_on_host
         stored = None if is_plain else next(each for each in declaration.stored if each.format == expected(weight))
+        mean, deviation = spread(decoder, weight)
         for source in weight.sources:
             stack: Shape = ()
             if stacks_experts and config.experts and source.joined and source.expert is not None:
                 source, stack = source.joined, (config.experts.count,)
             if stored is None:
-                yield spelled(source.name, stack), partial(plain_tensor, source.name, source, weight, stack)
+                yield spelled(source.name, stack), plain_tensor(source, stack, mean, deviation)
                 continue
             for role, spec in stored.specs(*source.full_shape).items():
                 name, kind = stored_names(stored, source.name)[role], "F32" if "F32" in spec.dtypes else spec.dtypes[0]
                 shape = *stack, *spec.shapes[0 if role == "global" else -1]
                 if isinstance(stored, Gptq) or not spec.is_optional:
-                    yield spelled(name, stack), partial(packed_tensor, name, stored, role, shape, STORED_DTYPES[kind])
+                    cycle = packed_cycle(name, stored, role, math.prod(shape), STORED_DTYPES[kind])
+                    yield spelled(name, stack), Tensor(kind, shape, cycle)
 
 
 def spelled(name: str, stack: Shape) -> str:
@@ -133,20 +180,36 @@ def spelled(name: str, stack: Shape) -> str:
     return module + endings.get(f".{last}", f".{last}")
 
 
+def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Writes a safetensors file. The widest types come first, so that every tensor is aligned."""
+    names = sorted(tensors, key=lambda name: -STORED_DTYPES[tensors[name].dtype].itemsize)
+    bounds = itertools.pairwise(itertools.accumulate((tensors[name].num_bytes for name in names), initial=0))
+    entries = {
+        name: {"dtype": tensors[name].dtype, "shape": tensors[name].shape, "data_offsets": offsets}
+        for name, offsets in zip(names, bounds, strict=True)
+    }
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            cycle, num_bytes = tensors[name].cycle.view(np.uint8), tensors[name].num_bytes
+            file.writelines(cycle[: num_bytes - start].data for start in range(0, num_bytes, len(cycle)))
+
+
 def write_checkpoint(config_folder: Path, folder: Path) -> None:
     """Writes the index last, so a folder that has one is whole."""
     shutil.copytree(config_folder, folder, dirs_exist_ok=True)
     checkpoint = Checkpoint(folder)
-    write_tokenizer(folder, checkpoint.config.vocab_size)
-    makers = dict(tensors_of(checkpoint))
-    files = {name: f"model-{number % NUM_FILES}.safetensors" for number, name in enumerate(makers)}
-
-    def write(file: str) -> None:
-        save_file({name: makers[name]() for name in files if files[name] == file}, folder / file, {"format": "pt"})
-
+    files: dict[str, dict[str, Tensor]] = {}
+    for number, (name, tensor) in enumerate(dict(tensors_of(checkpoint)).items()):
+        files.setdefault(f"model-{number % NUM_FILES}.safetensors", {})[name] = tensor
     with ThreadPoolExecutor(NUM_THREADS) as pool:
-        list(pool.map(write, set(files.values())))
-    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        writes = pool.map(write_file, [folder / file for file in files], files.values())
+        write_tokenizer(folder, checkpoint.config.vocab_size)
+        list(writes)
+    weight_map = {name: file for file, tensors in files.items() for name in tensors}
+    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ class Client:
             seconds=seconds,
             first_token_ms=Percentiles.in_ms(np.array([stream[1] - stream[0] for stream in streams])),
             gap_ms=Percentiles.in_ms(gaps) if len(gaps) else None,
+            longest_gap_ms=gaps.max() * 1000 if len(gaps) else None,
             client_load=max(part.cpu_seconds for part in parts) / seconds,
         )
 

@@ -9,8 +9,8 @@ import orjson
 from shardline.cluster.bench.workload import Workload
 
 MODEL_NAME = "model"
+DEFAULT_ROWS = ("1x128/512", "32x128/256", "2048x128/128", "256x1000/1000", "128x2048/128", "4x32000/64", "poisson")
 ROWS = {
-    "llama-3.1-8b": ("1x128/512", "32x128/256", "2048x128/128", "256x1000/1000", "128x2048/128", "4x32000/64"),
     "gemma-3-12b": ("1x128/256", "32x128/256", "48x4000/400"),
     "qwen3-30b-a3b": ("1x128/512", "256x1000/256", "64x4000/16"),
     **dict.fromkeys(("qwen3-30b-a3b-fp8", "qwen3-14b-awq"), ("1x128/512", "32x128/256", "256x1000/256")),
@@ -20,6 +20,8 @@ ROWS = {
     **dict.fromkeys(("gpt-oss-20b", "gemma-4-26b-a4b"), ("1x128/512", "256x1000/256", "32x8000/256")),
 }
 WARM_UPS = (Workload(512, 16, 8), Workload(2, 4000, 4), Workload(32, 128, 8, temperature=0.8))
+WARM_UP_PROMPT_TOKENS = [blocks * 512 + odd for blocks in (1, 2, 3, 4, 6, 8) for odd in (16, 17)]
+"""Each is sent alone, since vLLM compiles its experts' kernels for each range of step sizes, even and odd."""
 LOGPROB_PROMPT_TOKENS = (16, 2000, 30_000)
 CAPACITY_REQUESTS = 512
 CAPACITY_SHARES = (0.5, 0.9)
@@ -50,6 +52,10 @@ class Request:
 
 def generator(name: str) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def random_prompt(name: str, length: int, vocab_size: int) -> np.ndarray:
+    return generator(name).integers(vocab_size, size=length)
 
 
 def completion_body(prompt: np.ndarray, output_tokens: int, temperature: float = 0.0, **fields: object) -> bytes:

@@ -16,8 +16,11 @@ class Run(BaseModel):
     first_token_ms: Percentiles
     gap_ms: Percentiles | None
     """The time between the chunks of a stream, or None if every answer came in one."""
+    longest_gap_ms: float | None
     client_load: float
     """The share of a core that the client's busiest process used. Near 1, the client was the limit."""
+    late_compilations: list[str] = []
+    """The kernels that vLLM compiled or loaded during the run, which then understates its speed."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -35,6 +38,22 @@ class Logprobs(BaseModel):
     top_logprobs: list[dict[str, float]]
 
 
+class HostMemory(BaseModel):
+    """The most bytes that one process of a server has held."""
+
+    private: int = 0
+    resident: int = 0
+    """This adds pinned memory, and the mapped pages of libraries and of weights."""
+
+
+class StepCost(BaseModel):
+    """The processor time for each token of a request that is served alone. A process that spins counts in full."""
+
+    rank_ms: float
+    server_ms: float
+    """This adds all the other processes, which work while the rank does."""
+
+
 class Record(BaseModel):
     """Measuring something again replaces its entry, and leaves the others."""
 
@@ -42,8 +61,10 @@ class Record(BaseModel):
     """Each card and set of options that these figures were measured with."""
     start_seconds: dict[str, float] = {}
     """The time from launch to the first token, with cold or warm compile caches."""
-    host_bytes: int | None = None
-    """The most private memory that one process held during the last start."""
+    kernels: list[str] = []
+    """What vLLM's log says that it chose."""
+    host_memory: HostMemory = HostMemory()
+    step_cost: StepCost | None = None
     logprobs: dict[int, Logprobs] = {}
     """The keys are the lengths of the prompts."""
     rows: dict[str, Run] = {}

@@ -16,6 +16,8 @@ import orjson
 import psutil
 
 from comparison.loads import completion_body
+from comparison.record import HostMemory
+from comparison.vllm_side import ENVIRONMENT
 from shardline.models.errors import ShardlineError
 
 HOST = "127.0.0.1"
@@ -27,21 +29,12 @@ CACHE_VARIABLES = (
     "TRITON_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
     "FLASHINFER_WORKSPACE_BASE",
+    "CUTE_DSL_CACHE_DIR",
 )
-ENVIRONMENT = {
-    # Nothing leaves the host.
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": HOST,
-    "GLOO_SOCKET_IFNAME": "lo",
-    # Both compile for minutes at start. Only top-k and top-p use the first, and only block scales the second.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_USE_DEEP_GEMM": "0",
-}
 POLL_SECONDS = 0.1
 STOP_SECONDS = 5
 TAIL_LINES = 40
+RANK_TITLE = "ray::ShardActor"
 
 
 class Server:
@@ -56,7 +49,7 @@ class Server:
         with socket.create_server((HOST, 0)) as listener:
             self._port = listener.getsockname()[1]
         self.url = f"http://{HOST}:{self._port}{ROUTE}"
-        self.peak_host_bytes = 0
+        self.host_memory = HostMemory()
         self._launched = time.monotonic()
         with log.open("wb") as output:
             self._process = subprocess.Popen(
@@ -83,10 +76,7 @@ class Server:
             else:
                 self._warm_mark.touch()
                 return time.monotonic() - self._launched
-            for process in self._family():
-                with suppress(psutil.NoSuchProcess):
-                    memory = process.memory_info()
-                    self.peak_host_bytes = max(self.peak_host_bytes, memory.rss - memory.shared)
+            self.note_host_memory()
             time.sleep(POLL_SECONDS)
         raise ShardlineError(f"The server ended with status {self._process.returncode}.")
 
@@ -105,8 +95,28 @@ class Server:
             raise ShardlineError(f"The server answered {response.status}: {answer[:500]!r}")
         return orjson.loads(answer)["choices"][0]
 
+    def note_host_memory(self) -> None:
+        """Raises `host_memory` to what the server's processes hold now."""
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                now, most = process.memory_info(), self.host_memory
+                most.private, most.resident = max(most.private, now.rss - now.shared), max(most.resident, now.rss)
+
+    def processor_seconds(self) -> tuple[float, float]:
+        """Returns the processor time so far of Shardline's ranks, and that of all the server's processes."""
+        of_ranks = of_all = 0.0
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                seconds = sum(process.cpu_times()[:2])
+                of_all += seconds
+                of_ranks += seconds if "".join(process.cmdline()).startswith(RANK_TITLE) else 0.0
+        return of_ranks, of_all
+
+    def read_log(self) -> str:
+        return self._log.read_text(errors="replace")
+
     def log_tail(self) -> str:
-        return "\n".join(line[:300] for line in self._log.read_text(errors="replace").splitlines()[-TAIL_LINES:])
+        return "\n".join(line[:300] for line in self.read_log().splitlines()[-TAIL_LINES:])
 
     def stop(self) -> None:
         """Returns once the server's processes have ended, since the next server needs the whole card."""

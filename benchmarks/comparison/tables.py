@@ -16,6 +16,7 @@ LATENCIES = {
     "gap p50": "gap_ms.p50",
     "gap p99": "gap_ms.p99",
 }
+STEP_COSTS = {"in the rank": "rank_ms", "in all processes": "server_ms"}
 COMPARED_TOKENS = 5
 
 
@@ -29,6 +30,11 @@ def print_comparison(ours: Record, theirs: Record, config: ModelConfig, is_fp8: 
     for name, record in zip(SIDES.values(), (ours, theirs), strict=True):
         for setup in record.setups:
             print(f"{name}: {setup}")
+    if theirs.kernels:
+        print(f"vLLM's kernels: {'; '.join(theirs.kernels)}")
+    for load, run in (theirs.rows | theirs.poisson).items():
+        if run.late_compilations:
+            print(f"vLLM compiled or loaded kernels during {load}: {', '.join(run.late_compilations)}")
     shares = [f"{name}'s share of an H100's limit" for name in SIDES.values()]
     print_table(["Output tok/s", *COLUMNS, *shares], _throughput(ours, theirs, config, is_fp8))
     if theirs.poisson or ours.poisson:
@@ -72,8 +78,12 @@ def _other_figures(*sides: Record) -> Iterator[Cells]:
     for state in ("cold", "warm"):
         seconds = [side.start_seconds.get(state) for side in sides]
         yield _compared(f"Launch to first token, {state} caches", "{:.1f} s", *seconds)
-    gigabytes = [side.host_bytes and side.host_bytes / 1e9 for side in sides]
-    yield _compared("Host memory of the largest process at start", "{:.1f} GB", *gigabytes)
+    for kind in ("private", "resident"):
+        gigabytes = [getattr(side.host_memory, kind) / 1e9 for side in sides]
+        yield _compared(f"Host memory of the largest process, {kind}", "{:.1f} GB", *gigabytes)
+    for label, field in STEP_COSTS.items():
+        costs = [side.step_cost and getattr(side.step_cost, field) for side in sides]
+        yield _compared(f"Processor time for a step of one request, {label}", "{:.2f} ms", *costs)
 
 
 def _compared(label: str, form: str, ours: float | None, theirs: float | None) -> Cells:
