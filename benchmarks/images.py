@@ -42,9 +42,11 @@ MARKERS = {
     "video_token_id": "<|video_pad|>",
 }
 TEMPLATE = (
-    "{% for part in messages[0].content %}"
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}"
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endfor %}"
 )
+"""vLLM passes a message's parts only to a template that has both of these loops, and else joins them into a string."""
 
 
 def parse_options() -> argparse.Namespace:

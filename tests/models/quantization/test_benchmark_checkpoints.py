@@ -1,6 +1,7 @@
 """The benchmarks write what the reader, which outside libraries have checked, takes for the values that they mean."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,3 +52,12 @@ def test_random_matrices_have_the_spread_of_plain_ones(tmp_path, changes):
     weights = quantized_weights(write_random(tmp_path, LLAMA | changes))
     assert len(weights) >= 7
     assert all(0.012 < each.std() < 0.028 and abs(each.mean()) < 0.001 for each in weights.values())
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b-fp8", "qwen3.6-35b-a3b-fp8", "qwen3.8-27b-fp8"])
+def test_fp8_configs_name_each_plain_matrix_in_full(name):
+    """vLLM takes a module for quantised unless its whole name is listed, and then runs it with no scales."""
+    checkpoint = Checkpoint(Path(random_checkpoint.__file__).parent / name)
+    tensors = random_checkpoint.tensors_of(checkpoint)
+    plain = {key.removesuffix(".weight") for key, each in tensors if each.dtype == "BF16" and len(each.shape) == 2}
+    assert plain - {"model.embed_tokens"} == set(checkpoint.quantization.section["modules_to_not_convert"])
