@@ -32,6 +32,8 @@ class SpeculationSettings:
     draft: str | None = None
     """The checkpoint of a model that guesses. Without one, guesses are looked up in the request's own tokens."""
     draft_revision: str | None = None
+    adaptive: bool = True
+    """Whether the number of guesses follows what pays. Otherwise it is `max_tokens` wherever there is room."""
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,17 @@ from shardline.workers.media.rope_runs import ALL_TEXT
 from shardline.workers.requests import SamplingParams
 
 IN_FLIGHT = -1
-"""This input id stands for the token that the slot sampled last, which has not reached the host yet."""
+"""This input id has not reached the host yet. As an entry's first, it stands for the token that the slot drew last.
+As its (1 + j)th, it stands for the jth guess that was drafted after that token."""
 NON_FINITE = -2
 """This sampled id means that the logits held NaN or infinity."""
 NO_MEDIA = -1
 PROMPT_SCORING_ROWS = 256
 """Rows of logits that a step may make for prompt logprobs, beyond one for each slot."""
+LOOKUP_WINDOW = 32768
+"""Lookup sees this many of a request's latest tokens. It keeps them in a ring for each slot."""
+SHORTEST_MATCH, LONGEST_MATCH = 2, 8
+"""Lookup guesses what followed the latest of the longest earlier runs that equal a request's last tokens."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +47,7 @@ class LogprobsPlan:
     """The log-probabilities that a step reports. The arrays after `prompt_rows` have one element for each."""
 
     prompt_rows: Ints
-    """Tokens of the step that need logits although they do not sample. Their logits follow the sampled rows'."""
+    """Tokens of the step that need logits although they do not sample. Their logits follow those of the draws."""
     logit_rows: Ints
     token_ids: Ints
     """IN_FLIGHT stands for the token that the row samples."""
@@ -85,15 +90,51 @@ class MediaPlan:
 
 
 @dataclass(frozen=True, eq=False)
-class StepPlan:
-    """Entry i computes `lengths[i]` tokens of the request in `slots[i]`, from position `starts[i]`.
+class CatchUp:
+    """Tokens that lookup or a draft model has yet to read: `lengths[i]` of `slots[i]`, from position `starts[i]`.
 
-    Ranks keep each slot's sampling and block tables, so a plan carries only the changes to them. Under
-    speculation a slot has several entries in a row, each of one token, and each going on where the last ends.
+    The positions are exact. Each slot also has an entry in the step, of one token and without slack. A run reaches at
+    most to that token, and only that one may be IN_FLIGHT, so it is read before the step samples.
     """
 
     slots: Ints
     starts: Ints
+    lengths: Ints
+    token_ids: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class DraftPlan:
+    """What the drafter does in a step, on the last stage.
+
+    With lookup or a draft model, only decodes draft. After the catch-up the drafter has read such an entry's request up
+    to and with the entry's first token, and it follows the draws that hold by itself.
+    """
+
+    entries: Ints
+    """The entries that draft, in rising order. They all sample, and have blocks for `ends + count` tokens."""
+    count: int
+    """The guesses to make for each of them. It is 0 only if there are none."""
+    next_token_ids: Ints | None = None
+    """For a head, the token after each entry of the step. It is IN_FLIGHT for those that sample."""
+    catch_up: CatchUp | None = None
+    new_blocks: Ints | None = None
+    """Changes to the block tables of a draft model's own cache, as in `StepPlan`. It has the model's slots."""
+
+
+@dataclass(frozen=True, eq=False)
+class StepPlan:
+    """Entry i computes `lengths[i]` tokens of the request in `slots[i]`, from position `starts[i]`.
+
+    Ranks keep each slot's sampling and block tables, so a plan carries only the changes to them.
+
+    A speculating entry is its request's last token and then guesses, and each of these rows draws. A guess holds if it
+    equals the draw of the row before, and all earlier ones hold. The last draw that counts is the slot's next token.
+    """
+
+    slots: Ints
+    starts: Ints
+    """For an entry with slack this is an upper bound, as are all positions that follow from it."""
     lengths: Ints
     token_ids: Ints
     """The entries' tokens, end to end."""
@@ -105,11 +146,29 @@ class StepPlan:
     new_blocks: Ints
     """[n, 4]: cache group, slot, index in the slot's block table of that group, block."""
     masked: Ints = field(default_factory=lambda: np.empty(0, np.int32))
-    """Indices into `sampled` of those that draw under a mask. The masks follow the plan."""
+    """Indices of the draws that are made under a mask. The masks follow the plan."""
     logprobs: LogprobsPlan | None = None
     block_copies: Ints | None = None
     """[n, 2]: blocks to copy before the step, each with the block that it goes to. They save and restore states."""
     media: MediaPlan | None = None
+    num_guesses: Ints | None = None
+    """For each entry, its guesses: 0, or all of its tokens but the first. It is None if no entry has any."""
+    slack: Ints | None = None
+    """For each entry, its slot's guesses in earlier steps that are still in flight, or None if no entry has any.
+
+    An entry with slack is a decode whose ids are all IN_FLIGHT. It truly starts where the slot's last step left off,
+    which only the device knows, and which is at most this far before `starts`.
+    """
+    draft: DraftPlan | None = None
+
+    @property
+    def speculates(self) -> bool:
+        """Whether the step resolves starts, accepts guesses or drafts. It then leaves each slot's true length."""
+        return self.num_guesses is not None or self.slack is not None or self.draft is not None
+
+    @cached_property
+    def lowest_starts(self) -> Ints:
+        return self.starts if self.slack is None else self.starts - self.slack
 
     @cached_property
     def ends(self) -> Ints:
@@ -121,10 +180,30 @@ class StepPlan:
         return np.cumsum(self.lengths, dtype=np.int32) - self.lengths
 
     @cached_property
+    def num_draws(self) -> Ints:
+        """For each of `sampled`, its draws: one, and one more for each guess."""
+        return np.ones_like(self.sampled) if self.num_guesses is None else self.num_guesses[self.sampled] + 1
+
+    @cached_property
+    def first_draws(self) -> Ints:
+        """Where each of `sampled` begins among the draws."""
+        return np.cumsum(self.num_draws, dtype=np.int32) - self.num_draws
+
+    @cached_property
+    def draw_slots(self) -> Ints:
+        slots = self.slots[self.sampled]
+        return slots if self.num_guesses is None else slots.repeat(self.num_draws)
+
+    @cached_property
+    def draw_positions(self) -> Ints:
+        """The position of the token that each draw makes."""
+        return self._of_draws(self.ends)
+
+    @cached_property
     def head_rows(self) -> Ints:
-        """The tokens of the step that need logits: first those that sample."""
-        sampled_rows = (self.first_rows + self.lengths - 1)[self.sampled]
-        return np.concatenate([sampled_rows, self.logprobs.prompt_rows]) if self.logprobs else sampled_rows
+        """The tokens of the step that need logits: first those that draw."""
+        drawing = self._of_draws(self.first_rows + self.lengths - 1)
+        return np.concatenate([drawing, self.logprobs.prompt_rows]) if self.logprobs else drawing
 
     def rows_of(self, owner: Owner) -> NDArray[np.intp]:
         """Returns the tokens of the step that belong to an owner's requests."""
@@ -136,7 +215,16 @@ class StepPlan:
             return self
         own = owner.owns(self.slots)
         entries = self.slots[own], self.starts[own], self.lengths[own], self.token_ids[self.rows_of(owner)]
-        return StepPlan(*entries, self.sampled[:0], self.bucket, (), self.new_blocks[:0])
+        num_guesses, slack = (None if each is None else each[own] for each in (self.num_guesses, self.slack))
+        return StepPlan(
+            *entries, self.sampled[:0], self.bucket, (), self.new_blocks[:0], num_guesses=num_guesses, slack=slack
+        )
+
+    def _of_draws(self, of_last_rows: Ints) -> Ints:
+        """Returns for each draw a number that rises by one a row, given its value in each entry's last row."""
+        if self.num_guesses is None:
+            return of_last_rows[self.sampled]
+        return runs((of_last_rows - self.num_guesses)[self.sampled], self.num_draws)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,5 +240,11 @@ class StepResult:
     """What the last stage sampled. The result of any other stage is empty."""
 
     token_ids: Ints = field(default_factory=lambda: np.empty(0, np.int32))
-    """A token for each of the plan's `sampled`."""
+    """A token for each of the plan's draws. Those after a guess that did not hold mean nothing."""
     scores: LogprobsResult | None = None
+    num_accepted: Ints | None = None
+    """For each of the plan's `sampled`, the guesses that held. It may be None if the plan has no guesses."""
+    guesses: Ints | None = None
+    """[entries that draft, count]. All are valid ids."""
+    num_found: Ints | None = None
+    """For each entry that drafts, how many of its guesses lookup found. The rest are padding. None means all."""
