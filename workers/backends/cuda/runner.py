@@ -20,6 +20,9 @@ from shardline.workers.backends.cuda.loading import LoadedNetwork
 from shardline.workers.backends.cuda.programs import StagePrograms
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
 from shardline.workers.backends.cuda.self_check.decoder import check_decoder_kernels
+from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
+from shardline.workers.backends.cuda.speculation.lookup import LookupDrafter
+from shardline.workers.backends.cuda.speculation.verifier import Verifier
 from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, AdapterSlots
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
@@ -78,6 +81,11 @@ class CudaRunner:
         self._adapted = graphs_of(loaded.programs.adapted) if loaded.programs.adapted else None
         encoder = loaded.programs.encoder
         self._encoder = GpuInputEncoder(Executor(loaded.kernels, encoder), self.steps_in_flight) if encoder else None
+        self._verifier: Verifier | None = None
+        self._drafter: GpuDrafter | None = None
+        if settings.speculation and group.mapping.is_last_stage:
+            self._verifier = Verifier(self._context)
+            self._drafter = LookupDrafter(self._context) if self._context.step.slots.histories else None
         self._steps = cycle([GpuStep(self._context.stream, self._context.step) for _ in range(self.steps_in_flight)])
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
@@ -106,7 +114,7 @@ class CudaRunner:
         if cache_groups(self._shard.config).states:
             stream = self._context.stream
             self._copy_blocks = SnapshotCopier(self.pool, self.pool.copy_kernel, stream, self.steps_in_flight)
-        for graphs in filter(None, (*self._base, *(self._adapted or ()))):
+        for graphs in filter(None, (*self._base, *(self._adapted or ()), self._verifier, self._drafter)):
             graphs.capture()
         forward, _ = self._base
         return Buckets({bucket: forward.time(bucket) for bucket in forward.executor.buckets})
@@ -124,14 +132,21 @@ class CudaRunner:
             self._tower.run(plan.media)
         if self._encoder and plan.media:
             self._encoder.run(plan.media)
-        forward, self._head = self._graphs_for(plan)
-        forward.run(plan)
+        if self._verifier and plan.speculates:
+            self._verifier.resolve()
+        self._forward, self._head = self._graphs_for(plan)
+        self._forward.run(plan)
 
     def sample(self, plan: StepPlan, masks: Masks | None) -> GpuStep:
         if self._head and len(plan.head_rows):
             if masks is not None:
                 self._step.send_masks(masks)
             self._head.run(plan, self._step)
+        if self._verifier and plan.speculates:
+            self._verifier.accept()
+            if self._drafter and plan.draft:
+                self._drafter.run(plan, self._forward.executor)
+            self._step.fetch_rounds(plan)
         self._step.end()
         return self._step
 

@@ -30,13 +30,13 @@ class ForwardGraphs:
 
     def run(self, plan: StepPlan) -> None:
         """The sends between pipeline stages stay outside of the graph."""
-        context, shard = self._context, self._context.target.shard
-        count = plan.bucket * shard.config.stream_size
-        if not shard.mapping.is_first_stage:
-            context.collectives.receive_from_previous_stage(self.executor.inputs[0], count)
+        context, program, buffers = self._context, self.executor.program, self.executor.buffers
+        for value in program.inputs:
+            context.collectives.receive_from_previous_stage(buffers[value], plan.bucket * value.width)
         self._launch(plan)
-        if not shard.mapping.is_last_stage:
-            context.collectives.send_to_next_stage(self.executor.outputs[0], count)
+        if not context.target.shard.mapping.is_last_stage:
+            for value in program.outputs:
+                context.collectives.send_to_next_stage(buffers[value], plan.bucket * value.width)
 
     def time(self, bucket: int) -> float:
         """Returns a step's seconds. Before any step a graph has only padding, so the experts are timed apart."""

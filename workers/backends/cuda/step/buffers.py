@@ -34,6 +34,7 @@ class GpuStep:
         self._masks = gpu.pinned(layout.num_slots * state.mask_words, np.uint32).reshape(layout.num_slots, -1)
         self._sampled_ids = gpu.pinned(layout.num_slots, np.int32)
         self._reports = gpu.pinned(layout.max_head_rows, REPORT)
+        self._rounds = gpu.pinned(layout.num_slots, state.slots.round_dtype)
         self._finished = Event(gpu)
         self._answered: StepPlan | None = None
 
@@ -50,11 +51,17 @@ class GpuStep:
     def fetch_result(self, plan: StepPlan, report_logprobs: Callable[[Address, int, int], None]) -> None:
         """Follows the sampling. `report_logprobs` is given the reports' address and number, and the top to list."""
         self._answered = plan
-        self._stream.copy(self._sampled_ids.ctypes.data, self._state.sampled_ids, 4 * len(plan.sampled))
+        self._stream.copy(self._sampled_ids.ctypes.data, self._state.sampled_ids, 4 * len(plan.draw_slots))
         if logprobs := plan.logprobs:
             reports = self._reports[: len(logprobs.logit_rows)]
             reports["row"], reports["id"] = logprobs.logit_rows, logprobs.token_ids
             report_logprobs(reports.ctypes.data, len(reports), logprobs.num_top)
+
+    def fetch_rounds(self, plan: StepPlan) -> None:
+        """Follows the accepting and drafting of a step that speculates."""
+        self._answered = plan
+        used = self._rounds[: plan.slots.max() + 1]
+        self._stream.copy(used.ctypes.data, self._state.slots.rounds, used.nbytes)
 
     def end(self) -> None:
         self._stream.record(self._finished)
@@ -70,4 +77,12 @@ class GpuStep:
         if logprobs := plan.logprobs:
             reports, top = self._reports[: len(logprobs.logit_rows)].copy(), slice(logprobs.num_top)
             scores = LogprobsResult(reports["logprob"], reports["top_ids"][:, top], reports["top_logprobs"][:, top])
-        return StepResult(self._sampled_ids[: len(plan.sampled)].copy(), scores)
+        token_ids = self._sampled_ids[: len(plan.draw_slots)].copy()
+        if not plan.speculates:
+            return StepResult(token_ids, scores)
+        num_accepted = self._rounds["num_accepted"][plan.slots[plan.sampled]]
+        if not plan.draft:
+            return StepResult(token_ids, scores, num_accepted)
+        drafted = self._rounds[plan.slots[plan.draft.entries]]
+        guesses = drafted["guesses"][:, : plan.draft.count]
+        return StepResult(token_ids, scores, num_accepted, guesses, drafted["num_found"])

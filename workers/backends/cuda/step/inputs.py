@@ -4,6 +4,7 @@ They are written to pinned memory and copied to one fixed place on the device, s
 of prefill and decode.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,6 +20,7 @@ from shardline.workers.backends.cuda.step.indexer_work import IndexerWork
 from shardline.workers.backends.cuda.step.latent_work import LatentWork
 from shardline.workers.backends.cuda.step.own_rows import OwnRows
 from shardline.workers.backends.cuda.step.recurrent_work import RecurrentWork
+from shardline.workers.backends.cuda.step.speculation_work import SpeculationWork
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import StepPlan
 
@@ -33,6 +35,7 @@ class StepLayout:
     indexer: IndexerWork | None
     recurrent: RecurrentWork | None
     own_rows: OwnRows | None
+    speculation: SpeculationWork | None
 
     @classmethod
     def of(cls, shard: ModelShard, settings: ReplicaSettings, num_multiprocessors: int) -> Self:
@@ -49,6 +52,7 @@ class StepLayout:
             IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors) if config.indexer else None,
             RecurrentWork(*sizes) if config.delta_net or config.mamba else None,
             OwnRows(settings.step_tokens, shard.mapping.owner) if shard.mapping.owner.count > 1 else None,
+            SpeculationWork(settings.num_slots) if settings.speculation else None,
         )
 
     @property
@@ -67,20 +71,31 @@ class StepLayout:
                 ("entries", np.int32, (self.max_head_rows, 4)),
                 *(field for work in self._of_mixers for field in work.fields),
                 *(self.own_rows.fields if self.own_rows else ()),
+                *(self.speculation.fields if self.speculation else ()),
             ]
         )
+
+    @property
+    def position_lists(self) -> dict[str, int]:
+        """The mixers' fields that move with a token's position, each with its width. Their rows are attention's own."""
+        return {
+            name: math.prod(shape[1:])
+            for work in self.attention.values()
+            for name, _, shape in work.fields
+            if name in (work.field("rope_positions"), work.field("last_seen"))
+        }
 
     def offset(self, field: str) -> int:
         return int(self.dtype.fields[field][1])  # type: ignore[index]
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
         """Fill `record`, an array of one element of `dtype`."""
-        masks = np.full(len(plan.sampled), -1, np.int32)
+        masks = np.full(len(plan.draw_slots), -1, np.int32)
         masks[plan.masked] = np.arange(len(plan.masked))
         lists = {
             "tokens": (plan.token_ids, np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)),
             "head_rows": (plan.head_rows,),
-            "sampled_rows": (plan.slots[plan.sampled], plan.ends[plan.sampled], masks),
+            "sampled_rows": (plan.draw_slots, plan.draw_positions, masks),
             "entries": (plan.first_rows, plan.slots, plan.starts, plan.lengths),
         }
         record["counts"][0] = [len(columns[0]) for columns in lists.values()]
@@ -91,3 +106,5 @@ class StepLayout:
         attended = self.own_rows.write(plan, record) if self.own_rows else plan
         for work in self._of_mixers:
             work.write(attended, record)
+        if self.speculation and plan.speculates:
+            self.speculation.write(plan, record)

@@ -1,11 +1,12 @@
-"""What the device remembers of each slot: its block tables and sampling, and the token it sampled last."""
+"""What the device remembers of each slot: its block tables and sampling, its last token and its guesses."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import cdiv, round_up
+from shardline.models.arrays import cdiv, round_up, runs
+from shardline.models.config import ModelConfig
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.sharding import ALIGNMENT, ModelShard
 from shardline.workers.backends.cuda.kv.spans import pool_layout
@@ -15,9 +16,9 @@ from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.media.rope_runs import MAX_RUNS
 from shardline.workers.sampling.penalties import penalty_state
 from shardline.workers.settings import ReplicaSettings
-from shardline.workers.step_plan import Admission, StepPlan
+from shardline.workers.step_plan import IN_FLIGHT, LOOKUP_WINDOW, Admission, CatchUp, StepPlan
 
-# Mirrors `struct Sampling` in sampling.cu.
+# Mirrors `struct Sampling` in draw.cuh.
 SAMPLING = np.dtype(
     [
         ("seed", np.uint64),
@@ -28,6 +29,16 @@ SAMPLING = np.dtype(
 )
 THREADS = 256
 RUNS_BYTES = 4 * (1 + 3 * MAX_RUNS)
+
+
+def round_dtype(max_guesses: int) -> np.dtype[Any]:
+    """Mirrors `struct Round` in round.cuh."""
+    counters = ((name, np.int32) for name in ("position", "num_accepted", "num_found"))
+    return np.dtype([*counters, ("guesses", np.int32, (max_guesses,))])
+
+
+def history_width(config: ModelConfig, settings: ReplicaSettings) -> int:
+    return min(LOOKUP_WINDOW, settings.max_seq_len or config.max_positions)
 
 
 class SlotState:
@@ -52,6 +63,13 @@ class SlotState:
         """A `struct RopeRuns` for each slot. Only an indexer rotates tokens of earlier steps, and so needs them."""
         self._num_penalty_rows = settings.penalty_rows
         self.penalty_state = gpu.allocate(settings.penalty_rows * self._penalty_width * 4 if self._samples else 0)
+        speculation = settings.speculation if self._samples else None
+        self.round_dtype = round_dtype(speculation.max_tokens if speculation else 0)
+        self.rounds = gpu.allocate(num_slots * self.round_dtype.itemsize) if speculation else 0
+        self._history_width = history_width(config, settings)
+        looks_up = speculation and speculation.draft is None
+        self.histories = gpu.allocate(num_slots * self._history_width * 4) if looks_up else 0
+        """Each slot's latest tokens, for lookup. Position p lies at p modulo the width."""
 
     def block_table(self, key: CacheKey | int) -> Address:
         """Returns [slots, table_width] for a cache's group. Entry n of a state's table is the block of its nth piece.
@@ -69,6 +87,8 @@ class SlotState:
             changes.append(self._sampling_changes(plan.admissions))
             changes += [self._penalty_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]
         changes += map(self._run_changes, plan.admissions if self.rope_runs else ())
+        if self.histories and plan.draft and plan.draft.catch_up:
+            changes.append(self._history_changes(plan.draft.catch_up))
         addresses, values = (np.concatenate(column) for column in zip(*changes, strict=True))
         patches = staging.reshape(-1, 2)
         for start in range(0, len(values), len(patches)):
@@ -77,6 +97,13 @@ class SlotState:
             count = min(len(patches), len(values) - start)
             patches[:count, 0], patches[:count, 1] = addresses[start : start + count], values[start : start + count]
             self._apply_patches(self._stream, (cdiv(count, THREADS), 1), staging.ctypes.data, count)
+
+    def _history_changes(self, catch_up: CatchUp) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The lookup kernel takes a token that is in flight from the step's own entry."""
+        rows = catch_up.slots.astype(np.int64).repeat(catch_up.lengths)
+        places = rows * self._history_width + runs(catch_up.starts, catch_up.lengths) % self._history_width
+        is_known = catch_up.token_ids != IN_FLIGHT
+        return self.histories + 4 * places[is_known], catch_up.token_ids[is_known]
 
     def _run_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
         words = np.append(len(admission.rope_runs), admission.rope_runs)

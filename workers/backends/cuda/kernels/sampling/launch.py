@@ -17,8 +17,11 @@ class Sampler:
 
     @staticmethod
     def sources(target: Target) -> list[KernelSource]:
-        names = "sampling", "logprobs", *(() if target.shard.config.first_timestamp is None else ["timestamps"])
-        return [target.shaped_source(f"sampling/{name}.cu") for name in names]
+        others = "logprobs", *(() if target.shard.config.first_timestamp is None else ["timestamps"])
+        return [
+            target.shaped_source("sampling/sampling.cu", SPECULATES=target.settings.speculation is not None),
+            *(target.shaped_source(f"sampling/{name}.cu") for name in others),
+        ]
 
     def prefer_timestamps(self, num_rows: int, logits: Address, first_timestamp: int) -> None:
         rows = self._step.at["counts"], self._step.at["sampled_rows"]
@@ -29,7 +32,8 @@ class Sampler:
             self.prefer_timestamps(num_rows, logits, self._first_timestamp)
         step, slots = self._step, self._step.slots
         inputs = (logits, step.at["counts"], step.at["sampled_rows"], slots.samplings, slots.penalty_state, step.masks)
-        self._sample(self._stream, (num_rows, 1), step.sampled_ids, slots.last_sampled, *inputs)
+        guesses = step.at["tokens"], step.at["head_rows"]
+        self._sample(self._stream, (num_rows, 1), step.sampled_ids, slots.last_sampled, *inputs, *guesses)
 
     def report_logprobs(self, num_rows: int, logits: Address, reports: Address, count: int, num_top: int) -> None:
         self._report(self._stream, (count, 1), reports, num_top, logits, num_rows, self._step.sampled_ids)

@@ -1,148 +1,26 @@
-// Picks one token per row of logits: mask, bias, penalties, temperature, top_k, top_p, min_p, then a draw.
+// Picks one token for each row of logits, with one block for each.
 //
-// One block per row, and nothing is sorted. A token's depth is how far its log-probability lies below the best, and
-// each filter is a limit on depth, found with two histograms of 2,048 bins. Sums are of integers or in a fixed order,
-// so that every rank picks the same token.
-#include <cuda_fp16.h>
-
-#include "sampling/logits.cuh"
-
-constexpr int BINS = 2048;
-constexpr u32 MAX_COUNT = 0x7fff;  // In a word of penalty state. The next bit marks the prompt; the high half is the bias.
-constexpr int PENALTY_WIDTH = (VOCAB + VECTOR - 1) / VECTOR * VECTOR, MASK_BYTES = (VOCAB + 31) / 32 * 4;
-constexpr u32 TOO_DEEP = BINS * BINS;  // A depth of 32: such a token is 1e-14 as likely as the best.
-constexpr float STEPS_PER_UNIT = TOO_DEEP / 32.f;
-
-struct Sampling {
-  u64 seed;
-  float temperature;  // 0 for greedy.
-  float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-  int top_k;
-  int penalty_row;  // Counted from 1, so that 0 means none.
-};
-
-struct Row {
-  Logits logits;
-  const u32* penalties;  // Null if the logits are not adjusted.
-  const unsigned char* mask;
-  Sampling sampling;
-
-  // Calls visit(id, adjusted logit) for the allowed tokens.
-  template <class Visit>
-  __device__ void scan(Visit visit) const {
-    logits.scan(
-        [&](int first, float(&scores)[VECTOR]) {
-          if (penalties) adjust(first, scores);
-          return mask ? mask[first / 8] : 0xffu;
-        },
-        visit);
-  }
-
-  __device__ void adjust(int first, float (&scores)[VECTOR]) const {
-    const uint4 a = load(penalties + first), b = load(penalties + first + 4);
-    const u32 own[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) {
-      if (!own[i]) continue;
-      float& score = scores[i];
-      score += __half2float(__ushort_as_half(own[i] >> 16));
-      if (own[i] & 0xffff) score = score > 0 ? score / sampling.repetition_penalty : score * sampling.repetition_penalty;
-      if (const u32 generated = own[i] & MAX_COUNT) score -= sampling.frequency_penalty * generated + sampling.presence_penalty;
-    }
-  }
-};
-
-// The first bin at which the running sum reaches `wanted`, and the sum before it; the last bin if it never does.
-__device__ uint2 find_crossing(const u32* bins, u32 wanted) {
-  __shared__ uint2 found;
-  if (threadIdx.x < 32) {
-    constexpr int SHARE = BINS / 32;
-    const int lane = threadIdx.x;
-    u32 own = 0;
-    for (int i = 0; i < SHARE; i++) own += bins[lane * SHARE + (i + lane) % SHARE];
-    u32 through = own;
-    for (int step = 1; step < 32; step *= 2) {
-      const u32 earlier = __shfl_up_sync(ALL_LANES, through, step);
-      if (lane >= step) through += earlier;
-    }
-    if (lane == __ffs(__ballot_sync(ALL_LANES, through >= wanted || lane == 31)) - 1) {
-      u32 bin = lane * SHARE, before = through - own;
-      for (; bin < BINS - 1 && before + bins[bin] < wanted; bin++) before += bins[bin];
-      found = {bin, before};
-    }
-  }
-  __syncthreads();
-  return found;
-}
-
-struct Depths {
-  const Row& row;
-  float top;
-
-  // Calls visit(id, depth, depth in steps) for the tokens that are at most `limit` steps deep.
-  template <class Visit>
-  __device__ void scan(u32 limit, Visit visit) const {
-    const float per_logit = 1 / row.sampling.temperature;
-    row.scan([&](int id, float score) {
-      const float depth = (top - score) * per_logit;
-      const u32 steps = __float2uint_rz(depth * STEPS_PER_UNIT);
-      if (steps <= limit) visit(id, depth, steps);
-    });
-  }
-
-  // The smallest limit, within the present one, under which the tokens' weights add up to `wanted`.
-  template <class Weigh>
-  __device__ u32 tighten(u32 limit, u32 wanted, Weigh weigh) const {
-    __shared__ u32 coarse[BINS], fine[BINS];
-    __syncthreads();
-    for (int i = threadIdx.x; i < BINS; i += THREADS) coarse[i] = fine[i] = 0;
-    __syncthreads();
-    scan(limit, [&](int, float depth, u32 steps) {
-      if (const u32 weight = weigh(depth)) atomicAdd(&coarse[steps / BINS], weight);
-    });
-    __syncthreads();
-    const uint2 crossing = find_crossing(coarse, wanted);
-    scan(limit, [&](int, float depth, u32 steps) {
-      if (steps / BINS == crossing.x) atomicAdd(&fine[steps % BINS], weigh(depth));
-    });
-    __syncthreads();
-    return min(limit, crossing.x * BINS + find_crossing(fine, wanted - crossing.y).x);
-  }
-};
-
-__device__ int draw(const Depths& depths, int position) {
-  const Sampling& sampling = depths.row.sampling;
-  u32 limit = TOO_DEEP - 1;
-  if (sampling.top_k > 0 && sampling.top_k < VOCAB) limit = depths.tighten(limit, sampling.top_k, [](float) { return 1u; });
-  if (sampling.top_p < 1) {
-    float total = 0;
-    depths.scan(limit, [&](int, float depth, u32) { total += __expf(-depth); });
-    const float whole = 1u << 31, scale = whole / reduce_block(total, [](float a, float b) { return a + b; });
-    limit = depths.tighten(limit, max(1u, u32(sampling.top_p * whole)),
-                           [&](float depth) { return __float2uint_rn(__expf(-depth) * scale); });
-  }
-  if (sampling.min_p > 0) limit = min(limit, __float2uint_rz(-logf(sampling.min_p) * STEPS_PER_UNIT));
-
-  // The same exponential race as the NumPy sampler's.
-  const u64 key = mix(mix(sampling.seed) + position * GOLDEN);
-  Best winner;
-  depths.scan(limit, [&](int id, float depth, u32) {
-    const float uniform = fminf((u32(mix(key + id * GOLDEN) >> 32) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-    winner.offer(id, -depth - __logf(-log1pf(-uniform)));
-  });
-  winner.join_block();
-  return winner.id;
-}
+// A request that speculates has several rows in a row. They change nothing of its slot, which is left to the kernel that
+// accepts. SPECULATES says whether a step can have such rows.
+#include "sampling/draw.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample(int* sampled_ids, int* last_sampled, const Element* logits, const Counts* counts, const SampledRow* rows,
-       const Sampling* samplings, u32* penalty_state, const unsigned char* masks) {
+       const Sampling* samplings, u32* penalty_state, const unsigned char* masks, const Token* tokens,
+       const int* head_rows) {
   if (blockIdx.x >= counts->sampled_rows) return;
+  const int own = blockIdx.x;
   const SampledRow place = rows[blockIdx.x];
   const Sampling sampling = samplings[place.slot];
-  u32* penalties = sampling.penalty_row ? penalty_state + u64(sampling.penalty_row - 1) * PENALTY_WIDTH : nullptr;
+  u32* penalties = sampling.penalties_in(penalty_state);
   const unsigned char* mask = place.mask < 0 ? nullptr : masks + u64(place.mask) * MASK_BYTES;
-  const Row row{Logits(logits, gridDim.x, blockIdx.x), penalties, mask, sampling};
+  Row row{Logits(logits, gridDim.x, blockIdx.x), penalties, mask, sampling};
+  bool is_tentative = false;
+  if constexpr (SPECULATES) {
+    while (row.num_guesses < own && rows[own - row.num_guesses - 1].slot == place.slot) row.num_guesses++;
+    row.guesses = tokens + head_rows[own] + 1 - row.num_guesses;
+    is_tentative = row.num_guesses || (own + 1 < counts->sampled_rows && rows[own + 1].slot == place.slot);
+  }
 
   Best best;
   bool is_finite = true;
@@ -150,11 +28,12 @@ sample(int* sampled_ids, int* last_sampled, const Element* logits, const Counts*
   best.join_block();
   int id = best.id;
   if (!__syncthreads_and(is_finite)) id = NON_FINITE;
-  else if (row.sampling.temperature > 0) id = draw({row, best.score}, place.position);
+  else if (row.sampling.temperature > 0) id = draw({row, best.score}, place.position, [](int column) { return column; });
 
-  if (threadIdx.x == 0) {
-    sampled_ids[blockIdx.x] = last_sampled[place.slot] = id;
-    if (penalties && id >= 0 && (penalties[id] & MAX_COUNT) < MAX_COUNT) penalties[id]++;
-  }
+  if (threadIdx.x) return;
+  sampled_ids[blockIdx.x] = id;
+  if (is_tentative) return;
+  last_sampled[place.slot] = id;
+  if (penalties && id >= 0) penalties[id] = counted(penalties[id]);
 }
 EXPORT(sample, THREADS, 0)

@@ -1,0 +1,1 @@
+"""Kernels that verify guesses and make them."""
