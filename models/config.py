@@ -103,6 +103,8 @@ class ModelConfig:
     lacks_key_bias: bool = False
     """Whether `qkv_bias` leaves out the keys."""
     logit_scale: float = 1.0
+    max_guesses: int = 0
+    """The most tokens that speculation may take back at a time. Every state has room for them."""
 
     def __post_init__(self) -> None:
         for heads in (self, self.full_heads or self):

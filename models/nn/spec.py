@@ -89,20 +89,30 @@ class RecurrentSpec:
     key_size: int
     value_size: int
     conv_size: int
+    max_guesses: int = 0
 
     @property
-    def matrices_size(self) -> int:
-        return self.heads_per_group * self.key_size * self.value_size
+    def num_channels(self) -> int:
+        """The width of one group's convolution."""
+        return 2 * self.key_size + self.heads_per_group * self.value_size
 
     @property
-    def tail_size(self) -> int:
-        return (self.conv_size - 1) * (2 * self.key_size + self.heads_per_group * self.value_size)
+    def state_parts(self) -> tuple[int, ...]:
+        """The sizes of the parts of a group's state.
+
+        They are its matrices, the inputs that its convolution will read again, and its deferred tokens. With
+        speculation there follow the position up to which all that holds, and the guesses from there on. A guess has its
+        inputs, its key, and each head's update and decay. A head's single numbers each take a vector of four.
+        """
+        heads = self.heads_per_group
+        matrices, tail = heads * self.key_size * self.value_size, (self.conv_size - 1) * self.num_channels
+        deferred = heads * (MAX_DEFERRED * (self.key_size + self.value_size) + self.value_size)
+        guesses = self.max_guesses * (self.num_channels + self.key_size + heads * (self.value_size + 4))
+        return matrices, tail, deferred, 4 * heads if guesses else 0, guesses
 
     @property
     def caches(self) -> Caches:
-        """A group's state is its matrices, the inputs that its convolution will read again, and its deferred tokens."""
-        deferred = MAX_DEFERRED * (self.key_size + self.value_size) + self.value_size
-        return (StateSpec(self.num_groups, self.matrices_size + self.tail_size + self.heads_per_group * deferred),)
+        return (StateSpec(self.num_groups, sum(self.state_parts)),)
 
 
 @dataclass(frozen=True)
@@ -111,11 +121,19 @@ class NgramSpec:
     tokens_key: CacheKey
     conv_key: CacheKey
     stream_size: int
+    max_guesses: int = 0
+
+    @property
+    def guess_rows(self) -> int:
+        """With speculation, each state ends with a row for each guess, and one with the position of the first."""
+        return self.max_guesses + 1 if self.max_guesses else 0
 
     @property
     def caches(self) -> Caches:
+        """The states have a row for each earlier token that is read again: its id, and its input to the convolution."""
         size = len(self.table.multipliers)
-        return StateSpec(1, size - 1), StateSpec(1, (self.table.conv_size - 1) * size * self.stream_size)
+        conv_rows = (self.table.conv_size - 1) * size + self.guess_rows
+        return StateSpec(1, size - 1 + self.guess_rows), StateSpec(1, conv_rows * self.stream_size)
 
 
 @dataclass(frozen=True)
@@ -160,7 +178,7 @@ def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
     )
     if table := next((each for each in config.ngram_tables if each.layer == layer), None):
         keys = (CacheKey(layer, len(spec.caches) + index) for index in range(2))
-        return replace(spec, ngrams=NgramSpec(table, next(keys), next(keys), config.stream_size))
+        return replace(spec, ngrams=NgramSpec(table, next(keys), next(keys), config.stream_size, config.max_guesses))
     return spec
 
 
@@ -204,10 +222,12 @@ def _feed_forward_spec(config: ModelConfig, layer: int) -> MlpSpec | MoESpec:
 def _mixer_spec(config: ModelConfig, layer: int) -> MixerSpec:
     if (net := config.delta_net) and layer in net.layers:
         per_group = net.num_value_heads // net.num_key_heads
-        return RecurrentSpec(layer, net.num_key_heads, per_group, net.key_size, net.value_size, net.conv_size)
+        shape = per_group, net.key_size, net.value_size, net.conv_size
+        return RecurrentSpec(layer, net.num_key_heads, *shape, config.max_guesses)
     if (mamba := config.mamba) and layer in mamba.layers:
         per_group = mamba.num_heads // mamba.num_groups
-        return RecurrentSpec(layer, mamba.num_groups, per_group, mamba.state_size, mamba.head_size, mamba.conv_size)
+        shape = per_group, mamba.state_size, mamba.head_size, mamba.conv_size
+        return RecurrentSpec(layer, mamba.num_groups, *shape, config.max_guesses)
     if latent := config.latent:
         assert config.rope is not None
         sizes = config.head_size, latent.rope_size, latent.value_size, latent.kv_rank

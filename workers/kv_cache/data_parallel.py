@@ -85,6 +85,9 @@ class DataParallelCacheManager:
 
     # A latent cache has no window and no state.
 
+    def note_accepted(self, slots: Ints, num_accepted: Ints) -> None:
+        pass
+
     def slide_windows(self, slots: Ints, num_computed: Ints) -> list[int]:
         return []
 

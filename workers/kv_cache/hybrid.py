@@ -3,6 +3,10 @@
 A state is overwritten by every token, so a hit needs a snapshot from exactly where it ends. A request that leaves gives
 its states to the prefix cache as they are, which costs no copy. Within a prompt, a chunk is cut where a snapshot is
 wanted, and the ranks copy the states before the next chunk. A hit is copied in the same way before its first chunk.
+
+A state takes in accepted guesses only with its slot's next entry, so it may be some tokens behind its request. The KV
+is then treated as being that far behind too, so that a snapshot can always be taken: its window is still there, and its
+last block is not yet cached as a full one.
 """
 
 from collections import deque
@@ -54,9 +58,20 @@ class HybridCacheManager(KVCacheManager):
         self._copies_at = np.zeros(num_slots, np.int32)
         """For each slot, the position from which a step has to ask for its copies."""
         self._next_snapshot = np.zeros(num_slots, np.int32)
+        self._num_behind = np.zeros(num_slots, np.int32)
+        """For each slot, the accepted guesses that its states have yet to take in."""
         self._unreported: set[int] = set()
         """The slots whose tables of states the ranks have not been told of."""
         self._in_flight: deque[StepCopies] = deque()
+
+    def note_accepted(self, slots: Ints, num_accepted: Ints) -> None:
+        self._num_behind[slots] = num_accepted
+
+    def cache_blocks(self, slots: Ints, num_computed: Ints, token_ids: Ints) -> None:
+        super().cache_blocks(slots, num_computed - self._num_behind[slots], token_ids)
+
+    def slide_windows(self, slots: Ints, num_computed: Ints) -> list[int]:
+        return super().slide_windows(slots, num_computed - self._num_behind[slots])
 
     def chunk_limits(self, slots: Ints, starts: Ints) -> Ints | None:
         limits = self._next_snapshot[slots] - starts
@@ -95,13 +110,8 @@ class HybridCacheManager(KVCacheManager):
     def free(self, slot: int, token_ids: Ints | None = None) -> None:
         state = self._states.pop(slot)
         self._unreported.discard(slot)
-        # The last token is unknown if the request left while it was being sampled.
-        if self._prefix_cache and state.has_run and token_ids is not None and token_ids.min() >= 0:
-            allocation, size = self._allocations[slot], self._block_size
-            self._offer(slot, token_ids, len(token_ids) // size)
-            last_blocks = [table[len(token_ids) // size] for table in allocation.tables if len(token_ids) % size]
-            hashes = snapshot_hashes(self.geometry, allocation.hashes.of_all(token_ids, size), len(token_ids))
-            self.pool.cache_instead(hashes, last_blocks + state.blocks)
+        if self._prefix_cache and state.has_run and token_ids is not None:
+            self._leave_snapshot(slot, token_ids[: len(token_ids) - self._num_behind[slot]], state.blocks)
         # The states go first, so that they are evicted before the KV without which they are of no use.
         self.pool.release([*state.blocks, *state.restores])
         super().free(slot)
@@ -121,6 +131,16 @@ class HybridCacheManager(KVCacheManager):
         tables[*self._places.T] = self._states[slot].blocks
         return tables
 
+    def _leave_snapshot(self, slot: int, token_ids: Ints, blocks: list[int]) -> None:
+        """Gives the prefix cache the blocks of a slot's states, which hold these tokens."""
+        if token_ids.min() < 0:  # The request left while its last tokens were being sampled.
+            return
+        allocation, size = self._allocations[slot], self._block_size
+        self._offer(slot, token_ids, len(token_ids) // size)
+        last_blocks = [table[len(token_ids) // size] for table in allocation.tables if len(token_ids) % size]
+        hashes = snapshot_hashes(self.geometry, allocation.hashes.of_all(token_ids, size), len(token_ids))
+        self.pool.cache_instead(hashes, last_blocks + blocks)
+
     def _add_states(self, slot: int, hit: PrefixHit, token_ids: Ints, is_pulled: bool, needed: int) -> list[int]:
         if hit.snapshot:
             own, restores = self._claim(slot, hit.snapshot, needed)
@@ -129,6 +149,7 @@ class HybridCacheManager(KVCacheManager):
         last_blocks, blocks = own[: -len(self._places)], own[-len(self._places) :]
         hashes = self._allocations[slot].hashes
         self._unreported.add(slot)
+        self._num_behind[slot] = 0
         positions = self._snapshot_positions(hit, len(token_ids)) if self._prefix_cache and not is_pulled else []
         snapshots = deque((each, hashes.of_all(token_ids[:each], self._block_size)) for each in positions)
         self._states[slot] = StateAllocation(blocks, restores, snapshots)

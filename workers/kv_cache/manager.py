@@ -152,6 +152,9 @@ class KVCacheManager:
         self.capacity[slot] = len(tables[0]) * self._block_size
         return True
 
+    def note_accepted(self, slots: Ints, num_accepted: Ints) -> None:
+        """Takes note of how many guesses held in each entry of a step that retires. Only states depend on that."""
+
     def cache_blocks(self, slots: Ints, num_computed: Ints, token_ids: Ints) -> None:
         """Offers the blocks that have become full to the prefix cache. `token_ids` has a row for every slot."""
         if not self._prefix_cache:
@@ -170,8 +173,7 @@ class KVCacheManager:
         if not self.geometry.windowed_groups:
             return []
         due, starved = num_computed >= self._slides_at[slots], []
-        # Under speculation a slot has several entries, of which the last counts.
-        for slot, position in dict(zip(slots[due].tolist(), num_computed[due].tolist(), strict=True)).items():
+        for slot, position in zip(slots[due].tolist(), num_computed[due].tolist(), strict=True):
             allocation, firsts, behind = self._allocations[slot], self.geometry.first_blocks(position), []
             for table, old, new in zip(allocation.tables, allocation.firsts, firsts, strict=True):
                 behind += table[old:new]
@@ -194,7 +196,7 @@ class KVCacheManager:
         """Takes note that the oldest step with copies has retired."""
 
     def free(self, slot: int, token_ids: Ints | None = None) -> None:
-        """Frees a slot that no step is using. `token_ids` are those that it has computed."""
+        """Frees a slot that no step is using. `token_ids` are those that it has computed, less any taken back."""
         allocation = self._allocations.pop(slot)
         for table, first in zip(allocation.tables, allocation.firsts, strict=True):
             self.pool.release(table[first:])

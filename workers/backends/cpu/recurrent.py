@@ -5,10 +5,11 @@ update and its key, and reads S with its query. In Mamba2 the update is `step * 
 `beta * (value - S @ key)`. A chunk of tokens is computed at once, as attention within it plus what S held before.
 
 A group's state is its heads' matrices, and then the tail of its convolution: [taps - 1, query, key and values]. The
-room for deferred tokens that follows is used only on a GPU.
+room for deferred tokens that follows is used only on a GPU. Of a guess, the CPU keeps only the inputs, and computes it
+again once it has been accepted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,14 @@ from shardline.models.arrays import Floats
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import RecurrentSpec
 from shardline.workers.backends.cpu.activations import sigmoid, silu
+from shardline.workers.backends.cpu.guesses import exchange_guesses
 from shardline.workers.backends.cpu.step_cache import StepCache
 
 CHUNK_TOKENS = 32
 UNIT_LENGTH_EPS = 1e-6
+
+Rule = Callable[[Floats, Floats, Floats, Floats, Floats], Floats]
+"""Advances matrices in place by some tokens' queries, keys, values and raw rates, and returns their outputs."""
 
 
 class RecurrentArrays(NamedTuple):
@@ -38,14 +43,15 @@ def delta_rule(
     cache: StepCache, channels: Floats, rates: Floats, weights: RecurrentArrays, spec: RecurrentSpec
 ) -> Floats:
     """Returns the heads' outputs before their norm and their gates."""
-    betas, steps = np.split(rates, 2, axis=1)
-    betas, log_decays = sigmoid(betas), -np.exp(weights.log_rate) * np.logaddexp(0, steps + weights.step_bias)
-    output = np.empty((len(channels), len(weights.log_rate) * spec.value_size), np.float32)
-    for rows, (queries, keys, values), matrices in _requests(cache, channels, weights, spec):
+
+    def rule(matrices: Floats, queries: Floats, keys: Floats, values: Floats, rates: Floats) -> Floats:
+        betas, steps = np.split(rates, 2, axis=1)
+        log_decays = -np.exp(weights.log_rate) * np.logaddexp(0, steps + weights.step_bias)
         queries, keys = (_unit_length(each.reshape(len(each), -1, spec.key_size)) for each in (queries, keys))
         queries *= spec.key_size**-0.5
-        output[rows] = _scan(matrices, queries, keys, values, betas[rows], log_decays[rows], corrects=True)
-    return output
+        return _scan(matrices, queries, keys, values, sigmoid(betas), log_decays, corrects=True)
+
+    return _run_entries(cache, np.hstack([channels, rates]), weights, spec, rule)
 
 
 def selective_scan(
@@ -53,46 +59,57 @@ def selective_scan(
 ) -> Floats:
     """Returns the heads' outputs before their gates and their norm."""
     assert weights.skip is not None
-    steps = np.logaddexp(0, steps + weights.step_bias)
-    log_decays = -np.exp(weights.log_rate) * steps
-    output = np.empty((len(channels), len(weights.log_rate) * spec.value_size), np.float32)
-    for rows, (queries, keys, values), matrices in _requests(cache, channels, weights, spec):
-        output[rows] = _scan(matrices, queries, keys, values, steps[rows], log_decays[rows], corrects=False)
-        output[rows] += values * weights.skip.repeat(spec.value_size)
-    return output
+    skip = weights.skip.repeat(spec.value_size)
+
+    def rule(matrices: Floats, queries: Floats, keys: Floats, values: Floats, steps: Floats) -> Floats:
+        steps = np.logaddexp(0, steps + weights.step_bias)
+        log_decays = -np.exp(weights.log_rate) * steps
+        return _scan(matrices, queries, keys, values, steps, log_decays, corrects=False) + values * skip
+
+    return _run_entries(cache, np.hstack([channels, steps]), weights, spec, rule)
 
 
-def convolve(tail: Floats, x: Floats, taps: Floats, dilation: int = 1) -> tuple[Floats, Floats]:
-    """Returns the causal convolution of each column of `x`, whose earlier rows are `tail`, and the new tail."""
-    rows = np.concatenate([tail, x])
-    terms = (tap * rows[index * dilation :][: len(x)] for index, tap in enumerate(taps))
-    return sum(terms, np.zeros_like(x)), rows[len(x) :]
+def convolve(rows: Floats, taps: Floats, dilation: int = 1) -> Floats:
+    """Returns the causal convolution of each column, for the rows that have all of their earlier rows ahead of them."""
+    count = len(rows) - (len(taps) - 1) * dilation
+    terms = (tap * rows[index * dilation :][:count] for index, tap in enumerate(taps))
+    return sum(terms, np.zeros_like(rows[:count]))
 
 
-def _requests(
-    cache: StepCache, channels: Floats, weights: RecurrentArrays, spec: RecurrentSpec
-) -> Iterator[tuple[slice, list[Floats], Floats]]:
-    """Yields each request's rows, its queries, keys and values, and its matrices, which the caller then advances.
+def _run_entries(cache: StepCache, inputs: Floats, weights: RecurrentArrays, spec: RecurrentSpec, rule: Rule) -> Floats:
+    """Takes each request's state through its rows of `inputs`, which hold the channels and then the raw rates.
 
     A group's state must hold its own channels, so that it means the same at any tp. They lie in three runs of columns.
     """
     num_groups, key = len(weights.log_rate) // spec.heads_per_group, CacheKey(spec.layer)
-    sizes, keys_width = (
-        (spec.key_size, spec.key_size, spec.heads_per_group * spec.value_size),
-        num_groups * spec.key_size,
-    )
+    sizes = spec.key_size, spec.key_size, spec.heads_per_group * spec.value_size
     by_group = np.argsort(np.concatenate([np.arange(num_groups).repeat(size) for size in sizes]), kind="stable")
     by_group = by_group.reshape(num_groups, -1)
-    for entry in cache.entries:
-        matrices, stored_tail, _ = np.hsplit(cache.state(key, entry), np.cumsum([spec.matrices_size, spec.tail_size]))
-        matrices = matrices.reshape(num_groups, -1, spec.value_size, spec.key_size)
-        tail = np.empty((spec.conv_size - 1, channels.shape[1]), np.float32)
-        tail[:, by_group] = stored_tail.reshape(num_groups, len(tail), sum(sizes)).swapaxes(0, 1)
-        convolved, tail = convolve(tail, channels[entry.rows], weights.conv)
+
+    def advance(matrices: Floats, stored_tail: Floats, rows: Floats) -> Floats:
+        channels, rates = np.hsplit(rows, [by_group.size])
+        tail = stored_tail.reshape(num_groups, -1, spec.num_channels).swapaxes(0, 1)
+        channels = np.concatenate([np.empty((len(tail), by_group.size), np.float32), channels])
+        channels[: len(tail), by_group] = tail
+        tail[:] = channels[-len(tail) :, by_group]
+        convolved = convolve(channels, weights.conv)
         convolved = silu(convolved if weights.conv_bias is None else convolved + weights.conv_bias)
-        yield entry.rows, np.split(convolved, [keys_width, 2 * keys_width], axis=1), matrices
-        parts = matrices.reshape(num_groups, -1), tail[:, by_group].swapaxes(0, 1).reshape(num_groups, -1)
-        cache.store_state(key, entry, np.concatenate(parts, axis=1))
+        queries, keys, values = np.hsplit(convolved, num_groups * np.cumsum(sizes[:2]))
+        return rule(matrices.reshape(num_groups, -1, spec.value_size, spec.key_size), queries, keys, values, rates)
+
+    output = np.empty((len(inputs), num_groups * sizes[2]), np.float32)
+    share = inputs.shape[1] // num_groups  # Each group keeps this much of a guess's row.
+    for entry in cache.entries:
+        state, rows, own = cache.state(key, entry), inputs[entry.rows], output[entry.rows]
+        matrices, tail, _, held_until, room = np.hsplit(state, np.cumsum(spec.state_parts[:-1]))
+        waiting = room[:, : spec.max_guesses * share].reshape(num_groups, -1, share).swapaxes(0, 1)
+        accepted = exchange_guesses(entry, rows.reshape(-1, num_groups, share), waiting, held_until)
+        accepted, certain = accepted.reshape(-1, rows.shape[1]), len(rows) - entry.num_guesses
+        own[:certain] = advance(matrices, tail, np.concatenate([accepted, rows[:certain]]))[-certain:]
+        cache.store_state(key, entry, state)
+        if entry.num_guesses:
+            own[certain:] = advance(matrices.copy(), tail.copy(), rows[certain:])
+    return output
 
 
 def _scan(

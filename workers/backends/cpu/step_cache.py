@@ -1,7 +1,6 @@
 """The cache as one step sees it on the CPU: each request's cells and states, found through its block tables."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +28,8 @@ class StepEntry(NamedTuple):
     start: int
     """The position of its first token."""
     end: int
+    num_guesses: int = 0
+    """This many of its last tokens may be taken back."""
 
 
 class StepCache:
@@ -42,12 +43,11 @@ class StepCache:
         """The tables are [groups, slots, width]."""
         self._views, self._tables, self._kv_scales = views, block_tables, kv_scales
         self.slots, self.positions = np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)
-        # A slot's guesses are entries of the plan in a row. They count as one here, so that its context is read once.
-        last = np.diff(plan.slots, append=-1) != 0
-        spans = pairwise([0, *(plan.first_rows + plan.lengths)[last].tolist()])
+        guesses = np.zeros_like(plan.slots) if plan.num_guesses is None else plan.num_guesses
+        columns = np.stack([plan.first_rows, plan.slots, plan.starts, plan.lengths, guesses], axis=1)
         self.entries = [
-            StepEntry(slice(first, stop), slot, end - (stop - first), end)
-            for (first, stop), slot, end in zip(spans, plan.slots[last].tolist(), plan.ends[last].tolist(), strict=True)
+            StepEntry(slice(row, row + length), slot, start, start + length, num_guesses)
+            for row, slot, start, length, num_guesses in columns.tolist()
         ]
 
     def append(self, key: CacheKey, new: Floats) -> None:
@@ -67,7 +67,7 @@ class StepCache:
         return values * self._of_planes(key) if key in self._kv_scales else values
 
     def state(self, key: CacheKey, entry: StepEntry) -> Floats:
-        """Returns a copy of the state before the entry's first token, [heads, size]."""
+        """Returns a copy of the state as the slot's last entry left it, [heads, size]."""
         spec, _, cells = self._views[key]
         if not entry.start:
             return np.zeros((cells.shape[3], spec.head_size), np.float32)
