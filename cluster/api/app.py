@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from typing import Any, Protocol
 
 from fastapi import APIRouter, FastAPI
@@ -27,7 +28,7 @@ from shardline.cluster.api.params.parameters import ModelRequest
 from shardline.cluster.api.response_store import ResponseStore
 from shardline.cluster.api.route import ApiRoute, ApiState, find_model
 from shardline.cluster.api.tenants import Authentication
-from shardline.cluster.api.vllm.rerank import RERANK
+from shardline.cluster.api.vllm.scoring import RERANK, SCORE
 from shardline.cluster.api.vllm.tokenize import DETOKENIZE, TOKENIZE
 from shardline.cluster.keyring import Keyring
 from shardline.cluster.page import routes as page
@@ -49,6 +50,8 @@ ROUTES: tuple[ApiRoute[ModelRequest, Response], ...] = (
     RERANK,
     replace(RERANK, path="/rerank"),
     replace(RERANK, path="/v2/rerank"),
+    SCORE,
+    replace(SCORE, path="/score"),
     TOKENIZE,
     DETOKENIZE,
 )
@@ -113,7 +116,7 @@ def _task_of(model: ServedModel) -> ServedTask | None:
 
 def _status_routes(backend: ApiBackend) -> APIRouter:
     router = APIRouter()
-    started = int(time.time())
+    started, release = int(time.time()), version("shardline")
 
     def card(name: str, model: ServedModel) -> dict[str, Any]:
         return {
@@ -140,6 +143,10 @@ def _status_routes(backend: ApiBackend) -> APIRouter:
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(await backend.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @router.get("/version")
+    async def show_version() -> dict[str, str]:
+        return {"version": release}
 
     @router.get("/live")
     async def live() -> dict[str, str]:

@@ -11,7 +11,7 @@ import orjson
 from shardline.models.errors import InputError
 
 ID_PREFIX = "batch_req_"
-PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/rerank")
+PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/rerank", "/v1/score")
 
 
 @dataclass(frozen=True)

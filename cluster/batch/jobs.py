@@ -22,7 +22,7 @@ from shardline.cluster.api.params.text_model import load_text_model
 from shardline.cluster.api.pooling import PooledReply
 from shardline.cluster.api.prompting import GenerationRequest
 from shardline.cluster.api.route import ApiCall, ApiRoute
-from shardline.cluster.api.vllm.rerank import RERANK
+from shardline.cluster.api.vllm.scoring import RERANK
 from shardline.cluster.served_model import ServedModel
 from shardline.models.errors import InputError, ShardlineError
 

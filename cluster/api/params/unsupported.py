@@ -52,6 +52,8 @@ GENERATING: OffValues = {
 ENCODING: OffValues = {
     **_always_on("messages instruction prompt_name input_type task truncation_side output_dimension dimensions"),
     **_always_on("normalize activation max_tokens_per_doc max_chunks_per_doc rank_fields top_k"),
+    "chat_template_kwargs": ({},),
+    "max_tokens_per_query": (0,),
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
     "stream": (False,),

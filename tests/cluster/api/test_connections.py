@@ -2,6 +2,8 @@
 
 import socket
 import threading
+import tomllib
+from pathlib import Path
 
 import openai
 import pytest
@@ -160,6 +162,11 @@ def test_health_follows_the_models(api, model):
     model.healthy = False
     paths = ["/health", "/health?model=smol", "/health?model=bare", "/health?model=gpt", "/live"]
     assert [api.ask(path)[0] for path in paths] == [503, 503, 200, 404, 200]
+
+
+def test_the_version_is_that_of_the_package(api):
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert api.ask("/version") == (200, {"version": project["version"]})
 
 
 def test_the_model_list_follows_the_fleet(api, tuned, monkeypatch):

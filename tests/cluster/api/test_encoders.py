@@ -1,4 +1,4 @@
-"""/v1/embeddings and /v1/rerank: real models in this process for the answers, and scripted ones for the faults."""
+"""Embedding, reranking and scoring: real models in this process for the answers, and scripted ones for the faults."""
 
 import numpy as np
 import openai
@@ -129,6 +129,15 @@ def test_rerank_matches_transformers_and_puts_the_best_first(api, reranker):
     assert best["results"] == [{"index": 1, "relevance_score": pytest.approx(expected[1], abs=1e-4)}]
 
 
+@pytest.mark.parametrize("names", [("queries", "documents"), ("text_1", "text_2"), ("queries", "items")])
+@pytest.mark.parametrize("queries", [QUERY, [QUERY], [QUERY, "Who purrs?", "How tall is it?"]])
+def test_scores_match_transformers_in_the_order_of_the_documents(api, reranker, names, queries):
+    expected, count = reranker.of_texts(np.resize(queries, 3).tolist(), DOCUMENTS)
+    _, answer = api.ask("/v1/score", {"model": "reranker", **dict(zip(names, (queries, DOCUMENTS), strict=True))})
+    np.testing.assert_allclose([each["score"] for each in answer["data"]], expected, atol=1e-4)
+    assert [each["index"] for each in answer["data"]] == [0, 1, 2] and answer["usage"]["total_tokens"] == count
+
+
 def test_a_pair_is_truncated_as_transformers_does(api, reranker):
     documents = [LONG, "Berlin", ""]
     expected, _ = reranker.of_texts([QUERY] * 3, documents, truncation=True, max_length=12)
@@ -165,11 +174,16 @@ def test_scores_pass_through_a_sigmoid_unless_that_is_turned_off(api):
         ("rerank", {"documents": ["Hi", LONG * 2]}, "documents[1]", "with the query"),
         ("rerank", {"documents": []}, "documents", "at least 1"),
         ("rerank", {"documents": [{"image": "x"}]}, "documents[0]", "string"),
+        ("rerank", {"chat_template_kwargs": {"instruction": "x"}}, "chat_template_kwargs", "not supported"),
+        ("score", {"queries": ["a", "b"]}, "queries", "one for each"),
+        ("score", {"queries": ""}, "queries[0]", "at least 1"),
+        ("score", {"max_tokens_per_query": 4}, "max_tokens_per_query", "not supported"),
         ("completions", {}, "model", "use /v1/embeddings"),
     ],
 )
 def test_bad_requests_are_refused_with_the_fix(api, route, changes, param, words):
-    usual = {"embeddings": {"input": "Hi"}, "rerank": ASKED, "completions": {"prompt": "Hi"}}[route]
+    scored = {"model": "reranker", "queries": QUERY, "documents": DOCUMENTS}
+    usual = {"embeddings": {"input": "Hi"}, "rerank": ASKED, "score": scored, "completions": {"prompt": "Hi"}}[route]
     status, answer = api.ask(f"/v1/{route}", {"model": "embedder"} | usual | changes)
     assert (status, answer["error"]["param"]) == (400, param) and words in answer["error"]["message"]
 

@@ -25,6 +25,7 @@ PLAIN = {
     "input": "Hi",
     "tokens": [5],
     "query": "Hi",
+    "queries": "Hi",
     "documents": ["Hi"],
     "max_tokens": 5,
 }
