@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,9 +21,8 @@ from shardline.models.quantization.declaration import savings_note
 from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.models.sharding import Layout
 from shardline.workers.backends.devices import count_gpus
+from shardline.workers.backends.gpu_support import has_gpu_packages
 from shardline.workers.loading import networks_of
-
-GPU_PACKAGES = ("cuda", "tensorrt", "tensorrt_rtx")
 
 
 def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callable[[str], None]) -> Manifest:
@@ -96,11 +94,8 @@ def _make_plans(model: ModelSpec, copy: Checkpoint, folder: Path, say: Callable[
 
 
 def _obstacle_to_plans() -> str | None:
-    try:
-        import_module("shardline.workers.backends.cuda.bundled_plans")
-        from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in GPU_PACKAGES:
-            raise
+    if not has_gpu_packages():
         return "the GPU packages are not installed"
+    from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
+
     return None if PORTABLE_CAPABILITIES or count_gpus() else f"{LIBRARY} builds only on a GPU"

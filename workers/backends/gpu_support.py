@@ -10,12 +10,16 @@ from shardline.workers.settings import ReplicaSettings
 HOPPER = 90
 
 
+def has_gpu_packages() -> bool:
+    return bool(find_spec("cuda") and (find_spec("tensorrt") or find_spec("tensorrt_rtx")))
+
+
 def check_gpu_support(settings: ReplicaSettings, mapping: RankMapping) -> None:
     """Refuses a rank's share if it has an operation that no row takes on Hopper, which has every row.
 
     Without the GPU packages there is no table to ask. The rank asks it again, for its own GPU and the stored formats.
     """
-    if not (find_spec("cuda") and (find_spec("tensorrt") or find_spec("tensorrt_rtx"))):
+    if not has_gpu_packages():
         return
     from shardline.workers.backends.cuda.graph.launch import Target
     from shardline.workers.backends.cuda.kernel_table import select
