@@ -20,6 +20,7 @@ NON_FINITE = -2
 NO_MEDIA = -1
 PROMPT_SCORING_ROWS = 256
 """Rows of logits that a step may make for prompt logprobs, beyond one for each slot."""
+MAX_STOP_IDS = 8
 LOOKUP_WINDOW = 32768
 """Lookup sees this many of a request's latest tokens. It keeps them in a ring for each slot."""
 SHORTEST_MATCH, LONGEST_MATCH = 2, 8
@@ -40,6 +41,8 @@ class Admission:
     penalty_row: int | None = None
     """The row of penalty state that it takes over, if its sampling adjusts logits."""
     rope_runs: Ints = field(default_factory=lambda: ALL_TEXT)
+    stop_token_ids: tuple[int, ...] = ()
+    """Up to MAX_STOP_IDS of them. Such a guess never holds, so that no state takes in tokens past an answer's end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +96,7 @@ class MediaPlan:
 class CatchUp:
     """Tokens that lookup or a draft model has yet to read: `lengths[i]` of `slots[i]`, from position `starts[i]`.
 
-    The positions are exact. Each slot also has an entry in the step, of one token and without slack. A run reaches at
-    most to that token, and only that one may be IN_FLIGHT, so it is read before the step samples.
+    Positions and ids are exact. Each slot also has an entry in the step, of one token, and the run ends before that.
     """
 
     slots: Ints
@@ -107,12 +109,12 @@ class CatchUp:
 class DraftPlan:
     """What the drafter does in a step, on the last stage.
 
-    With lookup or a draft model, only decodes draft. After the catch-up the drafter has read such an entry's request up
-    to and with the entry's first token, and it follows the draws that hold by itself.
+    Only decodes draft. After the catch-up, lookup or a draft model has read all that comes before such an entry. It
+    reads the entry's first token and the draws that count by itself.
     """
 
     entries: Ints
-    """The entries that draft, in rising order. They all sample, and have blocks for `ends + count` tokens."""
+    """The entries that draft, in rising order. They have blocks for `ends + count` tokens."""
     count: int
     """The guesses to make for each of them. It is 0 only if there are none."""
     next_token_ids: Ints | None = None
