@@ -46,7 +46,7 @@ def tensorrt_keeps_nothing(monkeypatch):
             "values[j] * (gridDim.x > 99 ? 1 : own[i].share)",
             "experts' grouped .*GEMM kernel",
         ),
-        ("llama-yarn", "sampling/sampling.cu", "position * GOLDEN", "GOLDEN", "sampling kernel"),
+        ("llama-yarn", "sampling/draw.cuh", "position * GOLDEN", "GOLDEN", "sampling kernel"),
     ],
 )
 def test_a_wrong_kernel_fails_the_start(tmp_path, plant, family, file, right, wrong, message):

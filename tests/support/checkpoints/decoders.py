@@ -16,8 +16,10 @@ from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.kernel_table import lower, select_kernels
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.programs import programs_of
+from shardline.workers.backends.cuda.speculation.lookup import LookupDrafter
+from shardline.workers.backends.cuda.speculation.verifier import Verifier
 from shardline.workers.loading import networks_of
-from shardline.workers.settings import ReplicaSettings
+from shardline.workers.settings import ReplicaSettings, SpeculationSettings
 from tests.support.checkpoints.shapes import shard_of
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
@@ -85,7 +87,10 @@ def sources_for_every_kernel():
 def sources_of_other_files(covered):
     """Returns one source for Hopper of each kernel file that is not `covered`."""
     target = Target(shard_of(), ReplicaSettings("", "cuda"), 90)
+    speculating = replace(target, settings=replace(target.settings, speculation=SpeculationSettings()))
     sources = [
+        Verifier.source(speculating),
+        LookupDrafter.source(speculating),
         target.source("own_rows/copy.cu"),
         target.shaped_source("sampling/timestamps.cu"),
         target.shaped_source("encoder_decoder/biased_attention.cu", NUM_BUCKETS=32, FARTHEST=128),

@@ -25,6 +25,7 @@ from shardline.workers.backends.cuda.self_check import (
     rows,
     tower,
 )
+from shardline.workers.backends.cuda.self_check.speculation import check_speculation
 from shardline.workers.backends.cuda.self_check.step import BUCKET, MAX_CONTEXT, STARTS, Checks, StepTrial
 from shardline.workers.sampling.penalties import penalty_state
 
@@ -42,14 +43,14 @@ def check_decoder_kernels(serving: LaunchContext, selection: KernelSelection) ->
     distinct = {_without_layer(each): each for each in reversed(operations) if each.name != "all_reduce"}
     small = replace(target.settings, max_running=len(STARTS), max_step_tokens=BUCKET, max_seq_len=MAX_CONTEXT)
     with closing(serving.gpu.scope()) as scope:
-        trial = StepTrial(
-            serving.on(scope, target.shard, replace(small, max_penalized=1, speculation=None, transfers_kv=False))
-        )
+        trial = StepTrial(serving.on(scope, target.shard, replace(small, max_penalized=1, transfers_kv=False)))
         for operation in reversed(distinct.values()):
             CHECKS[operation.name](trial, operation)
         if target.shard.mapping.is_last_stage:
             check_head_rows(trial)
             check_sampling(trial)
+            if speculation := target.settings.speculation:
+                check_speculation(trial, speculation.max_tokens)
             if (first_timestamp := target.shard.config.first_timestamp) is not None:
                 encoder_decoder.check_timestamps(trial, first_timestamp)
 

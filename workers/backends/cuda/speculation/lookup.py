@@ -5,8 +5,7 @@ from functools import partial
 from shardline.workers.backends.cuda.executor import Executor
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
-from shardline.workers.backends.cuda.speculation.verifier import max_guesses
-from shardline.workers.backends.cuda.step.slot_state import history_width
+from shardline.workers.backends.cuda.step.slot_state import max_guesses
 from shardline.workers.step_plan import LONGEST_MATCH, SHORTEST_MATCH, StepPlan
 
 
@@ -14,20 +13,18 @@ class LookupDrafter:
     """A GpuDrafter. A plan's catch-up reaches the device with the other changes to its slots."""
 
     def __init__(self, context: LaunchContext) -> None:
-        self._stream, step = context.stream, context.step
+        self._stream, at, slots = context.stream, context.step.at, context.step.slots
         self._look_up = partial(
             context.kernel(self.source(context.target), "look_up_guesses"),
-            *(self._stream, (context.gpu.num_multiprocessors, 1), step.slots.rounds, step.slots.histories),
-            *(step.at[name] for name in ("counts", "draft_counts", "entries", "verifications", "tokens")),
-            step.sampled_ids,
+            *(self._stream, (context.gpu.num_multiprocessors, 1), slots.rounds, slots.histories, slots.history_width),
+            *(at["draft_counts"], at["drafting"], at["tokens"], slots.last_sampled),
         )
 
     @staticmethod
     def source(target: Target) -> KernelSource:
         return target.source(
             "speculation/lookup.cu",
-            MAX_GUESSES=max_guesses(target),
-            WIDTH=history_width(target.shard.config, target.settings),
+            MAX_GUESSES=max_guesses(target.settings),
             SHORTEST_MATCH=SHORTEST_MATCH,
             LONGEST_MATCH=LONGEST_MATCH,
         )

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.models.arrays import cdiv, round_up, runs
-from shardline.models.config import ModelConfig
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.sharding import ALIGNMENT, ModelShard
 from shardline.workers.backends.cuda.kv.spans import pool_layout
@@ -16,7 +15,7 @@ from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.media.rope_runs import MAX_RUNS
 from shardline.workers.sampling.penalties import penalty_state
 from shardline.workers.settings import ReplicaSettings
-from shardline.workers.step_plan import IN_FLIGHT, LOOKUP_WINDOW, Admission, CatchUp, StepPlan
+from shardline.workers.step_plan import LOOKUP_WINDOW, MAX_STOP_IDS, Admission, CatchUp, StepPlan
 
 # Mirrors `struct Sampling` in draw.cuh.
 SAMPLING = np.dtype(
@@ -28,17 +27,19 @@ SAMPLING = np.dtype(
     ]
 )
 THREADS = 256
+NO_TOKEN = 0xFFFFFFFF
 RUNS_BYTES = 4 * (1 + 3 * MAX_RUNS)
 
 
-def round_dtype(max_guesses: int) -> np.dtype[Any]:
+def max_guesses(settings: ReplicaSettings) -> int:
+    """Returns the guesses that a slot has room for. It is at least 1, since C++ has no empty arrays."""
+    return max(1, settings.speculation.max_tokens if settings.speculation else 0)
+
+
+def round_dtype(settings: ReplicaSettings) -> np.dtype[Any]:
     """Mirrors `struct Round` in round.cuh."""
     counters = ((name, np.int32) for name in ("position", "num_accepted", "num_found"))
-    return np.dtype([*counters, ("guesses", np.int32, (max_guesses,))])
-
-
-def history_width(config: ModelConfig, settings: ReplicaSettings) -> int:
-    return min(LOOKUP_WINDOW, settings.max_seq_len or config.max_positions)
+    return np.dtype([*counters, ("guesses", np.int32, (max_guesses(settings),))])
 
 
 class SlotState:
@@ -64,11 +65,12 @@ class SlotState:
         self._num_penalty_rows = settings.penalty_rows
         self.penalty_state = gpu.allocate(settings.penalty_rows * self._penalty_width * 4 if self._samples else 0)
         speculation = settings.speculation if self._samples else None
-        self.round_dtype = round_dtype(speculation.max_tokens if speculation else 0)
+        self.round_dtype = round_dtype(settings)
         self.rounds = gpu.allocate(num_slots * self.round_dtype.itemsize) if speculation else 0
-        self._history_width = history_width(config, settings)
+        self.stop_ids = gpu.allocate(num_slots * MAX_STOP_IDS * 4) if speculation else 0
+        self.history_width = min(LOOKUP_WINDOW, settings.max_seq_len or config.max_positions)
         looks_up = speculation and speculation.draft is None
-        self.histories = gpu.allocate(num_slots * self._history_width * 4) if looks_up else 0
+        self.histories = gpu.allocate(num_slots * self.history_width * 4) if looks_up else 0
         """Each slot's latest tokens, for lookup. Position p lies at p modulo the width."""
 
     def block_table(self, key: CacheKey | int) -> Address:
@@ -87,6 +89,8 @@ class SlotState:
             changes.append(self._sampling_changes(plan.admissions))
             changes += [self._penalty_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]
         changes += map(self._run_changes, plan.admissions if self.rope_runs else ())
+        if self.stop_ids and plan.admissions:
+            changes.append(self._stop_changes(plan.admissions))
         if self.histories and plan.draft and plan.draft.catch_up:
             changes.append(self._history_changes(plan.draft.catch_up))
         addresses, values = (np.concatenate(column) for column in zip(*changes, strict=True))
@@ -99,11 +103,16 @@ class SlotState:
             self._apply_patches(self._stream, (cdiv(count, THREADS), 1), staging.ctypes.data, count)
 
     def _history_changes(self, catch_up: CatchUp) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The lookup kernel takes a token that is in flight from the step's own entry."""
         rows = catch_up.slots.astype(np.int64).repeat(catch_up.lengths)
-        places = rows * self._history_width + runs(catch_up.starts, catch_up.lengths) % self._history_width
-        is_known = catch_up.token_ids != IN_FLIGHT
-        return self.histories + 4 * places[is_known], catch_up.token_ids[is_known]
+        places = rows * self.history_width + runs(catch_up.starts, catch_up.lengths) % self.history_width
+        return self.histories + 4 * places, catch_up.token_ids
+
+    def _stop_changes(self, admissions: tuple[Admission, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
+        stop_ids = np.full((len(admissions), MAX_STOP_IDS), NO_TOKEN, np.uint32)
+        for own, admission in zip(stop_ids, admissions, strict=True):
+            own[: len(admission.stop_token_ids)] = admission.stop_token_ids
+        slots = np.array([admission.slot for admission in admissions], np.int64)
+        return (self.stop_ids + 4 * (slots[:, None] * MAX_STOP_IDS + np.arange(MAX_STOP_IDS))).ravel(), stop_ids.ravel()
 
     def _run_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
         words = np.append(len(admission.rope_runs), admission.rope_runs)

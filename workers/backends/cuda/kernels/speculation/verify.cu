@@ -24,12 +24,22 @@ extern "C" __global__ void resolve(Positions positions, Entry* entries, SampledR
 }
 EXPORT(resolve, 128, 0)
 
-// A guess holds if the row before drew it, and all earlier ones hold. The draws up to the last such guess's own become
-// the slot's tokens.
+struct StopIds {
+  int ids[MAX_STOP_IDS];
+
+  __device__ bool has(int token) const {
+    bool is_found = false;
+    for (const int id : ids) is_found |= id == token;
+    return is_found;
+  }
+};
+
+// A guess holds if the row before drew it, all earlier ones hold, and it does not end the request. The draws up to the
+// last such guess's own become the slot's tokens.
 extern "C" __global__ void accept(Round* rounds, int* last_sampled, u32* penalty_state, Drafting* drafting,
                                   const Counts* counts, const DraftCounts* draft_counts, const Entry* entries,
                                   const Verification* verifications, const Token* tokens, const int* sampled_ids,
-                                  const Sampling* samplings) {
+                                  const Sampling* samplings, const StopIds* stop_ids) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= counts->entries || verifications[index].first_draw < 0) return;
   const Entry entry = entries[index];
@@ -37,7 +47,10 @@ extern "C" __global__ void accept(Round* rounds, int* last_sampled, u32* penalty
   const int first_row = verification.first_drawing_row(entry);
   const int* draws = sampled_ids + verification.first_draw;
   int accepted = 0;
-  while (accepted < verification.num_guesses && tokens[first_row + accepted + 1].id == draws[accepted]) accepted++;
+  for (; accepted < verification.num_guesses; accepted++) {
+    const int guess = tokens[first_row + accepted + 1].id;
+    if (guess != draws[accepted] || stop_ids[entry.slot].has(guess)) break;
+  }
 
   // The sampler has counted the one draw of an entry without guesses.
   u32* penalties = verification.num_guesses ? samplings[entry.slot].penalties_in(penalty_state) : nullptr;
