@@ -58,11 +58,13 @@ def by_kernel(profile: torch.profiler.profile) -> tuple[Counter[str], Counter[st
     return seconds, launches
 
 
-def profile_workload(driver: Driver, workload: Workload) -> None:
+@contextmanager
+def profiled(title: str) -> Iterator[None]:
+    """Prints a table of the kernels that ran meanwhile."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, watching_power():
-        total = driver.run(workload).seconds
-        print(f"\n{workload}: {total:.3f} s")
+        yield
     seconds, launches = by_kernel(profile)
+    print(f"\n{title}: {(total := sum(seconds.values())):.3f} s")
     print_table(
         ["Kernel", "Share", "Launches", "µs each"],
         (
@@ -87,7 +89,8 @@ def main() -> None:
         driver = Driver(rank, settings.open_checkpoint())
         driver.run(options.workloads[0].warm_up())
         for workload in options.workloads:
-            profile_workload(driver, workload)
+            with profiled(str(workload)):
+                driver.run(workload)
 
 
 if __name__ == "__main__":
