@@ -14,7 +14,8 @@ from shardline.workers.step_plan import StepPlan
 
 CHUNK = 64
 LONGEST_STEPPED = 16
-"""An entry of up to this many tokens would leave most of a chunk empty, so it is stepped through."""
+"""An entry of up to this many tokens would leave most of a chunk empty, so it is stepped through.
+Entries with guesses are never longer."""
 LARGEST_STEPPED_BUCKET = 32
 """Up to this bucket every entry is stepped through, so that the other kernels are not launched."""
 SPARE_CHUNKS = 32
@@ -37,8 +38,8 @@ class RecurrentWork:
         """Their rows mirror the structs in recurrent/recurrent.cuh."""
         return [
             ("recurrent_counts", np.int32, (3,)),
-            ("recurrent_entries", np.int32, (self.num_slots, 5)),
-            ("recurrent_chunks", np.int32, (self.max_chunks(self.max_tokens), 5)),
+            ("recurrent_entries", np.int32, (self.num_slots, 6)),
+            ("recurrent_chunks", np.int32, (self.max_chunks(self.max_tokens), 6)),
         ]
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
@@ -48,7 +49,9 @@ class RecurrentWork:
         chunks = cdiv(lengths, CHUNK)
         ends = np.cumsum(chunks)
         num_runs = np.count_nonzero((lengths > LONGEST_STEPPED) & (ends <= self.max_chunks(plan.bucket)))
-        entries = np.stack([plan.first_rows[order], plan.slots[order], plan.starts[order], lengths, ends - chunks], 1)
+        guesses = np.zeros_like(lengths) if plan.num_guesses is None else plan.num_guesses[order]
+        columns = plan.first_rows[order], plan.slots[order], plan.starts[order], lengths, ends - chunks, guesses
+        entries = np.stack(columns, axis=1)
         owners = np.repeat(entries[:num_runs], chunks[:num_runs], axis=0)
         record["recurrent_counts"][0] = len(entries), num_runs, len(owners)
         record["recurrent_entries"][0, : len(entries)] = entries

@@ -73,11 +73,13 @@ class DilatedConv(OperationLaunch):
 
 
 def _source(target: Target, spec: NgramSpec) -> KernelSource:
-    return target.source("ngrams/ngrams.cu", NGRAM_SIZE=len(spec.table.multipliers), CONV_SIZE=spec.table.conv_size)
+    sizes = {"NGRAM_SIZE": len(spec.table.multipliers), "CONV_SIZE": spec.table.conv_size}
+    return target.source("ngrams/ngrams.cu", **sizes, MAX_GUESSES=spec.max_guesses)
 
 
 def _with_states(context: LaunchContext, key: CacheKey, launch: Callable[..., None]) -> Enqueue:
     """Gives a kernel its last arguments: the step's lists, and the states' place once there is a pool."""
-    slots, lists = context.step.slots, [context.step.at[name] for name in ("counts", "tokens", "entries")]
+    slots = context.step.slots
+    lists = [context.step.at[name] for name in ("counts", "tokens", "entries", "ngram_guesses")]
     piece_size = pool_layout(context.target.shard, context.target.settings).places[key].section.size
     return lambda: launch(*lists, *context.pool.cache(key), slots.block_table(key), slots.table_width, piece_size)

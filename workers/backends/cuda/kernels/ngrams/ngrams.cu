@@ -4,10 +4,14 @@
 // that it looks back at is in the step, and the first few tokens of entry x, which read the state. Only that block
 // touches the state, so it can then replace it.
 //
-// The compiler defines NGRAM_SIZE and CONV_SIZE.
+// With speculation a state ends at its entry's last certain token. Rows for the guesses follow it, and then a row with
+// the position of the first. So the next entry finds its earlier tokens as many rows on as guesses were accepted.
+//
+// The compiler defines NGRAM_SIZE, CONV_SIZE and MAX_GUESSES.
 #define ACTIVATION SILU
 #include <cuda_fp8.h>
 
+#include "common/accepted.cuh"
 #include "common/activation.cuh"
 #include "common/common.cuh"
 
@@ -73,8 +77,8 @@ struct Table {
 extern "C" __global__ void __launch_bounds__(THREADS)
 embed_ngrams(Element* output, const char* data, const float* scales, const u64* multipliers, const NgramHead* heads,
              int num_heads, int head_size, int first_column, int width, int boundary, const int* last_sampled,
-             const Counts* counts, const Token* tokens, const Entry* entries, char* cache, int block_stride,
-             const int* block_table, int table_width, int piece_size) {
+             const Counts* counts, const Token* tokens, const Entry* entries, const int* num_guesses, char* cache,
+             int block_stride, const int* block_table, int table_width, int piece_size) {
   const Table table = {data, scales, multipliers, heads, num_heads, head_size, first_column, width, boundary};
   const States states = {cache, block_table, block_stride, table_width, piece_size};
   const u64 row_size = num_heads * head_size;
@@ -90,24 +94,31 @@ embed_ngrams(Element* output, const char* data, const float* scales, const u64* 
   if (blockIdx.x >= counts->entries) return;
 
   const Entry entry = entries[blockIdx.x];
+  auto held_until = [&] { return states.at(entry.slot, EARLIER_IDS + MAX_GUESSES); };
+  const int accepted = MAX_GUESSES ? num_accepted(*held_until(), entry.start) : 0;
+  const int guesses = MAX_GUESSES ? num_guesses[blockIdx.x] : 0, certain = entry.length - guesses;
   auto id_at = [&](int offset) {
-    return offset >= 0 ? id_of(entry.first_row + offset) : entry.start ? int(*states.at(entry.slot, EARLIER_IDS + offset)) : boundary;
+    if (offset >= 0) return id_of(entry.first_row + offset);
+    return entry.start ? int(*states.at(entry.slot, EARLIER_IDS + accepted + offset)) : boundary;
   };
   for (int offset = 0; offset < min(entry.length, EARLIER_IDS); offset++) {
 #pragma unroll
     for (int back = 0; back < NGRAM_SIZE; back++) ids[back] = id_at(offset - back);
     table.embed(output + (entry.first_row + offset) * row_size, ids);
   }
-  const int kept = threadIdx.x < EARLIER_IDS ? id_at(entry.length - EARLIER_IDS + int(threadIdx.x)) : 0;
+  const bool keeps = threadIdx.x < EARLIER_IDS + guesses;
+  const int kept = keeps ? id_at(certain - EARLIER_IDS + int(threadIdx.x)) : 0;
   __syncthreads();
-  if (threadIdx.x < EARLIER_IDS) *states.at(entry.slot, threadIdx.x) = kept;
+  if (keeps) *states.at(entry.slot, threadIdx.x) = kept;
+  if (MAX_GUESSES && threadIdx.x == 0) *held_until() = entry.start + certain;
 }
 EXPORT(embed_ngrams, THREADS, 0)
 
 // The grid is (rows, bands of columns), and a thread has one column. The state is [earlier rows, width], oldest first.
 extern "C" __global__ void __launch_bounds__(THREADS)
 dilated_conv(Element* output, const Element* x, const Element* taps, int width, const Counts* counts, const Token* tokens,
-             const Entry* entries, char* cache, int block_stride, const int* block_table, int table_width, int piece_size) {
+             const Entry* entries, const int* num_guesses, char* cache, int block_stride, const int* block_table,
+             int table_width, int piece_size) {
   const States states = {cache, block_table, block_stride, table_width, piece_size};
   const int column = blockIdx.y * THREADS + threadIdx.x;
   if (column >= width) return;
@@ -126,10 +137,13 @@ dilated_conv(Element* output, const Element* x, const Element* taps, int width, 
   if (blockIdx.x >= counts->entries) return;
 
   const Entry entry = entries[blockIdx.x];
+  auto stored = [&](int row) -> float& { return *states.at(entry.slot, row * width + column); };
+  const int accepted = MAX_GUESSES ? num_accepted(stored(EARLIER_ROWS + MAX_GUESSES), entry.start) : 0;
+  const int guesses = MAX_GUESSES ? num_guesses[blockIdx.x] : 0, certain = entry.length - guesses;
   float rows[2 * EARLIER_ROWS];  // The state, and then the entry's first rows.
 #pragma unroll
   for (int i = 0; i < EARLIER_ROWS; i++) {
-    rows[i] = entry.start ? *states.at(entry.slot, i * width + column) : 0;
+    rows[i] = entry.start ? stored(accepted + i) : 0;
     rows[EARLIER_ROWS + i] = i < entry.length ? float(x[place(entry.first_row + i)]) : 0;
   }
 #pragma unroll
@@ -138,9 +152,11 @@ dilated_conv(Element* output, const Element* x, const Element* taps, int width, 
 #pragma unroll
     for (int tap = 0; tap < CONV_SIZE; tap++) sum += own_taps[tap] * rows[i + tap * NGRAM_SIZE];
     if (i < entry.length) output[place(entry.first_row + i)] = activate(sum);
-    // Each i stores one row of the new state: an old one that stays, or else one of the entry's last.
-    if (i >= entry.length) *states.at(entry.slot, (i - entry.length) * width + column) = rows[i];
-    else *states.at(entry.slot, (EARLIER_ROWS - 1 - i) * width + column) = x[place(entry.first_row + entry.length - 1 - i)];
+    // Each i stores one row of the new state: an old one that stays, or else one of the entry's last certain ones.
+    if (i >= certain) stored(i - certain) = rows[i];
+    else stored(EARLIER_ROWS - 1 - i) = x[place(entry.first_row + certain - 1 - i)];
   }
+  for (int i = 0; i < guesses; i++) stored(EARLIER_ROWS + i) = x[place(entry.first_row + certain + i)];
+  if (MAX_GUESSES) stored(EARLIER_ROWS + MAX_GUESSES) = entry.start + certain;
 }
 EXPORT(dilated_conv, THREADS, 0)

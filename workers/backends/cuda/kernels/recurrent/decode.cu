@@ -12,180 +12,31 @@
 // are fetched during the entry before. The heads of a group share the tail of their query and key, so the last of them to
 // have read it writes it.
 //
+// With speculation, an entry first takes in the guesses that were accepted before it, which needs none of its inputs. It
+// stores the state after its last certain token, and of the later ones only what guesses.cuh describes.
+//
 // The compiler defines FOLLOWS_SCAN and PROJECTED_WIDTH. Unless that width is 0, `layer.rates` has rows of it, which
 // a block multiplies by its head's two rows of `to_rates`. That saves a small step one launch in each layer.
-#include "common/tiles.cuh"
-#include "recurrent/deferred.cuh"
-
-constexpr int ROW_LANES = 8, ROWS = 4, VECTORS = KEY_VECTORS / ROW_LANES, THREADS = VALUE_SIZE / ROWS * ROW_LANES, WARPS = THREADS / 32;
-constexpr int KEY_THREADS = 2 * KEY_VECTORS, VALUE_LANES = VALUE_SIZE / 4;
-constexpr int PROJECTED_VECTORS = PROJECTED_WIDTH / VECTOR, RATE_PARTS = PROJECTED_WIDTH ? WARPS : 1;
-constexpr int NUM_PIECES = (DEFERRED_AT + GROUP_HEADS * DEFERRED_SIZE + PIECE - 1) / PIECE;
-constexpr int RING = 3;  // Entries are fetched two turns ahead. Tables are one ahead, and slow warps still read the last.
-enum Factor { QUERY, KEY };
-
-struct Shared {
-  float4 factors[2][KEY_VECTORS];
-  float4 products[2][VALUE_LANES];  // Each factor times the stored matrix.
-  float4 overlaps[2];               // Each factor times the deferred keys, and last times the token's own.
-  float4 updates[VALUE_LANES];      // Those of a token that is not deferred.
-  float2 rate_parts[WARPS];         // They add up to the beta and the step.
-  Deferred deferred;
-  uint2 norm_scale[VALUE_LANES];
-  Convolution convolutions[KEY_THREADS + VALUE_LANES];  // The registers have no room for these.
-  RateReader rate_reader;
-  Entry entries[RING];
-  int tables[RING][NUM_PIECES];
-  uint4 to_rates[2][PROJECTED_VECTORS + 1], projected[PROJECTED_VECTORS + 1];
-};
-
-extern __shared__ Shared shared[];
-
-__device__ inline void start_copy(void* to, const void* from, bool is_valid = true) { copy_async(__cvta_generic_to_shared(to), from, is_valid); }
-
-// The whole block does this.
-template <class Ints>
-__device__ inline void start_copying_ints(Ints& to, const void* from) {
-#pragma unroll 1
-  for (u32 at = 4 * threadIdx.x; at < sizeof(Ints); at += 4 * THREADS)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(&to)) + at), "l"(static_cast<const char*>(from) + at));
-}
-
-// Visits the thread's vectors of a row of PROJECTED_WIDTH. It reads only those that it has fetched itself.
-template <class Visit>
-__device__ inline void visit_projected(Visit visit) {
-#pragma unroll
-  for (int done = 0; done < PROJECTED_VECTORS; done += THREADS)
-    if (const int v = done + threadIdx.x; v < PROJECTED_VECTORS) visit(v);
-}
-
-// Returns the warp's part of the beta and the step.
-__device__ inline float2 project_rates() {
-  float sums[2] = {};
-  visit_projected([&](int v) {
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const uint4 x = shared->projected[v], w = shared->to_rates[i][v];
-      sums[i] += dot(unpack(uint2{x.x, x.y}), unpack(uint2{w.x, w.y}), dot(unpack(uint2{x.z, x.w}), unpack(uint2{w.z, w.w})));
-    }
-  });
-  return {sum_over<32>(sums[0]), sum_over<32>(sums[1])};
-}
-
-__device__ inline float2 raw_rates() {
-  float2 sum = {};
-#pragma unroll
-  for (int i = 0; i < RATE_PARTS; i++) sum.x += shared->rate_parts[i].x, sum.y += shared->rate_parts[i].y;
-  return sum;
-}
-
-__device__ inline int own_vector(int v) { return v * ROW_LANES + threadIdx.x % ROW_LANES; }
-
-// A thread's part of a head's stored matrix.
-struct Rows {
-  float4 cells[ROWS][VECTORS];
-
-  __device__ static int row(int r) { return (threadIdx.x / 32 * ROWS + r) * (32 / ROW_LANES) + threadIdx.x % 32 / ROW_LANES; }
-
-  template <class Visit>
-  __device__ void visit(const State& state, int head, Visit visit_cell) {
-    const u32 first = opaque(head % GROUP_HEADS * MATRIX + row(0) * KEY_SIZE + 4 * own_vector(0));
-#pragma unroll
-    for (int i = 0; i < ROWS * VECTORS; i++) {
-      const int r = i / VECTORS, v = i % VECTORS;
-      visit_cell(cells[r][v], state.at<float4>(first + r * (32 / ROW_LANES) * KEY_SIZE + 4 * v * ROW_LANES));
-    }
-  }
-
-  // In summing up, a lane gives away half of its sums at each step, and ends with one of the eight.
-  __device__ void find_products() const {
-    float sums[2 * ROWS] = {};
-#pragma unroll
-    for (int i = 0; i < (1 + IS_DELTA) * VECTORS * ROWS; i++) {
-      const int r = i % ROWS, v = i / ROWS % VECTORS, factor = i / (ROWS * VECTORS);
-      sums[factor * ROWS + r] = dot(cells[r][v], shared->factors[factor][own_vector(v)], sums[factor * ROWS + r]);
-    }
-#pragma unroll
-    for (int half = ROW_LANES / 2; half; half /= 2) {
-      const bool keeps_upper = threadIdx.x & half;
-#pragma unroll
-      for (int i = 0; i < half; i++)
-        sums[i] = (keeps_upper ? sums[half + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, keeps_upper ? sums[i] : sums[half + i], half);
-    }
-    (&shared->products[threadIdx.x / ROWS % 2]->x)[row(threadIdx.x % ROWS)] = sums[0];
-  }
-
-  // Takes in the deferred tokens and the one after them.
-  __device__ void catch_up() {
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-      const float4 of_row = shared->deferred.rows[row(r)];
-      const float update = (&shared->updates->x)[row(r)];
-#pragma unroll
-      for (int v = 0; v < VECTORS; v++) {
-        cells[r][v] = cells[r][v] * of_row.w + shared->factors[KEY][own_vector(v)] * update;
-#pragma unroll
-        for (int token = 0; token < MAX_DEFERRED; token++)
-          cells[r][v] = cells[r][v] + shared->deferred.keys[token][own_vector(v)] * update_of(of_row, token);
-      }
-      __syncwarp();  // This keeps the compiler from holding every key in registers.
-    }
-  }
-};
-
-// One warp does this, with eight lanes for each key.
-__device__ inline void find_overlaps(int count) {
-  const int token = threadIdx.x % 32 / ROW_LANES;
-  const float4* key = token < MAX_DEFERRED ? shared->deferred.keys[token] : shared->factors[KEY];
-#pragma unroll
-  for (int factor = 0; factor < 1 + IS_DELTA; factor++) {
-    float sum = 0;
-#pragma unroll
-    for (int v = 0; v < VECTORS; v++) sum = dot(key[own_vector(v)], shared->factors[factor][own_vector(v)], sum);
-    sum = sum_over<ROW_LANES>(sum);
-    if (threadIdx.x % ROW_LANES == 0) (&shared->overlaps[factor].x)[token] = token < count || token == MAX_DEFERRED ? sum : 0;
-  }
-}
-
-// Adds a token to the `count` deferred ones in the lane's four rows, and returns the outputs of those rows.
-__device__ inline float4 advance_rows(int lane, int count, const float4& value, const Rates& rates) {
-  const float decay = fast_exp2(rates.log_decay);
-  float outputs[4], updates[4];
-#pragma unroll
-  for (int r = 0; r < 4; r++) {
-    float4& stored = shared->deferred.rows[4 * lane + r];
-    const float4 row = (count ? stored : unchanged_row()) * decay;
-    auto times = [&](Factor factor) {
-      const float4 overlaps = shared->overlaps[factor];
-      return dot(row, {overlaps.x, overlaps.y, overlaps.z, (&shared->products[factor][lane].x)[r]});
-    };
-    const float update = updates[r] = rates.rate * ((&value.x)[r] - (IS_DELTA ? times(KEY) : 0));
-    outputs[r] = times(QUERY) + update * shared->overlaps[QUERY].w;
-    stored = {count == 0 ? update : row.x, count == 1 ? update : row.y, count == 2 ? update : row.z, row.w};
-  }
-  shared->updates[lane] = {updates[0], updates[1], updates[2], updates[3]};
-  return {outputs[0], outputs[1], outputs[2], outputs[3]};
-}
-
-__device__ inline float4 norm_and_gate(const float4& output, const float4& scale, const float4& gate, float eps) {
-  const float inverse = rsqrtf(sum_over<VALUE_LANES>(dot(output, output), ALL_LANES >> 32 - VALUE_LANES) / VALUE_SIZE + eps);
-  return output * inverse * scale * activate(gate);
-}
+#include "recurrent/head.cuh"
 
 // If it FOLLOWS_SCAN, it runs beside that kernel, which lets it start only once the inputs are complete.
 // gated_norm.cu then finishes the outputs, as it always does in Mamba2, whose norm spans several heads.
 // The states are read ahead of the wait, since only an earlier step can have written them.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates) {
+recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates, const Token* tokens) {
   const int first = (FOLLOWS_SCAN ? layer.counts->runs : 0) + blockIdx.y, num_entries = layer.counts->entries;
   const int first_slot = !FOLLOWS_SCAN || first < num_entries ? __ldcg(&layer.entries[first].slot) : 0;
+  const int first_row = MAX_GUESSES && first < num_entries ? __ldcg(&layer.entries[first].first_row) : 0;
   if (leaves_early(first < num_entries)) return;
   auto index_of = [&](int turn) { return int(opaque(first) + turn * gridDim.y); };
   auto fetch_entry = [&](int turn) {
     if (index_of(turn) < num_entries) start_copying_ints(shared->entries[turn % RING], layer.entries + index_of(turn));
   };
-  fetch_entry(0), fetch_entry(1);
-  start_copying_ints(shared->tables[0], layer.states.table_of(first_slot));
+  auto fetch_table_and_start = [&](int turn, int slot, int row) {
+    start_copying_ints(shared->tables[turn % RING], layer.states.table_of(slot));
+    if (MAX_GUESSES) start_copying_ints(shared->true_starts[turn % RING], &tokens[row].position);
+  };
+  fetch_entry(0), fetch_entry(1), fetch_table_and_start(0, first_slot, first_row);
 
   const int head = blockIdx.x, group = head / GROUP_HEADS, warp = threadIdx.x / 32;
   const int key_vector = threadIdx.x - KEY_VECTORS, value_lane = threadIdx.x % VALUE_LANES, output_column = head * VALUE_SIZE + 4 * value_lane;
@@ -211,30 +62,97 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates) {
   };
 
   for (int turn = 0; index_of(turn) < num_entries; turn++) {
-    const Entry entry = shared->entries[turn % RING], &next = shared->entries[(turn + 1) % RING];
+    const RecurrentEntry entry = shared->entries[turn % RING], &next = shared->entries[(turn + 1) % RING];
+    const int start = MAX_GUESSES ? shared->true_starts[turn % RING] : entry.start;
     const bool has_next = index_of(turn + 1) < num_entries;
-    if (has_next) start_copying_ints(shared->tables[(turn + 1) % RING], layer.states.table_of(next.slot));
+    if (has_next) fetch_table_and_start(turn + 1, next.slot, next.first_row);
     fetch_entry(turn + 2);
 
     // A thread fetches the same parts of the tail and of the deferred tokens that it changes and stores.
     const State state(layer.states, shared->tables[turn % RING], group);
     const StoredDeferred stored(state, head);
-    int count = num_deferred(entry.start), stored_count = count;
+    const StoredGuesses guesses(state, head);
+    int count, stored_count;
+    auto fetch_tail_and_deferred = [&](int accepted) {
+      count = stored_count = num_deferred(start - accepted);
 #pragma unroll
-    for (int i = 0; convolves && i < TAIL; i++) start_copy(&convolution.tail[i], convolution.stored_tail(state, i), entry.start);
+      for (int i = 0; convolves && i < TAIL; i++) {
+        const int at = accepted + i;
+        start_copy(&convolution.tail[i], at < TAIL ? convolution.stored_tail(state, at) : guesses.input(at - TAIL, convolution.channel), start);
+      }
 #pragma unroll
-    for (int r = 0; has_value && count && r < 4; r++) start_copy(&shared->deferred.rows[4 * value_lane + r], stored.row(4 * value_lane + r));
+      for (int r = 0; has_value && count && r < 4; r++) start_copy(&shared->deferred.rows[4 * value_lane + r], stored.row(4 * value_lane + r));
 #pragma unroll 1
-    for (int i = 0; has_key && i < count; i++) start_copy(&shared->deferred.keys[i][key_vector], stored.key<float4>(i, 4 * key_vector));
+      for (int i = 0; has_key && i < count; i++) start_copy(&shared->deferred.keys[i][key_vector], stored.key<float4>(i, 4 * key_vector));
+    };
+    const float held_until = MAX_GUESSES ? __ldcg(guesses.held_until()) : 0;
+    fetch_tail_and_deferred(0);
     Rows rows = {};
-    if (entry.start) rows.visit(state, head, [](float4& cell, const float4* place) { cell = __ldcg(place); });
+    if (start) rows.visit(state, head, [](float4& cell, const float4* place) { cell = __ldcg(place); });
+
+    bool has_changed = !start;
+    auto defer_or_catch_up = [&] {
+      if (count < MAX_DEFERRED) {
+        if (has_key) shared->deferred.keys[count][key_vector] = shared->factors[KEY][key_vector];
+        count++;
+      } else {
+        __syncthreads();
+        rows.catch_up();
+        __syncthreads();
+        count = stored_count = 0, has_changed = true;
+      }
+    };
+    auto store_matrix = [&] {
+      if (has_changed) rows.visit(state, head, [](float4& cell, float4* place) { __stcg(place, cell); });
+      has_changed = false;
+    };
+
+    // What has been fetched is right unless guesses were accepted, so that an entry without any waits only once.
+    if (const int accepted = MAX_GUESSES ? num_accepted(held_until, start) : 0) {
+      await_own_copies();
+      fetch_tail_and_deferred(accepted);
+#pragma unroll 1
+      for (int i = 0; i < accepted; i++) {
+        Guess& guess = shared->accepted[i];
+        if (has_key) start_copy(&guess.key[key_vector], guesses.key(i, 4 * key_vector));
+        if (has_value) start_copy(&guess.updates[value_lane], guesses.updates(i, 4 * value_lane));
+        if (threadIdx.x == THREADS - 1) start_copy(&guess.decay, guesses.decay(i));
+      }
+      await_copies();
+#pragma unroll 1
+      for (int i = 0; i < accepted; i++) {
+        if (has_key) shared->factors[KEY][key_vector] = shared->accepted[i].key[key_vector];
+        if (has_value) advance_rows(value_lane, count, shared->accepted[i]);
+        defer_or_catch_up();
+      }
+      store_matrix();
+    }
     if (turn == 0) {
       if (!FOLLOWS_SCAN) await_previous_kernel();
       fetch_inputs(entry.first_row);
     }
 
     u32 earlier_heads = 0;
-    bool has_changed = !entry.start;
+    auto stores_channels = [&] { return __shfl_sync(ALL_LANES, earlier_heads, 0) == GROUP_HEADS - 1 && has_factor || has_value; };
+    auto store_state = [&] {
+      store_matrix();
+#pragma unroll
+      for (int r = 0; has_value && count && r < 4; r++) *stored.row(4 * value_lane + r) = shared->deferred.rows[4 * value_lane + r];
+#pragma unroll 1
+      for (int i = stored_count; has_key && i < count; i++) *stored.key<float4>(i, 4 * key_vector) = shared->deferred.keys[i][key_vector];
+      if (MAX_GUESSES && threadIdx.x == THREADS - 1) *guesses.held_until() = start + entry.length - entry.num_guesses;
+      const bool stores = stores_channels();
+#pragma unroll
+      for (int i = 0; stores && i < TAIL; i++) *convolution.stored_tail(state, i) = convolution.tail[i];
+    };
+    auto store_guess = [&](int guess, const Rates& rates) {
+      if (!stores_channels()) return;
+      *guesses.input(guess, convolution.channel) = convolution.tail[TAIL - 1];
+      if (has_key) *guesses.key(guess, 4 * key_vector) = shared->factors[KEY][key_vector];
+      if (has_value) *guesses.updates(guess, 4 * value_lane) = shared->updates[value_lane];
+      if (has_value && value_lane == 0) guesses.decay(guess)->x = fast_exp2(rates.log_decay);
+    };
+
     for (int row = entry.first_row, end = row + entry.length; row < end; row++) {
       const uint2 gate = has_value && finishes ? load_four(layer.input(row) + GATES_AT + output_column) : uint2{};
       await_own_copies();
@@ -259,25 +177,15 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates) {
         if (finishes) output = norm_and_gate(output, unpack(shared->norm_scale[value_lane]), unpack(gate), layer.eps);
         *reinterpret_cast<uint2*>(layer.output + u64(row) * OUTPUT_WIDTH + output_column) = pack(output);
       }
-      if (count < MAX_DEFERRED) {
-        if (has_key) shared->deferred.keys[count][key_vector] = shared->factors[KEY][key_vector];
-        count++;
-      } else {
-        __syncthreads();
-        rows.catch_up();
-        __syncthreads();
-        count = stored_count = 0, has_changed = true;
+      const int guess = row - (end - entry.num_guesses);  // The last certain token is -1.
+      if (MAX_GUESSES && guess >= 0) {
+        store_guess(guess, rates);
+        if (row + 1 == end) break;
       }
+      defer_or_catch_up();
+      if (MAX_GUESSES && guess == -1) store_state();
     }
-
-    if (has_changed) rows.visit(state, head, [](float4& cell, float4* place) { __stcg(place, cell); });
-#pragma unroll
-    for (int r = 0; has_value && count && r < 4; r++) *stored.row(4 * value_lane + r) = shared->deferred.rows[4 * value_lane + r];
-#pragma unroll 1
-    for (int i = stored_count; has_key && i < count; i++) *stored.key<float4>(i, 4 * key_vector) = shared->deferred.keys[i][key_vector];
-    const bool is_last = __shfl_sync(ALL_LANES, earlier_heads, 0) == GROUP_HEADS - 1;
-#pragma unroll
-    for (int i = 0; (has_value || has_factor && is_last) && i < TAIL; i++) *convolution.stored_tail(state, i) = convolution.tail[i];
+    if (!MAX_GUESSES) store_state();
   }
   if (FOLLOWS_SCAN && blockIdx.x + blockIdx.y == 0) await_previous_kernel();
 }

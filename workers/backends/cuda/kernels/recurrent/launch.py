@@ -138,7 +138,7 @@ class RecurrentLaunch(OperationLaunch):
         launches: dict[str, tuple[Any, ...]] = {
             "prepare_chunks": ((num_groups, self._work.max_chunks(bucket)), step.at["recurrent_chunks"], chunks),
             "scan_chunks": ((width // PANEL_COLUMNS, min(max_runs, MAX_SCAN_ROWS)), chunks),
-            "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), at(to_rates)),
+            "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), at(to_rates), step.at["tokens"]),
             "gated_norm": ((bucket, 1), step.at["counts"]),
         }
         kernels = {name: context.kernel(source, name, pdl=True) for name, source in self._sources().items()}
@@ -164,6 +164,7 @@ class RecurrentLaunch(OperationLaunch):
             "KEY_SIZE": spec.key_size,
             "VALUE_SIZE": spec.value_size,
             "CONV_SIZE": spec.conv_size,
+            "MAX_GUESSES": spec.max_guesses,
             "PIECE": section.size,
             "ACTIVATION": ACTIVATIONS.index(gate),
         }

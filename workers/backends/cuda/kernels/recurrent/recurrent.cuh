@@ -16,8 +16,9 @@ struct RecurrentCounts {
   int entries, runs, chunks;
 };
 
+// The `start` of an entry that follows guesses may be only a bound. Such an entry is never a run.
 struct RecurrentEntry : Entry {
-  int first_chunk;
+  int first_chunk, num_guesses;
 };
 
 // The argument of every kernel. launch.py packs it.

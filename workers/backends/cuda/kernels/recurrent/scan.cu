@@ -7,7 +7,7 @@
 // On Hopper the products are wgmma, and TMA fetches the next chunk meanwhile. Other GPUs use mma and one stage.
 #include "common/wgmma.cuh"
 #include "recurrent/chunk.cuh"
-#include "recurrent/deferred.cuh"
+#include "recurrent/guesses.cuh"
 
 #define IS_HOPPER (__CUDA_ARCH__ == 900)
 constexpr int THREADS = 128, STAGES = IS_HOPPER ? 2 : 1;
@@ -282,6 +282,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) scan_chunks(const Layer
     }
     visit_matrix(matrix, state, first_number, [](float* two, float2* place) { __stcs(place, {two[0], two[1]}); });
     stored.clear(64 * panel, 64, num_deferred(entry.start));
+    if (MAX_GUESSES && threadIdx.x + panel == 0) *StoredGuesses(state, head).held_until() = entry.start + entry.length;
   }
 }
 EXPORT(scan_chunks, THREADS, sizeof(Shared))
