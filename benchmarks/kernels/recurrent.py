@@ -5,6 +5,7 @@ python benchmarks/kernels/recurrent.py
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 from bench import LAYERS, Bench, shard_of
@@ -17,12 +18,13 @@ from shardline.models.nn.spec import MAX_DEFERRED, RecurrentSpec, layer_spec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Enqueue
+from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.backends.cuda.kv.spans import pool_layout
 from shardline.workers.backends.cuda.self_check.recurrent import random_recurrent_weights
 from shardline.workers.step_plan import StepPlan
 
-MAX_TOKENS = 4096
+MAX_TOKENS, GUESSES, REPEATS = 4096, 3, 9
 
 
 def shards() -> dict[str, ModelShard]:
@@ -56,14 +58,15 @@ class RecurrentBench(Bench):
         self._to_rates = self.weight(self.normal(2 * num_heads, hidden_size, spread=hidden_size**-0.5))
         self.context.pool = PoolMemory(self.gpu, shard, self.context.target.settings, max_requests * self.state_blocks)
 
-    def send(self, lengths: Sequence[int], start: int) -> None:
+    def send(self, lengths: Sequence[int], start: int, guesses: int) -> None:
         """Every entry goes on from a state, whose blocks are scattered."""
         slots, places = np.arange(len(lengths), dtype=np.int32), np.indices((len(lengths), self.state_blocks))
         blocks = np.random.default_rng(0).permutation(places[0].size)
         new_blocks = np.stack([np.full_like(blocks, self.section.group), *places.reshape(2, -1), blocks], axis=1)
         entries = slots, np.full_like(slots, start), np.array(lengths, np.int32)
         token_ids = np.zeros(sum(lengths), np.int32)
-        self._step.send_inputs(StepPlan(*entries, token_ids, slots, len(token_ids), (), new_blocks))
+        plan = StepPlan(*entries, token_ids, slots[:0], len(token_ids), (), new_blocks)
+        self._step.send_inputs(replace(plan, num_guesses=np.full_like(slots, guesses)))
 
     def layer(self, number: int, bucket: int) -> Enqueue:
         arguments = self._x, self._weights_of_layer, replace(self.spec, layer=number), 1e-6
@@ -73,24 +76,40 @@ class RecurrentBench(Bench):
             )
         return self.bind(Operation("selective_scan", arguments, self._output), bucket)
 
-    def seconds(self, lengths: Sequence[int]) -> float:
-        """Returns the mean over a cycle of positions, since only one of them writes the matrices."""
-        layers, times = [self.layer(number, sum(lengths)) for number in self._layers], []
-        for start in range(1, MAX_DEFERRED + 2):
-            self.send(lengths, start)
-            times.append(self.time(layers))
-        return float(np.mean(times))
+    def seconds(self, lengths: Sequence[int], guesses: int = 0, accepted: int = 0) -> float:
+        """Returns the mean over a cycle of positions, since only some of them write the matrices."""
+        stream, times = self.context.stream, np.empty((REPEATS, MAX_DEFERRED + 1))
+        graph = stream.capture(in_order([self.layer(number, sum(lengths)) for number in self._layers]))
+        for step in range(times.size):
+            self.send(lengths, (step + 1) * (1 + accepted), guesses)
+            times.flat[step] = stream.time(graph)
+        return float(np.median(times, axis=0).mean()) / LAYERS
+
+
+def time_plain(name: str, shard: ModelShard) -> None:
+    bench = RecurrentBench(shard, max_requests=256)
+    for requests in (1, 32, 256):
+        print(f"{name}, {requests} decodes: {bench.seconds([1] * requests) * 1e6:.1f} us")
+    for runs, length in ((1, 128), (1, 4096), (4, 1024), (32, 128)):
+        print(f"{name}, {runs} x {length} tokens: {bench.seconds([length] * runs) * 1e6:.1f} us")
+    print(f"{name}, 255 decodes and 1,025 tokens: {bench.seconds([1] * 255 + [1025]) * 1e6:.1f} us")
+    bench.gpu.close()
+
+
+def time_speculating(name: str, shard: ModelShard) -> None:
+    bench = RecurrentBench(ModelShard.whole(replace(shard.config, max_guesses=GUESSES)), max_requests=256)
+    for requests in (1, 32, 256):
+        print(f"{name} with room for guesses, {requests} decodes: {bench.seconds([1] * requests) * 1e6:.1f} us")
+    for requests, accepted in product((1, 32), (0, 2, GUESSES)):
+        seconds = bench.seconds([1 + GUESSES] * requests, GUESSES, accepted)
+        print(f"{name}, {requests} decodes with {GUESSES} guesses, of which {accepted} hold: {seconds * 1e6:.1f} us")
+    bench.gpu.close()
 
 
 def main() -> None:
     for name, shard in shards().items():
-        bench = RecurrentBench(shard, max_requests=256)
-        for requests in (1, 32, 256):
-            print(f"{name}, {requests} decodes: {bench.seconds([1] * requests) * 1e6:.1f} us")
-        for runs, length in ((1, 128), (1, 4096), (4, 1024), (32, 128)):
-            print(f"{name}, {runs} x {length} tokens: {bench.seconds([length] * runs) * 1e6:.1f} us")
-        print(f"{name}, 255 decodes and 1,025 tokens: {bench.seconds([1] * 255 + [1025]) * 1e6:.1f} us")
-        bench.gpu.close()
+        time_plain(name, shard)
+        time_speculating(name, shard)
 
 
 if __name__ == "__main__":

@@ -25,17 +25,18 @@ from tests.support.checkpoints.shapes import shard_of
 
 
 @pytest.mark.parametrize(
-    ("changes", "tp", "options"),
+    ("changes", "tp", "options", "max_guesses"),
     [
-        ({}, 1, {}),
-        ({"head_size": 160, "head_rows": (7,) * 16, "num_rows": 128}, 2, {"quantization": "fp8"}),
-        ({"multipliers": (3, 5, 2**43 + 1, 9), "head_rows": (7,) * 6, "conv_size": 2}, 1, {"dtype": "float16"}),
+        ({}, 1, {}, 0),
+        ({}, 1, {}, 15),
+        ({"head_size": 160, "head_rows": (7,) * 16, "num_rows": 128}, 2, {"quantization": "fp8"}, 1),
+        ({"multipliers": (3, 5, 2**43 + 1, 9), "head_rows": (7,) * 6, "conv_size": 2}, 1, {"dtype": "float16"}, 3),
     ],
 )
-def test_runs_of_any_length_read_and_leave_the_right_states(stream, monkeypatch, changes, tp, options):
+def test_runs_of_any_length_read_and_leave_the_right_states(stream, changes, tp, options, max_guesses):
     """Runs are shorter than a state, as long, and longer. The last rank of two has the later columns."""
-    monkeypatch.setattr(step, "LENGTHS", (2, 1, 9, 30, 5))
-    shard = shard_of(tp, rank=tp - 1, **ROW_VARIANTS["streams"] | {"ngram_tables": (replace(TABLE, **changes),)})
+    of_model = {"ngram_tables": (replace(TABLE, **changes),), "max_guesses": max_guesses}
+    shard = shard_of(tp, rank=tp - 1, **ROW_VARIANTS["streams"] | of_model)
     settings = ReplicaSettings("", "cuda", max_running=5, max_step_tokens=step.BUCKET, max_seq_len=256, **options)
     trial, checked = step.StepTrial(LaunchContext(stream, shard, settings)), []
     for subgraph in programs_of(settings, Decoder(shard)).base.forward.program.subgraphs:

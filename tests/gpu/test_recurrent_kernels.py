@@ -7,7 +7,9 @@ from shardline.models.layer_configs import DeltaNet, Mamba
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
-from shardline.workers.backends.cuda.self_check.recurrent import StateTrial, random_recurrent_weights
+from shardline.workers.backends.cuda.kernels.recurrent import launch
+from shardline.workers.backends.cuda.self_check.recurrent import random_recurrent_weights
+from shardline.workers.backends.cuda.self_check.states import StateStep, StateTrial
 from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.shapes import shard_of
 
@@ -34,11 +36,11 @@ def unit_rms(x, size):
 class Recurrence(StateTrial):
     """One layer, whose heads range from one that never forgets to one that does so within a token."""
 
-    def __init__(self, stream, mixer, num_slots, dtype="bfloat16", step_tokens=512):
+    def __init__(self, stream, mixer, num_slots, dtype="bfloat16", step_tokens=512, max_guesses=0):
         self.is_delta, self.mixer, self.tolerance = isinstance(mixer, DeltaNet), mixer, TOLERANCES[dtype]
-        shard = shard_of(**{"delta_net" if self.is_delta else "mamba": mixer})
+        shard = shard_of(**{"delta_net" if self.is_delta else "mamba": mixer}, max_guesses=max_guesses)
         settings = ReplicaSettings("", "cuda", dtype=dtype, max_running=num_slots, max_step_tokens=step_tokens)
-        super().__init__(LaunchContext(stream, shard, settings), [CacheKey(0)], num_slots)
+        super().__init__(LaunchContext(stream, shard, settings), CacheKey(0), num_slots)
         self.spec = spec = layer_spec(shard.config, 0).mixer
         self.num_heads = heads = spec.num_groups * spec.heads_per_group
         self.width = heads * spec.value_size
@@ -61,14 +63,45 @@ class Recurrence(StateTrial):
         inputs, starts = inputs or [self.inputs(each) for each in lengths.sum(axis=0)], lengths.cumsum(axis=0) - lengths
         outputs, errors = [], []
         for (bucket, own_lengths), own_starts in zip(steps, starts, strict=True):
-            self.begin(bucket, own_lengths)
+            self.begin(StateStep(bucket, own_lengths))
             rows = [each[start:][:length] for each, start, length in zip(inputs, own_starts, own_lengths, strict=True)]
-            rows = np.concatenate([*rows, np.full((bucket - sum(own_lengths), rows[0].shape[1]), np.nan)])
-            outputs.append(np.split(self._run(rows), np.cumsum(own_lengths)))
+            outputs.append(self._run_slots(bucket, rows))
         for slot, each in enumerate(inputs):
             got, expected = np.concatenate([step[slot] for step in outputs]), self._reference(each.astype(np.float64))
             errors.append(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1).mean())
         return errors
+
+    def check_guesses(self, num_steps):
+        """In each step a slot sits out, prefills, decodes, guesses or starts again, and any number of guesses hold."""
+        random, most = self.random, self.spec.max_guesses
+        kept = [self.inputs(0) for _ in self.starts]
+        for _ in range(num_steps):
+            for slot in np.flatnonzero(random.random(len(kept)) < 0.1):
+                self.restart(slot)
+                kept[slot] = self.inputs(0)
+            guesses = random.choice([0, 1, most, most, random.integers(most + 1)], len(kept)) * (self.starts > 0)
+            guesses *= (runs := random.random(len(kept)) < 0.9)
+            lengths = np.where(self.starts > 0, guesses + 1, random.choice([1, 3, 18, 23], len(kept))) * runs
+            rejected = random.integers(guesses + 1) * random.integers(2, size=len(kept))
+            bucket = max(lengths.sum(), random.choice([32, 64]))
+            self.begin(StateStep(bucket, lengths, guesses, rejected))
+            rows = [self.inputs(each) for each in lengths]
+            for own, count in zip(rows, rejected, strict=True):
+                if count and random.random() < 0.3:  # Not even NaN may outlast its rejection.
+                    own[-1] = np.nan
+            for slot, got in enumerate(self._run_slots(bucket, rows)):
+                seen, finite = np.concatenate([kept[slot], rows[slot]]), np.isfinite(rows[slot][:, 0]).sum()
+                if finite:
+                    expected = self._reference(seen[: len(kept[slot]) + finite].astype(np.float64))
+                    errors = np.linalg.norm(got[:finite] - expected[-finite:], axis=1)
+                    assert errors.max() < self.tolerance * np.linalg.norm(expected, axis=1).mean(), (slot, errors)
+                kept[slot] = seen[: self.starts[slot]]
+
+    def _run_slots(self, bucket, rows):
+        """Returns the outputs of each slot's rows."""
+        ends = np.cumsum([len(each) for each in rows])
+        padding = np.full((bucket - ends[-1], rows[0].shape[1]), np.nan)
+        return np.split(self._run(np.concatenate([*rows, padding])), ends)[:-1]
 
     def _run(self, rows):
         shape, common = (len(rows), self.width), (self.weights, self.spec, EPS)
@@ -129,6 +162,25 @@ def test_each_kernel_goes_on_from_any_number_of_deferred_tokens(stream, name):
     Recurrence(stream, MIXERS[name], num_slots=4).check(steps)
 
 
+@pytest.mark.parametrize(
+    ("name", "max_guesses", "dtype"),
+    [
+        ("delta net", 3, "bfloat16"),
+        ("Mamba2", 4, "bfloat16"),
+        ("narrow delta net", 15, "float16"),
+        ("Mamba2 with one group", 1, "float16"),
+    ],
+)
+def test_only_the_guesses_that_were_accepted_stay_in_a_state(stream, name, max_guesses, dtype):
+    Recurrence(stream, MIXERS[name], num_slots=4, dtype=dtype, max_guesses=max_guesses).check_guesses(24)
+
+
+def test_a_block_verifies_the_guesses_of_several_entries_in_turn(stream, monkeypatch):
+    monkeypatch.setattr(launch, "MAX_DECODE_WAVES", 1)
+    monkeypatch.setattr(stream.gpu, "num_multiprocessors", 2)
+    Projecting(stream, MIXERS["delta net"], 72, max_guesses=3).check_guesses(12)
+
+
 def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream, monkeypatch):
     monkeypatch.setattr(stream.gpu, "num_multiprocessors", 2)
     lengths = [17 + slot % 3 for slot in range(70)]
@@ -139,8 +191,8 @@ def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids
 class Projecting(Recurrence):
     """Its rows end with the input of the matmul that gives the betas and the steps."""
 
-    def __init__(self, stream, mixer, hidden_size):
-        super().__init__(stream, mixer, num_slots=8)
+    def __init__(self, stream, mixer, hidden_size, max_guesses=0):
+        super().__init__(stream, mixer, num_slots=8, max_guesses=max_guesses)
         self.to_rates = self.weight(self.normal(2 * self.num_heads, hidden_size, spread=hidden_size**-0.5))
 
     def inputs(self, num_tokens):

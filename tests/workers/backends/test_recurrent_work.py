@@ -31,7 +31,7 @@ def lists_of(lengths, bucket):
 
 def test_long_runs_are_cut_into_chunks_and_the_other_entries_are_stepped_through():
     runs, stepped, chunks = lists_of([1, 17, 129, 16], bucket=192)
-    assert runs == [[18, 2, 5, 129, 0], [1, 1, 5, 17, 3]]
+    assert runs == [[18, 2, 5, 129, 0, 0], [1, 1, 5, 17, 3, 0]]
     assert (stepped, chunks) == ([16, 1], [runs[0]] * 3 + [runs[1]])
 
 

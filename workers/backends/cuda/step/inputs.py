@@ -18,6 +18,7 @@ from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.step.attention_work import AttentionShape, AttentionWork
 from shardline.workers.backends.cuda.step.indexer_work import IndexerWork
 from shardline.workers.backends.cuda.step.latent_work import LatentWork
+from shardline.workers.backends.cuda.step.ngram_work import NgramWork
 from shardline.workers.backends.cuda.step.own_rows import OwnRows
 from shardline.workers.backends.cuda.step.recurrent_work import RecurrentWork
 from shardline.workers.backends.cuda.step.speculation_work import SpeculationWork
@@ -34,6 +35,7 @@ class StepLayout:
     latent: LatentWork | None
     indexer: IndexerWork | None
     recurrent: RecurrentWork | None
+    ngrams: NgramWork | None
     own_rows: OwnRows | None
     speculation: SpeculationWork | None
 
@@ -51,13 +53,15 @@ class StepLayout:
             LatentWork(*sizes, len(shard.heads), budget, num_multiprocessors) if config.latent else None,
             IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors) if config.indexer else None,
             RecurrentWork(*sizes) if config.delta_net or config.mamba else None,
+            NgramWork(settings.num_slots) if config.ngram_tables else None,
             OwnRows(settings.step_tokens, shard.mapping.owner) if shard.mapping.owner.count > 1 else None,
             SpeculationWork(settings.num_slots) if settings.speculation else None,
         )
 
     @property
-    def _of_mixers(self) -> list[AttentionWork | LatentWork | IndexerWork | RecurrentWork]:
-        return [each for each in (*self.attention.values(), self.latent, self.indexer, self.recurrent) if each]
+    def _of_mixers(self) -> list[AttentionWork | LatentWork | IndexerWork | RecurrentWork | NgramWork]:
+        lists = *self.attention.values(), self.latent, self.indexer, self.recurrent, self.ngrams
+        return [each for each in lists if each]
 
     @property
     def dtype(self) -> np.dtype[Any]:
