@@ -24,6 +24,7 @@ from shardline.models.media_tokens import MediaTokens
 DType = Literal["bfloat16", "float16", "float32"]
 Task = Literal["generate", "embed", "classify"]
 ServedTask = Task | Literal["transcribe"]
+HeadMethod = Literal["mtp", "eagle3"]
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class ModelConfig:
     lacks_key_bias: bool = False
     """Whether `qkv_bias` leaves out the keys."""
     logit_scale: float = 1.0
+    draft_head: "DraftHeadConfig | None" = None
+    """It is set by the checkpoint, if the model speculates with a head."""
 
     def __post_init__(self) -> None:
         for heads in (self, self.full_heads or self):
@@ -128,6 +131,11 @@ class ModelConfig:
         return self.hidden_size * (self.streams.count if self.streams else 1)
 
     @property
+    def num_cached_layers(self) -> int:
+        """The number of layers in the cache, where a draft head's comes after the model's own."""
+        return self.num_layers + (self.draft_head is not None)
+
+    @property
     def served_task(self) -> ServedTask:
         """What it does for clients. To an engine, a speech model is one that generates."""
         return "transcribe" if self.encoder and self.encoder.reads_speech else self.task
@@ -147,3 +155,21 @@ class ModelConfig:
             if self.has_window(other) == self.has_window(layer):
                 return other
         raise InputError(f"config.json: layer {layer} shares keys and values, and no earlier layer is of its kind.")
+
+
+@dataclass(frozen=True)
+class DraftHeadConfig:
+    """One more layer, which guesses the token after next from the model's hidden states and the next token."""
+
+    method: HeadMethod
+    model: ModelConfig
+    """The shapes of that layer, as those of a model whose last layer it is. Its number is the one that it has here."""
+    vocab_size: int
+    """The number of its logits. An EAGLE-3 draft may guess only among the most common tokens."""
+    taps: tuple[int, ...] = ()
+    """The layers whose inputs it reads, in rising order. With none it reads the model's last hidden states."""
+    norms_taps: Literal["together", "apart"] | None = None
+    norms_residual: bool = False
+    """Whether the layer's residual stream starts from the normed features."""
+    norms_output: bool = True
+    """Whether its next pass reads its output after the final norm."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shardline.models.bundle.reading import open_bundle
 from shardline.models.checkpoint.checkpoint import ADAPTER_CONFIG_FILE, ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint
+from shardline.models.checkpoint.draft_files import draft_file_choices, has_draft_files
 from shardline.models.checkpoint.reader import weight_files
 from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
@@ -85,6 +86,16 @@ def fetch_weights(
             _download(source, commit, [name])
         asked += missing
     return replace(checkpoint)  # A new one reads its config from the files that are here now.
+
+
+def fetch_draft(source: str, draft: Checkpoint, progress: Callable[[str], None]) -> None:
+    """Brings the weights of an EAGLE-3 draft into its folder. Many repositories hold them twice, in two formats."""
+    if _is_folder(source):
+        return
+    for names in draft_file_choices(draft):
+        if not has_draft_files(draft):
+            progress(f"downloading {' and '.join(names)} of the draft")
+            _download(source, draft.folder.name, names)
 
 
 def missing_files(checkpoint: Checkpoint, tensor_names: set[str]) -> list[str]:

@@ -134,26 +134,53 @@ class ModelShard:
     @classmethod
     def of(cls, config: ModelConfig, mapping: RankMapping) -> "ModelShard":
         check_layout(config, mapping.layout)
-        tp, pp = mapping.layout.tp, mapping.layout.pp
+        return cls._of_layers(config, mapping, _deal(config.num_layers, mapping.layout.pp, mapping.pp_rank))
+
+    @classmethod
+    def _of_layers(cls, config: ModelConfig, mapping: RankMapping, layers: range) -> "ModelShard":
         heads, kv_heads = _deal_heads(config.num_heads, config.num_kv_heads, mapping)
         experts, expert_intermediate = _deal_experts(config, mapping)
-        stride = cdiv(config.vocab_size, tp * ALIGNMENT) * ALIGNMENT
         return cls(
             config,
             mapping,
-            layers=_deal(config.num_layers, pp, mapping.pp_rank),
+            layers=layers,
             heads=heads,
             kv_heads=kv_heads,
-            intermediate=_deal_aligned(config.intermediate_size, tp, mapping.tp_rank),
+            intermediate=_deal_aligned(config.intermediate_size, mapping.layout.tp, mapping.tp_rank),
             experts=experts,
             expert_intermediate=expert_intermediate,
-            vocabulary=range(config.vocab_size)[mapping.tp_rank * stride : (mapping.tp_rank + 1) * stride],
-            vocabulary_stride=stride,
+            vocabulary=_deal_vocabulary(config.vocab_size, mapping),
+            vocabulary_stride=_vocabulary_stride(config.vocab_size, mapping),
         )
 
     @classmethod
     def whole(cls, config: ModelConfig) -> "ModelShard":
         return cls.of(config, RankMapping(Layout(), 0))
+
+    @property
+    def of_draft_head(self) -> "ModelShard | None":
+        """The rank's share of the draft head, as a model of one layer. Only the last stage has one."""
+        if (head := self.config.draft_head) is None or not self.mapping.is_last_stage:
+            return None
+        return self._of_layers(head.model, self.mapping, range(self.config.num_layers, head.model.num_layers))
+
+    @property
+    def cached_layers(self) -> range:
+        """The layers whose caches this rank holds, which are its own and then its draft head's."""
+        return range(self.layers.start, self.config.num_cached_layers) if self.mapping.is_last_stage else self.layers
+
+    @property
+    def received_size(self) -> int:
+        """The width of what the stage before sends: the hidden states, and then the taps that have been passed."""
+        return self._passing_size(self.layers.start)
+
+    @property
+    def sent_size(self) -> int:
+        return self._passing_size(self.layers.stop)
+
+    def _passing_size(self, layer: int) -> int:
+        taps = self.config.draft_head.taps if self.config.draft_head else ()
+        return self.config.stream_size * (1 + sum(tap < layer for tap in taps))
 
     def own_heads(self, num_heads: int) -> range:
         """Returns which heads of a cache this rank holds. With more ranks than heads, some hold the same one."""
@@ -172,7 +199,7 @@ class ModelShard:
             case Split.EXPERT_INTERMEDIATE:
                 return self.expert_intermediate
             case Split.VOCABULARY:
-                return self.vocabulary
+                return _deal_vocabulary(axis.size, self.mapping)
             case Split.LAYERS:
                 return _scale(self.layers, axis.size // self.config.num_layers)
 
@@ -184,7 +211,7 @@ class ModelShard:
 
     def width(self, axis: Axis) -> int:
         """The size of `axis` in this rank's memory, padding included."""
-        return self.vocabulary_stride if axis.split is Split.VOCABULARY else len(self.span(axis))
+        return _vocabulary_stride(axis.size, self.mapping) if axis.split is Split.VOCABULARY else len(self.span(axis))
 
 
 def check_layout(config: ModelConfig, layout: Layout) -> None:
@@ -193,6 +220,7 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
         (config.num_heads, "attention heads"),
         (config.delta_net and config.delta_net.num_key_heads, "linear key heads"),
         (config.mamba and config.mamba.num_groups, "groups of Mamba heads"),
+        (config.draft_head and config.draft_head.model.num_heads, "attention heads in its draft"),
     ):
         if count and layout.tp > count:
             raise InputError(
@@ -222,6 +250,11 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
             "data_parallel_attention needs a model that keeps only a latent cache, as DeepSeek-V3 does, and "
             f"{config.architecture} keeps caches that tp splits by head. Remove it."
         )
+    if layout.data_parallel_attention and config.draft_head and not config.draft_head.model.latent:
+        raise InputError(
+            "data_parallel_attention needs latent caches, and an EAGLE-3 draft keeps keys and values that tp splits by "
+            "head. Remove it, or speculate by another method."
+        )
 
 
 def _deal(count: int, parts: int, index: int) -> range:
@@ -240,6 +273,15 @@ def _deal_aligned(count: int, parts: int, index: int) -> range:
     fewest = {FOUR_BIT_ALIGNMENT: 4 * FOUR_BIT_ALIGNMENT, FP8_ALIGNMENT: FP8_ALIGNMENT, ALIGNMENT: ALIGNMENT}
     unit = next((each for each, share in fewest.items() if count % each == 0 and count >= parts * share), 1)
     return _scale(_deal(count // unit, parts, index), unit)
+
+
+def _vocabulary_stride(size: int, mapping: RankMapping) -> int:
+    return cdiv(size, mapping.layout.tp * ALIGNMENT) * ALIGNMENT
+
+
+def _deal_vocabulary(size: int, mapping: RankMapping) -> range:
+    stride = _vocabulary_stride(size, mapping)
+    return range(size)[mapping.tp_rank * stride : (mapping.tp_rank + 1) * stride]
 
 
 def _deal_experts(config: ModelConfig, mapping: RankMapping) -> tuple[range, range]:

@@ -1,15 +1,18 @@
 """Opens the files of one rank's share of a model, fetching those that its node lacks."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.draft_files import draft_tensors, has_draft_files
 from shardline.models.checkpoint.reader import WeightReader, tensor_names
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.hub import fetch_weights, hub_commit, missing_files, open_adapter
+from shardline.models.hub import fetch_draft, fetch_weights, hub_commit, missing_files, open_adapter
 from shardline.models.lora.peft import Adapter, adaptable_shapes
 from shardline.models.lora.reader import adapter_digests
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.draft_heads import Eagle3Head
 from shardline.models.nn.lora import Lora
 from shardline.models.nn.network import Network, check_every_weight_is_read, network_of, tower_of
 from shardline.models.nn.tower import Tower
@@ -40,10 +43,35 @@ def open_decoder(
         ranks = [dict.fromkeys(adaptable_shapes(config), settings.lora.max_rank)] * settings.lora.max_loaded
     decoder = Decoder(ModelShard.of(config, mapping), Lora(ranks))
     tower = tower_of(checkpoint.vision, decoder)
+    draft_digests = _open_draft(settings, checkpoint, decoder, progress)
     reader, digests = open_weights(settings, decoder, progress, tensor_names(tower) if tower else ())
-    if reader and settings.loads_weights and reader.are_copies(decoder.embedding, decoder.head):
+    if reader and settings.loads_weights:
+        _share_copies(decoder, reader)
+    return decoder, reader, digests | draft_digests | adapter_digests(adapters)
+
+
+def _open_draft(
+    settings: ReplicaSettings, checkpoint: Checkpoint, decoder: Decoder, progress: Callable[[str], None]
+) -> Digests:
+    """Fetches an EAGLE-3 draft for a rank that runs one. Only its files tell which tables it has."""
+    if not isinstance(head := decoder.draft_head, Eagle3Head) or settings.random_weights:
+        return {}
+    asked, draft = settings.speculation, checkpoint.draft_head
+    assert asked and asked.draft and isinstance(draft, Checkpoint)
+    if settings.loads_weights:
+        fetch_draft(asked.draft, draft, progress)
+    if has_draft_files(draft):
+        head.choose_tables(draft_tensors(draft))
+    commit = hub_commit(asked.draft, asked.draft_revision)
+    return {"the draft's Hub commit": commit} if commit else {}
+
+
+def _share_copies(decoder: Decoder, reader: WeightReader) -> None:
+    """Keeps one of two tables that are stored alike."""
+    if (head := decoder.draft_head) and head.own_embedding and reader.are_copies(head.own_embedding, decoder.embedding):
+        head.own_embedding = None
+    if reader.are_copies(decoder.embedding, decoder.head):
         decoder.head = decoder.embedding
-    return decoder, reader, digests | adapter_digests(adapters)
 
 
 def open_tower(
@@ -80,6 +108,9 @@ def open_weights(
     if commit and not settings.loads_weights and missing_files(checkpoint, names):
         return None, digests  # The commit says what a download would bring.
     if settings.loads_weights:  # A bundle's files are then read through for their checksums, which a precheck skips.
-        checkpoint = fetch_weights(source, revision, names, progress, network.shard.mapping, settings.config_overrides)
+        fetched = fetch_weights(source, revision, names, progress, network.shard.mapping, settings.config_overrides)
+        checkpoint = replace(fetched, draft_head=checkpoint.draft_head)
+    elif isinstance(draft := checkpoint.draft_head, Checkpoint) and not has_draft_files(draft):
+        return None, digests
     reader = WeightReader(checkpoint, network)
     return reader, digests | reader.digests()

@@ -7,7 +7,7 @@ from typing import Literal
 import psutil
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.config import DType, ModelConfig
+from shardline.models.config import DType, HeadMethod, ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.registry import Claims
 from shardline.models.hub import open_checkpoint
@@ -17,6 +17,7 @@ from shardline.workers.step_plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
 Quantization = Literal["fp8", "none"]
+SpeculationMethod = Literal["lookup", "draft", HeadMethod]
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,19 @@ class LoraSettings:
 @dataclass(frozen=True)
 class SpeculationSettings:
     max_tokens: int = 10
-    """The most that are guessed for one request in one step."""
+    """The most that are guessed for one request in one step. It is 0 in a prefill pool, which fills a head's cache."""
     draft: str | None = None
-    """The checkpoint of a model that guesses. Without one, guesses are looked up in the request's own tokens."""
+    """The checkpoint of a model that guesses, or of an EAGLE-3 draft."""
     draft_revision: str | None = None
+    head: HeadMethod | None = None
+    """The kind of draft head that guesses. With neither this nor a draft, guesses are looked up in the request."""
+    adaptive: bool = True
+    """Whether the number of guesses follows what pays. Otherwise it is `max_tokens` wherever there is room."""
+
+    @property
+    def method(self) -> SpeculationMethod:
+        return self.head or ("draft" if self.draft else "lookup")
+
     adaptive: bool = True
     """Whether the number of guesses follows what pays. Otherwise it is `max_tokens` wherever there is room."""
 
@@ -87,7 +97,14 @@ class ReplicaSettings:
     speculation: SpeculationSettings | None = None
 
     def open_checkpoint(self) -> Checkpoint:
-        return replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self.config_overrides)
+        """Returns the checkpoint, whose config has the draft head if the replica runs one."""
+        checkpoint = replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self.config_overrides)
+        match self.speculation:
+            case SpeculationSettings(head="mtp"):
+                return replace(checkpoint, draft_head="mtp")
+            case SpeculationSettings(head="eagle3", draft=str(draft), draft_revision=revision):
+                return replace(checkpoint, draft_head=open_checkpoint(draft, revision))
+        return checkpoint
 
     @property
     def offloads_kv(self) -> bool:

@@ -84,6 +84,22 @@ def _adapter(text: str) -> Keys:
     return {"name": name, "checkpoint": path}
 
 
+def _speculation(text: str) -> Keys:
+    """vLLM also has a name for the MTP head of each family, and takes `ngram` in place of a model."""
+    names = {"method": "method", "model": "draft", "revision": "draft_revision", "num_speculative_tokens": "max_tokens"}
+    if not isinstance(config := _json(text), dict):
+        raise ValueError('This is not an object. Write it as in {"method": "mtp"}.')
+    if unknown := sorted(config.keys() - {*names, "prompt_lookup_min", "prompt_lookup_max"}):
+        raise ValueError(f"Shardline has no equivalent of {unknown[0]}. Leave it out.")
+    keys = {ours: config[theirs] for theirs, ours in names.items() if config.get(theirs) is not None}
+    if keys.get("draft") in ("ngram", "[ngram]"):
+        del keys["draft"]
+    if method := str(keys.get("method", "")):
+        rename = _renames(ngram="lookup", ngram_gpu="lookup", draft_model="draft")
+        keys["method"] = "mtp" if method.endswith("_mtp") else rename(method)
+    return keys
+
+
 def _generation_config(source: str) -> Keys:
     if source != "auto":
         raise ValueError("The checkpoint's own is always read. Use --override-generation-config to change a default.")
@@ -122,6 +138,7 @@ FLAGS = (
     VllmFlag("--tool-call-parser", _sets("tool_parser", TOOL_PARSERS)),
     VllmFlag("--reasoning-parser", _sets("reasoning_parser", REASONING_PARSERS)),
     VllmFlag("--lora-modules", _sets("adapters", lambda modules: list(map(_adapter, modules))), "+"),
+    VllmFlag("--speculative-config -sc", _sets("speculation", _speculation)),
     VllmFlag("--allowed-origins", _sets("cors_origins", _json)),
     VllmFlag("--language-model-only", lambda _: {"images": False}, 0),
     VllmFlag("--allowed-media-domains", _sets("image_hosts"), "+"),
@@ -148,7 +165,6 @@ FLAGS = (
     _refused("--download-dir", "Set HF_HUB_CACHE."),
     _refused("--hf-token", "Set HF_TOKEN."),
     _refused("--otlp-traces-endpoint", "Set OTEL_EXPORTER_OTLP_TRACES_ENDPOINT, and OTEL_EXPORTER_OTLP_PROTOCOL=grpc."),
-    _refused("--speculative-config", "Set speculation in a topology file."),
     _refused("--kv-transfer-config", "Give the model prefill and decode pools in a topology file."),
     _refused("--rope-scaling", "Use --hf-overrides '{\"rope_scaling\": {...}}'."),
     _refused("--tokenizer", "Put its tokenizer.json in a folder with the checkpoint's files."),

@@ -127,7 +127,7 @@ class RankMemory:
         """Yields each of the rank's caches, with the number of its heads that the rank holds."""
         shard = self.shard
         for key, spec in caches_of(shard.config).items() if shard.config.task == "generate" else ():
-            if key.layer in shard.layers:
+            if key.layer in shard.cached_layers:
                 yield spec, len(shard.own_heads(spec.num_heads))
 
 

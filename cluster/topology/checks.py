@@ -8,6 +8,7 @@ from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.families.eagle3 import is_eagle3
 from shardline.models.hub import open_adapter, open_checkpoint
 from shardline.models.lora.peft import Adapter
 from shardline.models.nn.network import network_of
@@ -32,6 +33,11 @@ def check_model(model: ModelSpec) -> list[Problem]:
     settings = model.replica_settings(next(iter(model.pools())), "cpu")
     if refusals := [Problem((key,), cause) for key, cause in settings.encoder_decoder_refusals(config)]:
         return refusals
+    if model.speculation and model.speculation.head:
+        try:
+            config = settings.open_checkpoint().config
+        except InputError as error:
+            return [Problem(("speculation", "draft" if model.speculation.draft else "method"), str(error))]
     return [
         *_check_layouts(model, config),
         *_check_length(model, config),
@@ -141,12 +147,15 @@ def _check_draft(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]:
         check_speculation(checkpoint.config)
     except InputError as error:
         yield Problem(("speculation",), str(error))
-    if asked.draft:
+    if asked.draft and not asked.head:
         try:
-            check_draft(checkpoint, open_checkpoint(asked.draft, asked.draft_revision))
+            draft = open_checkpoint(asked.draft, asked.draft_revision)
+            if is_eagle3(draft.read_json("config.json")):
+                raise InputError("This is an EAGLE-3 draft, which is no model by itself. Set method to eagle3.")
+            check_draft(checkpoint, draft)
         except InputError as error:
             yield Problem(("speculation", "draft"), str(error))
-    elif asked.draft_revision:
+    elif asked.draft_revision and not asked.draft:
         yield Problem(("speculation", "draft_revision"), "There is no draft. Add one, or remove draft_revision.")
 
 

@@ -24,6 +24,7 @@ from shardline.cluster.topology.defaults import GenerationDefaults, TemplateDefa
 from shardline.cluster.topology.kv_cache import KvCache
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.section import Count, Section, Text, WebHost, WebOrigin, as_number
+from shardline.cluster.topology.speculation import Speculation
 from shardline.cluster.topology.tenant import TenantSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.vision import DEFAULT_IMAGE_TOKENS, IMAGE_TOKENS_KEY
@@ -32,7 +33,7 @@ from shardline.models.hub import open_checkpoint
 from shardline.models.replies.dialect import ChatOverrides, ReasoningParser, ToolParser
 from shardline.workers.media.rope_runs import MAX_PICTURES
 from shardline.workers.requests import AdapterSettings
-from shardline.workers.settings import Device, LoraSettings, Quantization, ReplicaSettings, SpeculationSettings
+from shardline.workers.settings import Device, LoraSettings, Quantization, ReplicaSettings
 
 VERSION = 1
 
@@ -52,17 +53,6 @@ class Transfer(Section):
     """A decode replica prefills a prompt itself if it lacks fewer than this many of its tokens."""
     min_bandwidth_gbps: Annotated[float, Field(gt=0)] | None = None
     """The least gigabits a second that a path must show at start. By default any will do."""
-
-
-class Speculation(Section):
-    """Guess a request's next tokens, and verify them in one step. Answers stay the same."""
-
-    max_tokens: Annotated[int, Field(ge=1, le=15)] = SpeculationSettings.max_tokens
-    """The most tokens that are guessed for one request in one step."""
-    draft: Text | None = None
-    """A smaller model with the same tokenizer, to make the guesses. By default they are looked up in the prompt."""
-    draft_revision: Text | None = None
-    """A branch, tag or commit of a Hub draft."""
 
 
 class ModelSpec(Section):
@@ -209,9 +199,7 @@ class ModelSpec(Section):
             max_step_tokens=pool.max_step_tokens,
             adapters=tuple(adapter.settings for adapter in self.at_start.adapters),
             lora=LoraSettings(**dict(self.lora)) if self.lora else None,
-            speculation=SpeculationSettings(**dict(self.speculation))
-            if self.speculation and role != "prefill"
-            else None,
+            speculation=self.speculation.settings(only_prefills=role == "prefill") if self.speculation else None,
         )
         if self.generation_defaults.has_penalties:  # Nearly every request then needs a penalty row.
             return replace(settings, max_penalized=settings.running_limit)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from shardline.models.bundle.reading import Bundle
 from shardline.models.checkpoint.safetensors_file import refuse_broken_link
@@ -14,6 +14,8 @@ from shardline.models.checkpoint.vision import IMAGE_TOKENS_KEY, read_vision
 from shardline.models.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE, WeightFiles, has_both_tables
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.families.eagle3 import read_eagle3
+from shardline.models.families.mtp import read_mtp
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.registry import check_model_type, find_family, find_plugin, package_of
 from shardline.models.families.towers.spec import Vision
@@ -58,6 +60,8 @@ class Checkpoint:
     """Tells two contents of one folder apart, in caches that have a checkpoint as their key."""
     config_overrides: str = ""
     """A JSON object that is laid over config.json. It is kept as text, so that the checkpoint can be a key."""
+    draft_head: "Checkpoint | Literal['mtp'] | None" = None
+    """The head that the model speculates with, which is the checkpoint of an EAGLE-3 draft or the model's own."""
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Returns the object in a file of the folder, or an empty one if there is no such file."""
@@ -90,10 +94,14 @@ class Checkpoint:
         A rank compares its own slices as it loads.
         """
         config = self.vision.joined_to(self._declared_config) if self.vision else self._declared_config
-        if not config.tied_embeddings:
-            return config
-        has_own_head = has_both_tables(find_family(config.architecture), self._tensor_names())
-        return replace(config, tied_embeddings=not has_own_head)
+        if config.tied_embeddings and has_both_tables(find_family(config.architecture), self._tensor_names()):
+            config = replace(config, tied_embeddings=False)
+        if self.draft_head == "mtp":
+            raw = RawConfig(self.read_json("config.json"))
+            return replace(config, draft_head=read_mtp(config, raw, self._tensor_names()))
+        if self.draft_head:
+            return replace(config, draft_head=read_eagle3(config, self.draft_head.read_json("config.json")))
+        return config
 
     @property
     def vision(self) -> Vision | None:
@@ -117,13 +125,17 @@ class Checkpoint:
 
     def weight_files(self) -> WeightFiles:
         """Returns the weight files as they are now, since a download may have added some."""
-        index = self.read_json(INDEX_FILE).get("weight_map", {}) if self._uses_index else {}
-        if not isinstance(index, dict) or not all(isinstance(name, str) and "/" not in name for name in index.values()):
-            raise InputError(f"{self.folder / INDEX_FILE}: 'weight_map' should map tensors to files in its folder.")
-        config = self._declared_config
+        index, config = self.read_index(), self._declared_config
         return WeightFiles(
             self.folder, index, find_family(config.architecture), self.quantization, config.tied_embeddings
         )
+
+    def read_index(self) -> dict[str, str]:
+        """Returns the file that the index gives for each tensor. It is empty if the single file is used."""
+        index = self.read_json(INDEX_FILE).get("weight_map", {}) if self._uses_index else {}
+        if not isinstance(index, dict) or not all(isinstance(name, str) and "/" not in name for name in index.values()):
+            raise InputError(f"{self.folder / INDEX_FILE}: 'weight_map' should map tensors to files in its folder.")
+        return index
 
     @property
     def _uses_index(self) -> bool:

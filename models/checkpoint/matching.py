@@ -1,6 +1,6 @@
 """Matches a weight with the tensors that hold it, and says what is wrong with them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from shardline.models.checkpoint.safetensors_file import StoredTensor
@@ -79,6 +79,11 @@ def match_weight(name: str, shape: Shape, declaration: Declaration, found: Mappi
 
     candidates = [*(declaration.stored if len(shape) == 2 else ()), None]
     return min(map(match, candidates), key=lambda matched: matched[:2])[2]
+
+
+def summarise(problems: Iterable[str]) -> str:
+    listed = list(dict.fromkeys(problems))
+    return "; ".join(listed[:5]) + (f"; and {len(listed) - 5} more" if len(listed) > 5 else "")
 
 
 def _mismatches(name: str, stored: StoredTensor | None, spec: StoredSpec) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Reads a rank's slices from safetensors files. Several threads may read at once."""
 
 import math
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from hashlib import blake2b
 from typing import Any
@@ -11,11 +10,13 @@ from numpy.typing import NDArray
 
 from shardline.models.arrays import Counts, Ints, round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.matching import StoredWeight, match_source, wrong_constants
+from shardline.models.checkpoint.draft_files import match_draft
+from shardline.models.checkpoint.matching import StoredWeight, match_source, summarise, wrong_constants
 from shardline.models.checkpoint.safetensors_file import StoredTensor
 from shardline.models.checkpoint.weight_files import INDEX_FILE, WeightFiles, has_both_tables
 from shardline.models.config import DType, ModelConfig
 from shardline.models.errors import InputError, ShardlineError
+from shardline.models.families import eagle3
 from shardline.models.families.registry import find_family
 from shardline.models.nn.network import Network, constants_of, network_of
 from shardline.models.nn.tower import Tower
@@ -71,11 +72,6 @@ def _stored_row(source: Source, row: Counts) -> Counts:
     return row // each_round * (source.full_shape[0] // source.rounds) + above // source.rounds + row % each_round
 
 
-def summarise(problems: Iterable[str]) -> str:
-    listed = list(dict.fromkeys(problems))
-    return "; ".join(listed[:5]) + (f"; and {len(listed) - 5} more" if len(listed) > 5 else "")
-
-
 class WeightReader:
     """Reads a rank's weights. It first checks that no tensor is missing, misshapen or left over."""
 
@@ -90,6 +86,7 @@ class WeightReader:
         self._stored = {
             name: match_source(source, checkpoint.quantization, found, experts.count if experts else 0)
             for name, source in self._sources.items()
+            if not name.startswith(eagle3.PREFIX)
         }
         left_over = [] if isinstance(network, Tower) else _left_over(checkpoint, self._shard.config, set(files.places))
         if not self.declared_formats and (packed := [name for name in left_over if name.endswith(QUANTIZED_ENDINGS)]):
@@ -98,6 +95,12 @@ class WeightReader:
         mismatches += wrong_constants(constants_of(network), found)
         if problems := [*mismatches, *(f"{name} is left over" for name in left_over)]:
             raise InputError(f"{checkpoint.folder} does not match its config.json: {summarise(problems)}.")
+        self.draft_token_ids: Ints | None = None
+        """The token of each of a draft head's logits, if it has fewer than the model."""
+        if of_draft := [source for name, source in self._sources.items() if name not in self._stored]:
+            assert isinstance(checkpoint.draft_head, Checkpoint)
+            draft = match_draft(checkpoint.draft_head, self._shard.config, of_draft)
+            self._stored, self.draft_token_ids = self._stored | draft.weights, draft.token_ids
 
     def read(self, weight: Weight, dtype: DType) -> NDArray[np.generic]:
         result = np.zeros(weight.shape(self._shard), NUMPY_DTYPES[dtype])

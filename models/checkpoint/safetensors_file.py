@@ -89,7 +89,7 @@ class StoredTensor:
         """Opens the file for one thread. If it has changed, the rank would hold a mixture under the old digests."""
         with self.path.open("rb") as file:
             yield file
-            if _state_of(file) != self.file_state:
+            if state_of(file) != self.file_state:
                 raise ShardlineError(f"{self.path} changed while it was being read. Start again once it is written.")
 
 
@@ -103,7 +103,7 @@ def refuse_broken_link(path: Path) -> None:
         raise InputError(f"{path} is a link to {path.readlink()}, which is missing. Copy the folder with `cp -rL`.")
 
 
-def _state_of(file: BinaryIO) -> tuple[int, int]:
+def state_of(file: BinaryIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
 
@@ -115,7 +115,7 @@ def read_header(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # The library checks the header against the file.
             header = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
-            start, state = file.tell(), _state_of(file)
+            start, state = file.tell(), state_of(file)
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Download or export it again, or in a git clone run `git lfs pull`."

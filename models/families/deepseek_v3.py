@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardline.models.config import ModelConfig
 from shardline.models.families import llama, qwen3_moe
 from shardline.models.families.family import Family
-from shardline.models.families.names import LatentNames, MlpNames
+from shardline.models.families.names import LatentNames, MlpNames, MtpNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
 from shardline.models.layer_configs import Experts, Latent, SigmoidRouter
@@ -25,6 +25,13 @@ NAMES = replace(
         qwen3_moe.EXPERTS,
         choice_bias="mlp.gate.e_score_correction_bias",
         shared=MlpNames("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj", "mlp.shared_experts.down_proj"),
+    ),
+    mtp=MtpNames(
+        layer="model.layers.{}",
+        embedding_norm="model.layers.{}.enorm",
+        hidden_norm="model.layers.{}.hnorm",
+        projection="model.layers.{}.eh_proj",
+        final_norm="model.layers.{}.shared_head.norm",
     ),
 )
 DEFAULTS = {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
@@ -83,5 +90,5 @@ FAMILY = Family(
     prefixes=("language_model.",),
     aliases=(("model.language_model.", "model."),),
     unused=(*llama.UNUSED, "*vision_tower.*", "*mm_projector.*"),
-    unused_in=lambda config: [f"model.layers.{config.num_layers}.*"],  # That layer predicts further tokens.
+    unused_in=lambda config: [f"model.layers.{config.num_layers}.*"],  # That layer is the MTP head.
 )

@@ -139,6 +139,20 @@ class CrossAttentionNames:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpNames:
+    """A multi-token-prediction head. These are whole paths, in which braces take the number of the model's layers."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    """It reads the embedding and then the hidden states. With several residual streams it reads one stream."""
+    embedding_projection: str | None = None
+    """With several residual streams, its output is added to each."""
+    final_norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightNames:
     """A whole model. The names after `layer` are relative to it.
 
@@ -188,3 +202,4 @@ class WeightNames:
     """An encoder with its norms first has one on its embeddings too. This and the names below are whole paths."""
     pooler_norm: str | None = None
     position_buckets: str | None = None
+    mtp: MtpNames | None = None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardline.models.config import ModelConfig
 from shardline.models.families import llama, qwen3
 from shardline.models.families.family import Family
-from shardline.models.families.names import DeltaNetNames
+from shardline.models.families.names import DeltaNetNames, MtpNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.rope_config import read_rope
 from shardline.models.families.towers import qwen
@@ -15,7 +15,14 @@ QKV = "in_proj_qkv"
 DELTA_NET = DeltaNetNames(
     module="linear_attn", query=QKV, key=QKV, value=QKV, gate="in_proj_z", beta="in_proj_b", step="in_proj_a"
 )
-NAMES = replace(qwen3.NAMES, delta_net=DELTA_NET)
+MTP = MtpNames(
+    layer="mtp.layers.0",
+    embedding_norm="mtp.pre_fc_norm_embedding",
+    hidden_norm="mtp.pre_fc_norm_hidden",
+    projection="mtp.fc",
+    final_norm="mtp.norm",
+)
+NAMES = replace(qwen3.NAMES, delta_net=DELTA_NET, mtp=MTP)
 DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25}
 LAYER_TYPES = ("linear_attention", "full_attention")
 

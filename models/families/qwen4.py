@@ -23,6 +23,12 @@ NAMES = replace(
         query_norm="self_attn.indexer.q_layernorm",
         key_norm="self_attn.indexer.k_layernorm",
     ),
+    mtp=replace(
+        qwen3_5.MTP,
+        projection="mtp.fc_hidden",
+        embedding_projection="mtp.fc_embedding",
+        final_norm="mtp.hyper_connection_mixer",
+    ),
 )
 
 

@@ -13,13 +13,14 @@ from shardline.models.sharding import Axis
 
 
 class SelfAttention(Layer):
-    def __init__(self, scope: Scope, spec: AttentionSpec) -> None:
+    def __init__(self, scope: Scope, spec: AttentionSpec, reads: Axis | None = None) -> None:
+        """`reads` is the axis of its input, if that is not as wide as the hidden states."""
         config, names, head = scope.config, scope.names, Axis(spec.head_size)
         queries = Axis.heads(config.num_heads, spec.head_size, spec.num_kv_heads)
         keys = Axis.heads(spec.num_kv_heads, spec.head_size)
         query = Band(names.query, queries, config.num_heads if config.gates_attention else 1)
         modules = [query] * (1 + config.gates_attention) + [Band(names.key, keys), Band(names.value, keys)]
-        of_queries, *of_gate, of_keys, of_values = scope.bands(modules, scope.hidden)
+        of_queries, *of_gate, of_keys, of_values = scope.bands(modules, reads or scope.hidden)
         of_kv = [] if spec.shares_kv else [of_keys, of_keys if spec.keys_are_values else of_values]
         self.qkv = scope.fused([of_queries, *of_kv, *of_gate], config.qkv_bias)
         if config.lacks_key_bias:

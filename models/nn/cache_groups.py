@@ -55,7 +55,7 @@ class CacheGroups:
 def caches_of(config: ModelConfig) -> dict[CacheKey, CacheSpec]:
     return {
         CacheKey(layer, ordinal): spec
-        for layer in range(config.num_layers)
+        for layer in range(config.num_cached_layers)
         for ordinal, spec in enumerate(layer_spec(config, layer).caches)
     }
 

@@ -1,55 +1,18 @@
 """The decoder-only transformer."""
 
-from shardline.models.nn.attention import CrossAttention, DataParallelAttention, LatentAttention, SelfAttention
-from shardline.models.nn.embeddings import NgramEmbedding, PerLayerEmbedding, PerLayerInput
+from collections.abc import Iterator
+
+from shardline.models.nn.attention import SelfAttention
+from shardline.models.nn.decoder_layer import DecoderLayer
+from shardline.models.nn.draft_heads import draft_head_of
+from shardline.models.nn.embeddings import PerLayerEmbedding
 from shardline.models.nn.input_encoder import InputEncoder
-from shardline.models.nn.layers import Layer, Linear, Mlp, Scope
+from shardline.models.nn.layers import Linear, Scope
 from shardline.models.nn.lora import Lora, LoraRanks
-from shardline.models.nn.moe import MlpAndMoE, MoE
 from shardline.models.nn.ops import Ops, Projection, Tensor
-from shardline.models.nn.recurrent import GatedDeltaNet, Mamba2
-from shardline.models.nn.residual import GatedResidual, Residual, StreamReader
-from shardline.models.nn.spec import AttentionSpec, LatentSpec, MixerSpec, MlpSpec, MoESpec, layer_spec, mlp_spec
+from shardline.models.nn.residual import StreamReader
 from shardline.models.nn.weights import Weight
 from shardline.models.sharding import Axis, ModelShard, Split
-
-Mixer = SelfAttention | LatentAttention | DataParallelAttention | GatedDeltaNet | Mamba2
-
-
-class DecoderLayer(Layer):
-    """A mixer, then an MLP or experts, each added to the residual stream. A layer may have only one of the two."""
-
-    def __init__(self, shard: ModelShard, layer: int, lora: Lora | None) -> None:
-        scope, self.spec = Scope(shard, layer, lora), layer_spec(shard.config, layer)
-        config, names = scope.config, scope.names
-        self.ngrams = NgramEmbedding(scope, self.spec.ngrams) if self.spec.ngrams else None
-        if self.spec.mixer:
-            self.around_mixer = _residual(scope, names.attention_norm, names.attention_output_norm)
-        self.mixer = _mixer(scope, self.spec.mixer) if self.spec.mixer else None
-        if config.encoder:
-            self.around_cross_attention = Residual(scope, scope.named(names.cross_attention, "cross_attention").norm)
-        self.cross_attention = CrossAttention(scope, layer) if config.encoder else None
-        if self.spec.mlp:
-            norms_itself = isinstance(self.spec.mlp, MoESpec) and config.experts and config.experts.beside_mlp
-            self.around_mlp = _residual(scope, None if norms_itself else names.mlp_norm, names.mlp_output_norm)
-        self.mlp = _feed_forward(scope, layer, self.spec.mlp) if self.spec.mlp else None
-        self.per_layer_input = PerLayerInput(scope) if config.per_layer_embedding_size else None
-        self.scale = (
-            scope.tensor(scope.named(names.layer_scale, "layer_scale"), Axis(1)) if config.scales_layers else None
-        )
-
-    def __call__(self, ops: Ops[Tensor], hidden: Tensor, per_layer: Tensor | None) -> Tensor:
-        if self.ngrams:
-            hidden = self.ngrams(ops, hidden)
-        if self.mixer:
-            hidden = self.around_mixer(ops, hidden, self.mixer)
-        if self.cross_attention:
-            hidden = self.around_cross_attention(ops, hidden, self.cross_attention)
-        if self.mlp:
-            hidden = self.around_mlp(ops, hidden, self.mlp)
-        if self.per_layer_input and per_layer is not None:
-            hidden = self.per_layer_input(ops, hidden, per_layer)
-        return ops.scale_by(hidden, self.scale) if self.scale else hidden
 
 
 class Decoder:
@@ -72,18 +35,24 @@ class Decoder:
         self.final_norm = StreamReader(scope, names.final_norm, streams) if streams else scope.norm(names.final_norm)
         own_head = Weight.table(f"{names.head}.weight", vocabulary, scope.hidden)
         self.head = self.embedding if config.tied_embeddings else own_head
+        self.draft_head = draft_head_of(self)
+        self._taps = config.draft_head.taps if config.draft_head else ()
 
     def forward(self, ops: Ops[Tensor], received: Tensor | None) -> Tensor:
-        """Returns the hidden states after this stage. `received` is the previous stage's output, if there is one."""
-        hidden = self._embed(ops) if received is None else received
-        per_layer = self.per_layer(ops, hidden if received is None else self._embed(ops)) if self.per_layer else []
-        if received is None and (streams := self.shard.config.streams):
-            hidden = ops.write_streams(hidden, None, streams.count)
-        for index, block in enumerate(self.blocks):
-            hidden = block(ops, hidden, per_layer[index] if per_layer else None)
-            if (layer := self.shard.layers[index]) < self._deepstack_layers:
-                hidden = ops.merge_media(hidden, 1 + layer)
-        return hidden
+        """Returns the hidden states after this stage. `received` is the previous stage's output, if there is one.
+
+        Between stages, the taps of a draft head travel beside the hidden states. See `ModelShard.sent_size`.
+        """
+        hidden, taps = self._run_layers(ops, received)
+        return ops.join(hidden, *taps) if taps and not self.shard.mapping.is_last_stage else hidden
+
+    def forward_with_features(self, ops: Ops[Tensor], received: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Is `forward` for a rank with a draft head. It also returns the features that the head's first pass reads."""
+        assert self.draft_head is not None
+        hidden, taps = self._run_layers(ops, received)
+        if taps:
+            return hidden, self.draft_head.features_of_taps(ops, taps)
+        return hidden, hidden if self.shard.config.streams else self.final_norm(ops, hidden)
 
     @property
     def reads_media(self) -> bool:
@@ -102,7 +71,13 @@ class Decoder:
         first = filter(None, [self.embedding, self.positions]) if self._embeds else []
         layers = (weight for layer in (self.per_layer, *self.blocks) if layer for weight in layer.weights())
         last = [*self.final_norm.weights(), self.head] if self.shard.mapping.is_last_stage else []
-        return list(dict.fromkeys([*first, *layers, *last, *(self.encoder.weights() if self.encoder else ())]))
+        others = (weight for part in (self.encoder, self.draft_head) if part for weight in part.weights())
+        return list(dict.fromkeys([*first, *layers, *last, *others]))
+
+    def parts(self) -> Iterator[object]:
+        """Yields the parts of this rank's layers, and those of its draft head."""
+        for layer in filter(None, [*self.blocks, self.draft_head]):
+            yield from layer.parts()
 
     def lora_ranks(self) -> dict[Weight, LoraRanks]:
         """Returns the weights of this rank that adapters may change, with the room that those have."""
@@ -111,8 +86,29 @@ class Decoder:
 
     def key_biases(self) -> list[Weight]:
         """Returns the biases of the keys that this rank caches."""
-        biases = (block.mixer.key_bias() for block in self.blocks if isinstance(block.mixer, SelfAttention))
+        biases = (part.key_bias() for part in self.parts() if isinstance(part, SelfAttention))
         return list(filter(None, biases))
+
+    def _run_layers(self, ops: Ops[Tensor], received: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """Returns the hidden states and the taps so far. Those of earlier stages come as one tensor."""
+        hidden, taps = (self._embed(ops), []) if received is None else self._split(ops, received)
+        per_layer = self.per_layer(ops, hidden if received is None else self._embed(ops)) if self.per_layer else []
+        if received is None and (streams := self.shard.config.streams):
+            hidden = ops.write_streams(hidden, None, streams.count)
+        for index, (layer, block) in enumerate(zip(self.shard.layers, self.blocks, strict=True)):
+            taps += [hidden] * self._taps.count(layer)
+            hidden = block(ops, hidden, per_layer[index] if per_layer else None)
+            if layer < self._deepstack_layers:
+                hidden = ops.merge_media(hidden, 1 + layer)
+        if self.shard.mapping.is_last_stage:
+            taps += [hidden] * self._taps.count(self.shard.layers.stop)
+        return hidden, taps
+
+    def _split(self, ops: Ops[Tensor], received: Tensor) -> tuple[Tensor, list[Tensor]]:
+        size, end = self.shard.config.stream_size, self.shard.received_size
+        if end == size:
+            return received, []
+        return ops.columns(received, range(size)), [ops.columns(received, range(size, end))]
 
     def _embed(self, ops: Ops[Tensor]) -> Tensor:
         hidden = ops.all_reduce(ops.embed(self.embedding))
@@ -121,32 +117,3 @@ class Decoder:
         scale = self.shard.config.embedding_scale
         hidden = hidden if scale == 1.0 else ops.scale(hidden, scale)
         return ops.merge_media(hidden, 0) if self.shard.config.media else hidden
-
-
-def _mixer(scope: Scope, spec: MixerSpec) -> Mixer:
-    config = scope.config
-    if isinstance(spec, AttentionSpec):
-        return SelfAttention(scope, spec)
-    if isinstance(spec, LatentSpec):
-        assert config.latent is not None
-        attention = LatentAttention(scope, spec, config.latent)
-        return DataParallelAttention(attention) if scope.shard.mapping.layout.num_owners > 1 else attention
-    if config.delta_net and spec.layer in config.delta_net.layers:
-        return GatedDeltaNet(scope, spec, config.delta_net)
-    assert config.mamba is not None
-    return Mamba2(scope, spec, config.mamba)
-
-
-def _feed_forward(scope: Scope, layer: int, spec: MlpSpec | MoESpec) -> Mlp | MoE | MlpAndMoE:
-    if isinstance(spec, MlpSpec):
-        return Mlp(scope, spec)
-    experts = scope.config.experts
-    assert experts is not None
-    if experts.beside_mlp:
-        return MlpAndMoE(scope, mlp_spec(scope.config, layer), spec, experts)
-    return MoE(scope, spec, experts)
-
-
-def _residual(scope: Scope, norm: str | None, output_norm: str | None) -> Residual | GatedResidual:
-    streams = scope.config.streams
-    return GatedResidual(scope, norm, streams) if streams and norm else Residual(scope, norm, output_norm)

@@ -51,6 +51,8 @@ def check_every_weight_is_read(network: Network) -> None:
             network.classifier(ops, hidden)
     elif isinstance(network, Decoder):
         network.logits(ops, network.forward(ops, None))
+        if head := network.draft_head:
+            head.logits(ops, head.forward(ops, network.forward_with_features(ops, None)[1]))
         if network.encoder:
             network.encoder(ops)
     if unread := [each.sources[0].name for each in network.weights() if each not in ops.read]:

@@ -110,6 +110,9 @@ class DenseOps(Protocol[Tensor]):
 
     def columns(self, x: Tensor, span: range) -> Tensor: ...
 
+    def join(self, *parts: Tensor) -> Tensor:
+        """Returns the parts side by side."""
+
     def read_streams(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
         """Returns the sum of `count` residual streams, each times the sigmoid of its own columns of `gates`."""
 

@@ -153,6 +153,8 @@ class LayerSpec:
 
 
 def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
+    if config.draft_head and layer == config.num_layers:
+        return layer_spec(config.draft_head.model, layer)
     is_mlp_layer = config.mlp_layers is not None and layer in config.mlp_layers
     spec = LayerSpec(
         None if is_mlp_layer else _mixer_spec(config, layer),

@@ -28,9 +28,6 @@ class DenseTowerOps(Protocol[Tensor]):
     def unit_norm(self, x: Tensor, size: int, eps: float) -> Tensor:
         """Takes the RMS norm of each run of `size` columns, with no scale."""
 
-    def join(self, *parts: Tensor) -> Tensor:
-        """Returns the parts side by side."""
-
     def average(self, x: Tensor, size: int, gain: float, centre: Weight | None, spread: Weight | None) -> Tensor:
         """Returns `(gain * mean - centre) * spread`, of the mean of the runs of `size` columns. It rounds once."""
 

@@ -39,8 +39,8 @@ def read_kv_scales(network: Network, tensors: Tensors) -> dict[CacheKey, KvScale
 
 def _modules(network: Network) -> Mapping[CacheKey, str]:
     """Returns the module of attention that writes each cache of keys and values."""
-    mixers = (block.mixer for block in network.blocks) if isinstance(network, Decoder) else ()
-    writers = (mixer for mixer in mixers if isinstance(mixer, SelfAttention) and not mixer.spec.shares_kv)
+    parts = network.parts() if isinstance(network, Decoder) else ()
+    writers = (part for part in parts if isinstance(part, SelfAttention) and not part.spec.shares_kv)
     return {CacheKey(each.spec.layer): each.qkv.weight.sources[0].name.rsplit(".", 2)[0] for each in writers}
 
 

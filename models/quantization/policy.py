@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from shardline.models.config import DType
 from shardline.models.errors import InputError
+from shardline.models.families import eagle3
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.embeddings import NgramEmbedding
 from shardline.models.nn.layers import Linear, Mlp
@@ -74,6 +75,8 @@ def expected_formats(declaration: Declaration) -> StoredFormats:
             if isinstance(sources, ExpertSources)
             else sources
         )
+        if told[0].name.startswith(eagle3.PREFIX):  # The declaration is the model's.
+            return None
         first, *others = {
             declaration.expected_format(each.name.removesuffix(".weight"), each.is_table) for each in told
         }
@@ -136,8 +139,7 @@ def weight_bytes(shard: ModelShard, formats: Formats, on_host: bool = False) -> 
 
 
 def _layer_parts(network: Network) -> Iterator[object]:
-    for block in network.blocks if isinstance(network, Decoder) else ():
-        yield from block.parts()
+    return network.parts() if isinstance(network, Decoder) else iter(())
 
 
 def _multiplied_together(network: Network) -> list[tuple[Weight, ...]]:
@@ -146,8 +148,9 @@ def _multiplied_together(network: Network) -> list[tuple[Weight, ...]]:
     pairs = [(mlp.gate_proj.weight, mlp.up_proj.weight) for mlp in mlps if mlp.gate_proj]
     pair_of = {weight: pair for pair in pairs for weight in pair}
     weights = [*projections(network), *expert_matrices(network)]
-    if isinstance(network, Decoder) and network.shard.mapping.is_last_stage and network.head != network.embedding:
-        weights.append(network.head)
+    if isinstance(network, Decoder) and network.shard.mapping.is_last_stage:
+        heads = (each.head for each in (network, network.draft_head) if each)
+        weights += [head for head in heads if head != network.embedding]
     return list(dict.fromkeys(pair_of.get(weight, (weight,)) for weight in weights))
 
 

@@ -71,7 +71,7 @@ class BlockLayout:
         pieces = piece_sizes(shard.config, block_size, kv_dtype)
         for number, (state, piece) in enumerate(zip(groups.states, pieces, strict=True), len(groups.paged)):
             whole.append(BlockSection(number, state.spec, state.keys, range(0), STATE_DTYPE, 1, 1, piece))
-        own = [each.part(shard.layers, shard.own_heads(each.spec.num_heads)) for each in whole]
+        own = [each.part(shard.cached_layers, shard.own_heads(each.spec.num_heads)) for each in whole]
         self.num_groups = len(groups)
         self.sections = [each for each in own if each.keys]
         group_bytes = (sum(each.num_bytes for each in self.sections_of(group)) for group in range(self.num_groups))

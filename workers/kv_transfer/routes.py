@@ -53,7 +53,7 @@ def plan_routes(config: ModelConfig, source: Layout, target: Layout) -> tuple[Ro
 
 def _from_stage(stage: list[ModelShard], receiver: ModelShard, spec: CacheSpec) -> list[Route]:
     """`stage` has the ranks of a stage that belong to one owner."""
-    theirs, ours, rank = stage[0].layers, receiver.layers, receiver.mapping.rank
+    theirs, ours, rank = stage[0].cached_layers, receiver.cached_layers, receiver.mapping.rank
     layers = range(max(theirs.start, ours.start), min(theirs.stop, ours.stop))
 
     def sender_of(head: int) -> int:

@@ -126,7 +126,7 @@ class CpuRunner:
             media=media,
             cross_cache=self._cross_cache,
         )
-        shape = (len(token_ids), shard.config.stream_size)
+        shape = (len(token_ids), shard.received_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
         hidden = self._decoder.forward(ops, received)
         if not shard.mapping.is_last_stage:

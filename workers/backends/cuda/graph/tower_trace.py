@@ -22,9 +22,6 @@ class TowerRecorder(Recorder):
     def unit_norm(self, x: Value, size: int, eps: float) -> Value:
         return self._record("unit_norm", x.width, x, size, eps)
 
-    def join(self, *parts: Value) -> Value:
-        return self._record("join", sum(part.width for part in parts), *parts)
-
     def average(self, x: Value, size: int, gain: float, centre: Weight | None, spread: Weight | None) -> Value:
         return self._record("average", size, x, size, gain, centre, spread)
 

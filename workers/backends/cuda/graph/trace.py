@@ -87,6 +87,9 @@ class Recorder:
     def columns(self, x: Value, span: range) -> Value:
         return self._record("columns", len(span), x, span)
 
+    def join(self, *parts: Value) -> Value:
+        return self._record("join", sum(part.width for part in parts), *parts)
+
     def read_streams(self, streams: Value, gates: Value, count: int) -> Value:
         return self._record("read_streams", streams.width // count, streams, gates, count)
 
@@ -216,7 +219,7 @@ def selection_width(spec: IndexerSpec) -> int:
 def trace(shard: ModelShard, formats: Formats, function: Callable[[Ops[Value], Any], Value]) -> Program:
     """Traces `function`, which is given the previous stage's hidden states, or None on the first stage."""
     recorder = Recorder(shard, formats)
-    received = None if shard.mapping.is_first_stage else Value(0, shard.config.stream_size)
+    received = None if shard.mapping.is_first_stage else Value(0, shard.received_size)
     output = function(recorder, received)
     if shard.config.task != "generate":
         _check_whole_text_operations(recorder.operations)

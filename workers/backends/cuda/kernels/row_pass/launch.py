@@ -136,6 +136,8 @@ def _offsets(operation: Operation) -> tuple[int, ...]:
     match operation.name, operation.arguments:
         case "columns", (x, span):
             return x.width, span.start
+        case "join", parts:
+            return tuple(part.width for part in parts)
         case ("group_norm", (_, _, size, _)) | ("match_streams", (_, _, size)):
             return (size,)
         case "write_streams", (x, *_):

@@ -84,6 +84,12 @@ struct Span {
     return fetch([&](int at) { return load_once(x + u64(blockIdx.x) * x_width + first + at); });
   }
 
+  // A narrower row in the columns from `first` on, with zeros around it.
+  __device__ Row placed(const Element* x, int x_width, int first) const {
+    const Element* own = x + u64(blockIdx.x) * x_width;
+    return fetch([&](int at) { return unsigned(at - first) < x_width ? load_once(own + at - first) : uint4{}; });
+  }
+
   __device__ Row read(const Element* x) const { return columns(x, width, 0); }
 
   __device__ Row vector(const Element* weight) const {

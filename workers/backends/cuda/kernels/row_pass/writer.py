@@ -1,6 +1,7 @@
 """Writes the kernel of a row pass: a line for each operation, which calls the steps in row_pass.cu."""
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from shardline.models.layer_configs import Activation
@@ -104,6 +105,10 @@ class PassWriter:
                 return f"soft_cap({row(x)}, {_number(cap)})"
             case "columns", (x, span):
                 return self._columns(x, span.start)
+            case "join", parts:
+                firsts = accumulate((part.width for part in parts[:-1]), initial=0)
+                placed = (f"own.placed({self._input(x)}, {x.width}, {at})" for x, at in zip(parts, firsts, strict=True))
+                return self._fetch(" + ".join(placed))
             case "read_streams", (streams, gates, _):
                 firsts = range(0, streams.width, width)
                 pairs = ([self._fetch(self._columns(each, at)) for each in (streams, gates)] for at in firsts)
