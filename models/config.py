@@ -106,6 +106,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     draft_head: "DraftHeadConfig | None" = None
     """It is set by the checkpoint, if the model speculates with a head."""
+    max_guesses: int = 0
+    """The most tokens that speculation may take back at a time. Every state has room for them."""
 
     def __post_init__(self) -> None:
         for heads in (self, self.full_heads or self):
@@ -129,6 +131,11 @@ class ModelConfig:
     def stream_size(self) -> int:
         """The width of what passes from layer to layer."""
         return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def has_states(self) -> bool:
+        """Whether some layer keeps a recurrent state for each request."""
+        return bool(self.delta_net or self.mamba or self.ngram_tables)
 
     @property
     def num_cached_layers(self) -> int:

@@ -243,9 +243,7 @@ def check_layout(config: ModelConfig, layout: Layout) -> None:
     if layout.expert_parallel and config.experts and layout.tp > config.experts.count:
         count = config.experts.count
         raise InputError(f"tp={layout.tp} is more than the model's {count} experts. Remove expert_parallel.")
-    if layout.data_parallel_attention and (
-        not config.latent or config.delta_net or config.mamba or config.ngram_tables
-    ):
+    if layout.data_parallel_attention and (not config.latent or config.has_states):
         raise InputError(
             "data_parallel_attention needs a model that keeps only a latent cache, as DeepSeek-V3 does, and "
             f"{config.architecture} keeps caches that tp splits by head. Remove it."

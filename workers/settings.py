@@ -42,9 +42,6 @@ class SpeculationSettings:
     def method(self) -> SpeculationMethod:
         return self.head or ("draft" if self.draft else "lookup")
 
-    adaptive: bool = True
-    """Whether the number of guesses follows what pays. Otherwise it is `max_tokens` wherever there is room."""
-
 
 @dataclass(frozen=True)
 class ReplicaSettings:
@@ -95,10 +92,14 @@ class ReplicaSettings:
     lora: LoraSettings | None = None
     """The room for adapters that requests bring. A replica that has it has no `adapters` of its own."""
     speculation: SpeculationSettings | None = None
+    decode_guesses: int = 0
+    """For a prefill replica, the most tokens that the decode pool guesses. Recurrent states have room for them."""
 
     def open_checkpoint(self) -> Checkpoint:
         """Returns the checkpoint, whose config has the draft head if the replica runs one."""
         checkpoint = replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self.config_overrides)
+        own_guesses = self.speculation.max_tokens if self.speculation else 0
+        checkpoint = replace(checkpoint, max_guesses=self.decode_guesses or own_guesses)
         match self.speculation:
             case SpeculationSettings(head="mtp"):
                 return replace(checkpoint, draft_head="mtp")

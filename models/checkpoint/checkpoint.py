@@ -62,6 +62,8 @@ class Checkpoint:
     """A JSON object that is laid over config.json. It is kept as text, so that the checkpoint can be a key."""
     draft_head: "Checkpoint | Literal['mtp'] | None" = None
     """The head that the model speculates with, which is the checkpoint of an EAGLE-3 draft or the model's own."""
+    max_guesses: int = 0
+    """The most tokens that speculation guesses at a time. Only a model with recurrent states has them in its config."""
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Returns the object in a file of the folder, or an empty one if there is no such file."""
@@ -96,6 +98,8 @@ class Checkpoint:
         config = self.vision.joined_to(self._declared_config) if self.vision else self._declared_config
         if config.tied_embeddings and has_both_tables(find_family(config.architecture), self._tensor_names()):
             config = replace(config, tied_embeddings=False)
+        if config.has_states:
+            config = replace(config, max_guesses=self.max_guesses)
         if self.draft_head == "mtp":
             raw = RawConfig(self.read_json("config.json"))
             return replace(config, draft_head=read_mtp(config, raw, self._tensor_names()))

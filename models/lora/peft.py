@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.reader import summarise, tensor_names
+from shardline.models.checkpoint.matching import summarise
+from shardline.models.checkpoint.reader import tensor_names
 from shardline.models.checkpoint.safetensors_file import StoredTensor, read_header
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
