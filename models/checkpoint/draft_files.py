@@ -1,7 +1,6 @@
 """The weight files of an EAGLE-3 draft. Those of its authors, and many since, exist only as PyTorch's files."""
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
@@ -50,15 +49,8 @@ def match_draft(draft: Checkpoint, config: ModelConfig, sources: Sequence[Source
     weights = {source.name: match_source(source, declaration, found, 0) for source in sources}
     unused = (eagle3.TOKEN_OFFSETS, *eagle3.UNUSED, *declaration.unused)
     unknown = sorted(found.keys() - declaration.tensor_names(set(weights)))
-    problems = [
-        *(problem for stored in weights.values() for problem in stored.problems),
-        *(
-            f"{found[name].name} is left over"
-            for name in unknown
-            if not any(fnmatchcase(name, each) for each in unused)
-        ),
-    ]
-    if problems:
+    mismatches = [problem for stored in weights.values() for problem in stored.problems]
+    if problems := [*mismatches, *(f"{found[name].name} is left over" for name in left_over)]:
         raise InputError(f"The draft in {draft.folder} does not match its config.json: {summarise(problems)}.")
     return StoredDraft(weights, _token_ids(draft, config, found))
 

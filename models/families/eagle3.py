@@ -94,9 +94,8 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
 def _read_taps(config: ModelConfig, raw: RawConfig) -> tuple[int, ...]:
     """The list at the top names the layers whose inputs are read, and that in `eagle_config` those whose outputs."""
     count, nested = config.num_layers, RawConfig(raw.section("eagle_config"))
-    taps = (
-        raw.listed(TAPS_KEY, int) or [each + 1 for each in nested.listed(TAPS_KEY, int)] or [2, count // 2, count - 3]
-    )
+    listed = raw.listed(TAPS_KEY, int) or [layer + 1 for layer in nested.listed(TAPS_KEY, int)]
+    taps = listed or [2, count // 2, count - 3]
     if not all(0 <= tap <= count for tap in taps):
         raise InputError(
             f"config.json has it read the inputs of layers {taps}, and the model has {count} layers. "

@@ -89,9 +89,8 @@ class MtpHead(DraftHead):
         super().__init__(model, shard, config)
         scope, (layer,) = Scope(shard, None), shard.layers
         names = scope.named(scope.names.mtp, "mtp")
-        self.norms = NormsSideBySide(
-            [scope.norm(each.format(layer)) for each in (names.embedding_norm, names.hidden_norm)]
-        )
+        norms = [scope.norm(each.format(layer)) for each in (names.embedding_norm, names.hidden_norm)]
+        self.norms = NormsSideBySide(norms)
         self.projection = scope.linear(names.projection.format(layer), scope.hidden, Axis(2 * scope.hidden.size))
         self.block = DecoderLayer(shard, layer, None, replace(scope.names, layer=names.layer))
         self.final_norm = scope.norm(names.final_norm.format(layer))
