@@ -61,7 +61,7 @@ def _open_draft(
     if settings.loads_weights:
         fetch_draft(asked.draft, draft, progress)
     if has_draft_files(draft):
-        head.choose_tables(draft_tensors(draft))
+        head.choose_tables({name.rpartition(".")[0] for name in draft_tensors(draft)})
     commit = hub_commit(asked.draft, asked.draft_revision)
     return {"the draft's Hub commit": commit} if commit else {}
 

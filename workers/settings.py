@@ -92,8 +92,11 @@ class ReplicaSettings:
     lora: LoraSettings | None = None
     """The room for adapters that requests bring. A replica that has it has no `adapters` of its own."""
     speculation: SpeculationSettings | None = None
-    decode_guesses: int = 0
-    """For a prefill replica, the most tokens that the decode pool guesses. Recurrent states have room for them."""
+    decode_guesses: int = field(default=0, compare=False)
+    """For a prefill replica, the most tokens that the decode pool guesses. Recurrent states have room for them.
+
+    It tells no replicas apart. Where it matters, it is part of the model's version.
+    """
 
     def open_checkpoint(self) -> Checkpoint:
         """Returns the checkpoint, whose config has the draft head if the replica runs one."""

@@ -61,7 +61,8 @@ class ReplicaPlan:
 
         It ensures that only shards with these settings are adopted.
         """
-        keys = _plan_codec().dump_python(self.kind, mode="json", exclude_defaults=True)
+        left_out = {"settings": {"decode_guesses"}}
+        keys = _plan_codec().dump_python(self.kind, mode="json", exclude=left_out, exclude_defaults=True)
         return f"{application_name(self.model)}/{self.name}/{_digest_keys(keys)}"
 
     def pairs_with(self, other: "ReplicaPlan") -> bool:

@@ -200,7 +200,7 @@ class ModelSpec(Section):
             adapters=tuple(adapter.settings for adapter in self.at_start.adapters),
             lora=LoraSettings(**dict(self.lora)) if self.lora else None,
             speculation=self.speculation.settings(only_prefills=role == "prefill") if self.speculation else None,
-            decode_guesses=self.speculation.max_tokens if self.speculation and role == "prefill" else 0,
+            decode_guesses=self.speculation.max_guesses if self.speculation and role == "prefill" else 0,
         )
         if self.generation_defaults.has_penalties:  # Nearly every request then needs a penalty row.
             return replace(settings, max_penalized=settings.running_limit)

@@ -9,14 +9,17 @@ from shardline.cluster.topology.section import Section, Text
 from shardline.models.config import HeadMethod
 from shardline.workers.settings import SpeculationMethod, SpeculationSettings
 
+HEAD_GUESSES = 4
+"""A head's later guesses seldom hold, and room for each makes a recurrent state larger."""
+
 
 class Speculation(Section):
     """Guess a request's next tokens, and verify them in one step. Answers stay the same."""
 
     method: SpeculationMethod | None = None
     """What makes the guesses. By default it is draft if there is a draft, and otherwise lookup."""
-    max_tokens: Annotated[int, Field(ge=1, le=15)] = SpeculationSettings.max_tokens
-    """The most tokens that are guessed for one request in one step."""
+    max_tokens: Annotated[int, Field(ge=1, le=15)] | None = None
+    """The most tokens that are guessed for one request in one step. By default it is 4 for a head, and else 10."""
     adaptive: bool = True
     """Whether the number of guesses follows what pays. Otherwise it is max_tokens wherever a step has room."""
     draft: Text | None = Field(default=None, validate_default=True)
@@ -38,9 +41,13 @@ class Speculation(Section):
     def head(self) -> HeadMethod | None:
         return self.method if self.method in ("mtp", "eagle3") else None
 
+    @property
+    def max_guesses(self) -> int:
+        return self.max_tokens or (HEAD_GUESSES if self.head else SpeculationSettings.max_tokens)
+
     def settings(self, only_prefills: bool) -> SpeculationSettings | None:
         """A prefill pool makes no guesses. It runs a head all the same, whose KV the decode pool will read."""
-        settings = SpeculationSettings(self.max_tokens, self.draft, self.draft_revision, self.head, self.adaptive)
+        settings = SpeculationSettings(self.max_guesses, self.draft, self.draft_revision, self.head, self.adaptive)
         if only_prefills:
             return replace(settings, max_tokens=0) if self.head else None
         return settings

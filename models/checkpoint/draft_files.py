@@ -49,6 +49,7 @@ def match_draft(draft: Checkpoint, config: ModelConfig, sources: Sequence[Source
     weights = {source.name: match_source(source, declaration, found, 0) for source in sources}
     unused = (eagle3.TOKEN_OFFSETS, *eagle3.UNUSED, *declaration.unused)
     unknown = sorted(found.keys() - declaration.tensor_names(set(weights)))
+    left_over = [name for name in unknown if not any(fnmatchcase(name, each) for each in unused)]
     mismatches = [problem for stored in weights.values() for problem in stored.problems]
     if problems := [*mismatches, *(f"{found[name].name} is left over" for name in left_over)]:
         raise InputError(f"The draft in {draft.folder} does not match its config.json: {summarise(problems)}.")

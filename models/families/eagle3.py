@@ -6,16 +6,17 @@ from typing import Any
 
 from shardline.models.config import DraftHeadConfig, ModelConfig
 from shardline.models.errors import InputError
-from shardline.models.families import llama, qwen3
 from shardline.models.families.names import WeightNames
 from shardline.models.families.raw_config import RawConfig
+from shardline.models.families.registry import find_family
 
 PREFIX = "draft."
 """It goes ahead of the names of a draft's tensors, to tell them from the model's."""
 TOKEN_OFFSETS = f"{PREFIX}d2t"
 """The tensor that holds, for each of the draft's logits, its token's id less its own index."""
-UNUSED = (f"{PREFIX}t2d", f"{PREFIX}verifier_*", *llama.UNUSED)
-LAYER_FAMILIES = {"llama": ("LlamaForCausalLM", llama.NAMES), "qwen3": ("Qwen3ForCausalLM", qwen3.NAMES)}
+UNUSED = (f"{PREFIX}t2d", f"{PREFIX}verifier_*", "*.rotary_emb.inv_freq")
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+"""The family that a draft's layer is of, by its model_type."""
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -25,7 +26,7 @@ def usual_name(stored: str) -> str:
 
 def names_of(model: ModelConfig) -> WeightNames:
     return replace(
-        dict(LAYER_FAMILIES.values())[model.architecture],
+        find_family(model.architecture).names,
         embedding=f"{PREFIX}embed_tokens",
         final_norm=f"{PREFIX}norm",
         head=f"{PREFIX}lm_head",
@@ -58,12 +59,14 @@ def read_eagle3(config: ModelConfig, document: Mapping[str, Any]) -> DraftHeadCo
 def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
     of_layer, nested = outer.section("transformer_layer_config"), outer.section("eagle_config")
     raw, options = RawConfig(of_layer) if of_layer else outer, outer.with_values(**nested)
-    raw.require("model_type", *LAYER_FAMILIES)
+    raw.require("model_type", *ARCHITECTURES)
     options.forbid("parallel_drafting")
-    architecture, _ = LAYER_FAMILIES[raw.get("model_type", str, "llama")]
+    architecture = ARCHITECTURES[raw.get("model_type", str, "llama")]
     # Drafts copy keys from their model's config that do not hold for them, such as its layers and its context.
-    own = llama.read_config(architecture, raw)
-    model = replace(own, num_layers=config.num_layers + 1, max_positions=config.max_positions, output_bias=False)
+    own = find_family(architecture).read_config(architecture, raw)
+    model = replace(
+        own, num_layers=config.num_layers + 1, max_positions=config.max_positions, output_bias=False, window=None
+    )
     taps = _read_taps(config, outer) if options.get("use_aux_hidden_state", bool, True) else ()
     read_size = outer.positive("target_hidden_size", int, own.hidden_size) if taps else own.hidden_size
     for name, size, expected in (

@@ -18,11 +18,10 @@ from shardline.models.nn.ops import Ops, Projection, Tensor
 from shardline.models.nn.residual import Residual, StreamReader
 from shardline.models.nn.spec import attention_spec, mlp_spec
 from shardline.models.nn.weights import Weight
-from shardline.models.quantization.stored import DATA_NAMES
 from shardline.models.sharding import Axis, ModelShard, Split
 
 
-class Model(Protocol):
+class TargetModel(Protocol):
     """What a head needs of the decoder that it guesses for."""
 
     shard: ModelShard
@@ -46,7 +45,7 @@ class DraftHead(Layer, ABC):
 
     final_norm: Norm | StreamReader
 
-    def __init__(self, model: Model, shard: ModelShard, config: DraftHeadConfig) -> None:
+    def __init__(self, model: TargetModel, shard: ModelShard, config: DraftHeadConfig) -> None:
         self._model, self.config = model, config
         self.shard = shard
         """It has the shapes of the head's layer, and the model's vocabulary. Operations are traced with it."""
@@ -85,7 +84,7 @@ class DraftHead(Layer, ABC):
 class MtpHead(DraftHead):
     """Projects the embedding and the features to one vector, which passes a layer of the model's own kind."""
 
-    def __init__(self, model: Model, shard: ModelShard, config: DraftHeadConfig) -> None:
+    def __init__(self, model: TargetModel, shard: ModelShard, config: DraftHeadConfig) -> None:
         super().__init__(model, shard, config)
         scope, (layer,) = Scope(shard, None), shard.layers
         names = scope.named(scope.names.mtp, "mtp")
@@ -102,7 +101,7 @@ class MtpHead(DraftHead):
 class StreamsMtpHead(DraftHead):
     """The MTP head of a model with several residual streams. It projects each stream, and adds the embedding to it."""
 
-    def __init__(self, model: Model, shard: ModelShard, config: DraftHeadConfig) -> None:
+    def __init__(self, model: TargetModel, shard: ModelShard, config: DraftHeadConfig) -> None:
         super().__init__(model, shard, config)
         scope, (layer,) = Scope(shard, None), shard.layers
         names, hidden, wide = scope.named(scope.names.mtp, "mtp"), scope.hidden, Axis(shard.config.stream_size)
@@ -126,7 +125,7 @@ class StreamsMtpHead(DraftHead):
 class Eagle3Head(DraftHead):
     """A Llama layer whose attention reads the embedding and the features side by side."""
 
-    def __init__(self, model: Model, shard: ModelShard, config: DraftHeadConfig) -> None:
+    def __init__(self, model: TargetModel, shard: ModelShard, config: DraftHeadConfig) -> None:
         super().__init__(model, shard, config)
         names, (layer,) = eagle3.names_of(shard.config), shard.layers
         outer, scope = Scope(shard, None, names=names), Scope(shard, layer, names=names)
@@ -139,13 +138,12 @@ class Eagle3Head(DraftHead):
         self.choose_tables(())
 
     def choose_tables(self, stored: Container[str]) -> None:
-        """Takes the embedding and the head that are among these tensors, and the model's for those that can serve."""
+        """Takes the embedding and the head that are among these modules, or else the model's if they fit."""
         names, config = eagle3.names_of(self.shard.config), self.shard.config
 
         def own(module: str, rows: Axis, shared: Weight) -> Weight | None:
             table = Weight.table(f"{module}.weight", rows, Axis(config.hidden_size))
-            is_stored = any(f"{module}.{each}" in stored for each in DATA_NAMES)
-            return table if is_stored or table.sources[0].axes != shared.sources[0].axes else None
+            return table if module in stored or table.sources[0].axes != shared.sources[0].axes else None
 
         self.own_embedding = own(names.embedding, Axis(config.vocab_size, Split.VOCABULARY), self._model.embedding)
         self.own_head = own(names.head, self.vocabulary, self._model.head)
@@ -173,7 +171,7 @@ class TapProjection(Layer):
         return self.projection(ops, self.norm(ops, joined) if self.norm else joined)
 
 
-def draft_head_of(model: Model) -> DraftHead | None:
+def draft_head_of(model: TargetModel) -> DraftHead | None:
     if (config := model.shard.config.draft_head) is None or (shard := model.shard.of_draft_head) is None:
         return None
     kind = Eagle3Head if config.method == "eagle3" else StreamsMtpHead if shard.config.streams else MtpHead
