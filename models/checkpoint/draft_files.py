@@ -1,6 +1,7 @@
 """The weight files of an EAGLE-3 draft. Those of its authors, and many since, exist only as PyTorch's files."""
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
