@@ -61,7 +61,8 @@ class ReplicaPlan:
 
         It ensures that only shards with these settings are adopted.
         """
-        keys = _plan_codec().dump_python(self.kind, mode="json", exclude_defaults=True)
+        left_out = {"settings": {"decode_guesses"}}
+        keys = _plan_codec().dump_python(self.kind, mode="json", exclude=left_out, exclude_defaults=True)
         return f"{application_name(self.model)}/{self.name}/{_digest_keys(keys)}"
 
     def pairs_with(self, other: "ReplicaPlan") -> bool:
@@ -71,6 +72,8 @@ class ReplicaPlan:
 def model_version(model: ModelSpec, device: Device, files: str | None = None) -> str:
     """Return the version, within which requests and KV blocks stay. `files` is a digest of the model's folders."""
     keys = model.at_start.model_dump(mode="json", exclude=SAME_VERSION, exclude_defaults=True)
+    if model.speculation and model.speculation.head:  # Its layer is part of every block of KV.
+        keys["draft_head"] = model.speculation.model_dump(include={"method", "draft", "draft_revision"})
     if files:
         keys["files"] = files
     # The section is there, though empty, if only its excluded keys were set.
