@@ -3,7 +3,7 @@
 import pytest
 
 from shardline.workers.backends.cuda.runtime.nvrtc import KERNELS
-from tests.gpu import test_latent_kernels, test_start
+from tests.gpu import test_latent_kernels, test_speculation_kernels, test_start
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,7 @@ from tests.gpu import test_latent_kernels, test_start
     [
         test_start.test_a_wrong_kernel_fails_the_start,
         test_latent_kernels.test_the_check_at_start_catches_a_wrong_kernel,
+        test_speculation_kernels.test_the_check_at_start_catches_a_wrong_kernel,
     ],
 )
 def test_every_quoted_line_is_in_its_kernel(test):

@@ -25,23 +25,47 @@ def check_speculation(trial: StepTrial, max_guesses: int) -> None:
     SpeculationTrial(trial, min(max_guesses, 3)).run()
 
 
+class GuessingSteps:
+    """Runs steps that speculate as a runner does, with given logits in place of a model."""
+
+    def __init__(self, trial: StepTrial) -> None:
+        self._trial, self._verifier = trial, Verifier(trial.context)
+        self.lookup = LookupDrafter(trial.context) if trial.context.step.slots.histories else None
+        for graphs in filter(None, (self._verifier, self.lookup)):
+            graphs.capture()
+
+    def run(self, plan: StepPlan, logits: Floats) -> StepResult:
+        """`logits` is [draws, vocabulary]."""
+        trial, shard, sampler = self._trial, self._trial.shard, self._trial.context.shared(Sampler)
+        (num_rows, vocab_size), tp = logits.shape, shard.mapping.layout.tp
+        padded = np.pad(logits, ((0, 0), (0, tp * shard.vocabulary_stride - vocab_size))).astype(trial.element)
+        on_device = trial.gpu.upload(padded.reshape(num_rows, tp, -1).transpose(1, 0, 2))
+        trial.step.send_inputs(plan)
+        self._verifier.resolve()
+        sampler.sample(num_rows, on_device)
+        trial.step.fetch_result(plan, partial(sampler.report_logprobs, num_rows, on_device))
+        self._verifier.accept()
+        if self.lookup and plan.draft:
+            self.lookup.look_up()
+        trial.step.fetch_rounds(plan)
+        trial.step.end()
+        return trial.step.result()
+
+
 class SpeculationTrial:
     """The reference is plain decoding, one token at a time. The last slot has the penalty, and all of its guesses hold.
     Each slot before it has one fewer that holds.
     """
 
     def __init__(self, trial: StepTrial, num_guesses: int) -> None:
-        self._trial, self._num_guesses, context = trial, num_guesses, trial.context
+        self._trial, self._num_guesses = trial, num_guesses
         self._slots = slots = trial.plan.slots
         self._holding = (slots + num_guesses + 1 - slots.size) % (num_guesses + 1)
         self._admissions = tuple(
             Admission(slot, each, slots[:0], 0, penalty_row=0 if each is PENALIZED else None)
             for slot, each in enumerate((*SAMPLINGS[: slots.size - 1], PENALIZED))
         )
-        self._verifier = Verifier(context)
-        self._lookup = LookupDrafter(context) if context.step.slots.histories else None
-        for graphs in filter(None, (self._verifier, self._lookup)):
-            graphs.capture()
+        self._steps = GuessingSteps(trial)
 
     def run(self) -> None:
         trial, slots, holding, count = self._trial, self._slots, self._holding, self._num_guesses
@@ -56,20 +80,20 @@ class SpeculationTrial:
         catch_up = CatchUp(slots, 0 * slots, np.full_like(slots, START), known[:, :START].ravel())
         first = self._plan(START, np.column_stack([known[:, START], guesses]))
         draft = DraftPlan(slots, count, catch_up=catch_up)
-        result = self._step(replace(first, admissions=self._admissions, draft=draft), logits[:, :-1])
+        result = self._steps.run(replace(first, admissions=self._admissions, draft=draft), np.vstack(logits[:, :-1]))
         assert result.num_accepted is not None and result.guesses is not None
         counts = np.arange(count + 1) <= holding[:, None]
         self._compare("accepting", result.num_accepted, holding)
         self._compare("sampling", result.token_ids[counts.ravel()], drawn[:, :-1][counts])
-        if self._lookup:
+        if self._steps.lookup:
             found = (look_up(np.append(known[slot], drawn[slot, : holding[slot] + 1]), count) for slot in slots)
             self._compare("lookup", result.guesses, np.array([[0] * count if each is None else each for each in found]))
 
         second = self._plan(START + count + 1, np.full((slots.size, count + 1), IN_FLIGHT))
-        next_logits = logits[slots, holding + 1, None].repeat(count + 1, axis=1)
-        next_draws = self._step(replace(second, slack=second.num_guesses), next_logits).token_ids[second.first_draws]
+        next_logits = logits[slots, holding + 1].repeat(count + 1, axis=0)
+        next_draws = self._steps.run(replace(second, slack=second.num_guesses), next_logits).token_ids
         self._compare_record(START + holding + 1, np.column_stack([drawn[slots, holding], result.guesses]), second)
-        self._compare("accepting", next_draws, drawn[slots, holding + 1])
+        self._compare("accepting", next_draws[second.first_draws], drawn[slots, holding + 1])
 
     def _decode(self, admission: Admission, logits: Floats) -> list[int]:
         penalties, drawn = penalty_state(admission, logits.shape[1]), []
@@ -82,23 +106,6 @@ class SpeculationTrial:
         slots, each = self._slots, partial(np.full_like, self._slots)
         entries = slots, each(start), each(self._num_guesses + 1), token_ids.ravel().astype(np.int32)
         return StepPlan(*entries, slots, BUCKET, (), self._trial.plan.new_blocks, num_guesses=each(self._num_guesses))
-
-    def _step(self, plan: StepPlan, logits: Floats) -> StepResult:
-        trial, shard, sampler = self._trial, self._trial.shard, self._trial.context.shared(Sampler)
-        num_rows, tp = len(plan.token_ids), shard.mapping.layout.tp
-        padded = np.zeros((num_rows, tp * shard.vocabulary_stride), trial.element)
-        padded[:, : logits.shape[2]] = logits.reshape(num_rows, -1)
-        on_device = trial.gpu.upload(padded.reshape(num_rows, tp, -1).transpose(1, 0, 2))
-        trial.step.send_inputs(plan)
-        self._verifier.resolve()
-        sampler.sample(num_rows, on_device)
-        trial.step.fetch_result(plan, partial(sampler.report_logprobs, num_rows, on_device))
-        self._verifier.accept()
-        if self._lookup and plan.draft:
-            self._lookup.look_up()
-        trial.step.fetch_rounds(plan)
-        trial.step.end()
-        return trial.step.result()
 
     def _compare_record(self, starts: Ints, token_ids: Ints, plan: StepPlan) -> None:
         """Compares what the device has made of the plan with the step that truly starts there, and has these ids."""

@@ -69,7 +69,7 @@ class SlotState:
         self.rounds = gpu.allocate(num_slots * self.round_dtype.itemsize) if speculation else 0
         self.stop_ids = gpu.allocate(num_slots * MAX_STOP_IDS * 4) if speculation else 0
         self.history_width = min(LOOKUP_WINDOW, settings.max_seq_len or config.max_positions)
-        looks_up = speculation and speculation.draft is None
+        looks_up = speculation and speculation.method == "lookup"
         self.histories = gpu.allocate(num_slots * self.history_width * 4) if looks_up else 0
         """Each slot's latest tokens, for lookup. Position p lies at p modulo the width."""
 
