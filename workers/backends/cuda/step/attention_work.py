@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,15 +62,39 @@ class AttentionShape(NamedTuple):
     def group(self) -> int:
         return self.num_heads // self.num_kv_heads
 
+    @property
+    def band_tokens(self) -> int:
+        """The tokens whose heads one warp of the decode kernel holds. A sparse token has a context of its own."""
+        return 1 if self.indexer else max(1, DECODE_HEADS_PER_BLOCK // self.group)
+
+    @property
+    def item_tokens(self) -> int:
+        """The tokens that one of its blocks holds. That has four warps, and the widest heads take two for a band."""
+        return 1 if self.indexer else self.band_tokens * (2 if self.head_size > 256 else 4)
+
 
 @dataclass(frozen=True)
 class AttentionWork:
+    """The lists of a replica that does not speculate, in which every position is exact."""
+
+    DECODE_ITEM_FIELDS: ClassVar[int] = 6
+
     number: int
     """It tells the lists of a rank's shapes apart."""
     shape: AttentionShape
     max_tokens: int
     num_slots: int
     num_multiprocessors: int
+
+    @property
+    def longest_decode(self) -> int:
+        """An entry of up to this many tokens never goes through the prefill kernel."""
+        return 1
+
+    @property
+    def item_tokens(self) -> int:
+        """The most tokens of a decode item."""
+        return 1
 
     @cached_property
     def decode_columns(self) -> int:
@@ -96,8 +120,9 @@ class AttentionWork:
         return cdiv(MASKED_BUDGETS * self.shape.indexer.budget + PREFILL_TILE, 32) if self.shape.indexer else 0
 
     def max_decode_items(self, bucket: int) -> int:
-        most_rows = bucket if self.shape.indexer else max(self.num_slots, LARGEST_DECODE_ONLY_BUCKET)
-        return min(bucket, most_rows) + self.decodes_at_once
+        of_decodes = self.num_slots * cdiv(self.longest_decode, self.item_tokens)
+        most_unsplit = bucket if self.shape.indexer else max(of_decodes, LARGEST_DECODE_ONLY_BUCKET)
+        return min(bucket, most_unsplit) + self.decodes_at_once
 
     def prefill_tiles(self, bucket: int) -> int:
         return cdiv(bucket * self.shape.group, PREFILL_ROWS)
@@ -107,11 +132,11 @@ class AttentionWork:
 
     @property
     def fields(self) -> list[tuple[str, type, tuple[int, ...]]]:
-        """The items mirror DecodeItem in attention/decode.cu, and PrefillItem in attention/prefill.cuh."""
+        """The items mirror DecodeItem in attention/decode_items.cuh, and PrefillItem in attention/prefill.cuh."""
         max_prefill_items = self.prefill_tiles(self.max_tokens) + self.num_slots + 2 * self.prefills_at_once
         shapes = {
             "num_decode_items": (1,),
-            "decode_items": (self.max_decode_items(self.max_tokens), 6),
+            "decode_items": (self.max_decode_items(self.max_tokens), self.DECODE_ITEM_FIELDS),
             "num_prefill_items": (1,),
             "prefill_items": (max_prefill_items, 10),
             **({"rope_positions": (self.max_tokens, 3)} if self.shape.has_axes else {}),
@@ -128,21 +153,17 @@ class AttentionWork:
         if self.shape.has_axes:
             axes = positions[:, None] if media is None or media.rope_positions is None else media.rope_positions
             record[self.field("rope_positions")][0, : len(positions)] = axes
-        if only_decodes:
-            lists = self._decode_items(plan.first_rows, plan.slots, positions, last_seen + 1), Columns()
-        else:
-            lists = self._mixed_items(plan, positions, last_seen)
-        for name, columns in zip(("decode", "prefill"), lists, strict=True):
+        for name, columns in zip(("decode", "prefill"), self._items(plan, positions, last_seen), strict=True):
             record[self.field(f"num_{name}_items")] = len(columns[0]) if columns else 0
             items = record[self.field(f"{name}_items")][0]
             for index, column in enumerate(columns):
                 items[: len(column), index] = column
 
-    def _mixed_items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
+    def _items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
         """The prefill kernel takes the first tokens of each run, and the decode kernel takes the rest one by one."""
-        num_dense = plan.lengths * ((plan.lengths > 1) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET))
-        if indexer := self.shape.indexer:
-            num_dense = (MASKED_BUDGETS * indexer.budget - plan.starts).clip(0, num_dense)
+        if len(positions) == len(plan.lengths):
+            return self._decode_items(plan.first_rows, plan.slots, positions, last_seen + 1), ()
+        num_dense = self._num_dense(plan)
         num_singles = plan.lengths - num_dense
         rows, slots = runs(plan.first_rows + num_dense, num_singles), np.repeat(plan.slots, num_singles)
         return (
@@ -150,22 +171,22 @@ class AttentionWork:
             self._prefill_items(plan, num_dense, last_seen) if len(rows) < len(positions) else (),
         )
 
-    def _decode_items(self, rows: Ints, slots: Ints, positions: Ints, ends: Ints) -> Columns:
-        """Returns the items longest first, so that the GPU ends on short ones.
+    def _num_dense(self, plan: StepPlan) -> Ints:
+        """Returns how many of each entry's first tokens the prefill kernel takes."""
+        num_dense = plan.lengths * ((plan.lengths > self.longest_decode) & (plan.bucket > LARGEST_DECODE_ONLY_BUCKET))
+        if indexer := self.shape.indexer:
+            num_dense = (MASKED_BUDGETS * indexer.budget - plan.starts).clip(0, num_dense)
+        return num_dense
 
-        The split ones therefore lead the list. A context gets no more splits than its share of `decodes_at_once`, so
-        they are no more than that in all.
-        """
+    def _decode_items(self, rows: Ints, slots: Ints, positions: Ints, ends: Ints) -> Columns:
+        """Returns the items longest first, so that the GPU ends on short ones. The split ones therefore lead."""
         if indexer := self.shape.indexer:
             size = indexer.block_size
             ends = np.minimum(ends // size, indexer.budget // size) * size + ends % size
         firsts = self._first_visible(positions)
         bases = firsts & -PAGE
         sizes = ends - bases
-        wanted = (sizes * (self.decodes_at_once / max(1, int(sizes.sum())))).astype(np.int32)
-        wanted = np.minimum(wanted, np.maximum(sizes // (2 * DECODE_STRIDE), MERGED_AT_ONCE))
-        wanted[wanted <= 1 + (sizes <= SHORT_DECODE)] = 1
-        spans, order = cdiv(sizes, wanted * DECODE_STRIDE) * DECODE_STRIDE, np.argsort(-sizes)
+        spans, order = self._decode_spans(sizes, int(sizes.sum())), np.argsort(-sizes)
         splits = cdiv(sizes, spans)[order]
         owners, index = np.repeat(order, splits), runs(np.zeros_like(splits), splits)
         span = spans[owners]
@@ -173,6 +194,16 @@ class AttentionWork:
         ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + span, ends[owners])
         first_splits = np.arange(len(index), dtype=np.int32) - index
         return rows[owners], slots[owners], *ranges, first_splits, np.repeat(splits, splits)
+
+    def _decode_spans(self, sizes: Ints, total: int) -> Ints:
+        """Returns the size of each context's splits, given that of all the step's contexts.
+
+        A context gets no more splits than its share of `decodes_at_once`, so they are no more than that in all.
+        """
+        wanted = (sizes * (self.decodes_at_once / max(1, total))).astype(np.int32)
+        wanted = np.minimum(wanted, np.maximum(sizes // (2 * DECODE_STRIDE), MERGED_AT_ONCE))
+        wanted[wanted <= 1 + (sizes <= SHORT_DECODE)] = 1
+        return cdiv(sizes, wanted * DECODE_STRIDE) * DECODE_STRIDE
 
     def _prefill_items(self, plan: StepPlan, lengths: Ints, last_seen: Ints) -> Columns:
         """Returns the items of each entry's first `lengths` tokens, longest first."""

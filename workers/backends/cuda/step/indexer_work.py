@@ -2,6 +2,8 @@
 
 The scores of a whole step could take gigabytes, so its tokens are taken in passes, which share one buffer. A job is a
 few tokens of one request against their keys. Tokens that are within the budget see everything, and need no scores.
+
+A start may be an upper bound. The keys beyond the true context then get scores too, which top_k.cu never reads.
 """
 
 from dataclasses import dataclass

@@ -21,9 +21,7 @@ class TokenRuns(NamedTuple):
 
     @classmethod
     def of(cls, plan: StepPlan) -> "TokenRuns":
-        """A slot's guesses are entries of the plan in a row. They count as one run, so that they share their reads."""
-        first = np.flatnonzero(np.diff(plan.slots, prepend=-1))
-        return cls(plan.first_rows[first], np.add.reduceat(plan.lengths, first), plan.slots[first], plan.starts[first])
+        return cls(plan.first_rows, plan.lengths, plan.slots, plan.starts)
 
     def between(self, begin: Ints | int, end: Ints | int) -> "TokenRuns":
         """Returns each run's tokens from `begin` to `end`, counted from its start. It leaves out runs with none."""

@@ -1,6 +1,6 @@
-// Attention for single query tokens, which is bound by reading the cache.
+// Attention for single query tokens, or for a token and its guesses, which is bound by reading the cache.
 //
-// A block takes one KV head, up to 8 of its query heads, and one range of one token's context. Its four warps take
+// A block takes one KV head, up to 8 of its query heads, and one item of decode_items.cuh. The warps of a band take
 // turns at pages of 16 tokens, which go from global memory straight into mma fragments: the order of the dimensions
 // in a dot product is free, so each lane reads whole 16-byte vectors. S = Q K^T leaves the probabilities in just the
 // layout that O^T = V^T P^T wants for its second operand. Heads of 512 would overflow a warp's registers, so there two
@@ -15,17 +15,19 @@
 #include "attention/decode_merge.cuh"
 
 constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
-constexpr int WARPS_PER_PAGE = HEAD_SIZE > 256 ? 2 : 1, PAGES = WARPS / WARPS_PER_PAGE, STRIDE = PAGES * PAGE;
 constexpr int WIDTH = HEAD_SIZE / WARPS_PER_PAGE;  // The dimensions of one warp.
 // A turn is one vector for each lane. It may reach past the end of a head, and those lanes are then idle.
 constexpr int KEY_TURNS = (WIDTH - 1) / (4 * CELLS) + 1, VALUE_TURNS = (WIDTH - 1) / (8 * CELLS) + 1;
 constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : 4;  // Blocks on a multiprocessor, which bounds the registers.
 
-struct DecodeItem {
-  int row, slot;
-  int begin, end;               // Within a page, the window may hide the tokens before `begin`.
-  int first_split, num_splits;  // The items that share this row.
-};
+// Other warps of the block may want the same cells. They then pass through L1, and are the first to leave it.
+__device__ inline uint4 load_cells(const Cell* from) {
+  if (BANDS == 1) return load_once(from);
+  uint4 v;
+  asm volatile("ld.global.L1::evict_first.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
+}
 
 // Where a page lies. In sparse attention each lane knows only of token lane % 16.
 struct Page {
@@ -43,10 +45,10 @@ struct Page {
   }
 };
 
-// Adds the scores of the warp that has the other half of the dimensions. Pages in a row use different places.
-__device__ inline void add_other_half(float (&p)[4], int at) {
+// Adds the scores of the warp that has the other half of the dimensions. Turns in a row use different places.
+__device__ inline void add_other_half(float (&p)[4], u32 turn) {
   __shared__ float4 halves[2][32 * WARPS];
-  float4* own = halves[u32(at) / STRIDE % 2];
+  float4* own = halves[turn % 2];
   own[threadIdx.x] = {p[0], p[1], p[2], p[3]};
   asm volatile("bar.sync %0, 64;" ::"r"(1 + threadIdx.x / 64) : "memory");
   const float4 other = own[threadIdx.x ^ 32];
@@ -72,9 +74,11 @@ __device__ inline void rotate_own_heads(Partial* queries, const Element* qkv, co
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 decode_attention(const int* num_items, const DecodeItem* items, Partial* partials, int* arrivals,
-                 AttentionLayer layer, NewTokens step, PagedCache cache) {
+                 AttentionLayer layer, NewTokens step, PagedCache cache, Budget budget) {
   const DecodeItem& item = items[blockIdx.y];  // Registers are too scarce to hold all of it throughout.
-  const int begin = item.begin, end = item.end, slot = item.slot, row = item.row, count = *num_items;
+  const int slot = item.slot, row = item.row, count = *num_items, band_bits = item.band_bits();
+  const Range range = item.range(count, step.tokens, layer, budget);
+  const int end = range.end;
   let_next_kernel_start();
   // In a small step each read goes to device memory, so those that do not depend on each other start together.
   __shared__ Rotation rotation;
@@ -83,6 +87,9 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int kv_head = blockIdx.x / PASSES, skipped = blockIdx.x % PASSES * HEADS_PER_BLOCK;
   const int first_head = kv_head * GROUP + skipped, num_heads = min(HEADS_PER_BLOCK, GROUP - skipped);
+  const int band = warp / WARPS_PER_PAGE & (1 << band_bits) - 1, stride = STRIDE >> band_bits;
+  const QueryRow own_row(item, band, g, num_heads);
+  const Range seen = item.part(range, own_row.token, step.tokens, layer);
   auto key_dimension = [&](int j) { return warp % WARPS_PER_PAGE * WIDTH + CELLS * (4 * j + t); };
   auto value_dimension = [&](int j) { return warp % WARPS_PER_PAGE * WIDTH + CELLS * (8 * j + g); };
   auto has_key = [&](int j) { return WIDTH % (4 * CELLS) == 0 || key_dimension(j) < HEAD_SIZE; };
@@ -102,7 +109,7 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
       const Cell* key = page.key(cache, kv_head, g, 8 * half, key_dimension(0));
 #pragma unroll
       for (int j = 0; j < KEY_TURNS; j++)
-        k[half][j] = 8 * half < valid - g && has_key(j) ? load_once(key + 4 * CELLS * j) : uint4{};
+        k[half][j] = 8 * half < valid - g && has_key(j) ? load_cells(key + 4 * CELLS * j) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -110,43 +117,45 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
       const Cell* value = page.key(cache, kv_head, 2 * t, further, value_dimension(0)) + KEY_TO_VALUE;
 #pragma unroll
       for (int j = 0; j < VALUE_TURNS; j++)
-        v[i][j] = further < valid - 2 * t && has_value(j) ? load_once(value + 8 * CELLS * j) : uint4{};
+        v[i][j] = further < valid - 2 * t && has_value(j) ? load_cells(value + 8 * CELLS * j) : uint4{};
     }
   };
 
-  int at = (begin & -PAGE) + warp / WARPS_PER_PAGE * PAGE;
+  const bool is_idle = band * BAND_TOKENS >= item.num_tokens();  // Three bands leave the fourth warp so.
+  int at = is_idle ? end : (range.begin & -PAGE) + (warp / WARPS_PER_PAGE >> band_bits) * PAGE;
   if (IS_SPARSE) await_previous_kernel();  // The list is no step input.
   Page page = page_at(at);
   const bool caches = APPENDS && !SHARES_KV && end > new_position;
   const int new_block = caches ? cache.block_of(slot, new_position) : 0;
-  if (APPENDS && threadIdx.x == 0) prefetch(arrivals + item.first_split * gridDim.x + blockIdx.x);
+  if (APPENDS && threadIdx.x == 0) prefetch(arrivals + item.first_split * BANDS * gridDim.x + blockIdx.x);
   if (threadIdx.x == 0 && layer.sinks) prefetch(layer.sinks + first_head);
   await_previous_kernel();
   __shared__ Partial of_page[PAGES][HEADS_PER_BLOCK];
   Cell* place = caches ? cache.key(new_block, 0, new_position) : nullptr;
   if (APPENDS) rotate_own_heads(of_page[0], layer.queries, rotation, step, place, first_head, num_heads);
   uint4 q[KEY_TURNS][CELLS / VECTOR];
-  const Element* query = APPENDS ? reinterpret_cast<const Element*>(of_page[0] + g)
-                                 : layer.queries + u64(row) * layer.qkv_width + (first_head + g) * HEAD_SIZE;
+  const Element* query =
+      APPENDS ? reinterpret_cast<const Element*>(of_page[0] + g)
+              : layer.queries + u64(row + own_row.token) * layer.qkv_width + (first_head + own_row.head) * HEAD_SIZE;
 #pragma unroll
   for (int j = 0; j < KEY_TURNS; j++)
 #pragma unroll
     for (int i = 0; i < CELLS / VECTOR; i++)
-      q[j][i] = g < num_heads && has_key(j) ? to_operands(load(query + key_dimension(j) + VECTOR * i)) : uint4{};
+      q[j][i] = own_row.exists && has_key(j) ? to_operands(load(query + key_dimension(j) + VECTOR * i)) : uint4{};
   if (APPENDS) __syncthreads();  // The queries' room is free again.
 
-  float top = LOWEST_TOP, total = 0;            // Of head g.
-  float mixed[VALUE_TURNS][CELLS / 2][4] = {};  // [j][w]: value_dimension(j) + 2w and the next, of heads 2t and 2t + 1.
-  for (; at < end; at += STRIDE) {
-    const int hidden = begin - at, valid = end - at;
-    read_page(page, valid);
-    page = page_at(at + STRIDE);
+  float top = LOWEST_TOP, total = 0;            // Of row g.
+  float mixed[VALUE_TURNS][CELLS / 2][4] = {};  // [j][w]: value_dimension(j) + 2w and the next, of rows 2t and 2t + 1.
+  for (; at < end; at += stride) {
+    const int hidden = seen.begin - at, visible = seen.end - at;
+    read_page(page, end - at);
+    page = page_at(at + stride);
     __syncwarp();  // Without it, the assembler reads the values only once the keys have come.
 
-    float p[4];  // Head g against the same four tokens as v[i].
+    float p[4];  // Row g against the same four tokens as v[i].
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      // The operand has 16 rows for 8 heads, so the lower ones hold other dimensions, and each product keeps half.
+      // The operand has 16 rows for a band of 8, so the lower ones hold other dimensions, and each product keeps half.
       float upper[4] = {}, lower[4] = {};
 #pragma unroll
       for (int j = 0; j < KEY_TURNS; j++)
@@ -158,11 +167,11 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
         }
       p[2 * half] = upper[0] + lower[2], p[2 * half + 1] = upper[1] + lower[3];
     }
-    if constexpr (WARPS_PER_PAGE > 1) add_other_half(p, at);
+    if constexpr (WARPS_PER_PAGE > 1) add_other_half(p, u32(at << band_bits) / STRIDE);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int further = 8 * (i / 2) + i % 2;
-      p[i] = further >= hidden - 2 * t && further < valid - 2 * t ? p[i] * layer.scale_log2 : MINUS_INFINITY;
+      p[i] = further >= hidden - 2 * t && further < visible - 2 * t ? p[i] * layer.scale_log2 : MINUS_INFINITY;
     }
     const float new_top = fmaxf(top, quad_max(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
     const float shrink = fast_exp2(top - new_top);
@@ -193,17 +202,21 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         float4* four = reinterpret_cast<float4*>(own[2 * t + i].values + value_dimension(j) + 2 * w);
-        if (has_value(j) && 2 * t + i < GROUP)
+        if (has_value(j) && 2 * t + i < BAND_ROWS)
           *four = {mixed[j][w][i], mixed[j][w][i + 2], mixed[j][w + 1][i], mixed[j][w + 1][i + 2]};
       }
   __syncthreads();
 
-  const int head = threadIdx.x / SLICES_PER_HEAD;
-  Slice slice;
-  slice.add<PAGES, false>(&of_page[0][head], HEADS_PER_BLOCK, PAGES);
-  const bool is_whole = merge_splits(slice, blockIdx.y - item.first_split, item.num_splits,
-                                     head < num_heads ? partials + item.first_split * NUM_HEADS + first_head + head : nullptr,
-                                     arrivals + item.first_split * gridDim.x + blockIdx.x);
-  if (is_whole && head < num_heads) slice.finish(layer, item.row, first_head + head);
+  const int merged_row = threadIdx.x / SLICES_PER_HEAD;
+  for (int each = 0; each * BAND_TOKENS < item.num_tokens(); each++) {
+    const auto [token, head, exists] = QueryRow(item, each, merged_row, num_heads);
+    Slice slice;
+    slice.add<PAGES, false>(&of_page[each][merged_row], HEADS_PER_BLOCK << band_bits, PAGES >> band_bits);
+    const bool is_whole =
+        merge_splits(slice, blockIdx.y - item.first_split, item.num_splits,
+                     exists ? partials + item.first_split * ITEM_PARTIALS + token * NUM_HEADS + first_head + head : nullptr,
+                     arrivals + (item.first_split * BANDS + each) * gridDim.x + blockIdx.x);
+    if (is_whole && exists) slice.finish(layer, item.row + token, first_head + head);
+  }
 }
 EXPORT(decode_attention, 32 * WARPS, 0)

@@ -1,12 +1,14 @@
 // Merges the partial results of a decode: first those of a block's warps, and then those of the blocks that share a row.
 #pragma once
-#include "attention/layer.cuh"
+#include "attention/decode_items.cuh"
 
-constexpr int WARPS = 4, HEADS_PER_BLOCK = 8;
 // A thread merges four dimensions at a time, in as many turns as its head needs.
-constexpr int SLICES_PER_HEAD = GROUP > 4 ? 16 : GROUP > 2 ? 32 : 64, TURNS = (HEAD_SIZE - 1) / (4 * SLICES_PER_HEAD) + 1;
+constexpr int SLICES_PER_HEAD = BAND_ROWS > 4 ? 16 : BAND_ROWS > 2 ? 32 : 64;
+constexpr int TURNS = (HEAD_SIZE - 1) / (4 * SLICES_PER_HEAD) + 1;
 // One block would take long to read all splits of a long context, so they are merged in a tree with this many branches.
 constexpr int BRANCHES = 16;
+// The partials are [split items][ITEM_TOKENS][NUM_HEADS], and the counters [split items][BANDS][gridDim.x].
+constexpr int ITEM_PARTIALS = ITEM_TOKENS * NUM_HEADS;
 
 // Unnormalised: `values` and `total` are both relative to the score `top`, in base 2.
 struct alignas(16) Partial {
@@ -88,20 +90,21 @@ struct Slice {
   }
 };
 
-// Returns whether this block is the one that ends up with the whole row in `slice`. `partials` has the thread's head of
-// the row's first split, or is null for a thread with no head. At each level, the last of a node's branches goes on.
-// A node's counter is that of its first split plus its level, which no other node of the row has.
+// Returns whether this block is the one that ends up with a band's whole context in `slice`. `partials` has the thread's
+// row of the first split, or is null for a thread with no row. At each level, the last of a node's branches goes on.
+// A node's counter is that of its first split plus its level, which no other node of the band has.
 __device__ inline bool merge_splits(Slice& slice, int split, int num_splits, Partial* partials, int* arrivals) {
   constexpr int AT_ONCE = TURNS == 1 ? 16 : TURNS <= 4 ? 8 : 4;  // As many as the registers hold.
   for (int level = 0, step = 1; step < num_splits; level++, step *= BRANCHES) {
     const int first = split & -(step * BRANCHES), count = min(BRANCHES, (num_splits - first - 1) / step + 1);
     if (count > 1) {
-      if (partials) slice.write(partials[split * NUM_HEADS]);
+      if (partials) slice.write(partials[split * ITEM_PARTIALS]);
       __syncthreads();
-      if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals + (first + level) * gridDim.x, count))) return false;
+      if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals + (first + level) * BANDS * gridDim.x, count)))
+        return false;
       slice = {};
       for (int i = 0; partials && i < count; i += AT_ONCE)
-        slice.add<AT_ONCE, true>(partials + (first + i * step) * NUM_HEADS, step * NUM_HEADS, count - i);
+        slice.add<AT_ONCE, true>(partials + (first + i * step) * ITEM_PARTIALS, step * ITEM_PARTIALS, count - i);
       __syncthreads();  // The next level writes over the first of these.
     }
     split = first;

@@ -55,10 +55,10 @@ class AttentionScratch:
             decodes = work.decodes_at_once
             prefill_rows = 2 * work.prefills_at_once * work.prefill_columns * PREFILL_ROWS
             floats += [
-                decodes * shape.num_heads * (shape.head_size + 4),
+                decodes * work.item_tokens * shape.num_heads * (shape.head_size + 4),
                 prefill_rows * (min(shape.head_size, MAX_VALUE_SIZE) + 8),
             ]
-            counters += [decodes * work.decode_columns, prefill_rows // 16]
+            counters += [decodes * work.item_tokens * work.decode_columns, prefill_rows // 16]
             words += [work.max_tokens * work.mark_words]
         sizes = floats, counters, words
         self.partials, self.arrivals, self.marks = (context.gpu.allocate(4 * max(each)) for each in sizes)
@@ -122,22 +122,27 @@ class PagedAttentionLaunch(OperationLaunch):
     def _uses_wgmma(self) -> bool:
         return self.target.capability == 90 and self._spec.head_size % 64 == 0
 
-    @cached_property
-    def _sources(self) -> dict[str, KernelSource]:
-        """The kernels that a step of this size needs, in their order."""
-        _, spec, weights, selected = self.operation.arguments
-        source = partial(
-            self.target.source,
+    def _source(self, file: str, **defines: int) -> KernelSource:
+        return self.target.source(
+            file,
             IS_KV_FP8=self._is_kv_fp8,
             BLOCK_SIZE=self.target.settings.block_size,
             NUM_HEADS=self._shape.num_heads,
             NUM_KV_HEADS=self._shape.num_kv_heads,
-            HEAD_SIZE=spec.head_size,
+            HEAD_SIZE=self._shape.head_size,
+            **defines,
         )
+
+    @cached_property
+    def _sources(self) -> dict[str, KernelSource]:
+        """The kernels that a step of this size needs, in their order."""
+        (_, spec, weights, selected), source = self.operation.arguments, self._source
         rotation, is_sparse = rotation_defines(spec, weights), selected is not None
         appends = self.num_tokens == 1 and spec.head_size in APPENDING_HEAD_SIZES and not is_sparse
         sources = {} if appends else {"rope": source("attention/rope.cu", **rotation)}
-        sources["decode"] = source("attention/decode.cu", IS_SPARSE=is_sparse, APPENDS=appends, **rotation)
+        speculates = self.target.settings.speculation is not None
+        items = {"SPECULATES": speculates, "ITEM_TOKENS": self._shape.item_tokens if speculates and not appends else 1}
+        sources["decode"] = source("attention/decode.cu", IS_SPARSE=is_sparse, APPENDS=appends, **items, **rotation)
         if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
             if is_sparse:
                 sources["mark"] = self.target.source("attention/mark.cu")
@@ -180,7 +185,10 @@ class PagedAttentionLaunch(OperationLaunch):
         scratch, grid = context.shared(AttentionScratch), (work.decode_columns, work.max_decode_items(self.num_tokens))
         items = (context.step.at[work.field(name)] for name in ("num_decode_items", "decode_items"))
         structs = self._layer(context, at, work), self._new_tokens(context, at, work)
-        return partial(kernel, context.stream, grid, *items, scratch.partials, scratch.arrivals, *structs)
+        indexer = self._shape.indexer
+        budget = struct.pack("2i", *((indexer.budget // indexer.block_size, indexer.block_size) if indexer else (0, 1)))
+        arguments = *items, scratch.partials, scratch.arrivals, *structs
+        return lambda cache: kernel(context.stream, grid, *arguments, cache, budget)
 
     def _bind_mark(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
         kernel, fields = context.kernel(self._sources["mark"], "mark_selected", pdl=True), context.step.at
@@ -208,6 +216,17 @@ class PagedAttentionLaunch(OperationLaunch):
             return bytes(MAP_BYTES), 0
         shape = context.pool.num_blocks * rows_per_block, self._spec.head_size
         return tensor_map(cells, shape, PAGE, self._cell_bytes), rows_per_block
+
+
+class PagedCacheWrite(PagedAttentionLaunch):
+    """Only writes the cache, for tokens whose attention nobody reads."""
+
+    name = "paged cache write"
+
+    @cached_property
+    def _sources(self) -> dict[str, KernelSource]:
+        _, spec, weights, _ = self.operation.arguments
+        return {"rope": self._source("attention/rope.cu", **rotation_defines(spec, weights))}
 
 
 def paged_cache(context: LaunchContext, key: CacheKey, cell_bytes: int) -> bytes:

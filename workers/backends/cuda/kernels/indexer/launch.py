@@ -61,6 +61,9 @@ class IndexerLaunch(OperationLaunch):
         return None
 
     def sources(self) -> list[KernelSource]:
+        return [self._source(name) for name in ("cache", "score", "top_k")]
+
+    def _source(self, name: str) -> KernelSource:
         spec: IndexerSpec = self.operation.arguments[-1]
         indexer, settings = spec.indexer, self.target.settings
         defines = {
@@ -77,25 +80,24 @@ class IndexerLaunch(OperationLaunch):
             "PADDED_HEADS": padded_heads(indexer),
             "TOKENS_PER_ITEM": tokens_per_job(indexer),
         }
-        return [self.target.source(f"indexer/{name}.cu", **defines) for name in ("cache", "score", "top_k")]
+        return self.target.source(f"indexer/{name}.cu", **defines)
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         if self.operation.name == "select_blocks":
-            (queries, key, key_scale, eps, spec), head_weights = self.operation.arguments, None
+            (queries, _, key_scale, eps, spec), head_weights = self.operation.arguments, None
         else:
-            (queries, key, head_weights, spec), key_scale, eps = self.operation.arguments, None, 0.0
+            (queries, _, head_weights, spec), key_scale, eps = self.operation.arguments, None, 0.0
         stream, step, scratch = context.stream, context.step.at, context.shared(IndexerScratch)
-        kernels = zip(self.sources(), ("cache_key", "score", "top_k"), strict=True)
-        cache_key, score, top_k = (context.kernel(source, name, pdl=True) for source, name in kernels)
+        write_cache = self._bind_cache_write(context, at)
+        score, top_k = (context.kernel(self._source(name), name, pdl=True) for name in ("score", "top_k"))
         work, result, tokens = scratch.work, self.operation.result, (step["counts"], step["tokens"])
-        rope = scratch.frequencies(spec.rope), float(spec.rope.amplitude)
-        axes = struct.pack("<2Q", context.step.slots.rope_runs, scratch.axes(spec.rope))
+        *rope, axes = _rotation(context, spec)
         averaging = struct.pack("<2Q2f", at(key_scale), *rope, eps) + axes
         lists = at(result), result.width // 2, spec.indexer.budget // spec.indexer.block_size
 
         def enqueue() -> None:
+            write_cache()
             pages = pages_of(context, spec.key)
-            cache_key(stream, (self.num_tokens, 1), at(queries), at(key), pages, *rope, axes, *tokens)
             for number, first_row in enumerate(range(0, self.num_tokens, work.tokens_per_pass)):
                 scores = scratch.scores, first_row, work.max_keys
                 items = step["indexer_bounds"] + 4 * number * (work.num_blocks + 1), step["indexer_items"]
@@ -103,6 +105,31 @@ class IndexerLaunch(OperationLaunch):
                 top_k(stream, (min(work.tokens_per_pass, self.num_tokens - first_row), 1), *lists, *scores, *tokens)
 
         return enqueue
+
+    def _bind_cache_write(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        (queries, key, *_, spec), step = self.operation.arguments, context.step.at
+        kernel, grid = context.kernel(self._source("cache"), "cache_key", pdl=True), (self.num_tokens, 1)
+        rest = *_rotation(context, spec), step["counts"], step["tokens"]
+        return lambda: kernel(context.stream, grid, at(queries), at(key), pages_of(context, spec.key), *rest)
+
+
+class IndexerCacheWrite(IndexerLaunch):
+    """Only writes the cache, for tokens whose attention nobody reads."""
+
+    name = "indexer cache write"
+
+    def sources(self) -> list[KernelSource]:
+        return [self._source("cache")]
+
+    def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        return self._bind_cache_write(context, at)
+
+
+def _rotation(context: LaunchContext, spec: IndexerSpec) -> tuple[int, float, bytes]:
+    """Returns the address of RoPE's frequencies, its amplitude, and a `struct Axes`."""
+    scratch = context.shared(IndexerScratch)
+    axes = struct.pack("<2Q", context.step.slots.rope_runs, scratch.axes(spec.rope))
+    return scratch.frequencies(spec.rope), float(spec.rope.amplitude), axes
 
 
 def _rope_size(spec: IndexerSpec) -> int:

@@ -7,8 +7,8 @@
 // one after is on its way. This carries on from one item to the next.
 //
 // A stage of shared memory is nine panels of [TILE][64] operands. The last has the rotated keys and, once those have
-// been scored, the weights. Cells past the end of an item are zeros there, since the cache may hold NaN. One more
-// panel has the rotated part of the queries.
+// been scored, the weights. Cells past the end of an item or of its true context are zeros there, since the cache
+// may hold NaN. One more panel has the rotated part of the queries.
 //
 // With a `budget`, the context of a token from that position on is the list of `selected` positions.
 #if USES_WGMMA
@@ -39,7 +39,13 @@ __device__ inline void meet() { asm volatile("bar.sync %0, %1;" ::"n"(THREADS / 
 
 struct Work {
   const LatentItem* items;
+  const Token* tokens;
   int first, last;
+
+  // Rows past the item's last repeat it.
+  __device__ int position_of(const LatentItem& item, int row) const {
+    return tokens[u32(item.first_row + min(row, item.num_rows - 1)) / NUM_HEADS].position;
+  }
 };
 
 // Rows past the item's last repeat it.
@@ -72,8 +78,7 @@ __device__ inline void score_tiles(Work work, const Element* absorbed, float sca
     fetch_queries(q, rotated, absorbed + u64(item.first_row) * QUERY_WIDTH, item.num_rows);
     int visible[2];  // The last position that each row sees, less this lane's first column.
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-      visible[half] = min(item.position + int((u32(item.first_row) % NUM_HEADS + own_row(half)) / NUM_HEADS), item.end - 1) - 2 * t;
+    for (int half = 0; half < 2; half++) visible[half] = min(work.position_of(item, own_row(half)), item.end - 1) - 2 * t;
     if (index == work.first) meet<SCORERS + MIXERS>();
 
     // A piece of a context may lie wholly after a row's position, and infinity less infinity would make its sums NaN.
@@ -130,7 +135,7 @@ struct Fetcher {
   int index, at;
 
   struct Tokens {
-    const Cell* cells[PASSES];  // Null past the item's end.
+    const Cell* cells[PASSES];  // Null past the last that is seen.
   };
 
   __device__ static int lane() { return threadIdx.x % 8; }
@@ -146,13 +151,13 @@ struct Fetcher {
     Tokens tokens{};
     if (index > work.last) return tokens;
     const LatentItem& item = work.items[index];
-    const int end = item.end;
+    const int last_position = work.position_of(item, ROWS), end = min(item.end, last_position + 1);
     const int* list = selected + u32(item.first_row) / NUM_HEADS * ((u32(budget) + 3) / 4 * 4);
     int positions[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       positions[pass] = min(at + row(pass), end - 1);
-      if (item.position >= budget) positions[pass] = list[positions[pass]];
+      if (last_position >= budget) positions[pass] = list[positions[pass]];
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
@@ -160,7 +165,7 @@ struct Fetcher {
       tokens.cells[pass] = at + row(pass) < end ? cells + CELLS * lane() : nullptr;
     }
     at += TILE;
-    if (at >= end && ++index <= work.last) at = work.items[index].begin;
+    if (at >= item.end && ++index <= work.last) at = work.items[index].begin;
     return tokens;
   }
 
@@ -248,8 +253,8 @@ __device__ inline void mix_tiles(Work work, int first_column, Element* mixed, El
 
 extern "C" __global__ void __launch_bounds__(SCORERS + MIXERS, 1)
 attend(Element* mixed, Partials partials, const Element* absorbed, Pages pages, float scale_log2, const int* bounds,
-       const LatentItem* items, const int* selected, int budget) {
-  const Work work{items, bounds[blockIdx.x], bounds[blockIdx.x + 1] - 1};
+       const LatentItem* items, const Token* tokens, const int* selected, int budget) {
+  const Work work{items, tokens, bounds[blockIdx.x], bounds[blockIdx.x + 1] - 1};
   if (leaves_early(work.first <= work.last)) return;
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);  // So the compiler knows that a warp stays together.
   await_previous_kernel();

@@ -87,37 +87,46 @@ class LatentAttentionLaunch(OperationLaunch):
         ]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        queries, latent, rope_key, up, selected = (at(self.operation.arguments[i]) for i in (0, 1, 2, 3, 5))
+        up, selected, output = at(self.operation.arguments[3]), at(self.operation.arguments[5]), self.operation.result
         spec, stream, step, scratch = self._spec, context.stream, context.step.at, context.shared(LatentScratch)
         of_project, of_attend, of_merge = self.sources()
-        absorb, expand = (context.kernel(of_project, name, pdl=True) for name in ("absorb", "expand"))
+        absorb, expand = self._bind_absorb(context, at), context.kernel(of_project, "expand", pdl=True)
         attend, merge = context.kernel(of_attend, "attend", pdl=True), context.kernel(of_merge, "merge", pdl=True)
-
-        def matmul_grid(width: int, resident: int) -> tuple[int, int]:
-            columns = len(self.target.shard.heads) * cdiv(width, COLUMNS)
-            return columns, min(cdiv(self.num_tokens, TOKENS_PER_BLOCK), cdiv(resident * scratch.num_blocks, columns))
-
-        (columns, rows), expand_grid = matmul_grid(spec.kv_rank, 8), matmul_grid(spec.value_size, 6)
-        absorb_grid = (columns + min(MAX_ROTATING_COLUMNS, cdiv(self.num_tokens, rows * WARPS)), rows)
-        rope = scratch.frequencies(spec.rope, spec.rope_size), float(spec.rope.amplitude)
-        work = (
-            step["latent_bounds"],
-            step["latent_items"],
-            selected,
-            spec.indexer.indexer.budget if spec.indexer else NO_BUDGET,
-        )
-        output, results, scale_log2 = (
-            at(self.operation.result),
-            (scratch.mixed, scratch.partials),
-            spec.scale * math.log2(math.e),
-        )
+        budget = spec.indexer.indexer.budget if spec.indexer else NO_BUDGET
+        work = step["latent_bounds"], step["latent_items"], step["tokens"], selected, budget
+        results, scale_log2 = (scratch.mixed, scratch.partials), spec.scale * math.log2(math.e)
+        expand_grid = self._matmul_grid(scratch, spec.value_size, 6)
 
         def enqueue() -> None:
+            absorb()
             pages = pages_of(context, CacheKey(spec.layer))
-            operands = queries, latent, rope_key, up
-            absorb(stream, absorb_grid, scratch.absorbed, *operands, pages, *rope, step["counts"], step["tokens"])
             attend(stream, (scratch.num_blocks, 1), *results, scratch.absorbed, pages, scale_log2, *work)
             merge(stream, (4 * scratch.num_blocks, 1), *results, step["latent_merge_counts"], step["latent_merges"])
-            expand(stream, expand_grid, output, scratch.mixed, up, step["counts"])
+            expand(stream, expand_grid, at(output), scratch.mixed, up, step["counts"])
 
         return enqueue
+
+    def _bind_absorb(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        spec, step, scratch = self._spec, context.step.at, context.shared(LatentScratch)
+        kernel = context.kernel(self.sources()[0], "absorb", pdl=True)
+        columns, rows = self._matmul_grid(scratch, spec.kv_rank, 8)
+        grid = (columns + min(MAX_ROTATING_COLUMNS, cdiv(self.num_tokens, rows * WARPS)), rows)
+        operands = scratch.absorbed, *map(at, self.operation.arguments[:4])
+        rest = scratch.frequencies(spec.rope, spec.rope_size), float(spec.rope.amplitude), step["counts"], step["tokens"]
+        return lambda: kernel(context.stream, grid, *operands, pages_of(context, CacheKey(spec.layer)), *rest)
+
+    def _matmul_grid(self, scratch: LatentScratch, width: int, resident: int) -> tuple[int, int]:
+        columns = len(self.target.shard.heads) * cdiv(width, COLUMNS)
+        return columns, min(cdiv(self.num_tokens, TOKENS_PER_BLOCK), cdiv(resident * scratch.num_blocks, columns))
+
+
+class LatentCacheWrite(LatentAttentionLaunch):
+    """Stops once the cache is written, for tokens whose attention nobody reads."""
+
+    name = "latent cache write"
+
+    def sources(self) -> list[KernelSource]:
+        return super().sources()[:1]
+
+    def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
+        return self._bind_absorb(context, at)

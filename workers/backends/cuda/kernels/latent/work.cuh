@@ -16,9 +16,10 @@ constexpr int ROWS = 64, MIXED_WIDTH = 512, QUERY_WIDTH = MIXED_WIDTH + 64, CELL
 // Swaps the lane and the word of a column. It is its own inverse.
 __device__ constexpr int fragment_order(int column) { return column & ~30 | (column & 6) << 2 | (column & 24) >> 2; }
 
-// Up to ROWS rows of one request, against the part of its context from `begin` to `end`.
+// Up to ROWS rows of one request, against the part of its context from `begin` to `end`. Under speculation
+// these are bounds: the true context may end sooner, even before `begin`.
 struct LatentItem {
-  int first_row, num_rows, slot, position;  // The position is that of the first row.
+  int first_row, num_rows, slot;
   int begin, end;
   int first_partial;  // Where its results go if they are only a part of the rows'. Otherwise it is negative.
 };

@@ -1,0 +1,73 @@
+"""The work lists of paged attention in a replica that speculates.
+
+A decode item is a few tokens of one request, which read its context together. It holds no position: starts, which may
+be upper bounds, only decide into how many splits a context goes. So one list serves any steps with the same entries.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from shardline.models.arrays import Ints, cdiv
+from shardline.workers.backends.cuda.step.attention_work import PAGE, AttentionWork, Columns
+from shardline.workers.backends.cuda.step.shares import TokenRuns, pieces_of
+from shardline.workers.step_plan import StepPlan
+
+SMALL_SHARE = 512
+"""While no block would get more tokens than this, a step waits for latency and not for memory. Each band is then an
+item of its own, since a block merges its bands one after another. L2 serves all of them but the first."""
+PADDED_BANDS = np.array([1, 1, 2, 4, 4], np.int32)
+"""By an item's bands, how many a block divides its warps among."""
+
+
+@dataclass(frozen=True)
+class SpeculativeAttentionWork(AttentionWork):
+    DECODE_ITEM_FIELDS: ClassVar[int] = 5
+
+    max_guesses: int
+
+    @property
+    def longest_decode(self) -> int:
+        return 1 + self.max_guesses
+
+    @property
+    def item_tokens(self) -> int:
+        return self.shape.item_tokens
+
+    def _items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
+        tokens = TokenRuns.of(plan)
+        if plan.lengths.max() <= self.longest_decode:
+            return self._run_items(tokens), ()
+        num_dense = self._num_dense(plan)
+        tokens = tokens.between(num_dense, plan.lengths)
+        return (
+            self._run_items(tokens) if len(tokens.slots) else (),
+            self._prefill_items(plan, num_dense, last_seen) if num_dense.any() else (),
+        )
+
+    def _run_items(self, tokens: TokenRuns) -> Columns:
+        """Returns the items longest first. A run is cut into jobs that fit an item, and each job into splits."""
+        at_once, band_tokens = self.decodes_at_once, self.shape.band_tokens
+        sizes, bands = self._context_sizes(tokens), cdiv(tokens.lengths, band_tokens)
+        if bands.sum() <= at_once and bands @ sizes <= at_once * SMALL_SHARE:
+            most, num_jobs = band_tokens, bands
+        else:
+            most, num_jobs = self.item_tokens, cdiv(tokens.lengths, self.item_tokens)
+            # With fewer warps for each band, a block takes that many times the turns.
+            sizes = sizes * PADDED_BANDS[np.minimum(bands, most // band_tokens)]
+        splits = cdiv(sizes, self._decode_spans(sizes, int((sizes * num_jobs).sum())))
+        order = np.argsort(-sizes)
+        owners, index = pieces_of((splits * num_jobs)[order])
+        owners = order[owners]
+        splits = splits[owners]
+        jobs, split = np.divmod(index, splits)
+        skipped = jobs * most
+        rows, lengths = tokens.first_rows[owners] + skipped, np.minimum(tokens.lengths[owners] - skipped, most)
+        return rows, tokens.slots[owners], lengths, np.arange(len(split), dtype=np.int32) - split, splits
+
+    def _context_sizes(self, tokens: TokenRuns) -> Ints:
+        ends = tokens.starts + tokens.lengths
+        if indexer := self.shape.indexer:
+            return np.minimum(ends, indexer.budget)
+        return ends - (self._first_visible(tokens.starts) & -PAGE) if self.shape.window else ends
