@@ -15,7 +15,7 @@ from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.runtime import nvrtc
 from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
 from shardline.workers.backends.cuda.step.attention_work import MASKED_BUDGETS
-from shardline.workers.settings import ReplicaSettings
+from shardline.workers.settings import ReplicaSettings, SpeculationSettings
 from tests.support.checkpoints.shapes import shard_of
 
 
@@ -31,6 +31,7 @@ class AttentionHarness(AttentionTrial):
         of_config = {"window": window and Window(window, (0,)), "rope": options.pop("rope", Rope(500_000.0))}
         shard = shard_of(num_layers=1, indexer=indexer, media=media, **of_config, **sizes)
         settings = ReplicaSettings("", "cuda", dtype=dtype, block_size=block_size, kv_dtype=kv_dtype)
+        settings = replace(settings, speculation=options.pop("speculation", None))
         context = LaunchContext(stream, shard, replace(settings, max_running=256, max_step_tokens=2048))
         context.kv_scales = {CacheKey(0): KvScales(0.5, 1.3)} if kv_dtype else {}
         super().__init__(context, replace(attention_spec(shard.config, 0), **options), has_norms, has_sinks)
@@ -103,6 +104,34 @@ def test_attention_over_an_fp8_cache(stream, heads, options):
     qkv = harness.qkv(41)
     qkv[:, -heads[1] * heads[2] :] *= 1024  # Most of these values saturate.
     harness.check([(20, 1), (3, 40)], 64, qkv=qkv)
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        ((8, 2, 128), {}),
+        ((9, 3, 64), {"dtype": "float16", "window": 40, "sees_ahead": True}),
+        ((18, 2, 64), {"window": 700, "has_sinks": True, "kv_dtype": "fp8"}),
+        ((8, 1, 256), {"has_norms": True, "is_gated": True, "rope": Rope(1e7, size=64, axes=(0, 1, 2) * 10 + (0, 1))}),
+        ((2, 1, 512), {"has_norms": True, "shares_kv": True, "block_size": 48}),
+        ((1, 1, 96), {}),
+        ((4, 2, 64), {"indexer": Indexer(1, 256, 160, 4)}),
+    ],
+    ids=["llama", "window", "fp8", "axes", "widest", "one-head", "sparse"],
+)
+def test_guesses_attend_from_their_true_positions(stream, heads, options):
+    """The lists are written for later starts, and the cache holds NaN from each true start on."""
+    harness = AttentionHarness(stream, heads, speculation=SpeculationSettings(15), **options)
+    harness.check([(63, 1)], 1, excess=900)
+    harness.check([(0, 4), (157, 6), (700, 3), (15, 1), (30, 18)], 32, excess=(800, 9, 2, 1, 0))
+    harness.check([(2500, 11), (0, 2)], 64, excess=(30, 1500))
+    guesses = [(int(start), 1 + index) for index, start in enumerate(harness.random.integers(0, 300, 16))]
+    harness.check([(70, 60), *guesses, (0, 17)], 256, excess=(0, *range(16), 0))
+
+
+def test_guesses_share_a_long_context_among_all_multiprocessors(stream):
+    harness = AttentionHarness(stream, (8, 1, 128), speculation=SpeculationSettings(3))
+    harness.check([(70_000, 4)], 4, excess=3)
 
 
 def test_attention_over_an_fp8_cache_as_ada(stream, monkeypatch):

@@ -1,6 +1,5 @@
 """Latent attention and the indexers against NumPy."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +11,7 @@ from shardline.models.errors import ShardlineError
 from shardline.models.layer_configs import Indexer, Latent, Rope
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.spec import layer_spec
+from shardline.workers.backends.cuda.self_check.bounds import send_with_bounds
 from shardline.workers.backends.cuda.self_check.latent import CHECKS, LatentTrial
 from shardline.workers.backends.cuda.self_check.step import StepTrial
 from tests.gpu.kernel_harness import KernelHarness
@@ -41,14 +41,14 @@ class Case:
         self.spec = layer_spec(shard.config, 0).mixer
         self.eps = None if "latent" in shape else 1e-6
 
-    def begin(self, bucket, entries, **changes):
-        counts = [cdiv(start + length, self.harness.block_size) for start, length in entries]
+    def begin(self, bucket, entries, excess=0):
+        counts = [cdiv(start + excess + length, self.harness.block_size) for start, length in entries]
         rows = np.split(self.harness.random.permutation(sum(counts)), np.cumsum(counts)[:-1])
-        self.harness.begin(plan := replace(plan_of(entries, bucket, rows), **changes))
+        send_with_bounds(self.harness.context, self.harness.step, plan := plan_of(entries, bucket, rows), excess)
         return LatentTrial(self.harness, plan, np.stack([np.pad(row, (0, max(counts) - len(row))) for row in rows]))
 
-    def check_attention(self, *step, **changes):
-        trial = self.begin(*step, **changes)
+    def check_attention(self, *step):
+        trial = self.begin(*step)
         got, expected = (each.reshape(-1, self.spec.value_size) for each in trial.attention(self.spec))
         self.harness.compare("latent attention", got, expected, 2 * self.harness.tolerance)
         assert np.linalg.norm(got - expected) < self.harness.tolerance / 2 * np.linalg.norm(expected)
@@ -102,9 +102,22 @@ def test_a_token_may_have_more_heads_than_an_item_has_rows(stream, num_heads):
     Case(stream, DEEPSEEK, num_heads).check_attention(*RAGGED[2])
 
 
-def test_a_slots_guesses_attend_as_one_run(stream):
-    slots = np.array([0, 0, 0, 3], np.int32)
-    Case(stream, DEEPSEEK, 16).check_attention(4, [(130, 1), (131, 1), (132, 1), (70, 1)], slots=slots)
+@pytest.mark.parametrize(
+    ("shape", "num_heads", "indexer", "settings"),
+    [(DEEPSEEK, 16, None, FP8), (GLM, 20, None, {}), (DEEPSEEK, 16, Indexer(2, 64, 130), {})],
+    ids=["one job", "two jobs", "sparse"],
+)
+def test_guesses_attend_from_their_true_positions(stream, shape, num_heads, indexer, settings):
+    """The lists are written for later starts, and the cache holds NaN from each true start on."""
+    case = Case(stream, shape, num_heads, indexer, **settings)
+    for excess in (3, 200):
+        case.check_attention(16, [(0, 4), (61, 4), (126, 4), (700, 4)], excess)
+    case.check_attention(64, [(125, 1), (60, 11), (5, 30)], 6)
+
+
+@pytest.mark.parametrize(("shape", "indexer"), [(DEEPSEEK, Indexer(64, 128, 40)), (QWEN, Indexer(4, 256, 64, 4))])
+def test_an_indexer_chooses_among_the_keys_of_the_true_context(stream, shape, indexer):
+    Case(stream, shape, indexer=indexer).check_selection(32, [(0, 4), (37, 4), (63, 7), (250, 4), (700, 1)], 45)
 
 
 @pytest.mark.parametrize(("num_heads", "budget", "settings"), [(16, 130, {}), (72, 21, FP8)])

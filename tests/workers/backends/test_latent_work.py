@@ -47,9 +47,8 @@ def test_latent_items_cover_each_rows_context_once_in_even_shares(num_heads, bud
     for seed in range(12):
         record, tokens = written(work, seed)
         items, seen, partials = record["latent_items"][: record["latent_bounds"][-1]], Counter(), {}
-        for first_row, num_rows, slot, position, begin, end, first_partial in items.tolist():
-            assert tokens[first_row // num_heads] == (slot, position)
-            assert tokens[(first_row + num_rows - 1) // num_heads][0] == slot
+        for first_row, num_rows, slot, begin, end, first_partial in items.tolist():
+            assert tokens[first_row // num_heads][0] == tokens[(first_row + num_rows - 1) // num_heads][0] == slot
             assert begin < end and first_partial + ROWS <= work.max_partial_rows
             partials.setdefault((first_row, num_rows), []).append(first_partial)
             for row in range(first_row, first_row + num_rows):
@@ -59,9 +58,20 @@ def test_latent_items_cover_each_rows_context_once_in_even_shares(num_heads, bud
         merges = record["latent_merges"][: record["latent_merge_counts"][0]].tolist()
         merged = {(row, rows): [*range(first, first + count * ROWS, ROWS)] for row, rows, first, count in merges}
         assert merged == {rows: sorted(each) for rows, each in partials.items() if each != [-1]}
-        costs = np.ceil((items[:, 5] - items[:, 4]) / TILE) + JOB_OVERHEAD * (items[:, 4] == 0)
+        costs = np.ceil((items[:, 4] - items[:, 3]) / TILE) + JOB_OVERHEAD * (items[:, 3] == 0)
         shares = [each.sum() for each in np.split(costs, record["latent_bounds"][1:-1])]
         assert max(shares) <= costs.sum() / (BLOCKS - (num_heads == 128)) + 1 + JOB_OVERHEAD
+
+
+def test_the_jobs_of_a_requests_guesses_pass_through_its_context_side_by_side():
+    work = LatentWork(MAX_TOKENS, SLOTS, 20, None, BLOCKS)
+    record = np.full(1, -1, work.fields)
+    work.write(plan_of([(2000, 4), (125, 4), (900, 4)]), record)
+    shares = np.split(record["latent_items"][0], record["latent_bounds"][0, 1:])[: BLOCKS - 1]
+    for first, second in zip(shares[::2], shares[1::2], strict=True):
+        assert (first[:, 0] + ROWS).tolist() == second[:, 0].tolist()
+        assert first[:, 2:5].tolist() == second[:, 2:5].tolist()
+    assert sum(end - begin for share in shares[::2] for *_, begin, end, _ in share) == 2004 + 129 + 904
 
 
 @pytest.mark.parametrize("indexer", [Indexer(64, 128, 100), Indexer(4, 256, 102, 4)])

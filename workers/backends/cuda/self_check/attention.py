@@ -19,6 +19,7 @@ from shardline.workers.backends.cpu.step_cache import CacheView, StepCache
 from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
+from shardline.workers.backends.cuda.self_check.bounds import send_with_bounds
 from shardline.workers.backends.cuda.self_check.step import Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.attention_work import PAGE, AttentionShape
@@ -32,6 +33,9 @@ FP8_ENTRIES = (*ENTRIES[:-1], (4150, 3))
 """Deep in a prompt, queries are rounded for an FP8 product."""
 ONE_TOKEN = (3, 1)
 """Such a step may have a kernel of its own. In a context this short, a fault in the new key or value shows."""
+GUESSES = ((0, 2), (37, 1), (60, 16), (1050, 7), (130, 4))
+EXCESS = (900, 3, 20, 70, 0)
+"""Under speculation each start is listed as this much more than it is. So the first entry has splits that are empty."""
 BUCKET, MAX_CONTEXT = 192, 4224
 WINDOW = BUDGET = 72
 """The entries have tokens within a window or an indexer's budget of this size, and past it."""
@@ -67,11 +71,17 @@ class AttentionTrial(Trial):
         return self.normal(num_tokens, num_heads * spec.head_size)
 
     def begin(
-        self, entries: Sequence[tuple[int, int]], bucket: int, qkv: Floats | None = None, first_block: int = 0
+        self,
+        entries: Sequence[tuple[int, int]],
+        bucket: int,
+        qkv: Floats | None = None,
+        first_block: int = 0,
+        excess: Sequence[int] | int = 0,
     ) -> AttentionCase:
         """Puts a step and its cache on the device. The blocks are scattered, from `first_block` on."""
-        starts, lengths = np.array(entries, np.int32).T
-        counts, slots = cdiv(starts + lengths, self._settings.block_size), np.arange(len(entries), dtype=np.int32)
+        (starts, lengths), beyond = np.array(entries, np.int32).T, np.array(excess, np.int32)
+        counts = cdiv(starts + beyond + lengths, self._settings.block_size)
+        slots = np.arange(len(entries), dtype=np.int32)
         places, blocks = (np.repeat(slots, counts), runs(0 * counts, counts)), self.random.permutation(counts.sum())
         table = np.zeros((len(entries), counts.max()), np.int32)
         table[places] = blocks
@@ -81,8 +91,7 @@ class AttentionTrial(Trial):
         token_ids = np.zeros(lengths.sum(), np.int32)
         plan = StepPlan(slots, starts, lengths, token_ids, slots, bucket, admissions=(), new_blocks=new_blocks)
         plan = replace(plan, media=self._pictures(starts, lengths))
-        self.context.stream.wait()
-        self._step.send_inputs(plan)
+        send_with_bounds(self.context, self._step, plan, beyond)
 
         cache, (address, block_stride) = self._history(plan, table, len(blocks)), pool.cache(self.key)
         spaced = np.zeros((len(cache), block_stride // cache.itemsize), cache.dtype)
@@ -146,21 +155,38 @@ class AttentionTrial(Trial):
 
 
 def check_attention(step: StepTrial, operation: Operation) -> None:
-    """It makes steps of its own, for the one layer, with a window and a budget that their contexts go past."""
+    settings, trial = step.context.target.settings, _trial_of(step, operation, max_guesses=1)
+    _check_step(trial, FP8_ENTRIES if settings.kv_dtype == "fp8" else ENTRIES, BUCKET)
+    _check_step(trial, [ONE_TOKEN], 1, EXCESS[0] if settings.speculation else 0)
+    if settings.speculation:
+        trial = _trial_of(step, operation, max_guesses=max(length for _, length in GUESSES) - 1)
+        _check_step(trial, GUESSES, BUCKET, EXCESS)
+
+
+def _check_step(
+    trial: AttentionTrial, entries: Sequence[tuple[int, int]], bucket: int, excess: Sequence[int] | int = 0
+) -> None:
+    arguments, expected, _ = trial.begin(entries, bucket, excess=excess)
+    got = trial.run("attention", (bucket, expected.shape[1]), *arguments)
+    trial.compare("sliding-window attention" if trial.spec.window else "attention", got, expected)
+
+
+def _trial_of(step: StepTrial, operation: Operation, max_guesses: int) -> AttentionTrial:
+    """Returns a trial of the one layer, with a window and a budget that the made-up contexts go past.
+
+    Under speculation, `max_guesses` decides which entries are decodes. It changes no kernel.
+    """
     (_, spec, weights, _), config = operation.arguments, step.shard.config
     indexer = config.indexer and replace(config.indexer, budget=round_up(BUDGET, config.indexer.block_size))
     config = replace(config, window=config.window and replace(config.window, size=WINDOW), indexer=indexer)
     spec = replace(spec, window=spec.window and WINDOW, indexer=spec.indexer and replace(spec.indexer, indexer=indexer))
     shard = replace(step.shard, config=config, layers=range(spec.layer, spec.layer + 1))
     settings = replace(step.context.target.settings, max_running=len(ENTRIES), max_seq_len=MAX_CONTEXT)
+    if settings.speculation:
+        settings = replace(settings, speculation=replace(settings.speculation, max_tokens=max_guesses))
     context, spec = step.context.on(step.gpu, shard, settings), replace(spec, scale=spec.head_size**-0.5)
-    is_fp8 = settings.kv_dtype == "fp8"
-    context.kv_scales = {CacheKey(spec.layer): KV_SCALES} if is_fp8 else {}
-    trial = AttentionTrial(context, spec, bool(weights.query_scale), bool(weights.sinks))
-    for entries, bucket in ((FP8_ENTRIES if is_fp8 else ENTRIES, BUCKET), ([ONE_TOKEN], 1)):
-        arguments, expected, _ = trial.begin(entries, bucket)
-        got = trial.run("attention", (bucket, expected.shape[1]), *arguments)
-        trial.compare("sliding-window attention" if spec.window else "attention", got, expected)
+    context.kv_scales = {CacheKey(spec.layer): KV_SCALES} if settings.kv_dtype == "fp8" else {}
+    return AttentionTrial(context, spec, bool(weights.query_scale), bool(weights.sinks))
 
 
 CHECKS: Checks = {"attention": check_attention}

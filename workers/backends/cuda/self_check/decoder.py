@@ -42,9 +42,7 @@ def check_decoder_kernels(serving: LaunchContext, selection: KernelSelection) ->
     distinct = {_without_layer(each): each for each in reversed(operations) if each.name != "all_reduce"}
     small = replace(target.settings, max_running=len(STARTS), max_step_tokens=BUCKET, max_seq_len=MAX_CONTEXT)
     with closing(serving.gpu.scope()) as scope:
-        trial = StepTrial(
-            serving.on(scope, target.shard, replace(small, max_penalized=1, speculation=None, transfers_kv=False))
-        )
+        trial = StepTrial(serving.on(scope, target.shard, replace(small, max_penalized=1, transfers_kv=False)))
         for operation in reversed(distinct.values()):
             CHECKS[operation.name](trial, operation)
         if target.shard.mapping.is_last_stage:

@@ -15,6 +15,7 @@ from shardline.workers.backends.cpu.step_cache import CacheView, StepCache
 from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.graph.trace import selection_width
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
+from shardline.workers.backends.cuda.self_check.bounds import send_with_bounds
 from shardline.workers.backends.cuda.self_check.step import Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.kv_cache.dtype import to_kv_dtype
@@ -23,6 +24,8 @@ from shardline.workers.step_plan import MediaPlan, StepPlan
 
 BUDGET = 72
 """The step has tokens within this budget, and past it. The kernels take the budget as an argument."""
+EXCESS = (70, 50, 0, 0, 9)
+"""Each start is listed as this much more than it is. So some tiles are empty, and a token seems past the budget."""
 SELECTION_TOLERANCE = 0.01
 
 
@@ -134,6 +137,7 @@ def _with_small_budget(trial: StepTrial) -> tuple[LatentTrial, Any]:
     mapping = replace(shard.mapping, layout=replace(shard.mapping.layout, data_parallel_attention=False))
     shard = replace(shard, config=config, mapping=mapping, layers=range(layer, layer + 1))
     own = StepTrial(trial.context.on(trial.gpu, shard, trial.context.target.settings))
+    send_with_bounds(own.context, own.step, own.plan, np.array(EXCESS, np.int32))
     return LatentTrial(own, own.plan, own.tables[0]), mixers[layer]
 
 

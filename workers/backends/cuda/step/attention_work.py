@@ -103,7 +103,9 @@ class AttentionWork:
 
     @cached_property
     def decodes_at_once(self) -> int:
-        resident = 2 if self.shape.head_size > 128 else 4  # This is as in decode.cu: wide heads take more registers.
+        """It follows RESIDENT in decode.cu: wide heads take more registers, and so do items of several tokens."""
+        size = self.shape.head_size
+        resident = 2 if size > 128 else 3 if size == 128 and self.item_tokens > 1 else 4
         return max(1, self.num_multiprocessors * resident // self.decode_columns)
 
     @cached_property

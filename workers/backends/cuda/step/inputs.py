@@ -19,6 +19,7 @@ from shardline.workers.backends.cuda.step.indexer_work import IndexerWork
 from shardline.workers.backends.cuda.step.latent_work import LatentWork
 from shardline.workers.backends.cuda.step.own_rows import OwnRows
 from shardline.workers.backends.cuda.step.recurrent_work import RecurrentWork
+from shardline.workers.backends.cuda.step.speculative_attention_work import attention_work
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import StepPlan
 
@@ -44,7 +45,7 @@ class StepLayout:
         return cls(
             *sizes,
             settings.max_head_rows,
-            {shape: AttentionWork(number, shape, *sizes, num_multiprocessors) for number, shape in enumerate(shapes)},
+            {each: attention_work(number, each, settings, num_multiprocessors) for number, each in enumerate(shapes)},
             LatentWork(*sizes, len(shard.heads), budget, num_multiprocessors) if config.latent else None,
             IndexerWork(*sizes, max_context, config.indexer, 2 * num_multiprocessors) if config.indexer else None,
             RecurrentWork(*sizes) if config.delta_net or config.mamba else None,

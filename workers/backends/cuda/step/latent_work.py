@@ -69,7 +69,8 @@ class LatentWork:
         is_partial = num_pieces[jobs] > 1
         partial_rows = np.where(is_partial, (np.cumsum(is_partial) - 1) * ROWS, -1)
         of_jobs = np.stack([first_rows, num_rows, tokens.slots[owners]], axis=1)[jobs]
-        items = np.column_stack([of_jobs, begins * TILE, np.minimum(ends * TILE, contexts[jobs // abreast]), partial_rows])
+        ranges = begins * TILE, np.minimum(ends * TILE, contexts[jobs // abreast])
+        items = np.column_stack([of_jobs, *ranges, partial_rows])
         merges = np.column_stack([of_jobs[:, :2], partial_rows, num_pieces[jobs]])[is_partial & (begins == 0)]
 
         # Whole jobs go first. The blocks then pass through a long prompt together, and L2 serves all but one of them.

@@ -10,13 +10,20 @@ from typing import ClassVar
 import numpy as np
 
 from shardline.models.arrays import Ints, cdiv
-from shardline.workers.backends.cuda.step.attention_work import PAGE, AttentionWork, Columns
+from shardline.workers.backends.cuda.step.attention_work import (
+    LARGEST_DECODE_ONLY_BUCKET,
+    PAGE,
+    AttentionShape,
+    AttentionWork,
+    Columns,
+)
 from shardline.workers.backends.cuda.step.shares import TokenRuns, pieces_of
+from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import StepPlan
 
 SMALL_SHARE = 512
-"""While no block would get more tokens than this, a step waits for latency and not for memory. Each band is then an
-item of its own, since a block merges its bands one after another. L2 serves all of them but the first."""
+"""While no block would get more tokens than this, a small step waits for latency and not for memory. Each band is then
+an item of its own, since a block merges its bands one after another. L2 serves all of them but the first."""
 PADDED_BANDS = np.array([1, 1, 2, 4, 4], np.int32)
 """By an item's bands, how many a block divides its warps among."""
 
@@ -38,19 +45,19 @@ class SpeculativeAttentionWork(AttentionWork):
     def _items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
         tokens = TokenRuns.of(plan)
         if plan.lengths.max() <= self.longest_decode:
-            return self._run_items(tokens), ()
+            return self._run_items(tokens, plan.bucket), ()
         num_dense = self._num_dense(plan)
         tokens = tokens.between(num_dense, plan.lengths)
         return (
-            self._run_items(tokens) if len(tokens.slots) else (),
+            self._run_items(tokens, plan.bucket) if len(tokens.slots) else (),
             self._prefill_items(plan, num_dense, last_seen) if num_dense.any() else (),
         )
 
-    def _run_items(self, tokens: TokenRuns) -> Columns:
+    def _run_items(self, tokens: TokenRuns, bucket: int) -> Columns:
         """Returns the items longest first. A run is cut into jobs that fit an item, and each job into splits."""
-        at_once, band_tokens = self.decodes_at_once, self.shape.band_tokens
+        band_tokens = self.shape.band_tokens
         sizes, bands = self._context_sizes(tokens), cdiv(tokens.lengths, band_tokens)
-        if bands.sum() <= at_once and bands @ sizes <= at_once * SMALL_SHARE:
+        if bucket <= LARGEST_DECODE_ONLY_BUCKET and bands @ sizes <= self.decodes_at_once * SMALL_SHARE:
             most, num_jobs = band_tokens, bands
         else:
             most, num_jobs = self.item_tokens, cdiv(tokens.lengths, self.item_tokens)
@@ -71,3 +78,13 @@ class SpeculativeAttentionWork(AttentionWork):
         if indexer := self.shape.indexer:
             return np.minimum(ends, indexer.budget)
         return ends - (self._first_visible(tokens.starts) & -PAGE) if self.shape.window else ends
+
+
+def attention_work(
+    number: int, shape: AttentionShape, settings: ReplicaSettings, num_multiprocessors: int
+) -> AttentionWork:
+    """Returns the kind of lists that a replica's decode kernel is compiled for."""
+    common = number, shape, settings.step_tokens, settings.num_slots, num_multiprocessors
+    if settings.speculation:
+        return SpeculativeAttentionWork(*common, settings.speculation.max_tokens)
+    return AttentionWork(*common)

@@ -18,7 +18,8 @@ constexpr int PASSES = (GROUP + HEADS_PER_BLOCK - 1) / HEADS_PER_BLOCK;
 constexpr int WIDTH = HEAD_SIZE / WARPS_PER_PAGE;  // The dimensions of one warp.
 // A turn is one vector for each lane. It may reach past the end of a head, and those lanes are then idle.
 constexpr int KEY_TURNS = (WIDTH - 1) / (4 * CELLS) + 1, VALUE_TURNS = (WIDTH - 1) / (8 * CELLS) + 1;
-constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : 4;  // Blocks on a multiprocessor, which bounds the registers.
+// The blocks on a multiprocessor, which bound the registers. Bands take a few more than heads of 128 leave with four.
+constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : HEAD_SIZE == 128 && BANDS > 1 ? 3 : 4;
 
 // Other warps of the block may want the same cells. They then pass through L1, and are the first to leave it.
 __device__ inline uint4 load_cells(const Cell* from) {
@@ -76,9 +77,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 decode_attention(const int* num_items, const DecodeItem* items, Partial* partials, int* arrivals,
                  AttentionLayer layer, NewTokens step, PagedCache cache, Budget budget) {
   const DecodeItem& item = items[blockIdx.y];  // Registers are too scarce to hold all of it throughout.
-  const int slot = item.slot, row = item.row, count = *num_items, band_bits = item.band_bits();
-  const Range range = item.range(count, step.tokens, layer, budget);
-  const int end = range.end;
+  const Range range = item.range(num_items, step.tokens, layer, budget);
+  const int end = range.end, slot = item.slot, row = item.row, count = *num_items, band_bits = item.band_bits();
   let_next_kernel_start();
   // In a small step each read goes to device memory, so those that do not depend on each other start together.
   __shared__ Rotation rotation;
@@ -147,9 +147,12 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   float top = LOWEST_TOP, total = 0;            // Of row g.
   float mixed[VALUE_TURNS][CELLS / 2][4] = {};  // [j][w]: value_dimension(j) + 2w and the next, of rows 2t and 2t + 1.
   for (; at < end; at += stride) {
-    const int hidden = seen.begin - at, visible = seen.end - at;
-    read_page(page, end - at);
+    const int hidden = seen.begin - at, valid = end - at, visible = ITEM_TOKENS > 1 ? seen.end - at : valid;
+    read_page(page, valid);
     page = page_at(at + stride);
+    // Bands that share their pages have fewer of them on the way, so one thread asks ahead for the page after the next.
+    const bool looks_ahead = band_bits && band == 0 && at + 2 * stride < end;
+    const Page later = looks_ahead ? page_at(at + 2 * stride) : Page{};
     __syncwarp();  // Without it, the assembler reads the values only once the keys have come.
 
     float p[4];  // Row g against the same four tokens as v[i].
@@ -190,6 +193,10 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
         c[0] *= shrink_even, c[1] *= shrink_odd, c[2] *= shrink_even, c[3] *= shrink_odd;
         mma_operands(c, first.x, first.y, second.x, second.y, early, late);
       }
+    if (looks_ahead && threadIdx.x % (32 * WARPS_PER_PAGE) == 0) {
+      const Cell* keys = cache.key(later.block, kv_head, later.position);
+      prefetch_cells(keys, PAGE * HEAD_SIZE), prefetch_cells(keys + KEY_TO_VALUE, PAGE * HEAD_SIZE);
+    }
   }
 
   Partial* own = of_page[warp / WARPS_PER_PAGE];
@@ -208,7 +215,8 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   __syncthreads();
 
   const int merged_row = threadIdx.x / SLICES_PER_HEAD;
-  for (int each = 0; each * BAND_TOKENS < item.num_tokens(); each++) {
+  int each = 0;
+  do {
     const auto [token, head, exists] = QueryRow(item, each, merged_row, num_heads);
     Slice slice;
     slice.add<PAGES, false>(&of_page[each][merged_row], HEADS_PER_BLOCK << band_bits, PAGES >> band_bits);
@@ -217,6 +225,6 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
                      exists ? partials + item.first_split * ITEM_PARTIALS + token * NUM_HEADS + first_head + head : nullptr,
                      arrivals + (item.first_split * BANDS + each) * gridDim.x + blockIdx.x);
     if (is_whole && exists) slice.finish(layer, item.row + token, first_head + head);
-  }
+  } while (BANDS > 1 && ++each * BAND_TOKENS < item.num_tokens());
 }
 EXPORT(decode_attention, 32 * WARPS, 0)

@@ -34,8 +34,8 @@ struct DecodeItem {
   // The base-2 logarithm of the number of bands, which is rounded up to a power of two.
   __device__ int band_bits() const { return (num_tokens() > BAND_TOKENS) + (num_tokens() > 2 * BAND_TOKENS); }
 
-  __device__ Range range(int count, const Token* tokens, const AttentionLayer& layer, Budget budget) const {
-    if (blockIdx.y >= count) return {};
+  __device__ Range range(const int* num_items, const Token* tokens, const AttentionLayer& layer, Budget budget) const {
+    if (blockIdx.y >= *num_items) return {};
     const int first = seen_by(0, tokens, layer).begin, base = first & -PAGE;
     int end = seen_by(num_tokens() - 1, tokens, layer).end;
     if (IS_SPARSE) end = min(end / budget.key_tokens, budget.keys) * budget.key_tokens + end % budget.key_tokens;
@@ -65,7 +65,7 @@ struct DecodeItem {
 
   __device__ int num_tokens() const { return 1; }
   __device__ int band_bits() const { return 0; }
-  __device__ Range range(int, const Token*, const AttentionLayer&, Budget) const { return whole; }
+  __device__ Range range(const int*, const Token*, const AttentionLayer&, Budget) const { return whole; }
   __device__ Range part(Range whole, int, const Token*, const AttentionLayer&) const { return whole; }
 };
 #endif

@@ -141,7 +141,8 @@ class PagedAttentionLaunch(OperationLaunch):
         appends = self.num_tokens == 1 and spec.head_size in APPENDING_HEAD_SIZES and not is_sparse
         sources = {} if appends else {"rope": source("attention/rope.cu", **rotation)}
         speculates = self.target.settings.speculation is not None
-        items = {"SPECULATES": speculates, "ITEM_TOKENS": self._shape.item_tokens if speculates and not appends else 1}
+        item_tokens = self._shape.item_tokens if speculates and self.num_tokens > 1 else 1
+        items = {"SPECULATES": speculates, "ITEM_TOKENS": item_tokens}
         sources["decode"] = source("attention/decode.cu", IS_SPARSE=is_sparse, APPENDS=appends, **items, **rotation)
         if self.num_tokens > LARGEST_DECODE_ONLY_BUCKET:
             if is_sparse:

@@ -112,7 +112,8 @@ class LatentAttentionLaunch(OperationLaunch):
         columns, rows = self._matmul_grid(scratch, spec.kv_rank, 8)
         grid = (columns + min(MAX_ROTATING_COLUMNS, cdiv(self.num_tokens, rows * WARPS)), rows)
         operands = scratch.absorbed, *map(at, self.operation.arguments[:4])
-        rest = scratch.frequencies(spec.rope, spec.rope_size), float(spec.rope.amplitude), step["counts"], step["tokens"]
+        rope = scratch.frequencies(spec.rope, spec.rope_size), float(spec.rope.amplitude)
+        rest = *rope, step["counts"], step["tokens"]
         return lambda: kernel(context.stream, grid, *operands, pages_of(context, CacheKey(spec.layer)), *rest)
 
     def _matmul_grid(self, scratch: LatentScratch, width: int, resident: int) -> tuple[int, int]:
