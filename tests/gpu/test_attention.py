@@ -1,11 +1,13 @@
 """Paged attention against NumPy."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from ml_dtypes import finfo
 
+from shardline.models.errors import ShardlineError
 from shardline.models.layer_configs import Indexer, Rope, Window
 from shardline.models.media_tokens import MediaTokens
 from shardline.models.nn.cache_spec import CacheKey
@@ -13,7 +15,8 @@ from shardline.models.nn.spec import attention_spec
 from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.runtime import nvrtc
-from shardline.workers.backends.cuda.self_check.attention import AttentionTrial
+from shardline.workers.backends.cuda.self_check.attention import AttentionTrial, check_attention
+from shardline.workers.backends.cuda.self_check.step import StepTrial
 from shardline.workers.backends.cuda.step.attention_work import MASKED_BUDGETS
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
 from tests.support.checkpoints.shapes import shard_of
@@ -132,6 +135,26 @@ def test_guesses_attend_from_their_true_positions(stream, heads, options):
 def test_guesses_share_a_long_context_among_all_multiprocessors(stream):
     harness = AttentionHarness(stream, (8, 1, 128), speculation=SpeculationSettings(3))
     harness.check([(70_000, 4)], 4, excess=3)
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong"),
+    [
+        ("attention/decode_items.cuh", "min(seen.end, whole.end)", "whole.end"),
+        ("attention/decode.cu", "HEADS_PER_BLOCK << band_bits", "HEADS_PER_BLOCK"),
+    ],
+    ids=["mask", "bands"],
+)
+def test_the_check_at_start_catches_wrong_attention_for_guesses(stream, plant, file, right, wrong):
+    def check():
+        harness = AttentionHarness(stream, (4, 1, 64), speculation=SpeculationSettings(3))
+        operation = SimpleNamespace(arguments=(None, harness.spec, harness.weights, None))
+        check_attention(StepTrial(harness.context), operation)
+
+    check()
+    plant(file, right, wrong)
+    with pytest.raises(ShardlineError, match="disagrees with NumPy"):
+        check()
 
 
 def test_attention_over_an_fp8_cache_as_ada(stream, monkeypatch):

@@ -25,6 +25,7 @@ from shardline.workers.backends.cuda.self_check import (
     rows,
     tower,
 )
+from shardline.workers.backends.cuda.self_check.speculation import check_speculation
 from shardline.workers.backends.cuda.self_check.step import BUCKET, MAX_CONTEXT, STARTS, Checks, StepTrial
 from shardline.workers.sampling.penalties import penalty_state
 
@@ -48,6 +49,8 @@ def check_decoder_kernels(serving: LaunchContext, selection: KernelSelection) ->
         if target.shard.mapping.is_last_stage:
             check_head_rows(trial)
             check_sampling(trial)
+            if speculation := target.settings.speculation:
+                check_speculation(trial, speculation.max_tokens)
             if (first_timestamp := target.shard.config.first_timestamp) is not None:
                 encoder_decoder.check_timestamps(trial, first_timestamp)
 
