@@ -109,3 +109,18 @@ def test_a_snapshot_that_is_hit_counts_as_used_in_the_tiers():
     assert cache.allocate(0, TOKENS, BlockHashes(""), 100) == 8
     load, store = offload.take_jobs()
     assert (len(load.blocks), store.used) == (4, snapshot)
+
+
+@pytest.mark.parametrize("accepted", [0, 1, 3, 9])
+def test_a_snapshot_is_of_the_position_before_the_last_accepted_guesses(accepted):
+    """The guesses may fill the snapshot's last block, and may move the window past blocks that it needs."""
+    cache = make_cache_manager(CacheGeometry([None, 5], 4, 16, state_blocks=[2]), 60, 2, prefix_cache=True)
+    slots, end = np.array([0]), np.array([6 + accepted])
+    cache.allocate(0, TOKENS[:5], BlockHashes(""), 4)
+    cache.take_copies(slots, np.array([0]))
+    assert cache.extend(0, 15)
+    cache.note_accepted(slots, np.array([accepted]))
+    cache.cache_blocks(slots, end, TOKENS[None])
+    cache.slide_windows(slots, end)
+    cache.free(0, TOKENS[: 6 + accepted])
+    assert cache.allocate(1, TOKENS[:30], BlockHashes(""), 29) == 6
