@@ -1,6 +1,6 @@
 """What the scheduler tells every rank to do in one step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,7 +47,7 @@ class Admission:
 
 @dataclass(frozen=True, eq=False)
 class LogprobsPlan:
-    """The log-probabilities that a step reports. The arrays after `prompt_rows` have one element for each."""
+    """The log-probabilities that a step reports. The prompts' come first in each array."""
 
     prompt_rows: Ints
     """Tokens of the step that need logits although they do not sample. Their logits follow those of the draws."""
@@ -57,6 +57,7 @@ class LogprobsPlan:
     num_top: int
     slots: Ints
     positions: Ints
+    """The position of the token that each of `prompt_rows` scores."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,16 +81,6 @@ class MediaPlan:
     """[tokens, 3], for a RoPE with axes. With None, all three are the token's position."""
     last_seen: Ints | None
     """The last position that a token attends to in layers that see ahead. It lies within the token's own entry."""
-
-    def with_guesses(self, lengths: Ints) -> "MediaPlan":
-        """Returns the plan of a step in which each token has become this many: itself, and then text."""
-        ahead = runs(np.zeros_like(lengths), lengths)
-        return MediaPlan(
-            self.encodings,
-            np.where(ahead, NO_MEDIA, self.cache_rows.repeat(lengths)),
-            None if self.rope_positions is None else self.rope_positions.repeat(lengths, axis=0) + ahead[:, None],
-            None if self.last_seen is None else self.last_seen.repeat(lengths) + ahead,
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,6 +197,15 @@ class StepPlan:
         """The tokens of the step that need logits: first those that draw."""
         drawing = self._of_draws(self.first_rows + self.lengths - 1)
         return np.concatenate([drawing, self.logprobs.prompt_rows]) if self.logprobs else drawing
+
+    def made_exact(self, starts: Ints, token_ids: Ints) -> "StepPlan":
+        """Returns the plan without slack, given its true starts and ids."""
+        if (media := self.media) and self.slack is not None:
+            shifts = (self.starts - starts).repeat(self.lengths)
+            rope_positions = None if media.rope_positions is None else media.rope_positions - shifts[:, None]
+            last_seen = None if media.last_seen is None else media.last_seen - shifts
+            media = replace(media, rope_positions=rope_positions, last_seen=last_seen)
+        return replace(self, starts=starts, token_ids=token_ids, media=media, slack=None)
 
     def rows_of(self, owner: Owner) -> NDArray[np.intp]:
         """Returns the tokens of the step that belong to an owner's requests."""

@@ -30,7 +30,7 @@ from shardline.workers.loading import open_adapters, open_decoder, open_tower
 from shardline.workers.sampling.masks import Grammar
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.chunked_prefill import Chunker, break_even_context
-from shardline.workers.scheduler.drafter import Drafter
+from shardline.workers.scheduler.drafters import Drafter
 from shardline.workers.scheduler.encoder_inputs import InputPlanner
 from shardline.workers.scheduler.media import MediaPlanner
 from shardline.workers.scheduler.scheduler import Scheduler
@@ -139,7 +139,7 @@ def _make_scheduler(
     slots = Slots(cache, size.max_seq_len, settings.penalty_rows, [adapter.name for adapter in settings.adapters])
     speculator = None
     if drafter and (asked := settings.speculation):
-        speculator = Speculator(drafter, slots, buckets, config.vocab_size, asked.max_tokens, settings.speculation_rows)
+        speculator = Speculator(drafter, slots, buckets, asked, settings.speculation_rows)
     chunker = Chunker(buckets, break_even_context(config))
     planner = InputPlanner if config.encoder else MediaPlanner if config.media else None
     media = planner(slots, config, buckets.largest) if planner else None

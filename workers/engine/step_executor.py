@@ -1,5 +1,6 @@
 """Runs each step on all ranks of a replica: rank 0 leads, and the others follow its plans."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -26,6 +27,8 @@ class StepExecutor:
     def __init__(self, runner: Runner, group: MpiGroup) -> None:
         self._runner, self._group = runner, group
         self._steps: deque[tuple[StepPlan, Step]] = deque()
+        self._began = 0.0
+        """When the oldest step had its turn: at its launch, or when the one before it finished."""
         self.is_single_stage = group.mapping.layout.pp == 1
 
     def __len__(self) -> int:
@@ -37,6 +40,8 @@ class StepExecutor:
 
     def forward(self, plan: StepPlan) -> None:
         """Launches the first half of a step. `sample` comes next, though older steps may be finished in between."""
+        if not self._steps:
+            self._began = time.perf_counter()
         self._tell_followers(plan)
         self._runner.forward(plan)
 
@@ -46,17 +51,12 @@ class StepExecutor:
                 self._group.post(masks, rank, Channel.MASKS)
         self._steps.append((plan, self._runner.sample(plan, masks)))
 
-    def finish_oldest(self) -> tuple[StepPlan, StepResult]:
+    def finish_oldest(self) -> tuple[StepPlan, StepResult, float]:
+        """Returns the oldest step with its result, and the seconds that it added, on the device or on the host."""
         plan, step = self._steps.popleft()
-        if reporter := _last_stage(self._group)[0]:
-            result = self._group.take(reporter, Channel.RESULT)
-            step.result()
-            return plan, result
-        # A large plan moves only while its sender calls MPI, so it must be out before this rank waits on the device.
-        self._group.flush()
-        if not self._steps:  # The device idles once it is done, and waking from a blocking wait is slow.
-            wait_until(step.is_done)
-        return plan, step.result()
+        result, began = self._wait_for(step), self._began
+        self._began = time.perf_counter()
+        return plan, result, self._began - began
 
     def send_command(self, command: RankCommand) -> None:
         self._tell_followers(command)
@@ -67,6 +67,17 @@ class StepExecutor:
             self.finish_oldest()
         self._tell_followers(None)
         self._group.flush()
+
+    def _wait_for(self, step: Step) -> StepResult:
+        if reporter := _last_stage(self._group)[0]:
+            result: StepResult = self._group.take(reporter, Channel.RESULT)
+            step.result()
+            return result
+        # A large plan moves only while its sender calls MPI, so it must be out before this rank waits on the device.
+        self._group.flush()
+        if not self._steps:  # The device idles once it is done, and waking from a blocking wait is slow.
+            wait_until(step.is_done)
+        return step.result()
 
     def _tell_followers(self, message: StepPlan | RankCommand | None) -> None:
         for rank in range(1, self._group.mapping.layout.size):

@@ -1,5 +1,6 @@
 """Which tokens a request may draw next: those its grammar allows, and no stop token before `min_tokens`."""
 
+import copy
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +17,10 @@ def mask_without(token_ids: Iterable[int], vocab_size: int) -> Masks:
     allowed = np.arange(round_up(vocab_size, 32)) < vocab_size
     allowed[list(token_ids)] = False
     return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+
+def allows(mask: Masks, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def intersect_masks(mask: Masks, other: Masks) -> None:
@@ -66,6 +71,12 @@ class Grammar:
     def is_complete(self) -> bool:
         """Whether nothing but the end may follow."""
         return self._matcher.is_stopped()
+
+    def copy(self) -> "Grammar":
+        """Returns one to try guesses on. A rollback would not do: some grammars have none, and an error is final."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def write_mask(self, mask: Masks) -> None:
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)

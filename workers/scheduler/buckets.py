@@ -43,8 +43,8 @@ class Buckets:
         below = bisect_right(self.sizes, wanted) - 1
         if below >= 0 and self.sizes[below] > num_decodes:
             # What is cut rides along with the next step's decodes, or costs a step of its own if there are none.
-            later = self._cost(num_decodes + wanted - self.sizes[below]) - self._cost(num_decodes)
-            if self._costs[below] + later < self._cost(wanted):
+            later = self.cost(num_decodes + wanted - self.sizes[below]) - self.cost(num_decodes)
+            if self._costs[below] + later < self.cost(wanted):
                 return self.sizes[below] - num_decodes
         return wanted - num_decodes
 
@@ -54,5 +54,5 @@ class Buckets:
         above = bisect_left(roomy, wanted := num_decodes + pace)
         return min(roomy[max(above - 1, 0) : above + 1], key=lambda size: abs(size - wanted))
 
-    def _cost(self, num_tokens: int) -> float:
+    def cost(self, num_tokens: int) -> float:
         return self._costs[bisect_left(self.sizes, num_tokens)] if num_tokens else 0.0

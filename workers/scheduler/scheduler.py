@@ -5,6 +5,7 @@ and recomputation after preemption are all that one difference, served from one 
 """
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from shardline.workers.requests import (
 from shardline.workers.sampling.masks import Grammar
 from shardline.workers.scheduler.admission import Admitter
 from shardline.workers.scheduler.chunked_prefill import Chunker, deal
+from shardline.workers.scheduler.draws import BROKEN, Draws, Receiver
 from shardline.workers.scheduler.encoder_inputs import InputPlanner
 from shardline.workers.scheduler.logprobs import plan_logprobs, report_logprobs
 from shardline.workers.scheduler.masking import Masker
@@ -30,9 +32,9 @@ from shardline.workers.scheduler.media import NO_TOWER, MediaPlanner
 from shardline.workers.scheduler.pacing import Pacer
 from shardline.workers.scheduler.preemption import PreemptionPolicy
 from shardline.workers.scheduler.queue import RequestQueue
-from shardline.workers.scheduler.slots import Sequence, Slots
-from shardline.workers.scheduler.speculator import Speculator
-from shardline.workers.step_plan import IN_FLIGHT, NON_FINITE, PROMPT_SCORING_ROWS, StepPlan, StepResult
+from shardline.workers.scheduler.slots import NO_LOGPROBS, Sequence, Slots
+from shardline.workers.scheduler.speculator import Speculation, Speculator
+from shardline.workers.step_plan import IN_FLIGHT, PROMPT_SCORING_ROWS, StepPlan, StepResult
 
 
 class Scheduler:
@@ -50,9 +52,7 @@ class Scheduler:
         self._buckets, self._vocab_size, self._num_stages = chunker.buckets, vocab_size, num_stages
         self._queue: RequestQueue[Sequence] = RequestQueue()
         self._policy = PreemptionPolicy(slots, self._queue)
-        # Ids that stop any request so far: a sieve, so that few tokens need a look at their request's own set.
-        self._may_stop = np.zeros(vocab_size, np.bool_)
-        self._masker = Masker(slots, vocab_size)
+        self._receiver, self._masker = Receiver(slots, vocab_size), Masker(slots, vocab_size)
         self._totals: Counter[str] = Counter()
         self._admitter = Admitter(slots, self._queue, self._policy, chunker, self._totals)
 
@@ -77,7 +77,7 @@ class Scheduler:
             return Finish(request.id, "error", error=NO_TOWER)
         if self._media and (refusal := self._media.refusal(request.media)):
             return Finish(request.id, "error", error=refusal)
-        self._may_stop[list(request.stop_token_ids)] = True
+        self._receiver.expect(request)
         hashes = BlockHashes(prefix_salt(request.adapter, request.cache_salt), request.media)
         self._queue.add(request, Sequence(request, grammar, hashes, adapter))
         return None
@@ -101,8 +101,6 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Returns the next step, or None if nothing can run until a step retires or something else is reported."""
-        if self._speculator and self._num_stages == 1 and self._speculator.wants_to_wait():
-            return None
         decodes, is_starved = self._make_room(ready := self._ready_decodes())
         if not is_starved or not len(decodes) or self._admitter.is_first_above_a_running_class():
             while blocked := self._admitter.admit(len(decodes)):
@@ -115,47 +113,40 @@ class Scheduler:
                     break
                 self._preempt(victim)
                 decodes = decodes[decodes != victim]
-        prefills, lengths = self._cut_prefills(len(decodes))
+        widths = self._speculator.add_guesses(decodes) if self._speculator else np.ones_like(decodes)
+        prefills, lengths = self._cut_prefills(widths)
         if not len(decodes) + len(prefills):
             # If this micro-batch was preempted whole, the next one has its turn.
             return self.schedule() if len(ready) and not self.slots.is_running[ready].any() else None
-        plan = self._commit(np.concatenate([decodes, prefills]), np.concatenate([np.ones_like(decodes), lengths]))
-        return self._speculator.extend(plan) if self._speculator else plan
+        return self._commit(np.concatenate([decodes, prefills]), np.concatenate([widths, lengths]), len(decodes))
 
     def masks(self, plan: StepPlan) -> Masks:
-        """Returns a mask for each of `plan.masked`. The earlier steps of those requests must have retired."""
+        """Returns a mask for each of the draws `plan.masked`. The earlier steps of those requests must have retired."""
         return self._masker.masks(plan)
 
-    def retire(self, plan: StepPlan, result: StepResult) -> Output:
-        """Apply the oldest step's result. Requests that left while it was in flight get nothing."""
-        if self._speculator:
-            plan, result = self._speculator.settle(plan, result)
-        slots = self.slots
-        rows, positions = plan.slots[plan.sampled], plan.ends[plan.sampled]
-        broken = rows[slots.is_running[rows] & (result.token_ids == NON_FINITE)].tolist()
-        finishes = [self._end(slot, "error", "The model's logits are not finite for this request.") for slot in broken]
+    def retire(self, plan: StepPlan, result: StepResult, seconds: float | None = None) -> Output:
+        """Applies the oldest step's result, which took `seconds`. Requests that left meanwhile get nothing."""
+        slots, speculator = self.slots, self._speculator
+        draws, ends = speculator.settle(plan, result, seconds) if speculator else (Draws.of(plan, result), plan.ends)
+        draws, endings = self._receiver.receive(draws)
+        finishes = [self._end(slot, *ending) for slot, ending in endings.items() if ending is BROKEN]
         extras: list[OutputExtra] = [*self._admitter.take_hits()]
         if plan.logprobs and result.scores:
-            extras += report_logprobs(slots, plan.logprobs, result.scores)
-        live = slots.is_running[rows]
-        rows, positions, tokens = rows[live], positions[live], result.token_ids[live]
-        slots.token_ids[rows, positions] = tokens
-        slots.num_received[rows] = positions + 1
-        num_computed = plan.ends * slots.is_running[plan.slots]  # It is 0 for a request that has left.
+            extras += report_logprobs(slots, plan.logprobs, result.scores, draws)
+        num_computed = ends * slots.is_running[plan.slots]  # It is 0 for a request that has left, or is broken.
         self._cache.cache_blocks(plan.slots, num_computed, slots.token_ids)
         if plan.block_copies is not None:
             self._cache.finish_copies()
         starved = self._cache.slide_windows(plan.slots, num_computed)
-        request_ids = slots.request_ids[rows]
-        is_notable = (positions + 1 >= slots.max_length[rows]) | (positions < slots.masked_until[rows])
-        for index in np.flatnonzero(is_notable | self._may_stop[tokens] | slots.hands_off[rows]).tolist():
-            if finish := self._check_finish(int(rows[index]), int(tokens[index])):
-                finishes.append(finish)
+        finishes += [self._end(slot, *ending) for slot, ending in endings.items() if ending is not BROKEN]
+        for slot in draws.slots[slots.hands_off[draws.slots]].tolist():
+            if slots.is_running[slot]:
+                slots.hold(slot)
         for slot in starved:
             if slots.is_running[slot]:
                 self._preempt(slot)
         slots.on_step_retired(plan.slots)
-        return Output(request_ids, tokens, tuple(finishes), tuple(extras))
+        return Output(slots.request_ids[draws.slots], draws.token_ids, tuple(finishes), tuple(extras))
 
     def finish_pull(self, pull: Pull, has_arrived: bool) -> None:
         """Ends a pull.
@@ -177,25 +168,6 @@ class Scheduler:
                 self._admitter.report_hit(slot)
             else:
                 self._requeue(slot)
-
-    def _check_finish(self, slot: int, token: int) -> Finish | None:
-        """Advances the grammar by a token, and returns the request's finish if the token ends it."""
-        sequence = self.slots.sequences[slot]
-        if grammar := sequence.grammar:
-            was_complete = grammar.is_complete
-            if not was_complete and token not in sequence.request.stop_token_ids:
-                grammar.accept(token)
-            if grammar.error:
-                return self._end(slot, "error", grammar.error)
-            if was_complete:
-                return self._end(slot, "stop")
-        if token in sequence.request.stop_token_ids:
-            return self._end(slot, "stop")
-        if self.slots.num_received[slot] >= self.slots.max_length[slot]:
-            return self._end(slot, "length")
-        if self.slots.hands_off[slot]:
-            self.slots.hold(slot)
-        return None
 
     def _ready_decodes(self) -> Ints:
         slots = self.slots
@@ -231,12 +203,13 @@ class Scheduler:
         self._queue.requeue(sequence.request.id, sequence)
         return sequence
 
-    def _cut_prefills(self, num_decodes: int) -> tuple[Ints, Ints]:
+    def _cut_prefills(self, widths: Ints) -> tuple[Ints, Ints]:
+        """Returns the prompts and their chunks' lengths, in a step whose decodes have `widths` tokens."""
         prefills = self._admitter.prefilling()
         pending = self.slots.pending(prefills)
         if not len(prefills):
             return prefills, pending
-        is_scored = self.slots.scores_prompt[prefills]
+        num_decodes, is_scored = int(widths.sum()), self.slots.scores_prompt[prefills]
         pending[is_scored] = deal(pending[is_scored], PROMPT_SCORING_ROWS)
         starts, priorities = self.slots.num_scheduled[prefills], self.slots.priority[prefills]
         if (limits := self._cache.chunk_limits(prefills, starts)) is not None:
@@ -250,7 +223,7 @@ class Scheduler:
             lengths = self._media.keep_whole(prefills, starts, lengths, num_decodes)
         return prefills[lengths > 0], lengths[lengths > 0]
 
-    def _commit(self, rows: Ints, lengths: Ints) -> StepPlan:
+    def _commit(self, rows: Ints, lengths: Ints, num_decodes: int) -> StepPlan:
         slots = self.slots
         starts = slots.num_scheduled[rows]
         token_ids = slots.token_ids[np.repeat(rows, lengths), runs(starts, lengths)]
@@ -259,26 +232,31 @@ class Scheduler:
         self._totals["computed_prompt_tokens"] += int(np.clip(slots.prompt_length[rows] - starts, 0, lengths).sum())
         sampled = np.flatnonzero(self.slots.pending(rows) == 0).astype(np.int32)
         sampling = rows[sampled]
-        masked = np.flatnonzero(slots.num_known[sampling] < slots.masked_until[sampling]).astype(np.int32)
         going_on = sampling[(slots.num_known[sampling] + 1 < slots.max_length[sampling]) & ~slots.hands_off[sampling]]
         slots.token_ids[going_on, slots.num_known[going_on]] = IN_FLIGHT
         slots.num_known[going_on] += 1
-        bucket, logprobs = self._buckets.pad(len(token_ids)), plan_logprobs(slots, rows, starts, lengths, sampled)
+        speculation = self._speculator.plan(rows, starts, lengths, num_decodes) if self._speculator else Speculation()
         admissions = slots.take_admissions()
-        return StepPlan(
+        plan = StepPlan(
             slots=rows,
             starts=starts,
             lengths=lengths,
             token_ids=token_ids,
             sampled=sampled,
-            bucket=bucket,
+            bucket=self._buckets.pad(len(token_ids)),
             admissions=admissions,
             new_blocks=self._cache.take_changes(),
-            masked=masked,
-            logprobs=logprobs,
             block_copies=self._cache.take_copies(rows, starts),
             media=self._media.plan(rows, starts, lengths, admissions) if self._media else None,
+            num_guesses=speculation.num_guesses,
+            slack=speculation.slack,
+            draft=speculation.draft,
         )
+        if (slots.num_received[sampling] < slots.masked_until[sampling]).any():
+            plan = replace(plan, masked=self._masker.masked_draws(plan))
+        if slots.num_logprobs[rows].max() != NO_LOGPROBS:
+            plan = replace(plan, logprobs=plan_logprobs(slots, plan))
+        return plan
 
     def _end(self, slot: int, reason: FinishReason, error: str = "") -> Finish:
         self._pacer.note_finish(slot)

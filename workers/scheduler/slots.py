@@ -1,6 +1,6 @@
 """The requests that hold KV blocks. What every step reads lives in arrays, indexed by slot."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from shardline.workers.media.items import MediaItem
 from shardline.workers.media.rope_runs import rope_runs
 from shardline.workers.requests import Held, Pull, Request
 from shardline.workers.sampling.masks import Grammar, TokenFilter
-from shardline.workers.step_plan import Admission
+from shardline.workers.step_plan import MAX_STOP_IDS, Admission
 
 NO_LOGPROBS = -1
 
@@ -59,7 +59,10 @@ class Slots:
         self.num_received = np.zeros(count, np.int32)
         """Tokens whose ids the host has."""
         self.num_known = np.zeros(count, np.int32)
-        """Tokens to compute KV for: those received, and those being sampled that will not end the request."""
+        """Tokens to compute KV for: those received, and those being sampled that will not end the request.
+
+        This and the next count the guesses in flight as if all held.
+        """
         self.num_scheduled = np.zeros(count, np.int32)
         """Tokens whose KV exists, or will once the steps in flight have run."""
         self.max_length = np.zeros(count, np.int32)
@@ -87,6 +90,8 @@ class Slots:
 
         Other threads read this, so a lease is taken out before its blocks are freed.
         """
+        self.on_vacate: list[Callable[[int], None]] = []
+        """These are told of each slot that has become free."""
         self._free = list(range(count))
         self._free_penalty_rows = list(reversed(range(penalty_rows)))
         self._penalty_row_of: dict[int, int] = {}
@@ -220,9 +225,9 @@ class Slots:
         history = request.token_ids if sampling.has_penalties else request.token_ids[:0]
         if sampling.adjusts_logits:
             self._penalty_row_of[slot] = self._free_penalty_rows.pop()
-        penalty_row = self._penalty_row_of.get(slot)
+        penalty_row, stops = self._penalty_row_of.get(slot), tuple(sorted(request.stop_token_ids)[-MAX_STOP_IDS:])
         self._admissions[slot] = Admission(
-            slot, sampling, history, start, sequence.adapter, penalty_row, rope_runs(request.media)
+            slot, sampling, history, start, sequence.adapter, penalty_row, rope_runs(request.media), stops
         )
 
     def _set_parked(self, slot: int, is_parked: bool) -> None:
@@ -234,3 +239,5 @@ class Slots:
             self._free_penalty_rows.append(self._penalty_row_of.pop(slot))
         self._admissions.pop(slot, None)
         self._free.insert(0, slot)
+        for tell in self.on_vacate:
+            tell(slot)

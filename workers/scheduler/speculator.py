@@ -1,173 +1,171 @@
-"""Adds guesses to a step of decodes, and keeps those that the model bears out.
+"""Puts guesses into steps, and corrects the scheduler's counters by how many of them held.
 
-Each guess is one more entry of the plan, which samples like any other. A guess holds if the entry before it sampled
-just that token. Since a draw depends only on the seed and the position, the tokens are those that plain decoding
-gives, whether greedy or sampled, and the ranks need to know nothing of speculation.
+A guess is a known token like any other, whose id may still be in flight. So the scheduler plans as if every guess held,
+and its positions are upper bounds until the step retires. Since a draw depends only on the seed and the position, the
+tokens are those that plain decoding gives, whether greedy or sampled.
+
+Few requests speculate at a time, and the host's time counts most when there is one. So this loops over plain integers.
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
-from shardline.models.arrays import Ints, runs
+from shardline.models.arrays import Ints
 from shardline.workers.scheduler.buckets import Buckets
-from shardline.workers.scheduler.drafter import Drafter, DraftRequest
-from shardline.workers.scheduler.logprobs import logprobs_of_rows, plan_logprobs
+from shardline.workers.scheduler.drafters import Decode, Drafter
+from shardline.workers.scheduler.draws import Draws
+from shardline.workers.scheduler.guess_policy import AdaptivePolicy, FixedPolicy, GuessPolicy
 from shardline.workers.scheduler.slots import Slots
-from shardline.workers.step_plan import NON_FINITE, StepPlan, StepResult
-
-FIRST_NUM_DRAFT_TOKENS = 3
-LONGEST_REST = 16
+from shardline.workers.settings import SpeculationSettings
+from shardline.workers.step_plan import IN_FLIGHT, DraftPlan, StepPlan, StepResult
 
 
-@dataclass
-class DraftStats:
-    """How guessing has gone for the request in a slot."""
+class Speculation(NamedTuple):
+    """The fields of a StepPlan that speculation sets."""
 
-    request_id: int
-    num_draft_tokens: int = FIRST_NUM_DRAFT_TOKENS
-    """How many guesses to make next."""
-    misses: int = 0
-    """Rounds in a row in which no guess held."""
-    rests_until: int = 0
-
-    def note(self, length: int, num_guessed: int, num_accepted: int) -> None:
-        self.num_draft_tokens = (
-            2 * num_guessed + 1 if num_accepted == num_guessed else max(num_accepted + 1, self.num_draft_tokens // 2)
-        )
-        self.misses = 0 if num_accepted else self.misses + 1
-        self.rests_until = length + min(2**self.misses // 4, LONGEST_REST)
+    num_guesses: Ints | None = None
+    slack: Ints | None = None
+    draft: DraftPlan | None = None
 
 
 class Speculator:
     def __init__(
-        self, drafter: Drafter, slots: Slots, buckets: Buckets, vocab_size: int, max_guesses: int, max_rows: int
+        self, drafter: Drafter, slots: Slots, buckets: Buckets, settings: SpeculationSettings, max_rows: int
     ) -> None:
-        """`max_rows` is the size up to which a step costs little more than one token's. Guesses fill it."""
-        self._drafter, self._slots, self._buckets, self._vocab_size = drafter, slots, buckets, vocab_size
-        self._max_guesses, self._max_rows = max_guesses, min(max_rows, buckets.largest)
-        self._draft_stats: dict[int, DraftStats] = {}
-        self._unsettled: set[StepPlan] = set()
+        """`max_rows` is the size up to which a step costs little more than one token's. Guesses may fill it."""
+        self._drafter, self._slots, self._max_guesses = drafter, slots, settings.max_tokens
+        self._step_tokens, self._max_rows = buckets.largest, min(max_rows, buckets.largest)
+        self.policy: GuessPolicy = AdaptivePolicy(drafter, slots, buckets) if settings.adaptive else FixedPolicy()
+        self._num_drafted: dict[int, int] = {}
+        """For each slot whose last entry drafted, the guesses that its next entry may have."""
+        self._slack: dict[int, int] = {}
+        """For each slot that has any, its guesses in flight."""
+        self._true_ends: dict[int, int] = {}
+        """Where each slot's last speculating step left off."""
         self.totals: Counter[str] = Counter()
         """Counters named after fields of EngineStats."""
+        slots.on_vacate.append(self._forget)
 
-    def wants_to_wait(self) -> bool:
-        """Returns whether the steps in flight should retire before another is planned.
+    def add_guesses(self, decodes: Ints) -> Ints:
+        """Makes the guesses that these slots have drafted known, as far as they fit. Returns each one's tokens."""
+        slots, lengths = self._slots, np.ones(len(decodes), np.int32)
+        if not self._num_drafted:
+            return lengths
+        drafted = [(entry, slot) for entry, slot in enumerate(decodes.tolist()) if self._num_drafted.get(slot)]
+        share = self._room(len(decodes)) // max(len(drafted), 1)
+        for entry, slot in drafted:
+            start = slots.num_scheduled.item(slot)
+            count = min(self._num_drafted[slot], share, slots.max_length.item(slot) - start - 2)
+            if (count := self._reserve(slot, start + 1 + count) - start - 1) > 0:
+                if start >= slots.num_received.item(slot):
+                    slots.token_ids[slot, start + 1 : start + 1 + count] = IN_FLIGHT
+                slots.num_known[slot], lengths[entry] = start + 1 + count, 1 + count
+        return lengths
 
-        Guesses follow from the token before them, so on a single stage speculation takes the place of overlap.
-        """
+    def plan(self, rows: Ints, starts: Ints, lengths: Ints, num_decodes: int) -> Speculation:
+        """Returns the speculation of a step whose entries have been committed. Its decodes come first."""
+        slots, has_room = self._slots, 2 * len(self._slots.active()) <= self._max_rows
+        if not (num_decodes and (has_room or self._num_drafted or self._slack)):
+            return Speculation(draft=self._drafter.plan(slots, rows, [], 0))
+        decodes, guesses, slacks = dict[int, Decode](), [0] * len(rows), [0] * len(rows)
+        columns = rows[:num_decodes].tolist(), starts.tolist(), lengths.tolist()
+        for entry, (slot, start, length) in enumerate(zip(*columns, strict=False)):
+            guesses[entry], slacks[entry] = length - 1, (slack := self._slack.get(slot, 0))
+            if length > 1:
+                self._slack[slot] = slack + length - 1
+            has_drafted = self._num_drafted.pop(slot, None) is not None
+            if has_room and start - slack + 3 < slots.max_length.item(slot):
+                decodes[slot] = Decode(entry, slot, start - slack, start + length, has_drafted)
+        draft = self._plan_draft(rows, decodes, num_decodes)
+        return Speculation(_unless_zero(guesses), _unless_zero(slacks), draft)
+
+    def settle(self, plan: StepPlan, result: StepResult, seconds: float | None) -> tuple[Draws, Ints]:
+        """Takes back the oldest step's guesses that did not hold. Returns the draws that count, and the true ends."""
+        if seconds is not None:
+            self.policy.note_time(plan, seconds)
+        if plan.num_guesses is None and plan.slack is None:
+            draws, ends = Draws.of(plan, result), plan.ends
+            self._slots.cache.note_accepted(plan.slots, np.zeros(len(plan.slots), np.int32))
+        else:
+            draws, ends = self._accept(plan, result)
+        # This is for requests that have left too: their states are cached under their tokens, and never under guesses.
+        self._slots.token_ids[draws.slots, draws.positions] = draws.token_ids
+        if plan.draft and plan.draft.count:
+            self._store_guesses(plan, plan.draft, result, ends)
+        return draws, ends
+
+    def _plan_draft(self, rows: Ints, decodes: dict[int, Decode], num_decodes: int) -> DraftPlan | None:
+        slots, chosen, count = self._slots, list[Decode](), 0
+        if decodes and (room := self._room(num_decodes)) >= len(decodes):
+            chosen, count = self.policy.choose(list(decodes.values()), num_decodes, self._max_guesses, room)
+        # A network writes its cache for each guess that it drafts.
+        chosen = [each for each in chosen if self._reserve(each.slot, each.end + count) == each.end + count]
+        if (draft := self._drafter.plan(slots, rows, chosen, count)) and draft.count:
+            self._num_drafted.update(dict.fromkeys(rows[draft.entries].tolist(), count))
+        return draft
+
+    def _accept(self, plan: StepPlan, result: StepResult) -> tuple[Draws, Ints]:
+        slots, zeros, drawn = self._slots, [0] * len(plan.slots), result.token_ids.tolist()
+        guesses, slacks = (zeros if each is None else each.tolist() for each in (plan.num_guesses, plan.slack))
+        # Entries with guesses are decodes, which come first and all sample.
+        accepted = zeros if result.num_accepted is None else [*result.num_accepted.tolist(), *zeros][: len(zeros)]
+        rows, ends, counted, first = plan.slots.tolist(), plan.ends.tolist(), list[tuple[int, int, int, int]](), 0
+        for entry in plan.sampled.tolist():
+            slot, num_guessed, num_held = rows[entry], guesses[entry], accepted[entry]
+            position = self._true_ends[slot] + 1 if slacks[entry] else ends[entry] - num_guessed
+            counted += [(first + each, slot, position + each, drawn[first + each]) for each in range(1 + num_held)]
+            self._true_ends[slot] = ends[entry] = position + num_held
+            first += 1 + num_guessed
+            if num_guessed:
+                self._take_back(slot, num_guessed, num_held)
+        slots.cache.note_accepted(plan.slots, np.array(accepted, np.int32))
+        return Draws(*np.array(counted, np.int32).T), np.array(ends, np.int32)
+
+    def _take_back(self, slot: int, num_guessed: int, num_accepted: int) -> None:
         slots = self._slots
-        return bool(self._unsettled) or any(
-            slots.steps_in_flight[slot] and self._drafter.may_propose(self._received(slot))
-            for slot in self._candidates()
-        )
+        if slack := self._slack.pop(slot) - num_guessed:
+            self._slack[slot] = slack
+        slots.num_scheduled[slot] = end = slots.num_scheduled.item(slot) - num_guessed + num_accepted
+        slots.num_known[slot] = end + (end + 1 < slots.max_length.item(slot))
+        slots.token_ids[slot, end] = IN_FLIGHT
+        self.policy.note_round(slot, num_guessed, num_accepted)
+        self.totals["guessed_tokens"] += num_guessed
+        self.totals["accepted_tokens"] += num_accepted
 
-    def extend(self, plan: StepPlan) -> StepPlan:
-        """Returns a newly committed plan with guesses added. The requests that get any sit out until it is settled."""
-        slots, candidates = self._slots, self._candidates()
-        if len(plan.token_ids) > len(plan.sampled):
-            return plan
-        share = (self._max_rows - len(plan.slots)) // len(plan.slots)
-        draft_requests = {
-            entry: DraftRequest(slots.sequences[slot].request, self._received(slot), count)
-            for entry, slot in enumerate(plan.slots.tolist())
-            if slot in candidates
-            and plan.ends[entry] == slots.num_received[slot]
-            and (count := self._allowance(slot, share)) > 0
-        }
-        token_ids = [[token] for token in plan.token_ids.tolist()]
-        for entry, guessed in zip(
-            draft_requests, self._drafter.propose(list(draft_requests.values()), slots.slot_of), strict=True
-        ):
-            token_ids[entry] += self._take(int(plan.slots[entry]), guessed)
-        lengths = np.array([len(tokens) for tokens in token_ids], np.int32)
-        if lengths.max() == 1:
-            return plan
-        extended = self._with_entries(plan, lengths, np.concatenate(token_ids, dtype=np.int32))
-        self._unsettled.add(extended)
-        return extended
-
-    def settle(self, plan: StepPlan, result: StepResult) -> tuple[StepPlan, StepResult]:
-        """Returns the step as if only the guesses that held had been made."""
-        if plan not in self._unsettled:
-            return plan, result
-        self._unsettled.remove(plan)
-        slots, drawn = self._slots, result.token_ids
-        # A guess whose own logits are broken is dropped too, to fail the request in a step of its own.
-        holds = (plan.token_ids == np.roll(drawn, 1)) & (drawn != NON_FINITE)
-        kept: list[int] = []
-        for entries in np.split(np.arange(len(drawn)), np.flatnonzero(np.diff(plan.slots)) + 1):
-            first, *guesses = entries.tolist()
-            accepted, slot = list(takewhile(holds.__getitem__, guesses)), int(plan.slots[first])
-            kept += [first, *accepted]
-            if guesses and slots.is_running[slot]:
-                slots.num_scheduled[slot] = end = int(plan.ends[kept[-1]])
-                slots.num_known[slot] = end + 1
-                self._stats_of(slot).note(end + 1, len(guesses), len(accepted))
-                self.totals.update(guessed_tokens=len(guesses), accepted_tokens=len(accepted))
-        logprobs, scores = logprobs_of_rows(plan.logprobs, result.scores, kept)
-        columns = {name: getattr(plan, name)[kept] for name in ("slots", "starts", "lengths", "token_ids")}
-        settled = replace(plan, **columns, sampled=plan.sampled[: len(kept)], logprobs=logprobs)
-        return settled, StepResult(drawn[kept], scores)
-
-    def _candidates(self) -> set[int]:
-        """Returns the slots that may get guesses. There are none under load, or while a prompt is being computed.
-
-        A mask or a penalty follows from the token before, on the host or the device, so such requests get no guesses.
-        """
+    def _store_guesses(self, plan: StepPlan, draft: DraftPlan, result: StepResult, ends: Ints) -> None:
+        """Puts each slot's new guesses after its last token, for its next entry or for that entry's masks."""
+        assert result.guesses is not None
         slots = self._slots
-        active = slots.active()
-        if 2 * len(active) > self._max_rows or (slots.num_scheduled[active] < slots.num_admitted[active]).any():
-            return set()
-        free = active[(slots.num_received[active] >= slots.masked_until[active]) & ~slots.hands_off[active]]
-        return {
-            slot
-            for slot in free.tolist()
-            if not slots.sequences[slot].request.sampling.adjusts_logits
-            and slots.num_received[slot] >= self._stats_of(slot).rests_until
-        }
+        for row, entry in enumerate(draft.entries.tolist()):
+            slot = plan.slots.item(entry)
+            ahead = slots.token_ids[slot, ends.item(entry) + 1 :][: draft.count]
+            ahead[:] = result.guesses[row, : len(ahead)]
+            if slots.steps_in_flight.item(slot) > 1:
+                slots.token_ids[slot, slots.num_scheduled.item(slot)] = IN_FLIGHT
+            elif result.num_found is not None:
+                self._num_drafted[slot] = result.num_found.item(row)
 
-    def _allowance(self, slot: int, share: int) -> int:
-        """Returns the most guesses for a slot. The token that ends a request by its length is left to a plain step."""
-        before_last = int(self._slots.max_length[slot] - self._slots.num_received[slot]) - 2
-        return min(share, self._max_guesses, self._stats_of(slot).num_draft_tokens, before_last)
+    def _room(self, num_decodes: int) -> int:
+        """Returns how many guesses a step may have. Every running request has its row, and prompts keep their half."""
+        num_active = len(self._slots.active())
+        room = self._max_rows - num_active
+        return min(room, (self._step_tokens - num_decodes) // 2) if num_active > num_decodes else room
 
-    def _take(self, slot: int, guessed: Ints) -> list[int]:
-        """Returns the guesses before one that would end the request, as far as there are blocks to spare for them."""
-        slots, cache = self._slots, self._slots.cache
-        stops, length = slots.sequences[slot].request.stop_token_ids, int(slots.num_received[slot])
-        taken = list(takewhile(lambda token: 0 <= token < self._vocab_size and token not in stops, guessed.tolist()))
-        while cache.capacity[slot] < length + len(taken):
-            if not cache.grow(slot, spare=len(slots.sequences)):
-                break
-        if taken := taken[: cache.capacity[slot] - length]:
-            slots.num_scheduled[slot] = slots.num_known[slot]
-        return taken
+    def _reserve(self, slot: int, length: int) -> int:
+        """Returns how many of a slot's first `length` tokens have blocks. It takes no request's last spare block."""
+        slots, length = self._slots, min(length, self._slots.max_seq_len)
+        while (capacity := int(slots.cache.capacity.item(slot))) < length:
+            if not slots.cache.grow(slot, spare=len(slots.sequences)):
+                return capacity
+        return length
 
-    def _with_entries(self, plan: StepPlan, lengths: Ints, token_ids: Ints) -> StepPlan:
-        rows, starts, ones = np.repeat(plan.slots, lengths), runs(plan.starts, lengths), np.ones_like(token_ids)
-        sampled = np.arange(len(rows), dtype=np.int32)
-        return StepPlan(
-            rows,
-            starts,
-            ones,
-            token_ids,
-            sampled,
-            bucket=self._buckets.pad(len(rows)),
-            admissions=plan.admissions,
-            new_blocks=np.concatenate([plan.new_blocks, self._slots.cache.take_changes()]),
-            masked=(np.cumsum(lengths, dtype=np.int32) - lengths)[plan.masked],
-            logprobs=plan_logprobs(self._slots, rows, starts, ones, sampled),
-            media=plan.media and plan.media.with_guesses(lengths),
-        )
+    def _forget(self, slot: int) -> None:
+        self._num_drafted.pop(slot, None)
+        self._drafter.forget(slot)
+        self.policy.forget(slot)
 
-    def _received(self, slot: int) -> Ints:
-        return self._slots.token_ids[slot, : self._slots.num_received[slot]]
 
-    def _stats_of(self, slot: int) -> DraftStats:
-        request_id = int(self._slots.request_ids[slot])
-        if slot not in self._draft_stats or self._draft_stats[slot].request_id != request_id:
-            self._draft_stats[slot] = DraftStats(request_id)
-        return self._draft_stats[slot]
+def _unless_zero(counts: list[int]) -> Ints | None:
+    return np.array(counts, np.int32) if any(counts) else None

@@ -17,10 +17,8 @@ from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.manager import KVCacheManager
 from shardline.workers.kv_cache.sizing import size_cache
 from shardline.workers.loading import open_decoder
-from shardline.workers.scheduler.drafter import Drafter
+from shardline.workers.scheduler.drafters import Drafter, DraftModel, Lookup
 from shardline.workers.settings import RankPlacement, ReplicaSettings
-from shardline.workers.speculation.draft_model import DraftModel
-from shardline.workers.speculation.ngram import NgramDrafter
 
 DRAFT_STEP_TOKENS = 512
 DRAFT_KV_SHARE = 0.1
@@ -38,7 +36,7 @@ def open_drafter(
     if (asked := settings.speculation) is None or not settings.loads_weights:
         return None
     if asked.draft is None:
-        return NgramDrafter()
+        return Lookup()
     draft = replace(open_checkpoint(asked.draft, asked.draft_revision), config_overrides=WITHOUT_TOWER)
     check_draft(checkpoint, draft)
     context = min(settings.max_seq_len or checkpoint.config.max_positions, draft.config.max_positions)
@@ -76,7 +74,7 @@ def open_drafter(
         raise InputError("The weights leave no memory for the draft model's KV cache. Use a smaller draft, or none.")
     buckets = runner.open_cache(size.num_blocks, size.max_seq_len)
     cache = KVCacheManager(CacheGeometry.of(draft.config, own), size.num_blocks, num_slots, prefix_cache=False)
-    return DraftModel(runner, buckets, cache, size.max_seq_len)
+    return DraftModel(cache, size.max_seq_len, buckets.largest)
 
 
 def check_speculation(config: ModelConfig) -> None:

@@ -5,13 +5,14 @@ import zlib
 import numpy as np
 
 from shardline.workers.kv_cache.offload import StoreJob
-from shardline.workers.step_plan import IN_FLIGHT, StepResult
+from shardline.workers.step_plan import IN_FLIGHT, LogprobsResult, StepResult
 
 VOCAB, BLOCK = 12, 4
 
 
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % VOCAB
+def next_token(tokens, allowed=range(VOCAB)):
+    wanted = zlib.crc32(bytes(tokens)) % VOCAB
+    return wanted if wanted in allowed else min(allowed)
 
 
 class Text:
@@ -38,14 +39,15 @@ TEXT = Text()
 class Device:
     """A cell holds its group and all tokens up to its own, so reading another request's or group's cell is noticed.
 
-    A piece of a state holds its place and all tokens so far.
+    A piece of a state holds its place and all tokens so far, but for the guesses of its slot's last entry.
     """
 
-    def __init__(self, cache, media=TEXT):
-        self.windows, self.cache, self.media = cache.geometry.windows, cache, media
+    def __init__(self, cache, media=TEXT, drafter=None):
+        self.windows, self.cache, self.media, self.drafter = cache.geometry.windows, cache, media, drafter
         states = enumerate(cache.geometry.state_blocks, len(self.windows))
         self.pieces = [(group, index) for group, count in states for index in range(count)]
-        self.cells, self.tables, self.last, self.penalty_rows = {}, {}, {}, {}
+        self.cells, self.tables, self.admissions = {}, {}, {}
+        self.lengths, self.next_tokens, self.beside_states = {}, {}, {}
 
     def is_held(self, block):
         """Blocks have the replica's numbers here."""
@@ -57,7 +59,75 @@ class Device:
         assert self.is_held(block), "A step uses a freed block."
         return block, position % BLOCK
 
-    def run(self, plan):
+    def run(self, plan, masks=()):
+        self._apply_changes(plan)
+        keeps_lengths, plan = plan.speculates, self._resolve(plan)
+        mask_of = dict(zip(plan.masked, masks, strict=True))
+        embedded = self.media.embed_step(plan, plan.token_ids.tolist())
+        drawn, accepted, held = [], [], []
+        for entry, (slot, start, row) in enumerate(zip(plan.slots.tolist(), plan.starts, plan.first_rows, strict=True)):
+            num_guesses = 0 if plan.num_guesses is None else int(plan.num_guesses[entry])
+            tokens = self._compute(slot, int(start), embedded[row : row + plan.lengths[entry]], num_guesses)
+            if entry in plan.sampled:
+                ends = range(len(tokens) - num_guesses, len(tokens) + 1)
+                draws = [self._draw(slot, tokens[:end], mask_of.get(each)) for each, end in enumerate(ends, len(drawn))]
+                stops, count = self.admissions[slot].stop_token_ids, 0
+                while count < num_guesses and tokens[ends[count]] == draws[count] not in stops:
+                    count += 1
+                drawn, accepted, self.next_tokens[slot] = drawn + draws, [*accepted, count], [draws[count]]
+                self.lengths[slot] = ends[count] if keeps_lengths else None
+                tokens = tokens[: ends[count]] + bytes([draws[count]])
+            held.append(tokens)
+        drawn, scores = np.array(drawn, np.int32), None
+        if plan.logprobs:  # A token's logprob is its id.
+            tops = np.empty((len(plan.logprobs.logit_rows), 0))
+            scores = LogprobsResult(drawn[plan.logprobs.logit_rows], tops, tops)
+        return StepResult(drawn, scores, np.array(accepted, np.int32), *self._draft(plan, held))
+
+    def _resolve(self, plan):
+        starts, token_ids = plan.starts.copy(), []
+        for entry, given in enumerate(np.split(plan.token_ids, plan.first_rows[1:])):
+            slot = plan.slots[entry]
+            if plan.lowest_starts[entry] < plan.starts[entry]:
+                starts[entry] = self.lengths[slot]
+                assert plan.lowest_starts[entry] <= starts[entry] <= plan.starts[entry] and set(given) == {IN_FLIGHT}
+            token_ids += [self.next_tokens[slot][at] if each == IN_FLIGHT else each for at, each in enumerate(given)]
+        return plan.made_exact(starts, np.array(token_ids, np.int32))
+
+    def _compute(self, slot, start, new, num_guesses):
+        tokens = (self.cells[self.cell(0, slot, start - 1)][1] if start else b"") + bytes(new)
+        for group, window in enumerate(self.windows):
+            for position in range(max(0, start + 1 - window), start):
+                assert self.cells[self.cell(group, slot, position)] == (group, tokens[: position + 1])
+            for position in range(start, len(tokens)):
+                self.cells[self.cell(group, slot, position)] = group, tokens[: position + 1]
+        certain = len(tokens) - num_guesses
+        for group, index in self.pieces:
+            cell = self.cell(group, slot, index * BLOCK)
+            if start:
+                *place, state = self.cells[cell]
+                assert place == [group, index] and len(state) <= start
+                assert (state + self.beside_states[slot])[:start] == tokens[:start]
+            self.cells[cell] = group, index, tokens[:certain]
+        self.beside_states[slot] = tokens[certain:]
+        return tokens
+
+    def _draw(self, slot, tokens, mask):
+        penalty_row = self.admissions[slot].penalty_row
+        assert penalty_row is None or self.cells["penalties", penalty_row] == slot
+        return next_token(tokens, [each for each in range(VOCAB) if mask is None or mask[0] >> each & 1])
+
+    def _draft(self, plan, token_ids):
+        if self.drafter:
+            self.drafter.read(self, plan, token_ids)
+        if not plan.draft:
+            return None, None
+        guesses = [self.drafter.guess(token_ids[entry], plan.draft.count) for entry in plan.draft.entries]
+        for slot, own in zip(plan.slots[plan.draft.entries], guesses, strict=True):
+            self.next_tokens[slot] += own
+        return np.array(guesses, np.int32), self.drafter.num_found(plan.draft)
+
+    def _apply_changes(self, plan):
         changes = {
             (group, slot, index): self.cache.owner_of(slot).to_replica(block)
             for group, slot, index, block in plan.new_blocks.tolist()
@@ -66,33 +136,13 @@ class Device:
         self.tables |= changes
         for admission in plan.admissions:
             assert (admission.penalty_row is not None) == admission.sampling.adjusts_logits
-            self.penalty_rows[admission.slot] = admission.penalty_row
+            self.admissions[admission.slot], self.beside_states[admission.slot] = admission, b""
+            if self.drafter:
+                self.drafter.admit(admission.slot)
             self.cells["penalties", admission.penalty_row] = admission.slot
         for source, target in [] if plan.block_copies is None else plan.block_copies.tolist():
             assert self.is_held(source) and self.is_held(target), "A copy uses a freed block."
             self.cells |= {(target, offset): self.cells.get((source, offset)) for offset in range(BLOCK)}
-        given = zip(plan.slots.repeat(plan.lengths).tolist(), plan.token_ids.tolist(), strict=True)
-        embedded = self.media.embed_step(plan, [self.last[slot] if each == IN_FLIGHT else each for slot, each in given])
-        sampled = []
-        for entry, (slot, start, row) in enumerate(
-            zip(plan.slots.tolist(), plan.starts.tolist(), plan.first_rows, strict=True)
-        ):
-            new = embedded[row : row + plan.lengths[entry]]
-            tokens = (self.cells[self.cell(0, slot, start - 1)][1] if start else b"") + bytes(new)
-            for group, window in enumerate(self.windows):
-                for position in range(max(0, start + 1 - window), start):
-                    assert self.cells[self.cell(group, slot, position)] == (group, tokens[: position + 1])
-                for position in range(start, len(tokens)):
-                    self.cells[self.cell(group, slot, position)] = group, tokens[: position + 1]
-            for group, index in self.pieces:
-                cell = self.cell(group, slot, index * BLOCK)
-                assert not start or self.cells[cell] == (group, index, tokens[:start])
-                self.cells[cell] = group, index, tokens
-            if entry in plan.sampled:
-                assert self.penalty_rows[slot] is None or self.cells["penalties", self.penalty_rows[slot]] == slot
-                self.last[slot] = next_token(tokens)
-                sampled.append(self.last[slot])
-        return StepResult(np.array(sampled, np.int32))
 
     def finish_offload(self, job, store, chance):
         """Does a job for a tier of 40 blocks that loses some. Returns whether all of a load arrived."""

@@ -101,8 +101,9 @@ class Driver:
             seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
             step = sample(plan, masks)
             if len(plan.sampled):
-                for entry, row in zip(plan.sampled, runner.logits(len(plan.head_rows)), strict=False):
-                    recorded[seeds[plan.slots[entry]], int(plan.ends[entry])] = row.copy()
+                draws = plan.draw_slots, plan.draw_positions.tolist(), runner.logits(len(plan.head_rows))
+                for slot, position, row in zip(*draws, strict=False):
+                    recorded[seeds[slot], position] = row.copy()
             return step
 
         runner.sample = sample_and_record

@@ -8,9 +8,8 @@ import pytest
 
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
-from shardline.workers.scheduler.drafter import DraftRequest
+from shardline.workers.backends.cpu.lookup import look_up
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
-from shardline.workers.speculation.ngram import NgramDrafter
 from tests.support.checkpoints.families import write_draft
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.pairs import paired, start
@@ -95,8 +94,8 @@ def test_lookup_gives_transformers_tokens_on_the_real_model(smol, greedy):
     ids=["a match", "the longest", "the latest", "a loop", "one token is no match", "nothing before"],
 )
 def test_lookup_continues_an_earlier_run(token_ids, expected):
-    [guessed] = NgramDrafter().propose([DraftRequest(request(token_ids, 9), np.array(token_ids, np.int32), 3)], ())
-    assert guessed.tolist() == expected
+    guessed = look_up(np.array(token_ids, np.int32), 3)
+    assert ([] if guessed is None else guessed.tolist()) == expected
 
 
 def test_a_draft_with_another_vocabulary_is_refused(smol, tiny, tmp_path):

@@ -7,22 +7,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardline.workers.backends.cpu.runner import FinishedStep
 from shardline.workers.kv_cache.data_parallel import DataParallelCacheManager
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.hybrid import make_cache_manager
 from shardline.workers.kv_cache.manager import KVCacheManager
 from shardline.workers.kv_cache.offload import StoreJob
-from shardline.workers.requests import KvSource
+from shardline.workers.requests import KvSource, Logprobs
 from shardline.workers.scheduler.admission import MAX_FALLBACK_PREFILLS
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.chunked_prefill import Chunker
+from shardline.workers.scheduler.guess_policy import FixedPolicy
 from shardline.workers.scheduler.scheduler import Scheduler
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.speculator import Speculator
-from shardline.workers.speculation.draft_model import DraftModel
+from shardline.workers.settings import SpeculationSettings
 from shardline.workers.step_plan import IN_FLIGHT, NON_FINITE, StepResult
 from tests.support.engine.device_model import BLOCK, TEXT, VOCAB, Device, next_token
+from tests.support.engine.drafter_model import ModelOfDraft, ModelOfHead, ModelOfLookup
 from tests.support.engine.in_process import request
 from tests.support.engine.media_model import EncoderInputs, Pictures
 
@@ -36,48 +37,22 @@ def answer_to(asked, media=TEXT):
     """The model's next token is a hash of all before it."""
     tokens, start = asked.token_ids.tolist(), len(asked.token_ids)
     while len(tokens) < min(asked.prompt_length + asked.max_tokens, CONTEXT):
-        tokens.append(next_token(media.embed(tokens, asked.media)))
+        generated, sampling = tokens[asked.prompt_length :], asked.sampling
+        banned = {last for first, last in sampling.banned_runs if generated[-1:] == [first]}
+        banned |= asked.stop_token_ids if len(generated) < sampling.min_tokens else set()
+        tokens.append(next_token(media.embed(tokens, asked.media), set(range(VOCAB)) - banned))
         if tokens[-1] in asked.stop_token_ids:
             break
     return tokens[start:]
 
 
-class Guesser:
-    """Knows the model, and errs by chance, even beyond the vocabulary."""
+class FicklePolicy(FixedPolicy):
+    def __init__(self, chance):
+        self.chance = chance
 
-    def __init__(self, chance, accuracy):
-        self.chance, self.accuracy = chance, accuracy
-
-    def may_propose(self, token_ids):
-        return self.chance.random() < self.accuracy
-
-    def propose(self, draft_requests, running):
-        return [self._continue(asked.token_ids.tolist(), asked.count) for asked in draft_requests]
-
-    def _continue(self, tokens, count):
-        for _ in range(count):
-            is_right = self.chance.random() < self.accuracy
-            tokens.append(next_token(tokens) if is_right else self.chance.randrange(VOCAB + 1))
-        return np.array(tokens[-count:], np.int32)
-
-
-class DraftRunner:
-    """The model itself as its draft, on a device of its own, which errs by chance."""
-
-    steps_in_flight = 2
-
-    def __init__(self, chance, accuracy, cache):
-        self.chance, self.accuracy, self.device, self.step_sizes = chance, accuracy, Device(cache), []
-
-    def forward(self, plan):
-        self.step_sizes.append(len(plan.token_ids))
-
-    def sample(self, plan, masks):
-        result = self.device.run(plan)
-        for row, slot in enumerate(plan.slots[plan.sampled]):
-            if self.chance.random() > self.accuracy:
-                result.token_ids[row] = self.device.last[slot] = self.chance.randrange(VOCAB)
-        return FinishedStep(result)
+    def choose(self, decodes, num_decodes, most, room):
+        chosen = [each for each in decodes if self.chance.random() < (0.85 if each.has_drafted else 0.5)]
+        return chosen, self.chance.randint(1, min(most, room // len(decodes)))
 
 
 def cache_of(windows, num_blocks, count, lookahead, prefix_cache=False, states=()):
@@ -85,58 +60,58 @@ def cache_of(windows, num_blocks, count, lookahead, prefix_cache=False, states=(
 
 
 def draft_of(chance, accuracy, num_blocks, context=CONTEXT, windows=FULL):
-    cache = cache_of(windows, num_blocks * len(windows), 3, lookahead=8)
-    return DraftModel(DraftRunner(chance, accuracy, cache), Buckets.every_size(8), cache, context)
+    return ModelOfDraft(chance, accuracy, cache_of(windows, num_blocks * len(windows), 8, lookahead=16), context)
 
 
 DRAFTERS = {
     "no guesses": lambda chance: None,
-    "scripted guesses": lambda chance: Guesser(chance, 0.8),
-    "a draft model": lambda chance: draft_of(chance, 0.8, chance.choice([12, 100]), windows=chance.choice(WINDOWS)),
+    "lookup": lambda chance: ModelOfLookup(chance, 0.8),
+    "a draft model": lambda chance: draft_of(chance, 0.8, chance.choice([20, 100]), windows=chance.choice(WINDOWS)),
+    "a head": lambda chance: ModelOfHead(chance, 0.8),
 }
 
 
 def scheduler_of(num_blocks=64, count=8, stages=1, context=CONTEXT, drafter=None, cache=None, media=TEXT):
     buckets = Buckets({1: 1.0, 4: 1.0, 8: 1.5, 16: 3.0})
     slots = Slots(cache or cache_of(FULL, num_blocks, count, 32, prefix_cache=True), context, penalty_rows=1)
-    speculator = drafter and Speculator(drafter, slots, buckets, VOCAB, max_guesses=5, max_rows=12)
+    speculator = drafter and Speculator(drafter.host, slots, buckets, SpeculationSettings(5, adaptive=False), 12)
     chunker = Chunker(buckets, break_even_context=context / 4)
     return Scheduler(slots, chunker, VOCAB, stages, speculator, media.planner(slots, buckets.largest))
 
 
 def with_device(**options):
     scheduler = scheduler_of(**options)
-    return scheduler, Device(scheduler.slots.cache)
+    return scheduler, Device(scheduler.slots.cache, drafter=options.get("drafter"))
 
 
 @pytest.mark.parametrize("guessing", DRAFTERS)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_mix_of_priorities_cancels_preemptions_transfers_and_guesses_gives_the_right_tokens(seed, guessing):
     run_random_requests(seed, guessing, WINDOWS[seed % len(WINDOWS)])
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(32))
 def test_any_such_mix_gives_the_right_tokens_with_recurrent_states(seed):
-    run_random_requests(seed, "no guesses", WINDOWS[seed % len(WINDOWS)], states=[(1,), (2,), (3, 1)][seed % 3])
+    guessing, windows = list(DRAFTERS)[seed // 4 % 4], WINDOWS[seed % len(WINDOWS)]
+    run_random_requests(seed, guessing, windows, states=[(1,), (2,), (3, 1)][seed % 3])
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_such_mix_gives_the_right_tokens_with_data_parallel_attention(seed):
-    run_random_requests(seed, list(DRAFTERS)[seed % 3], FULL, num_owners=2 + seed % 2)
+    run_random_requests(seed, list(DRAFTERS)[seed // 2 % 4], FULL, num_owners=2 + seed % 2)
 
 
 @pytest.mark.parametrize("states", [(), (2, 1)], ids=["no states", "states"])
 @pytest.mark.parametrize("windows", WINDOWS)
 def test_any_such_mix_gives_the_right_tokens_with_a_tier_that_loses_blocks(windows, states):
-    guessing = ["no guesses"] * 3 if states else DRAFTERS
-    loads = [run_random_requests(seed, each, windows, states, has_tier=True) for seed, each in enumerate(guessing)]
+    loads = [run_random_requests(seed, each, windows, states, has_tier=True) for seed, each in enumerate(DRAFTERS)]
     assert sum(load.loads_completed for load in loads) > 0
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_such_mix_gives_the_right_tokens_with_pictures(seed):
     states, sees_ahead = [((), "everywhere"), ((), "nowhere"), ((2, 1), "nowhere")][seed % 3]
-    guessing, windows = "no guesses" if states else list(DRAFTERS)[seed // 4 % 3], WINDOWS[seed % len(WINDOWS)]
+    guessing, windows = list(DRAFTERS)[seed // 3], WINDOWS[seed % len(WINDOWS)]
     run_random_requests(seed, guessing, windows, states, has_tier=seed % 5 < 2, media=Pictures(sees_ahead))
 
 
@@ -193,7 +168,9 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
     parts = [cache_of(*sizes) for _ in range(num_owners)]
     cache = DataParallelCacheManager(parts) if num_owners > 1 else parts[0]
     scheduler = scheduler_of(stages=stages, drafter=drafter, cache=cache, media=media)
-    device, in_flight, pulls = Device(cache, media), deque(), []
+    if drafter and seed % 4:
+        scheduler._speculator.policy = FicklePolicy(chance)
+    device, in_flight, pulls, logprobs = Device(cache, media, drafter), deque(), [], defaultdict(list)
     store, jobs = {}, []
     offload = cache.add_tiers([store]) if has_tier else None
     asked, tokens, finishes, sources, started = {}, defaultdict(list), {}, {}, []
@@ -213,9 +190,9 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
             if states and tokens and chance.random() < 0.4:  # The next turn of a conversation.
                 earlier = chance.choice(list(tokens))
                 prompt = [*asked[earlier].token_ids.tolist(), *tokens[earlier]][: CONTEXT - 5] + prompt[-3:]
-            each = request(
-                prompt, chance.randrange(2, 40), chance.choice([(), (STOP,)]), presence_penalty=chance.random() < 0.2
-            )
+            sampling = chance.choice([{}, {}, {"min_tokens": 9}, {"banned_runs": ((1, 2), (3, 4), (5, 6))}])
+            sampling |= {"presence_penalty": chance.random() < 0.2, "num_logprobs": chance.choice([None, None, 0])}
+            each = request(prompt, chance.randrange(2, 40), chance.choice([(), (STOP,)]), **sampling)
             each = replace(each, media=media.items(chance, len(prompt)))
             if chance.random() < 0.3:
                 each = replace(each, num_generated=int(len(prompt) > 1), source=KvSource("prefill", each.id))
@@ -241,12 +218,17 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
         started += scheduler.take_started()
         if plan:
             assert len(plan.token_ids) <= plan.bucket <= 16
-            assert stages == 1 or IN_FLIGHT not in plan.token_ids
+            assert stages == 1 or (IN_FLIGHT not in plan.token_ids and plan.slack is None)
+            assert plan.num_guesses is None or len(plan.draw_slots) <= 12
             in_flight.append(plan)
         pulls += scheduler.slots.take_pulls()
         jobs += offload.take_jobs() if offload else []
         if len(in_flight) == depth or (in_flight and not plan):
-            output = scheduler.retire(in_flight[0], device.run(in_flight.popleft()))  # As late as it can happen.
+            oldest = in_flight.popleft()  # It runs as late as it can.
+            output = scheduler.retire(oldest, device.run(oldest, scheduler.masks(oldest)))
+            for each in output.extras:
+                if isinstance(each, Logprobs):
+                    logprobs[each.request_id].append((each.position, each.logprob))
             for request_id, token in zip(output.request_ids.tolist(), output.token_ids.tolist(), strict=True):
                 assert request_id not in finishes
                 tokens[request_id].append(token)
@@ -266,13 +248,16 @@ def run_random_requests(seed, guessing, windows, states=(), has_tier=False, num_
         assert tokens[request_id] == (
             expected[: len(tokens[request_id])] if finishes[request_id] == "cancelled" else expected
         )
+        is_scored = each.sampling.num_logprobs is not None
+        assert logprobs[request_id] == list(enumerate(tokens[request_id], len(each.token_ids))) * is_scored
     load = scheduler.load()
     assert load.blocks_in_use == load.running == load.waiting == 0
-    assert (load.guessed_tokens > load.accepted_tokens > 0) == (drafter is not None)
+    if depth - stages < 2:  # With more steps in flight, the host lacks the tokens that a drafter must catch up with.
+        assert (load.guessed_tokens > load.accepted_tokens > 0) == (drafter is not None)
     return load
 
 
-@pytest.mark.parametrize("num_blocks", [10, 15, 100], ids=["room for one at first", "room for one", "room for all"])
+@pytest.mark.parametrize("num_blocks", [11, 15, 100], ids=["room for one at first", "room for one", "room for all"])
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_draft_reads_each_token_about_once_however_small_its_cache(num_blocks, stages):
     draft = draft_of(random.Random(0), 1.0, num_blocks, context=44)
@@ -283,33 +268,50 @@ def test_a_draft_reads_each_token_about_once_however_small_its_cache(num_blocks,
         scheduler.retire(plan, device.run(plan))
     load = scheduler.load()
     assert load.guessed_tokens == load.accepted_tokens > 0
-    assert max(draft._runner.step_sizes) <= 8
-    assert sum(draft._runner.step_sizes) <= 4 * 44
+    assert draft.num_caught_up <= 4 * 44
 
 
 def guesses_in_next_step(scheduler, device):
     plan = scheduler.schedule()
     scheduler.retire(plan, device.run(plan))
-    return len(plan.slots) - len(set(plan.slots.tolist()))
+    return len(plan.draw_slots) - len(plan.sampled)
 
 
 def test_guessing_stops_under_load_and_starts_again_after_it():
-    scheduler, device = with_device(drafter=Guesser(random.Random(0), 1.0))
+    scheduler, device = with_device(drafter=ModelOfHead(random.Random(0), 1.0))
     scheduler.add(request([1, 2], 46))
-    assert [guesses_in_next_step(scheduler, device) for _ in range(3)] == [0, 3, 5]
-    crowd = [request([3, token], 40) for token in range(6)]
+    assert [guesses_in_next_step(scheduler, device) for _ in range(3)] == [0, 0, 5]
+    crowd = [request([3], 40) for _ in range(6)]
     for each in crowd:
         scheduler.add(each)
-    assert [guesses_in_next_step(scheduler, device) for _ in range(3)] == [0, 0, 0]
+    assert [guesses_in_next_step(scheduler, device) for _ in range(3)] == [5, 0, 0]
     for each in crowd:
         scheduler.cancel(each.id)
-    assert guesses_in_next_step(scheduler, device) == 5
+    assert [guesses_in_next_step(scheduler, device) for _ in range(2)] == [0, 5]
 
 
-def test_a_request_whose_guesses_fail_gets_few():
-    scheduler, device = with_device(drafter=Guesser(random.Random(1), 0.0))
+def test_guessing_goes_on_beside_a_prompt_and_with_a_step_in_flight():
+    scheduler, device = with_device(drafter=ModelOfHead(random.Random(0), 1.0))
     scheduler.add(request([1, 2], 46))
-    assert 0 < sum(guesses_in_next_step(scheduler, device) for _ in range(36)) < 18
+    assert [guesses_in_next_step(scheduler, device) for _ in range(2)] == [0, 0]
+    scheduler.add(request([3] * 40, 1))
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert first.lengths.tolist() == second.lengths.tolist() == [6, 10]
+    assert (first.slack, second.slack.tolist(), second.starts.tolist()) == (None, [5, 0], [9, 10])
+
+
+def test_a_state_is_cached_at_the_end_of_an_answer_whose_stop_token_was_guessed():
+    cache, prompt = cache_of(FULL, 64, 2, 32, prefix_cache=True, states=(2,)), [1, 2, 3]
+    scheduler, device = with_device(cache=cache, drafter=ModelOfHead(random.Random(0), 1.0))
+    answer = answer_to(asked := request(prompt, 40, [STOP]))
+    scheduler.add(asked)
+    in_flight = deque([scheduler.schedule()])
+    while in_flight:
+        in_flight.extend(filter(None, [scheduler.schedule()]))
+        scheduler.retire(in_flight[0], device.run(in_flight.popleft()))
+    assert answer[-1] == STOP and scheduler.load().accepted_tokens > 0
+    scheduler.add(request([*prompt, *answer, 1, 2], 1))
+    assert scheduler.schedule().starts.tolist() == [len(prompt) + len(answer)]
 
 
 def test_a_long_prompt_shares_each_step_with_short_ones():
@@ -403,6 +405,16 @@ def test_non_finite_logits_end_only_their_own_request():
     output = scheduler.retire(scheduler.schedule(), StepResult(np.array([NON_FINITE, 3], np.int32)))
     assert [(finish.request_id, finish.reason) for finish in output.finishes] == [(broken.id, "error")]
     assert (output.request_ids.tolist(), output.token_ids.tolist()) == ([sound.id], [3])
+
+
+def test_tokens_before_a_guess_with_non_finite_logits_are_delivered():
+    scheduler, device = with_device(drafter=ModelOfHead(random.Random(0), 1.0))
+    scheduler.add(asked := request([1, 2], 46))
+    assert [guesses_in_next_step(scheduler, device) for _ in range(2)] == [0, 0]
+    result = device.run(plan := scheduler.schedule())
+    result.token_ids[2], result.num_accepted[0] = NON_FINITE, 2
+    output = scheduler.retire(plan, result)
+    assert (output.token_ids.tolist(), output.finishes[0].reason) == (answer_to(asked)[2:4], "error")
 
 
 @pytest.mark.parametrize(

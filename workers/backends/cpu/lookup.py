@@ -30,7 +30,8 @@ class CpuLookup:
 
     def draft(self, plan: StepPlan, drawn: Ints, num_accepted: Ints) -> tuple[Ints, Ints]:
         """Returns the guesses of an exact plan's drafting entries, padded with 0, and how many of them were found."""
-        assert (draft := plan.draft) is not None
+        draft = plan.draft
+        assert draft is not None
         if catch_up := draft.catch_up:
             runs = np.split(catch_up.token_ids, np.cumsum(catch_up.lengths)[:-1])
             for slot, start, run in zip(catch_up.slots.tolist(), catch_up.starts.tolist(), runs, strict=True):

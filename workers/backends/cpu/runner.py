@@ -17,8 +17,10 @@ from shardline.workers.backends.cpu.attention import PagedAttention
 from shardline.workers.backends.cpu.cross_attention import CrossCache
 from shardline.workers.backends.cpu.input_encoder import NumpyInputOps
 from shardline.workers.backends.cpu.kv_pool import CpuPool
+from shardline.workers.backends.cpu.lookup import CpuLookup
 from shardline.workers.backends.cpu.ops import NumpyOps
-from shardline.workers.backends.cpu.sampling import sample, score
+from shardline.workers.backends.cpu.sampling import score
+from shardline.workers.backends.cpu.slot_state import CpuSlotState
 from shardline.workers.backends.cpu.step_cache import StepCache
 from shardline.workers.backends.cpu.tower import CpuTower
 from shardline.workers.backends.cpu.weights import FLOAT32_BYTES, load_weights, take_cores
@@ -26,8 +28,6 @@ from shardline.workers.distributed.all_reduce_check import check_all_reduce
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
 from shardline.workers.kv_cache.geometry import CacheGeometry
-from shardline.workers.requests import SamplingParams
-from shardline.workers.sampling.penalties import MAX_COUNT, PenaltyState, penalty_state
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.settings import RankPlacement, ReplicaSettings
 from shardline.workers.step_plan import IN_FLIGHT, MediaPlan, StepPlan, StepResult
@@ -70,12 +70,10 @@ class CpuRunner:
         self._tower: CpuTower | None = None
         self._cross_cache = CrossCache(self._shard) if decoder.encoder else None
         self._rope_runs: dict[int, Ints] = {}
-        self._last_sampled = np.zeros(settings.num_slots, np.int32)
+        self._slots = CpuSlotState(settings, self._shard.config.vocab_size)
         self._adapters = np.zeros(settings.num_slots, np.int32)
         self._loaded_adapters: LoadedAdapters = {}
-        self._sampling: dict[int, tuple[SamplingParams, int | None]] = {}
-        """Each slot's sampling and penalty row."""
-        self._penalties: dict[int | None, PenaltyState] = {}
+        self._logits: Floats = np.empty((0, 0), np.float32)
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
         self._loaded_adapters[number] = matrices
@@ -94,6 +92,7 @@ class CpuRunner:
         self.pool = CpuPool(self._shard, self._settings, num_blocks)
         width = CacheGeometry.of(self._shard.config, self._settings).table_width(max_seq_len)
         self._block_tables = np.zeros((self.pool.layout.num_groups, self._settings.num_slots, width), np.int32)
+        self._drafter = CpuLookup(max_seq_len)
         return Buckets.every_size(self._settings.step_tokens)
 
     def time_all_reduce(self) -> float:
@@ -102,10 +101,10 @@ class CpuRunner:
     @np.errstate(all="ignore")  # Non-finite values end their own request at sampling.
     def forward(self, plan: StepPlan) -> None:
         self._apply_changes(plan)
+        self._exact = plan = self._slots.resolve(plan)
         shard, group = self._shard, self._group
         slots, owner = np.repeat(plan.slots, plan.lengths), shard.mapping.owner
         cache = StepCache(self.pool.views, self._block_tables, plan.entries_of(owner), self._kv_scales)
-        token_ids = np.where(plan.token_ids == IN_FLIGHT, self._last_sampled[slots], plan.token_ids)
         keys: dict[Key, Ints] = {"position": runs(plan.starts, plan.lengths)}
         numbers = self._adapters[slots]
         rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
@@ -116,7 +115,7 @@ class CpuRunner:
         ops = NumpyOps(
             self._weights,
             shard,
-            token_ids,
+            plan.token_ids,
             keys,
             attention,
             group,
@@ -126,7 +125,7 @@ class CpuRunner:
             media=media,
             cross_cache=self._cross_cache,
         )
-        shape = (len(token_ids), shard.config.stream_size)
+        shape = (len(plan.token_ids), shard.config.stream_size)
         received = None if shard.mapping.is_first_stage else group.receive_from_previous_stage(shape)
         hidden = self._decoder.forward(ops, received)
         if not shard.mapping.is_last_stage:
@@ -139,22 +138,17 @@ class CpuRunner:
     def sample(self, plan: StepPlan, masks: Masks | None) -> FinishedStep:
         if not self._shard.mapping.is_last_stage:
             return FinishedStep(StepResult())
-        slots = plan.slots[plan.sampled]
-        mask_of = {} if masks is None else dict(zip(plan.masked.tolist(), masks, strict=True))
-        drawn = np.empty_like(slots)
-        for row, (slot, position) in enumerate(zip(slots.tolist(), plan.ends[plan.sampled].tolist(), strict=True)):
-            sampling, penalty_row = self._sampling[slot]
-            penalties = self._penalties.get(penalty_row)
-            token = drawn[row] = sample(self._logits[row], sampling, penalties, position, mask_of.get(row))
-            if penalties is not None and token >= 0 and penalties[token] & MAX_COUNT < MAX_COUNT:
-                penalties[token] += 1
-        self._last_sampled[slots] = drawn
-        if (logprobs := plan.logprobs) is None:
-            return FinishedStep(StepResult(drawn))
-        scored_ids, is_drawn = logprobs.token_ids.copy(), logprobs.token_ids == IN_FLIGHT
-        scored_ids[is_drawn] = drawn[logprobs.logit_rows[is_drawn]]
-        scores = score(self._logits[logprobs.logit_rows], scored_ids, logprobs.num_top)
-        return FinishedStep(StepResult(drawn, scores))
+        plan = self._exact
+        drawn, num_accepted = self._slots.draw(plan, self._logits, masks)
+        guesses = num_found = scores = None
+        if logprobs := plan.logprobs:
+            scored_ids, is_drawn = logprobs.token_ids.copy(), logprobs.token_ids == IN_FLIGHT
+            scored_ids[is_drawn] = drawn[logprobs.logit_rows[is_drawn]]
+            scores = score(self._logits[logprobs.logit_rows], scored_ids, logprobs.num_top)
+        if plan.draft:
+            guesses, num_found = self._drafter.draft(plan, drawn, num_accepted)
+            self._slots.keep_guesses(plan.slots[plan.draft.entries], guesses)
+        return FinishedStep(StepResult(drawn, scores, num_accepted, guesses, num_found))
 
     def logits(self, num_rows: int) -> Floats:
         return self._logits[:num_rows]
@@ -177,7 +171,5 @@ class CpuRunner:
             sources, targets = plan.block_copies.T
             self.pool.memory[targets] = self.pool.memory[sources]
         for admission in plan.admissions:
-            if admission.penalty_row is not None:
-                self._penalties[admission.penalty_row] = penalty_state(admission, self._shard.config.vocab_size)
-            self._sampling[admission.slot] = admission.sampling, admission.penalty_row
+            self._slots.admit(admission)
             self._adapters[admission.slot], self._rope_runs[admission.slot] = admission.adapter, admission.rope_runs
