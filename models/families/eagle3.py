@@ -58,7 +58,7 @@ def read_eagle3(config: ModelConfig, document: Mapping[str, Any]) -> DraftHeadCo
 
 def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
     of_layer, nested = outer.section("transformer_layer_config"), outer.section("eagle_config")
-    raw, options = RawConfig(of_layer) if of_layer else outer, outer.with_values(**nested)
+    raw, options = RawConfig(of_layer) if of_layer else outer, outer.with_defaults(**nested)
     raw.require("model_type", *ARCHITECTURES)
     options.forbid("parallel_drafting")
     architecture = ARCHITECTURES[raw.get("model_type", str, "llama")]
@@ -67,7 +67,7 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
     model = replace(
         own, num_layers=config.num_layers + 1, max_positions=config.max_positions, output_bias=False, window=None
     )
-    taps = _read_taps(config, outer) if options.get("use_aux_hidden_state", bool, True) else ()
+    taps = _read_taps(config, options) if options.get("use_aux_hidden_state", bool, True) else ()
     read_size = outer.positive("target_hidden_size", int, own.hidden_size) if taps else own.hidden_size
     for name, size, expected in (
         ("hidden size", read_size, config.hidden_size),
@@ -95,10 +95,13 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
 
 
 def _read_taps(config: ModelConfig, raw: RawConfig) -> tuple[int, ...]:
-    """The list at the top names the layers whose inputs are read, and that in `eagle_config` those whose outputs."""
-    count, nested = config.num_layers, RawConfig(raw.section("eagle_config"))
-    listed = raw.listed(TAPS_KEY, int) or [layer + 1 for layer in nested.listed(TAPS_KEY, int)]
-    taps = listed or [2, count // 2, count - 3]
+    """Most configs list the layers whose inputs are read, and some those whose outputs.
+
+    The usual first tap is the input of layer 2, so a list that starts with 1 is of outputs, except from speculators.
+    """
+    count, listed = config.num_layers, raw.listed(TAPS_KEY, int)
+    are_outputs = listed[:1] == [1] and "transformer_layer_config" not in raw
+    taps = [layer + are_outputs for layer in listed] or [2, count // 2, count - 3]
     if not all(0 <= tap <= count for tap in taps):
         raise InputError(
             f"config.json has it read the inputs of layers {taps}, and the model has {count} layers. "

@@ -50,8 +50,8 @@ class Decoder:
         """Is `forward` for a rank with a draft head. It also returns the features that the head's first pass reads."""
         assert self.draft_head is not None
         hidden, taps = self._run_layers(ops, received)
-        if taps:
-            return hidden, self.draft_head.features_of_taps(ops, taps)
+        if project := self.draft_head.tap_projection:
+            return hidden, project(ops, taps)
         return hidden, hidden if self.shard.config.streams else self.final_norm(ops, hidden)
 
     @property

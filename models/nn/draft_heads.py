@@ -51,6 +51,7 @@ class DraftHead(Layer, ABC):
         """It has the shapes of the head's layer, and the model's vocabulary. Operations are traced with it."""
         self.vocabulary = Axis(config.vocab_size, Split.VOCABULARY)
         """The axis of its logits."""
+        self.tap_projection: TapProjection | None = None
         self.own_embedding: Weight | None = None
         self.own_head: Weight | None = None
 
@@ -130,7 +131,7 @@ class Eagle3Head(DraftHead):
         names, (layer,) = eagle3.names_of(shard.config), shard.layers
         outer, scope = Scope(shard, None, names=names), Scope(shard, layer, names=names)
         hidden, tap = scope.hidden, Axis(model.shard.config.hidden_size)
-        self.taps = TapProjection(outer, config, tap) if config.taps else None
+        self.tap_projection = TapProjection(outer, config, tap) if config.taps else None
         self.norms = NormsSideBySide([scope.norm(names.attention_norm), scope.norm("hidden_norm")])
         self.attention = SelfAttention(scope, attention_spec(shard.config, layer), Axis(2 * hidden.size))
         self.around_mlp, self.mlp = Residual(scope, names.mlp_norm), Mlp(scope, mlp_spec(shard.config, layer))
