@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.vision import WITHOUT_TOWER
-from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
 from shardline.models.nn.cache_groups import cache_groups
@@ -75,14 +74,6 @@ def open_drafter(
     buckets = runner.open_cache(size.num_blocks, size.max_seq_len)
     cache = KVCacheManager(CacheGeometry.of(draft.config, own), size.num_blocks, num_slots, prefix_cache=False)
     return DraftModel(cache, size.max_seq_len, buckets.largest)
-
-
-def check_speculation(config: ModelConfig) -> None:
-    if cache_groups(config).states:
-        raise InputError(
-            f"{config.architecture} has recurrent layers, whose state cannot be rolled back after a wrong guess. "
-            "Leave speculation out."
-        )
 
 
 def check_draft(checkpoint: Checkpoint, draft: Checkpoint) -> None:

@@ -93,7 +93,7 @@ class Driver:
 
     def record_logits(self):
         """From now on, keep the logits behind each sampled token, by (its request's seed, its position)."""
-        runner, seeds = self.rank.runner, {}
+        runner, seeds, true_ends = self.rank.runner, {}, {}
         self.recorded = recorded = {}
         sample = partial(type(runner).sample, runner)
 
@@ -101,9 +101,13 @@ class Driver:
             seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
             step = sample(plan, masks)
             if len(plan.sampled):
-                draws = plan.draw_slots, plan.draw_positions.tolist(), runner.logits(len(plan.head_rows))
-                for slot, position, row in zip(*draws, strict=False):
-                    recorded[seeds[slot], position] = row.copy()
+                logits, accepted = runner.logits(len(plan.head_rows)), step.result().num_accepted
+                for index, (entry, first) in enumerate(zip(plan.sampled, plan.first_draws, strict=True)):
+                    slot, has_slack = plan.slots[entry], plan.slack is not None and plan.slack[entry]
+                    position = true_ends[slot] + 1 if has_slack else int(plan.draw_positions[first])
+                    for each in range(1 + (0 if accepted is None else accepted[index])):
+                        recorded[seeds[slot], position + each] = logits[first + each].copy()
+                        true_ends[slot] = position + each
             return step
 
         runner.sample = sample_and_record

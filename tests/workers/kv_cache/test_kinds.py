@@ -8,9 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from shardline.models.errors import InputError
 from shardline.models.hub import open_checkpoint
-from shardline.models.nn.cache_groups import cache_groups
 from shardline.models.sharding import Layout
 from shardline.models.text.chat_template import ChatTemplate
 from shardline.workers.kv_cache.sizing import tokens_for_context
@@ -35,7 +33,7 @@ CASES = {
         ["preemptions", "loads_completed"],
     ),
     "pools of unequal TP and PP": ({"layout": Layout(tp=2)}, {"layout": Layout(pp=2)}, ["transfers_completed"]),
-    "speculation": (None, {"speculation": SpeculationSettings()}, ["guessed_tokens"]),
+    "speculation": (None, {"speculation": SpeculationSettings(adaptive=False)}, ["guessed_tokens"]),
 }
 
 
@@ -75,12 +73,8 @@ def rounds(answers):
 @pytest.mark.parametrize("name", RECENT_FAMILIES)
 def test_logits_are_those_of_transformers(folder_of, logits_of, name, case):
     folder, (of_prefill, options, counters) = folder_of(name), CASES[case]
-    replica, has_states = replica_of(folder, **options), cache_groups(open_checkpoint(str(folder), None).config).states
+    replica = replica_of(folder, **options)
     with ExitStack() as stack:
-        if case == "speculation" and has_states:
-            with pytest.raises(InputError, match=r"has recurrent layers, .* Leave speculation out"):
-                stack.enter_context(replica)
-            return
         if of_prefill:
             pair = stack.enter_context(paired(replica_of(folder, "prefill", **of_prefill), replica))
             assert pair.precheck().verdict == "PASS"
@@ -139,6 +133,28 @@ def test_the_next_turn_finds_every_token_of_the_last_answer(hybrid):
     (answer,) = hybrid.ask([request(PROMPT, 9)])
     (after,) = hybrid.ask([request([*PROMPT, *answer.token_ids, 7, 8], 1)])
     assert after.num_cached_tokens == len(PROMPT) + 8  # The last token was sampled, and never computed.
+
+
+@pytest.mark.parametrize(("name", "steps_in_flight"), [("qwen3.5", 2), ("nemotron-h", 1), ("qwen4-moe", 2)])
+def test_a_chat_that_speculates_keeps_its_logits_and_its_hits(folder_of, logits_of, name, steps_in_flight):
+    """Answers are drawn from two words and a stop token, so lookup guesses all of them, and is often right."""
+    stop, most, prompt = 7, 4, [5, 5, 7, 5, 6, 5, 5, 5, 7, 5]
+    speculation = SpeculationSettings(max_tokens=most, adaptive=False)
+    settings = ReplicaSettings(str(folder_of(name)), "cpu", max_kv_tokens=16384, cpu_threads=1, speculation=speculation)
+    sampling = {"temperature": 10.0, "logit_bias": ((5, 100.0), (6, 88.0), (stop, 88.0)), "min_tokens": 4}
+    with Driver(settings) as driver:
+        driver.rank.runner.steps_in_flight = steps_in_flight
+        recorded, turns = driver.record_logits(), []
+        for seed in range(12):
+            (answer,) = driver.ask([asked := request(prompt, 9, [stop], seed=seed, **sampling)])
+            assert not seed or answer.num_cached_tokens >= len(prompt) - 3 - most
+            turns.append((len(prompt) - 1, logits_behind(recorded, asked, answer)))
+            prompt = [*prompt, *answer.token_ids, 6, 6]
+            driver.wait_until_idle()
+        load = driver.rank.load()
+    assert load.guessed_tokens > load.accepted_tokens > 10
+    for first, logits in turns:
+        np.testing.assert_allclose(logits, logits_of(name, tuple(prompt))[first:][: len(logits)], atol=5e-4)
 
 
 def test_requests_share_a_prefix_from_the_first_that_branches_off_it(hybrid):

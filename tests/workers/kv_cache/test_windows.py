@@ -44,7 +44,9 @@ def test_logits_far_past_the_window(folders, tmp_path, name, case):
     if "max_kv_tokens" in options:
         options["max_kv_tokens"] = TIGHT[name]
     if "speculation" in options:
-        options["speculation"] = SpeculationSettings(draft=str(write_draft(tmp_path, folder, spread=0.001)))
+        options["speculation"] = SpeculationSettings(
+            draft=str(write_draft(tmp_path, folder, spread=0.001)), adaptive=False
+        )
     rounds = [
         [request(PROMPT, 20, seed=1)],
         [request([*PROMPT[:150], 7, 8], 30, seed=2), request(PROMPT, 3, seed=3)],
