@@ -7,6 +7,7 @@ import pytest
 
 from shardline.models.hub import open_checkpoint
 from shardline.workers.kv_cache.geometry import CacheGeometry
+from shardline.workers.settings import SpeculationSettings
 from tests.gpu.logits_check import LogitsCheck, settings_for
 from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.engine.in_process import Driver, request
@@ -55,6 +56,25 @@ def test_snapshots_and_preemption_leave_the_logits_as_they_were(folder_of, name)
         assert [each.num_cached_tokens for each in choices] == [128, 128]
         ask(*(request([seed] * 40, 30, seed=seed) for seed in range(6, 10)))
         assert driver.rank.load().preemptions > 0
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_chat_that_speculates_keeps_its_logits_and_its_hits(folder_of, name):
+    """Answers are drawn from two words, so lookup guesses all of them, and is often right."""
+    check, speculation = LogitsCheck(folder_of(name), "bfloat16"), SpeculationSettings(max_tokens=4, adaptive=False)
+    prompts, sampling = [PROMPT[:20], PROMPT[:3]], {"temperature": 10.0, "logit_bias": ((5, 100.0), (6, 88.0))}
+    with Driver(settings_for(folder_of(name), **OPTIONS, max_kv_tokens=16384, speculation=speculation)) as driver:
+        recorded = driver.record_logits()
+        for turn in range(2):
+            requests = [request(each, 20, seed=2 * turn + index, **sampling) for index, each in enumerate(prompts)]
+            answers = driver.ask(requests)
+            assert check.error_ratio(recorded, requests, answers) < 2
+            for prompt, answer in zip(prompts, answers, strict=True):
+                assert not turn or answer.num_cached_tokens >= len(prompt) - 31 - speculation.max_tokens
+                prompt += [*answer.token_ids, *PROMPT[:30]]
+            driver.wait_until_idle()
+        load = driver.rank.load()
+    assert load.guessed_tokens > load.accepted_tokens > 10
 
 
 def test_states_cross_from_prefill_to_decode(folder_of):

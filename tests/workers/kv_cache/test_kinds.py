@@ -137,16 +137,16 @@ def test_the_next_turn_finds_every_token_of_the_last_answer(hybrid):
 
 @pytest.mark.parametrize(("name", "steps_in_flight"), [("qwen3.5", 2), ("nemotron-h", 1), ("qwen4-moe", 2)])
 def test_a_chat_that_speculates_keeps_its_logits_and_its_hits(folder_of, logits_of, name, steps_in_flight):
-    """Answers are drawn from two words and a stop token, so lookup guesses all of them, and is often right."""
-    stop, most, prompt = 7, 4, [5, 5, 7, 5, 6, 5, 5, 5, 7, 5]
+    """An answer is seven words, nearly all the same, and a stop token if it has room. Lookup often guesses both."""
+    stop, most, prompt = 7, 4, [6, 6]
     speculation = SpeculationSettings(max_tokens=most, adaptive=False)
     settings = ReplicaSettings(str(folder_of(name)), "cpu", max_kv_tokens=16384, cpu_threads=1, speculation=speculation)
-    sampling = {"temperature": 10.0, "logit_bias": ((5, 100.0), (6, 88.0), (stop, 88.0)), "min_tokens": 4}
+    sampling = {"temperature": 4.0, "logit_bias": ((5, 70.0), (6, 60.0), (stop, 100.0)), "min_tokens": 7}
     with Driver(settings) as driver:
         driver.rank.runner.steps_in_flight = steps_in_flight
         recorded, turns = driver.record_logits(), []
         for seed in range(12):
-            (answer,) = driver.ask([asked := request(prompt, 9, [stop], seed=seed, **sampling)])
+            (answer,) = driver.ask([asked := request(prompt, 16 if seed % 5 else 7, [stop], seed=seed, **sampling)])
             assert not seed or answer.num_cached_tokens >= len(prompt) - 3 - most
             turns.append((len(prompt) - 1, logits_behind(recorded, asked, answer)))
             prompt = [*prompt, *answer.token_ids, 6, 6]
