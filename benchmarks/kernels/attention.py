@@ -17,6 +17,7 @@ from shardline.workers.backends.cuda.graph.ir import Operation, Value
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.kv_cache.dtype import to_kv_dtype
 from shardline.workers.requests import SamplingParams
+from shardline.workers.settings import SpeculationSettings
 
 HEADS = {
     "llama-3.1-8b": (32, 8, 128, None),
@@ -28,17 +29,24 @@ HEADS = {
 }
 """The query heads, the KV heads, their size and the window."""
 DECODES = ((1, 400), (1, 8000), (1, 100_000), (32, 256), (1024, 192), (256, 1500))
+GUESSES = (0, 1, 3, 7)
+"""The decodes are timed again in a replica that speculates, with each of these numbers of guesses."""
 PREFILLS = ((32, 0, 128), (4, 0, 2048), (1, 4096, 4096), (1, 32768, 64), (1, 32768, 2048))
 
 
 class AttentionBench(Bench):
-    def __init__(self, heads: tuple[int, int, int, int | None], kv_dtype: Literal["fp8"] | None) -> None:
+    def __init__(
+        self,
+        heads: tuple[int, int, int, int | None],
+        kv_dtype: Literal["fp8"] | None,
+        speculation: SpeculationSettings | None = None,
+    ) -> None:
         """The cache holds the same few random blocks, over and over."""
         self._num_heads, self._num_kv_heads, self._head_size, self._window = heads
         sizes = {"num_heads": self._num_heads, "num_kv_heads": self._num_kv_heads, "head_size": self._head_size}
         window = Window(self._window, tuple(range(LAYERS))) if self._window else None
         config = replace(shard_of("llama-3.1-8b").config, num_layers=LAYERS, window=window, **sizes)
-        super().__init__(ModelShard.whole(config), kv_dtype)
+        super().__init__(ModelShard.whole(config), kv_dtype, speculation)
         self.context.pool = pool = PoolMemory(self.gpu, self.shard, self.context.target.settings, NUM_BLOCKS)
         self._cells_per_token = 2 * self._num_kv_heads * self._head_size
         blocks = to_kv_dtype(self.normal(16, BLOCK_SIZE * self._cells_per_token), pool.kv_dtype)
@@ -54,6 +62,12 @@ class AttentionBench(Bench):
             seconds = self._time_step(requests, start, length)
             rate = 4 * requests * self._num_pairs(start, length) * self._num_heads * self._head_size / seconds / 1e12
             print(f"{name}, prefill, {requests} x {length} after {start}: {seconds * 1e6:.1f} us, {rate:.0f} TFLOP/s")
+
+    def report_guesses(self, name: str) -> None:
+        for requests, context in DECODES:
+            times = (self._time_step(requests, context - 1, 1 + guesses) for guesses in GUESSES)
+            figures = ", ".join(f"{seconds * 1e6:.1f}" for seconds in times)
+            print(f"{name}, decode with {GUESSES} guesses, {requests} x {context}: {figures} us")
 
     def _num_pairs(self, start: int, length: int) -> int:
         """Returns how many keys the tokens of one request see between them."""
@@ -75,8 +89,11 @@ class AttentionBench(Bench):
 def main() -> None:
     for name in sys.argv[1:] or HEADS:
         for kv_dtype in (None, "fp8"):
-            bench = AttentionBench(HEADS[name], kv_dtype)
-            bench.report(f"{name}, {kv_dtype or 'bf16'} cache")
+            title, bench = f"{name}, {kv_dtype or 'bf16'} cache", AttentionBench(HEADS[name], kv_dtype)
+            bench.report(title)
+            bench.gpu.close()
+            bench = AttentionBench(HEADS[name], kv_dtype, SpeculationSettings(max(GUESSES)))
+            bench.report_guesses(title)
             bench.gpu.close()
 
 

@@ -16,7 +16,7 @@ from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.backends.cuda.weights import fill_random
 from shardline.workers.requests import SamplingParams
-from shardline.workers.settings import ReplicaSettings
+from shardline.workers.settings import ReplicaSettings, SpeculationSettings
 from shardline.workers.step_plan import Admission, StepPlan
 
 BLOCK_SIZE, MAX_TOKENS, SLOTS, NUM_BLOCKS = 16, 8192, 1024, 1 << 15
@@ -30,8 +30,12 @@ def shard_of(name: str) -> ModelShard:
 
 
 class Bench(Trial):
-    def __init__(self, shard: ModelShard, kv_dtype: Literal["fp8"] | None = None) -> None:
-        settings = ReplicaSettings("", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS, kv_dtype=kv_dtype)
+    def __init__(
+        self, shard: ModelShard, kv_dtype: Literal["fp8"] | None = None, speculation: SpeculationSettings | None = None
+    ) -> None:
+        settings = ReplicaSettings(
+            "", "cuda", max_running=SLOTS, max_step_tokens=MAX_TOKENS, kv_dtype=kv_dtype, speculation=speculation
+        )
         super().__init__(LaunchContext(Stream(Gpu(0)), shard, settings))
         self._step = GpuStep(self.context.stream, self.context.step)
 

@@ -31,6 +31,7 @@ SPARSE = {
 }
 # Each is a number of requests, with the start and the length of their tokens.
 DECODES = [(1, 499, 1), (1, 7999, 1), (1, 99_999, 1), (32, 255, 1), (32, 7999, 1), (256, 1127, 1), (64, 7999, 1)]
+GUESSES = [(1, 7999, 4), (1, 99_999, 4), (32, 7999, 4), (256, 1127, 4)]
 PREFILLS = [(4, 0, 1024), (1, 4096, 4096), (1, 32_768, 1024)]
 
 
@@ -106,7 +107,8 @@ def report(name: str, bench: LatentBench, steps: list[tuple[int, int, int]]) -> 
 def main() -> None:
     for name, config in (DENSE | SPARSE).items():
         for kv_dtype in (None, "fp8"):
-            report(f"{name}, {kv_dtype or 'bf16'} cache", bench := LatentBench(config, kv_dtype), DECODES + PREFILLS)
+            bench = LatentBench(config, kv_dtype)
+            report(f"{name}, {kv_dtype or 'bf16'} cache", bench, DECODES + GUESSES + PREFILLS)
             bench.gpu.close()
 
 

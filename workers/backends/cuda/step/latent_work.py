@@ -23,8 +23,8 @@ JOB_OVERHEAD = 2
 """Reading a job's queries and writing its results takes about as long as this many tiles."""
 MOST_ABREAST = 4
 """With more jobs than this for each context, the products take longer than reading it again and again."""
-FEW_PIECES = 4
-"""Up to this many pieces, merge.cu takes four rows in one task."""
+MANY_PIECES, ROWS_PER_TASK = np.array([4, 16]), np.array([4, 1, 1 / 4])
+"""A task of merge.cu is fewer rows once a job has more pieces than each of these."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class LatentWork:
         order = np.lexsort((is_partial, blocks))
         record["latent_items"][0, : len(items)] = items[order]
         record["latent_bounds"][0] = np.searchsorted(blocks[order], np.arange(self.num_blocks + 1))
-        num_tasks = np.where(merges[:, 3] <= FEW_PIECES, cdiv(merges[:, 1], 4), merges[:, 1])
+        num_tasks = np.ceil(merges[:, 1] / ROWS_PER_TASK[MANY_PIECES.searchsorted(merges[:, 3])])
         record["latent_merge_counts"][0] = len(merges), num_tasks.max(initial=0)
         record["latent_merges"][0, : len(merges)] = merges
 

@@ -1,10 +1,12 @@
 // Merges the partial results of the rows whose context was split.
 //
-// A block takes one task at a time, and a warp 64 of its columns. With many pieces a task is one row, and each quarter
-// of the warp takes every fourth piece. With few it is four rows, one for each quarter.
+// A thread sums one vector of a row. Each read waits for the one before, so with many pieces a warp's lanes form 4 or 16
+// teams, which take turns at the pieces and then add their sums up. A block takes one task at a time, which is four
+// rows divided by the number of teams.
 #include "latent/work.cuh"
 
-constexpr int THREADS = MIXED_WIDTH / 2, AT_ONCE = 4;  // FEW_PIECES in latent_work.py is AT_ONCE.
+constexpr int THREADS = MIXED_WIDTH / 2, AT_ONCE = 4;  // latent_work.py counts the teams as this file does.
+constexpr int ROW_VECTORS = MIXED_WIDTH / VECTOR;
 
 struct MergeCounts {
   int merges, tasks_per_merge;
@@ -32,35 +34,35 @@ struct Sum {
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
 merge(Element* mixed, Partials partials, const MergeCounts* counts, const Merge* merges) {
   const int count = counts->merges, num_tasks = count * counts->tasks_per_merge;
-  const int quarter = threadIdx.x % 32 / 8, column = threadIdx.x / 32 * 64 + threadIdx.x % 8 * VECTOR;
   if (leaves_early(blockIdx.x < num_tasks)) return;
   for (int task = blockIdx.x; task < num_tasks; task += gridDim.x) {
     const Merge own = merges[task % count];
-    const bool has_few = own.num_pieces <= AT_ONCE;
-    const int first_row = task / count * (has_few ? 4 : 1), stride = has_few ? 1 : 4;
-    if (first_row >= own.num_rows) continue;
-    const int row = min(first_row + has_few * quarter, own.num_rows - 1);
+    const int team_bits = own.num_pieces > 4 * AT_ONCE ? 4 : own.num_pieces > AT_ONCE ? 2 : 0;
+    const int teams = 1 << team_bits, lanes = 32 >> team_bits, team = threadIdx.x % 32 << team_bits >> 5;
+    const u32 vector = (task / count * THREADS + threadIdx.x) / 32 * lanes + (threadIdx.x & lanes - 1);
+    const int row = vector / ROW_VECTORS, column = vector % ROW_VECTORS * VECTOR;
+    if (row >= own.num_rows) continue;  // A warp lies within one row.
     await_previous_kernel();
     Sum sum{{}, -1e30f, 0};
-    for (int first = has_few ? 0 : quarter; first < own.num_pieces; first += stride * AT_ONCE) {
+    for (int first = team; first < own.num_pieces; first += teams * AT_ONCE) {
       uint4 vectors[AT_ONCE];
       float log_totals[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
-        const int from = own.first_partial + min(first + stride * i, own.num_pieces - 1) * ROWS + row;
+        const int from = own.first_partial + min(first + teams * i, own.num_pieces - 1) * ROWS + row;
         vectors[i] = load(partials.mixed + from * MIXED_WIDTH + column), log_totals[i] = partials.log_totals[from];
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
-        Sum piece{{}, first + stride * i < own.num_pieces ? log_totals[i] : MINUS_INFINITY, 1};
+        Sum piece{{}, first + teams * i < own.num_pieces ? log_totals[i] : MINUS_INFINITY, 1};
         unpack(vectors[i], piece.values);
         sum.add(piece);
       }
     }
-    if (!has_few) sum.add(sum.of_lane(8)), sum.add(sum.of_lane(16));
+    for (int distance = lanes; distance < 32; distance *= 2) sum.add(sum.of_lane(distance));
 #pragma unroll
     for (float& each : sum.values) each = __fdividef(each, sum.total);
-    if (first_row + quarter == row) store(mixed + u64(own.first_row + row) * MIXED_WIDTH + column, pack(sum.values));
+    if (team == 0) store(mixed + u64(own.first_row + row) * MIXED_WIDTH + column, pack(sum.values));
   }
 }
 EXPORT(merge, THREADS, 0)
