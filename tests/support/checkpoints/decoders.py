@@ -63,6 +63,7 @@ def sources_for_every_kernel():
         (decoder_of("gemma-adapters", head_size=256, **windowed), 89, (16, 64), {"quantization": "fp8"}, ""),
         (decoder_of("experts", head_size=128, **windowed), 90, (1, 8, 64), in_fp8, ("attention", "moe")),
         (decoder_of("experts", head_size=96), 89, (64,), {"kv_dtype": "fp8", "dtype": "float16"}, ("attention", "moe")),
+        (decoder_of("llama", head_size=128), 90, (4,), {"speculation": SpeculationSettings()}, "attention/decode"),
         (decoder_of("streams"), 90, (1,), {}, "ngrams"),
         (decoder_of("llama"), 90, (32,), {"quantization": "fp8"}, "gemm"),
     ]:

@@ -65,8 +65,8 @@ class SpeculativeAttentionWork(AttentionWork):
             sizes = sizes * PADDED_BANDS[np.minimum(bands, most // band_tokens)]
         splits = cdiv(sizes, self._decode_spans(sizes, int((sizes * num_jobs).sum())))
         order = np.argsort(-sizes)
-        owners, index = pieces_of((splits * num_jobs)[order])
-        owners = order[owners]
+        ranks, index = pieces_of((splits * num_jobs)[order])
+        owners = order[ranks]
         splits = splits[owners]
         jobs, split = np.divmod(index, splits)
         skipped = jobs * most
@@ -74,9 +74,9 @@ class SpeculativeAttentionWork(AttentionWork):
         return rows, tokens.slots[owners], lengths, np.arange(len(split), dtype=np.int32) - split, splits
 
     def _context_sizes(self, tokens: TokenRuns) -> Ints:
-        ends = tokens.starts + tokens.lengths
+        ends: Ints = tokens.starts + tokens.lengths
         if indexer := self.shape.indexer:
-            return np.minimum(ends, indexer.budget)
+            return ends.clip(max=indexer.budget)
         return ends - (self._first_visible(tokens.starts) & -PAGE) if self.shape.window else ends
 
 

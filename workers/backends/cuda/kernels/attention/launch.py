@@ -184,11 +184,11 @@ class PagedAttentionLaunch(OperationLaunch):
     def _bind_decode(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
         kernel = context.kernel(self._sources["decode"], "decode_attention", pdl=True)
         scratch, grid = context.shared(AttentionScratch), (work.decode_columns, work.max_decode_items(self.num_tokens))
-        items = (context.step.at[work.field(name)] for name in ("num_decode_items", "decode_items"))
+        count, items = (context.step.at[work.field(name)] for name in ("num_decode_items", "decode_items"))
         structs = self._layer(context, at, work), self._new_tokens(context, at, work)
         indexer = self._shape.indexer
         budget = struct.pack("2i", *((indexer.budget // indexer.block_size, indexer.block_size) if indexer else (0, 1)))
-        arguments = *items, scratch.partials, scratch.arrivals, *structs
+        arguments = count, items, scratch.partials, scratch.arrivals, *structs
         return lambda cache: kernel(context.stream, grid, *arguments, cache, budget)
 
     def _bind_mark(self, context: LaunchContext, at: Addresses, work: AttentionWork) -> CacheEnqueue:
