@@ -105,7 +105,7 @@ def test_a_token_may_have_more_heads_than_an_item_has_rows(stream, num_heads):
 @pytest.mark.parametrize(
     ("shape", "num_heads", "indexer", "settings"),
     [(DEEPSEEK, 16, None, FP8), (GLM, 20, None, {}), (DEEPSEEK, 16, Indexer(2, 64, 130), {})],
-    ids=["one job", "two jobs", "sparse"],
+    ids=["one-job", "two-jobs", "sparse"],
 )
 def test_guesses_attend_from_their_true_positions(stream, shape, num_heads, indexer, settings):
     """The lists are written for later starts, and the cache holds NaN from each true start on."""
