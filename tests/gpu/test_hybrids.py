@@ -9,6 +9,7 @@ from shardline.models.hub import open_checkpoint
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.settings import SpeculationSettings
 from tests.gpu.logits_check import LogitsCheck, settings_for
+from tests.support.checkpoints.gpu_shapes import GPU_SHAPES
 from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.pairs import paired
@@ -29,7 +30,12 @@ OPTIONS = {"max_step_tokens": 128, "max_seq_len": 256, "max_running": 8}
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda name: write_recent_family(tmp_path_factory.mktemp(name), name, **SHAPES[name]))
+    shapes = SHAPES | {"qwen4-moe": GPU_SHAPES["qwen4-moe"][1]}
+    return cache(lambda name: write_recent_family(tmp_path_factory.mktemp(name), name, **shapes[name]))
+
+
+def upper_quartile(errors):
+    return np.quantile(errors, 0.75)
 
 
 def room_for(folder, num_states, num_tokens):
@@ -58,7 +64,7 @@ def test_snapshots_and_preemption_leave_the_logits_as_they_were(folder_of, name)
         assert driver.rank.load().preemptions > 0
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [*SHAPES, "qwen4-moe"])
 def test_a_chat_that_speculates_keeps_its_logits_and_its_hits(folder_of, name):
     """Answers are drawn from two words, so lookup guesses all of them, and is often right."""
     check, speculation = LogitsCheck(folder_of(name), "bfloat16"), SpeculationSettings(max_tokens=4, adaptive=False)
@@ -68,7 +74,8 @@ def test_a_chat_that_speculates_keeps_its_logits_and_its_hits(folder_of, name):
         for turn in range(2):
             requests = [request(each, 20, seed=2 * turn + index, **sampling) for index, each in enumerate(prompts)]
             answers = driver.ask(requests)
-            assert check.error_ratio(recorded, requests, answers) < 2
+            # In Qwen4, rounding changes the odd choice of experts or keys.
+            assert check.error_ratio(recorded, requests, answers, np.sum if name in SHAPES else upper_quartile) < 2
             for prompt, answer in zip(prompts, answers, strict=True):
                 assert not turn or answer.num_cached_tokens >= len(prompt) - 31 - speculation.max_tokens
                 prompt += [*answer.token_ids, *PROMPT[:30]]
