@@ -16,6 +16,7 @@ from shardline.models.nn.draft_heads import Eagle3Head
 from shardline.models.nn.lora import Lora
 from shardline.models.nn.network import Network, check_every_weight_is_read, network_of, tower_of
 from shardline.models.nn.tower import Tower
+from shardline.models.quantization.policy import expected_formats, round_draft_logits
 from shardline.models.sharding import ModelShard, RankMapping
 from shardline.workers.settings import ReplicaSettings
 
@@ -47,6 +48,8 @@ def open_decoder(
     reader, digests = open_weights(settings, decoder, progress, tensor_names(tower) if tower else ())
     if reader and settings.loads_weights:
         _share_copies(decoder, reader)
+    if settings.rounds_draft_logits:
+        round_draft_logits(decoder, reader.quantized_format if reader else expected_formats(checkpoint.quantization))
     return decoder, reader, digests | draft_digests | adapter_digests(adapters)
 
 

@@ -99,8 +99,11 @@ class ReplicaSettings:
     """
 
     def open_checkpoint(self) -> Checkpoint:
-        """Returns the checkpoint, whose config has the draft head if the replica runs one."""
-        checkpoint = replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self.config_overrides)
+        checkpoint = open_checkpoint(self.checkpoint, self.revision)
+        return self.with_speculation(replace(checkpoint, config_overrides=self.config_overrides))
+
+    def with_speculation(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint with what speculation adds to its config: the draft head, and room in states."""
         own_guesses = self.speculation.max_tokens if self.speculation else 0
         checkpoint = replace(checkpoint, max_guesses=self.decode_guesses or own_guesses)
         match self.speculation:
@@ -113,6 +116,12 @@ class ReplicaSettings:
     @property
     def offloads_kv(self) -> bool:
         return bool(self.host_cache_bytes or self.disk_cache_path)
+
+    @property
+    def rounds_draft_logits(self) -> bool:
+        """Whether a draft head's logits may be computed in FP8. Not every GPU can do that in TensorRT."""
+        guesses = self.speculation is not None and self.speculation.max_tokens > 0
+        return guesses and self.device == "cuda" and self.quantization != "none" and not self.tensorrt_only
 
     @property
     def step_tokens(self) -> int:

@@ -42,13 +42,16 @@ def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callabl
             check_gpu_kernels(pinned)
         names, task_override = set(source.weight_files().index), source.config_overrides
         source = fetch_weights(model.checkpoint, commit, names, say, config_overrides=task_override)
+        if model.speculation and model.speculation.head == "mtp":  # It is then checked and quantised with the rest.
+            source = replace(source, draft_head="mtp")
         _check(source)
         stored = " and ".join(sorted({format.name for format in source.quantization.formats}))
         if as_fp8:
             copied = f"The weights are {stored} already, and are copied as they are."
             say(copied if stored else savings_note([FP8_PER_ROW.name]))
         copy_checkpoint(replace(source, config_overrides=""), draft / CHECKPOINT_FOLDER, as_fp8 and not stored, say)
-        _check(copy := Checkpoint(draft / CHECKPOINT_FOLDER, config_overrides=task_override))
+        copy = Checkpoint(draft / CHECKPOINT_FOLDER, config_overrides=task_override, draft_head=source.draft_head)
+        _check(copy)
         plans = _make_plans(model, copy, draft, say) if has_plans else None
         say("writing checksums")
         return write_manifest(draft, _origin(model, source, commit), plans)

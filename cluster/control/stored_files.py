@@ -1,5 +1,6 @@
 """Digests of what a model's folders hold now, so that new files under an old path make a new version."""
 
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
@@ -31,6 +32,18 @@ def tokenizer_digest(folder: Path) -> str | None:
 
 
 def files_digest(spec: ModelSpec, device: Device) -> str | None:
+    """Return a digest of what only the model's files tell of its version, or None if there is nothing.
+
+    That is the content of its folders, and whether the states that its pools exchange have room for guesses.
+    """
+    digest = _folders_digest(spec, device)
+    with suppress(ShardlineError):  # The ranks report what is wrong.
+        if spec.prefill and spec.speculation and (max_guesses := spec.open_as_cached().config.max_guesses):
+            return sha256(repr((digest, max_guesses)).encode()).hexdigest()[:16]
+    return digest
+
+
+def _folders_digest(spec: ModelSpec, device: Device) -> str | None:
     """Return a digest of the checkpoint's and the adapters' folders on this machine.
 
     It is None if all come from the Hub, where a commit fixes the files, or if they cannot be read. The ranks then
@@ -39,7 +52,7 @@ def files_digest(spec: ModelSpec, device: Device) -> str | None:
     spec, is_folder = spec.at_start, Path(spec.checkpoint).is_dir()
     if not is_folder and not any(Path(adapter.checkpoint).is_dir() for adapter in spec.adapters):
         return None
-    settings = replace(spec.replica_settings(next(iter(spec.pools())), device), loads_weights=False)
+    settings = replace(spec.replica_settings(next(iter(spec.pools())), device), loads_weights=False, speculation=None)
     if not is_folder:  # Or the digest would depend on which of the Hub's weights this machine has downloaded.
         settings = replace(settings, random_weights=True)
     [whole] = Layout().ranks()

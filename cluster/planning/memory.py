@@ -23,6 +23,7 @@ from shardline.models.quantization.policy import (
     StoredFormats,
     expected_formats,
     formats_on_gpu,
+    round_draft_logits,
     weight_bytes,
 )
 from shardline.models.sharding import ModelShard
@@ -38,7 +39,9 @@ from shardline.workers.kv_cache.sizing import (
     tokens_for_context,
 )
 from shardline.workers.settings import ReplicaSettings
+from shardline.workers.step_plan import LOOKUP_WINDOW
 
+ID_BYTES = 4
 RESERVED_BYTES = 2_500_000_000
 """A GPU rank's CUDA context, activations, logits and graphs, at Llama-3.1-8B's shapes."""
 TOWER_BUFFERS = 12
@@ -57,7 +60,10 @@ class RankMemory:
 
     @cached_property
     def network(self) -> Network:
-        return network_of(self.shard)
+        network = network_of(self.shard)
+        if self.settings.rounds_draft_logits:
+            round_draft_logits(network, self.stored_formats)
+        return network
 
     @cached_property
     def formats(self) -> Formats:
@@ -97,6 +103,15 @@ class RankMemory:
         linears = (part for block in self.network.blocks for part in block.parts() if isinstance(part, Linear))
         axes = (axis for linear in linears for source in linear.weight.sources for axis in source.axes)
         return lora.max_loaded * lora.max_rank * sum(map(self.shard.width, axes)) * ELEMENT_BYTES
+
+    @property
+    def lookup_bytes(self) -> int:
+        """The size of the requests' tokens that a GPU keeps, to look guesses up in."""
+        settings = self.settings
+        if not (settings.speculation and settings.speculation.method == "lookup" and self.shard.mapping.is_last_stage):
+            return 0
+        width = min(LOOKUP_WINDOW, settings.max_seq_len or self.shard.config.max_positions)
+        return settings.num_slots * width * ID_BYTES
 
     @cached_property
     def _tower(self) -> Tower | None:
@@ -167,7 +182,7 @@ class ReplicaMemory:
 
     def fixed_bytes(self, rank: RankMemory) -> int:
         """Returns what a GPU holds beside KV."""
-        working_bytes = RESERVED_BYTES + rank.tower_working_bytes + rank.latent_working_bytes
+        working_bytes = RESERVED_BYTES + rank.tower_working_bytes + rank.latent_working_bytes + rank.lookup_bytes
         return rank.weight_bytes + rank.adapter_room_bytes + working_bytes
 
     def kv_bytes(self, rank: RankMemory, num_tokens: int) -> int:

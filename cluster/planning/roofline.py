@@ -59,9 +59,10 @@ class Stage:
             operations = sum(size if is_fp8 else 2 * size for size, is_fp8 in zip(sizes, in_fp8, strict=True))
             return MatmulCost(weight_bytes(shard, formats), operations)
 
-        experts = set(expert_matrices(decoder))
+        of_layers = [each for block in decoder.blocks for each in block.weights()]
+        experts = set(expert_matrices(decoder)).intersection(of_layers)
         self._expert_cost, self._head_cost = cost(experts), cost([decoder.head] * shard.mapping.is_last_stage)
-        self._dense_cost = cost(each for block in decoder.blocks for each in block.weights() if each not in experts)
+        self._dense_cost = cost(each for each in of_layers if each not in experts)
         mixers = [block.spec.mixer for block in decoder.blocks]
         self._attention_layers = [each for each in mixers if isinstance(each, AttentionSpec | LatentSpec)]
 

@@ -33,9 +33,9 @@ def check_model(model: ModelSpec) -> list[Problem]:
     settings = model.replica_settings(next(iter(model.pools())), "cpu")
     if refusals := [Problem((key,), cause) for key, cause in settings.encoder_decoder_refusals(config)]:
         return refusals
-    if model.speculation and model.speculation.head:
+    if model.speculation:
         try:
-            config = settings.open_checkpoint().config
+            config = model.open_as_cached().config
         except InputError as error:
             return [Problem(("speculation", "draft" if model.speculation.draft else "method"), str(error))]
     return [

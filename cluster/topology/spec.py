@@ -148,6 +148,10 @@ class ModelSpec(Section):
     def open_checkpoint(self) -> Checkpoint:
         return replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self._config_overrides_json)
 
+    def open_as_cached(self) -> Checkpoint:
+        """Returns the checkpoint as every pool caches it, with what speculation adds."""
+        return self.replica_settings(next(iter(self.pools())), "cpu").open_checkpoint()
+
     @property
     def adapter_names(self) -> tuple[str, ...]:
         return tuple(adapter.name for adapter in self.adapters)

@@ -9,6 +9,7 @@ from shardline.models.errors import InputError
 from shardline.models.families.names import WeightNames
 from shardline.models.families.raw_config import RawConfig
 from shardline.models.families.registry import find_family
+from shardline.models.layer_configs import Window
 
 PREFIX = "draft."
 """It goes ahead of the names of a draft's tensors, to tell them from the model's."""
@@ -65,7 +66,11 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
     # Drafts copy keys from their model's config that do not hold for them, such as its layers and its context.
     own = find_family(architecture).read_config(architecture, raw)
     model = replace(
-        own, num_layers=config.num_layers + 1, max_positions=config.max_positions, output_bias=False, window=None
+        own,
+        num_layers=config.num_layers + 1,
+        max_positions=config.max_positions,
+        output_bias=False,
+        window=_read_window(config, raw),
     )
     taps = _read_taps(config, options) if options.get("use_aux_hidden_state", bool, True) else ()
     read_size = outer.positive("target_hidden_size", int, own.hidden_size) if taps else own.hidden_size
@@ -92,6 +97,12 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
         norms_residual=outer.get("norm_before_residual", bool, bool(of_layer)),
         norms_output=outer.get("norm_output", bool, False),
     )
+
+
+def _read_window(config: ModelConfig, raw: RawConfig) -> Window | None:
+    slides = raw.listed("layer_types", str)[:1] == ["sliding_attention"] or raw.get("use_sliding_window", bool, False)
+    size = raw.optional("sliding_window", int) if slides else None
+    return Window(size, (config.num_layers,)) if size else None
 
 
 def _read_taps(config: ModelConfig, raw: RawConfig) -> tuple[int, ...]:

@@ -6,10 +6,11 @@ agree on them.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from heapq import heapreplace
+from operator import itemgetter
 
-from shardline.models.arrays import cdiv
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.nn.cache_spec import CacheKey, CacheSpec, PagedSpec, StateSpec
@@ -53,11 +54,16 @@ class CacheGroups:
 
 
 def caches_of(config: ModelConfig) -> dict[CacheKey, CacheSpec]:
-    return {
+    caches = {
         CacheKey(layer, ordinal): spec
         for layer in range(config.num_cached_layers)
         for ordinal, spec in enumerate(layer_spec(config, layer).caches)
     }
+    # A draft head's window alone would need a group of one layer, and all groups would have to be that small.
+    head = caches.get(key := CacheKey(config.num_layers))
+    if isinstance(head, PagedSpec) and not (config.window and config.window.size == head.window):
+        caches[key] = replace(head, window=None)
+    return caches
 
 
 @cache
@@ -81,31 +87,38 @@ def _deal(layers_of: Mapping[int | None, list[PagedCaches]]) -> tuple[PagedGroup
     Blocks come from one pool, so each has room for the largest group. The groups are as large as little padding allows,
     since each costs the scheduler time. Layers are dealt to them in turn, which keeps a pipeline stage's padding small.
     """
-    largest = {window: max(_elements([layer]) for layer in layers) for window, layers in layers_of.items()}
+    deals = {
+        window: [_deal_to(count, window, layers) for count in range(1, len(layers) + 1)]
+        for window, layers in layers_of.items()
+    }
+    sizes = {window: [max(group.elements_per_token for group in deal) for deal in own] for window, own in deals.items()}
 
-    def num_groups(window: int | None, room: int) -> int:
-        return cdiv(len(layers_of[window]), room // largest[window])
+    def groups(window: int | None, room: int) -> list[PagedGroup]:
+        return next(deal for deal, size in zip(deals[window], sizes[window], strict=True) if size <= room)
 
     def padding(room: int) -> float:
         """A short context fills every layer alike, and a long one mostly those without a window. The worse counts."""
         contexts: list[list[int | None]] = [list(layers_of), [None]] if None in layers_of else [list(layers_of)]
         return max(
-            sum(num_groups(each, room) * room for each in windows) / sum(_elements(layers_of[each]) for each in windows)
+            sum(len(groups(each, room)) * room for each in windows)
+            / sum(_elements(layers_of[each]) for each in windows)
             for windows in contexts
         )
 
-    rooms = {count * largest[window] for window, layers in layers_of.items() for count in range(1, len(layers) + 1)}
-    room = min(
-        (each for each in rooms if each >= max(largest.values())),
-        key=lambda room: (max(padding(room), 1 + MAX_PADDING), -room),
-    )
-    groups = []
-    for window in sorted(layers_of, key=lambda window: window or 0):
-        count = num_groups(window, room)
-        for first in range(count):
-            caches = {key: spec for layer in layers_of[window][first::count] for key, spec in layer.items()}
-            groups.append(PagedGroup(window, caches))
-    return tuple(groups)
+    least = max(map(min, sizes.values()))
+    rooms = {size for own in sizes.values() for size in own if size >= least}
+    room = min(rooms, key=lambda room: (max(padding(room), 1 + MAX_PADDING), -room))
+    windows = sorted(layers_of, key=lambda window: window or 0)
+    return tuple(group for window in windows for group in groups(window, room))
+
+
+def _deal_to(count: int, window: int | None, layers: list[PagedCaches]) -> list[PagedGroup]:
+    """Gives each layer, the largest first, to the group that holds least. Only a draft head's differs in size."""
+    groups: list[tuple[int, int, PagedCaches]] = [(0, number, {}) for number in range(count)]
+    for layer in sorted(layers, key=lambda layer: -_elements([layer])):
+        size, number, caches = groups[0]
+        heapreplace(groups, (size + _elements([layer]), number, caches | layer))
+    return [PagedGroup(window, dict(sorted(caches.items()))) for _, _, caches in sorted(groups, key=itemgetter(1))]
 
 
 def _elements(layers: Iterable[PagedCaches]) -> int:

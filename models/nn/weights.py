@@ -96,3 +96,7 @@ class Weight:
             sources, copies = self.sources, 1
         rows = copies * sum(shard.width(source.axes[0]) for source in sources)
         return rows, *(shard.width(axis) for axis in sources[0].axes[1:])
+
+
+class RoundedCopy(Weight):
+    """A weight that a GPU keeps in FP8, for results that only guide guesses. It equals no plain weight."""

@@ -3,6 +3,7 @@
 A decoder's projections, experts, n-gram tables and head stay in the format that they are stored in, and
 `quantization: fp8` rounds all but the head. All else has 16 bits: other tables, routers, small gates, vectors,
 adapters, and the matrix that expands a latent vector. Only the bias by which experts are chosen has 32.
+A draft head's layer counts as one of the decoder's.
 """
 
 import math
@@ -18,7 +19,7 @@ from shardline.models.nn.embeddings import NgramEmbedding
 from shardline.models.nn.layers import Linear, Mlp
 from shardline.models.nn.moe import MoE
 from shardline.models.nn.network import Network
-from shardline.models.nn.weights import ExpertSources, Source, Weight
+from shardline.models.nn.weights import ExpertSources, RoundedCopy, Source, Weight
 from shardline.models.quantization.declaration import Declaration
 from shardline.models.quantization.formats import FP8_PER_ROW, WHOLE_ROW, Dense, Fp4, Fp8Block, Int4, WeightFormat
 from shardline.models.quantization.gpu_formats import BAND_ROWS, BLOCK_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
@@ -54,6 +55,7 @@ def formats_on_gpu(
             formats[moe.vectors.choice_bias] = Dense("float32")
     if quantization == "none":
         return formats
+    formats |= {weight: FP8_PER_ROW for weight in formats if isinstance(weight, RoundedCopy)}
     tables = [part.table for part in _layer_parts(network) if isinstance(part, NgramEmbedding)]
     if quantization == "fp8":
         return formats | dict.fromkeys([*projections(network), *expert_matrices(network), *tables], FP8_PER_ROW)
@@ -63,6 +65,15 @@ def formats_on_gpu(
         if (stored := stored_format(whole)) and (packed := _packed(stored, weights, network.shard, dtype)):
             formats |= dict.fromkeys(weights, packed)
     return formats
+
+
+def round_draft_logits(network: Network, stored_format: StoredFormats) -> None:
+    """Has a draft head take its logits from an FP8 copy of their weight, which is most of what a pass reads."""
+    if not isinstance(network, Decoder) or (draft_head := network.draft_head) is None:
+        return
+    weight = draft_head.head
+    if not stored_format(weight) and not any(size % FP8_ALIGNMENT for size in weight.shape(network.shard)):
+        draft_head.own_head = RoundedCopy(weight.sources)
 
 
 def expected_formats(declaration: Declaration) -> StoredFormats:
@@ -86,7 +97,9 @@ def expected_formats(declaration: Declaration) -> StoredFormats:
 
 
 def packed_names(formats: Formats) -> set[str]:
-    return {format.name for format in formats.values() if not isinstance(format, Dense)}
+    """Returns the quantised formats that the model computes in."""
+    own = (format for weight, format in formats.items() if not isinstance(weight, RoundedCopy))
+    return {format.name for format in own if not isinstance(format, Dense)}
 
 
 def count_dequantized(network: Network, formats: Formats, stored_format: StoredFormats) -> int:

@@ -6,7 +6,6 @@ though the context still moves the logits, and with "some" the context often ove
 """
 
 import json
-import re
 
 import numpy as np
 
@@ -30,9 +29,7 @@ class Tensors(dict):
         stored = load_file(folder / "model.safetensors")
         super().__init__({name: each.float().numpy() for name, each in stored.items() if each.is_floating_point()})
         self.folder, self.stored, self.config = folder, stored, Checkpoint(folder).config
-        [self.embedding] = [
-            name for name in self if re.fullmatch(r"(model\.|language_model\.)+embed_tokens.weight", name)
-        ]
+        [self.embedding] = [name for name in self if name.endswith("model.embed_tokens.weight")]
         self.trunk = self.embedding.removesuffix("embed_tokens.weight")
         self.head = next((name for name in self if name.endswith("lm_head.weight")), "lm_head.weight")
 
@@ -133,10 +130,9 @@ def write_eagle3(folder, base, holding="none", form="specforge", layer=(), **opt
         **PLAIN_ROPE,
         **dict(layer),
     }
-    options = {
-        "draft_vocab_size": len(tokens),
-        **({} if holding == "none" else {"norm_before_residual": True}),
-    } | options
+    options.setdefault("draft_vocab_size", len(tokens))
+    if holding != "none":  # Otherwise the last pass's token would be as loud as this one's.
+        options["norm_before_residual"] = True
     tensors = _random_draft(shape, options, size, has_embedding=form == "speculators")
     if holding != "none":
         _teach_draft(tensors, shape, model, make_guessable(model, holding), tokens)

@@ -76,12 +76,13 @@ def _engines_of(
 ) -> list[EngineKey]:
     """Returns the engines that a rank may need. Where a start would time them, that is all of them.
 
-    Adapters change the subgraphs, and so does FP8. The weights' values play no part.
+    Adapters change the subgraphs, and so do FP8 and a draft head. The weights' values play no part.
     """
     network, *towers = networks_of(checkpoint, mapping)
-    reader = WeightReader(checkpoint, network)
-    if settings.adapters or settings.lora:
-        network = open_decoder(replace(settings, random_weights=True), checkpoint, mapping, lambda _: None)[0]
+    reader: WeightReader | None = WeightReader(checkpoint, network)
+    if settings.adapters or settings.lora or (settings.speculation and settings.speculation.head):
+        local = replace(settings, checkpoint=str(checkpoint.folder), revision=None)
+        network, reader, _ = open_decoder(local, local.open_checkpoint(), mapping, lambda _: None)
     own = _engines_for(settings, network, reader, gpu)
     return own + [key for tower in towers for key in _engines_for(settings, tower, None, gpu)]
 
