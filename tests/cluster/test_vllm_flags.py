@@ -1,5 +1,6 @@
 """vLLM's flags, from the command line to the topology that would be served."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from shardline.cluster.cli import app
-from shardline.cluster.commands.vllm_flags import FLAGS
+from shardline.cluster.commands.vllm_flags import FLAGS, translate
 from shardline.models.errors import InputError
 from tests.support.server.serving import write_topology
 
@@ -70,6 +71,25 @@ def test_a_command_line_written_for_vllm_describes_the_model(served, tiny, tiny_
     assert [line.partition(" has no effect. ")[0] for line in output.splitlines()] == ["--trust-remote-code", "--seed"]
 
 
+@pytest.mark.parametrize(
+    ("config", "keys"),
+    [
+        (
+            {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4},
+            {"method": "lookup", "max_tokens": 3},
+        ),
+        ({"model": "[ngram]"}, {}),
+        ({"method": "qwen3_next_mtp"}, {"method": "mtp"}),
+        (
+            {"method": "eagle3", "model": "a/b", "revision": "c"},
+            {"method": "eagle3", "draft": "a/b", "draft_revision": "c"},
+        ),
+    ],
+)
+def test_a_speculative_config_becomes_the_keys_of_speculation(config, keys):
+    assert translate(["-sc", json.dumps(config)]).settings == [("-sc", "speculation", keys)]
+
+
 def test_values_that_ask_for_the_default_set_nothing(served):
     flags = "--dtype auto --max-model-len -1 --load-format auto --generation-config auto"
     assert served(f"--model MODEL {flags}") == served("MODEL")
@@ -87,6 +107,9 @@ def test_values_that_ask_for_the_default_set_nothing(served):
         ("""--override-generation-config '{"temprature": 1}'""", "config: temprature: Unknown key. Did you mean"),
         ("--tool-call-parser pythonic", "--tool-call-parser: 'pythonic' is not allowed"),
         ("--lora-modules a=./absent", "--lora-modules: [0].checkpoint: There is no folder"),
+        ("""--speculative-config '{"method": "medusa"}'""", "--speculative-config: method: 'medusa' is not allowed"),
+        ("""--speculative-config '{"model": "./absent"}'""", "--speculative-config: draft: There is no folder"),
+        ("""--speculative-config '{"parallel_drafting": true}'""", "no equivalent of parallel_drafting"),
         ("--task reward", "--task: 'reward' is not allowed"),
         ("--task transcription", "LlamaForCausalLM has no encoder of speech"),
         ("--lora-modules a", "Write NAME=PATH"),

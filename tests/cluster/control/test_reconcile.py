@@ -2,12 +2,16 @@
 
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from shardline.cluster.control.plan import model_version, plan_pools, plan_replicas
 from shardline.cluster.control.reconcile import reconcile
+from shardline.cluster.control.state_store import DesiredState
 from shardline.cluster.topology.spec import ModelSpec
+
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
 def spec(checkpoint="old", **keys):
@@ -108,6 +112,8 @@ def test_any_change_ends_as_asked_and_keeps_serving_where_it_can():
     [
         ({"workers": {"tp": 2, "replicas": 3}, "kv_cache": {"max_tokens": 64}, "speculation": {}}, True),
         ({"prefill": {}, "decode": {}, "chat_template": "/t.jinja"}, True),
+        ({"speculation": {"method": "mtp"}}, True),
+        ({"prefill": {}, "decode": {}, "speculation": {"method": "mtp"}}, False),
         ({"revision": "abc"}, False),
         ({"adapters": [{"name": "a", "checkpoint": "/a"}]}, False),
         ({"kv_cache": {"block_size": 32}}, False),
@@ -116,6 +122,15 @@ def test_any_change_ends_as_asked_and_keeps_serving_where_it_can():
 )
 def test_a_version_is_what_a_request_cannot_move_across(keys, is_same):
     assert (model_version(spec(**keys), "cpu") == model_version(spec(), "cpu")) == is_same
+
+
+@pytest.mark.parametrize(("name", "is_same"), [("llama-3.1-8b", True), ("qwen3.6-35b-a3b-fp8", False)])
+def test_pools_that_exchange_states_agree_on_the_room_for_guesses(name, is_same):
+    keys = {"name": "m", "checkpoint": str(BENCHMARKS / name), "weights": "random", "prefill": {}, "decode": {}}
+    few, many = (DesiredState.as_stored(ModelSpec(**keys, speculation={"max_tokens": each}), "cpu") for each in (2, 3))
+    assert (few.version == many.version) == (few.pools["prefill"] == many.pools["prefill"]) == is_same
+    prefill, decode = (plan.settings.open_checkpoint().config for plan in many.pools.values())
+    assert prefill == decode
 
 
 def test_keys_that_only_gateways_read_replace_no_replica():

@@ -55,6 +55,24 @@ def test_weights_and_kv_are_the_published_sizes():
     assert (rank["weight_bytes"], rank["kv_bytes_per_token"]) == (2 * PARAMETERS, KV_BYTES_PER_TOKEN)
 
 
+def test_speculation_counts_on_the_last_stage(tmp_path):
+    eagle3 = {"method": "eagle3", "draft": str(LLAMA_8B.with_name("llama-3.1-8b-eagle3"))}
+    variants = ({"speculation": each, "workers": {"pp": 2}} for each in (None, eagle3, {}))
+    plain, drafting, looking_up = plan(topology(tmp_path, *variants))["models"]
+
+    def added(model, key):
+        pairs = zip(model["pools"][0]["ranks"], plain["pools"][0]["ranks"], strict=True)
+        return [ours[key] - theirs[key] for ours, theirs in pairs]
+
+    layer = 3 * 4096**2 + 2 * 4096 * (4096 + 2 * 1024) + 4096**2 + 3 * 4096 * 14_336 + 4 * 4096
+    embedding, logits_in_fp8 = 128_256 * 4096, 32_000 * (4096 + 4)
+    assert added(drafting, "weight_bytes") == [0, 2 * (layer + embedding) + logits_in_fp8]
+    assert added(drafting, "kv_bytes_per_token") == [0, KV_BYTES_PER_TOKEN // 32]
+    assert (drafting["quantization"], drafting["formats"], drafting["notes"]) == ("none", [], [])
+    total, of_kv = (added(looking_up, f"estimated_{key}_bytes")[-1] for key in ("total", "kv"))
+    assert total - of_kv == 1024 * 32_768 * 4
+
+
 def test_a_tower_counts_on_the_first_stage_unless_it_is_left_out(tmp_path):
     keys = {"checkpoint": str(LLAMA_8B.with_name("qwen3-vl-8b"))}
     variants = keys, keys | {"images": False}, keys | {"workers": {"pp": 2}}

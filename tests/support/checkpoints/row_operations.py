@@ -33,4 +33,6 @@ def every_row_operation(size, dtype):
     read = apply("read_streams", size, streams, matches, STREAMS)
     apply("add", size, apply("scale", size, read, -0.5), apply("columns", size, streams, range(8, 8 + size)), None)
     apply("group_norm", wide, streams, weight(size), size, 0.01)
+    apply("group_norm", wide, apply("join", wide, read, x, capped), weight(wide), size, 0.01)
+    apply("join", wide + size, streams, x)
     return cut(operations, [each.result for each in operations]).subgraph
