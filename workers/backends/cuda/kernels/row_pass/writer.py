@@ -106,8 +106,8 @@ class PassWriter:
             case "columns", (x, span):
                 return self._columns(x, span.start)
             case "join", parts:
-                firsts = accumulate((part.width for part in parts[:-1]), initial=0)
-                placed = (f"own.placed({self._input(x)}, {x.width}, {at})" for x, at in zip(parts, firsts, strict=True))
+                starts = accumulate((part.width for part in parts[:-1]), initial=0)
+                placed = (f"own.placed({self._input(x)}, {x.width}, {at})" for x, at in zip(parts, starts, strict=True))
                 return self._fetch(" + ".join(placed))
             case "read_streams", (streams, gates, _):
                 firsts = range(0, streams.width, width)
