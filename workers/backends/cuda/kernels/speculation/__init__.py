@@ -1,1 +1,1 @@
-"""Kernels that verify guesses and make them."""
+"""The kernels of speculation: resolving and accepting, lookup, and what lies between the passes of a draft."""

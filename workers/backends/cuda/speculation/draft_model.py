@@ -1,0 +1,98 @@
+"""Runs a draft model on the GPU of the last stage's first rank, and on the model's own stream."""
+
+from itertools import cycle
+
+import numpy as np
+
+from shardline.workers.backends.cuda.executor import Executor
+from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.graph.schedule import in_order
+from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head_rows
+from shardline.workers.backends.cuda.kv.memory import PoolMemory
+from shardline.workers.backends.cuda.loading import LoadedNetwork
+from shardline.workers.backends.cuda.programs import buckets_up_to
+from shardline.workers.backends.cuda.self_check.decoder import check_layer_kernels
+from shardline.workers.backends.cuda.self_check.drafting import check_passes
+from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
+from shardline.workers.backends.cuda.speculation.passes import (
+    DraftLogits,
+    DraftPasses,
+    Features,
+    PassNetwork,
+    RecordSender,
+)
+from shardline.workers.backends.cuda.step.buffers import MAX_PATCHES
+from shardline.workers.speculation.draft_model import DraftCheckpoint
+from shardline.workers.speculation.passes import catch_up_plan
+from shardline.workers.step_plan import StepPlan
+
+ENTRY_BUCKETS = (1, 2, 4, 8, 16, 32)
+
+
+class ModelDrafter:
+    """A GpuDrafter, once it has a cache. It shares nothing with the model but the stream and the slots' numbers."""
+
+    def __init__(self, model: LaunchContext, draft: DraftCheckpoint) -> None:
+        settings, shard, stream = draft.settings, draft.decoder.shard, model.stream
+        loaded = LoadedNetwork(stream, settings, draft.decoder, draft.reader, draft.group, draft.placement, draft.progress)
+        self._context, self.weight_bytes = loaded.context, loaded.weight_bytes
+        check_layer_kernels(loaded.context, loaded.kernels.selection)
+        self._forward, self._head = (Executor(loaded.kernels, each) for each in loaded.programs.bucketed)
+        logits = DraftLogits(draft.vocab_size, shard.vocabulary_stride)
+        check_passes(model, logits, is_head=False)
+        self._sender = RecordSender(model, self._context.step)
+        self._passes = DraftPasses(model, self._sender, logits, Features())
+        self._sizes = buckets_up_to(model.target.settings.max_drafting, ENTRY_BUCKETS)
+        count = model.target.settings.gpu_steps_in_flight
+        self._patches = cycle([model.gpu.pinned(2 * MAX_PATCHES, np.uint64) for _ in range(count)])
+
+    def open_cache(self, num_blocks: int) -> None:
+        context, target = self._context, self._context.target
+        context.pool = PoolMemory(context.gpu, target.shard, target.settings, num_blocks)
+
+    def capture(self) -> None:
+        capture = self._context.stream.warm_and_capture
+        self._catch_up = {bucket: capture(enqueue) for bucket, enqueue in self._forward.enqueue.items()}
+        self._passes.capture({size: self._network(size) for size in self._sizes})
+
+    def run(self, plan: StepPlan, forward: Executor) -> None:
+        assert (draft := plan.draft) is not None and draft.new_blocks is not None
+        if len(draft.new_blocks):
+            self._context.step.slots.add_blocks(draft.new_blocks, next(self._patches))
+        if draft.catch_up:
+            bucket = self._forward.pad(len(draft.catch_up.token_ids))
+            self._sender.send(catch_up_plan(draft.catch_up, bucket))
+            self._catch_up[bucket]()
+        self._passes.run(plan)
+
+    def _network(self, num_entries: int) -> PassNetwork:
+        forward, head = self._forward, self._head
+        bucket, num_rows = forward.pad(2 * num_entries), head.pad(num_entries)
+        gathers = (
+            gather_head_rows(self._context, num_rows, head.buffers[value], forward.buffers[value], value.width)
+            for value in head.program.inputs
+        )
+        return PassNetwork(bucket, in_order([forward.enqueue[bucket], *gathers, head.enqueue[num_rows]]), *head.outputs)
+
+
+class BroadcastDrafter:
+    """A GpuDrafter that gives every rank of the stage the guesses of the first. Only that one has a `drafter`."""
+
+    def __init__(self, context: LaunchContext, drafter: GpuDrafter | None) -> None:
+        self._context, self._drafter = context, drafter
+
+    def capture(self) -> None:
+        if self._drafter:
+            self._drafter.capture()
+        self._broadcast = self._context.stream.warm_and_capture(self._send_rounds)
+
+    def run(self, plan: StepPlan, forward: Executor) -> None:
+        if self._drafter:
+            self._drafter.run(plan, forward)
+        if plan.draft and plan.draft.count:
+            self._broadcast()
+
+    def _send_rounds(self) -> None:
+        """The ranks' rounds differ in nothing but the guesses."""
+        step = self._context.step
+        self._context.collectives.broadcast(step.slots.rounds, step.layout.num_slots * step.slots.round_dtype.itemsize)
