@@ -137,6 +137,11 @@ class ReplicaSettings:
         return 128 if self.device == "cuda" else 16
 
     @property
+    def max_drafting(self) -> int:
+        """The most requests that draft in one step. Each then has at least two rows."""
+        return max(1, min(self.running_limit, self.speculation_rows // 2, self.step_tokens // 2))
+
+    @property
     def max_head_rows(self) -> int:
         return min(self.num_slots + PROMPT_SCORING_ROWS, self.step_tokens)
 

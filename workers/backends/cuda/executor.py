@@ -1,5 +1,6 @@
 """Binds a traced program to memory and kernels, and puts it on the stream."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -46,6 +47,10 @@ class Executor:
     def bind(self, call: SubgraphCall, bucket: int) -> Enqueue:
         loaded, tensors = self._loaded, [self._tensors[operand] for operand in call.operands]
         return loaded.selection.schedules[call.subgraph, bucket].bind(self.context_of(call), tensors, loaded.scratch)
+
+    def pad(self, num_rows: int) -> int:
+        """Returns the smallest bucket that holds these rows."""
+        return self.buckets[bisect_left(self.buckets, num_rows)]
 
     def context_of(self, call: SubgraphCall) -> LaunchContext:
         return self.context

@@ -37,6 +37,7 @@ from shardline.workers.backends.cuda.kernels.own_rows.launch import RowCopy
 from shardline.workers.backends.cuda.kernels.pooling.launch import PackedAttention, PackedLookUp
 from shardline.workers.backends.cuda.kernels.recurrent.launch import RecurrentLaunch
 from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass, fuse_row_passes
+from shardline.workers.backends.cuda.kernels.speculation.cache_write import CacheWrite
 from shardline.workers.backends.cuda.kernels.tower.launch import (
     FullAttention,
     LookUpPlaces,
@@ -80,6 +81,7 @@ KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
     "latent_attention": (LatentAttentionLaunch,),
     "select_tokens": (IndexerLaunch,),
     "select_blocks": (IndexerLaunch,),
+    "write_cache": (CacheWrite,),
     "delta_rule": (RecurrentLaunch,),
     "selective_scan": (RecurrentLaunch,),
     "moe": (MoeFusedGemv, MoeGemv, MoeWgmma, MoeMma),

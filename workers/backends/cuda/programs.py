@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.families.towers.sizing import AreaRange
 from shardline.models.nn.decoder import Decoder
+from shardline.models.nn.draft_heads import DraftHead
 from shardline.models.nn.encoder import Encoder
 from shardline.models.nn.input_encoder import InputEncoder
 from shardline.models.nn.network import Network
@@ -13,6 +14,7 @@ from shardline.models.nn.tower import Tower
 from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import Formats, StoredFormats, check_shapes, expected_formats, formats_on_gpu
 from shardline.models.sharding import ModelShard, RankMapping
+from shardline.workers.backends.cuda.graph.draft_trace import trace_draft_head
 from shardline.workers.backends.cuda.graph.encoder_trace import trace_encoder
 from shardline.workers.backends.cuda.graph.ir import Program, Value
 from shardline.workers.backends.cuda.graph.tower_trace import trace_tower
@@ -44,17 +46,27 @@ class StagePrograms:
 
 
 @dataclass(frozen=True)
+class DraftHeadPrograms:
+    fill: Bucketed
+    """It writes the head's cache, for all of a step's rows."""
+    guess: Bucketed | None
+    """A whole pass, with a row for each drafting entry. A replica that only prefills has none."""
+
+
+@dataclass(frozen=True)
 class RankPrograms:
     formats: Formats
     base: StagePrograms
     adapted: StagePrograms | None = None
     """The same with the adapters, if they change this rank's layers. Only steps that use an adapter run it."""
     encoder: Bucketed | None = None
+    draft_head: DraftHeadPrograms | None = None
 
     @property
     def bucketed(self) -> list[Bucketed]:
         of_stages = (each for stage in (self.base, self.adapted) if stage for each in (stage.forward, stage.head))
-        return [each for each in (*of_stages, self.encoder) if each]
+        of_draft_head = (self.draft_head.fill, self.draft_head.guess) if self.draft_head else ()
+        return [each for each in (*of_stages, self.encoder, *of_draft_head) if each]
 
     def message_sizes(self, mapping: RankMapping) -> MessageSizes:
         forward, head = self.base.forward, self.base.head
@@ -106,10 +118,19 @@ def programs_of(settings: ReplicaSettings, network: Network, reader: WeightReade
 
     assert isinstance(network, Decoder)
     base = Decoder(shard)
-    base.head = network.head
+    base.head, base.draft_head = network.head, network.draft_head
     adapted = traced(network) if network.lora_ranks() else None
     encoder = _encoder_program(network.encoder, shard, formats) if network.encoder else None
-    return RankPrograms(formats, traced(base), adapted, encoder)
+    draft_head = _draft_head_programs(settings, network.draft_head, formats) if network.draft_head else None
+    return RankPrograms(formats, traced(base), adapted, encoder, draft_head)
+
+
+def _draft_head_programs(settings: ReplicaSettings, head: DraftHead, formats: Formats) -> DraftHeadPrograms:
+    (fill, whole), guesses = trace_draft_head(head, formats), settings.speculation and settings.speculation.max_tokens
+    return DraftHeadPrograms(
+        Bucketed(fill, buckets_up_to(settings.step_tokens, TOKEN_BUCKETS)),
+        Bucketed(whole, buckets_up_to(settings.max_drafting, TOKEN_BUCKETS)) if guesses else None,
+    )
 
 
 def _encoder_program(encoder: InputEncoder, shard: ModelShard, formats: Formats) -> Bucketed:

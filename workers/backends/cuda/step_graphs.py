@@ -1,6 +1,5 @@
 """The two CUDA graphs of a decoder's step, at every size: the forward pass, then the head and sampling."""
 
-from bisect import bisect_left
 from functools import partial
 
 import numpy as np
@@ -80,14 +79,14 @@ class HeadGraphs:
         self._graphs = {rows: self._context.stream.warm_and_capture(self._bind(rows)) for rows in self._head.buckets}
 
     def run(self, plan: StepPlan, step: GpuStep) -> None:
-        num_rows = self._pad(len(plan.head_rows))
+        num_rows = self._head.pad(len(plan.head_rows))
         self._graphs[num_rows]()
         step.fetch_result(plan, partial(self._sampler.report_logprobs, num_rows, self._logits))
 
     def read_logits(self, num_rows: int) -> Floats:
         shard, dtype = self._shard, NUMPY_DTYPES[self._context.target.dtype]
         parts = self._context.gpu.read(
-            self._logits, (shard.mapping.layout.tp, self._pad(num_rows), shard.vocabulary_stride), dtype
+            self._logits, (shard.mapping.layout.tp, self._head.pad(num_rows), shard.vocabulary_stride), dtype
         )
         return np.concatenate(parts[:, :num_rows], axis=1)[:, : shard.config.vocab_size].astype(np.float32)
 
@@ -102,6 +101,3 @@ class HeadGraphs:
             count = num_rows * self._shard.vocabulary_stride
             steps.append(partial(context.collectives.all_gather, self._logits, head.outputs[0], count))
         return in_order([*steps, partial(self._sampler.sample, num_rows, self._logits)])
-
-    def _pad(self, num_rows: int) -> int:
-        return self._head.buckets[bisect_left(self._head.buckets, num_rows)]

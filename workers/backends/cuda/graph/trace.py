@@ -1,7 +1,6 @@
 """Records a model's operations, and cuts them into subgraphs at every one that is not dense."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -182,9 +181,12 @@ class Recorder:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"No GPU kernel can run {name}.")
 
-    def program(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
-        """Cuts what it has recorded into subgraphs. Look-ups read no activation, and go first, where they cut none."""
-        ordered = sorted(self.operations, key=lambda operation: operation.name != "look_up")
+    def program(self, inputs: Sequence[Value], outputs: Sequence[Value], part: Sequence[Operation] = ()) -> Program:
+        """Cuts what it has recorded into subgraphs, or else a `part` of that.
+
+        Look-ups read no activation, and go first, where they cut none.
+        """
+        ordered = sorted(part or self.operations, key=lambda operation: operation.name != "look_up")
         runs = [list(run) for _, run in groupby(ordered, lambda each: None if each.is_dense else each.result)]
         calls: list[SubgraphCall] = []
         read_later: set[Operand] = set(outputs)
@@ -218,8 +220,7 @@ def selection_width(spec: IndexerSpec) -> int:
 
 def trace(shard: ModelShard, formats: Formats, function: Callable[[Ops[Value], Any], Value]) -> Program:
     """Traces `function`, which is given the previous stage's hidden states, or None on the first stage."""
-    recorder = Recorder(shard, formats)
-    received = None if shard.mapping.is_first_stage else Value(0, shard.received_size)
+    recorder, received = Recorder(shard, formats), _received(shard)
     output = function(recorder, received)
     if shard.config.task != "generate":
         _check_whole_text_operations(recorder.operations)
@@ -239,10 +240,32 @@ def trace_decoder(decoder: Decoder, formats: Formats) -> tuple[Program, Program 
     """Returns the forward pass and, on the last stage, the head.
 
     Nothing attends to what follows the last attention or all-reduce. So that joins the head, which computes only the
-    rows that need logits.
+    rows that need logits. But a draft head reads its features of every row, and they are the forward pass's last output.
     """
-    if not decoder.shard.mapping.is_last_stage:
-        return trace(decoder.shard, formats, decoder.forward), None
-    whole = trace(decoder.shard, formats, lambda ops, received: decoder.logits(ops, decoder.forward(ops, received)))
-    *body, last = whole.calls
-    return replace(whole, calls=tuple(body), outputs=last.inputs), whole.part([last])
+    shard = decoder.shard
+    if not shard.mapping.is_last_stage:
+        return trace(shard, formats, decoder.forward), None
+    recorder, received = Recorder(shard, formats), _received(shard)
+    if decoder.draft_head:
+        hidden, *features = decoder.forward_with_features(recorder, received)
+    else:
+        hidden, features = decoder.forward(recorder, received), []
+    logits, operations = decoder.logits(recorder, hidden), recorder.operations
+    body = needed_for([*features, *(each.result for each in operations if not each.is_dense)], operations)
+    made = {each.result for each in body}
+    last = cut([each for each in operations if each.result not in made], [logits])
+    forward = recorder.program([received] if received else [], [*last.inputs, *features], body)
+    return forward, forward.part([last])
+
+
+def needed_for(values: Iterable[Value], operations: Sequence[Operation]) -> list[Operation]:
+    """Returns the operations that these values depend on, in their order."""
+    needed: set[Operand] = set(values)
+    for operation in reversed(operations):
+        if operation.result in needed:
+            needed.update(operation.operands)
+    return [each for each in operations if each.result in needed]
+
+
+def _received(shard: ModelShard) -> Value | None:
+    return None if shard.mapping.is_first_stage else Value(0, shard.received_size)

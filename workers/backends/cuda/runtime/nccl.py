@@ -114,6 +114,11 @@ class Collectives:
     def all_gather(self, result: Address, part: Address, count: int) -> None:
         self._nccl.all_gather(part, result, count, self._element, self._stage, self._stream.handle)
 
+    def broadcast(self, address: Address, num_bytes: int) -> None:
+        """Gives every rank of the stage the bytes that its first rank has there."""
+        kind = self._nccl.DataType.Uint8
+        self._nccl.broadcast(address, address, num_bytes, kind, 0, self._stage, self._stream.handle)
+
     def send_to_next_stage(self, hidden: Address, count: int) -> None:
         """Sends a copy on a stream of its own, so that the next step need not wait for the next stage."""
         peer, share, outgoing = self._mapping.rank + self._mapping.layout.tp, self._share(count), self._outgoing

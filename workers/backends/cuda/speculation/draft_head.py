@@ -39,21 +39,24 @@ class HeadDrafter:
         self._context, self._width = loaded.context, head.shard.config.stream_size
         check_shift(self._context)
         self._shift, self._fill = TokenShift(self._context), _executor(loaded, programs.fill)
-        self._passes = None
+        self._executors, self._passes = [self._fill], None
         if programs.guess:
+            guess = _executor(replace(loaded, context=_with_own_record(self._context)), programs.guess)
             logits = DraftLogits(head.config.vocab_size, head.shard.width(head.vocabulary), token_ids)
-            self._passes = _HeadPasses(loaded, programs.guess, logits, self._fill)
+            check_passes(self._context, logits, is_head=True)
+            features = Features(guess.inputs[0], self._fill.inputs[0], guess.outputs[0], self._width)
+            sender = RecordSender(self._context, guess.context.step)
+            self._passes = DraftPasses(self._context, sender, _networks(guess), logits, features)
+            self._executors.append(guess)
 
     def capture(self) -> None:
-        _give_pool(self._fill, self._context)
-        self._graphs = {
-            bucket: self._context.stream.warm_and_capture(
-                in_order([self._shift.bind(bucket, self._fill.inputs[0], self._width), fill])
-            )
-            for bucket, fill in self._fill.enqueue.items()
-        }
+        for view in {each.context_of(call) for each in self._executors for call in each.program.calls}:
+            view.pool = self._context.pool
+        shift = partial(self._shift.bind, features=self._fill.inputs[0], width=self._width)
+        capture = self._context.stream.warm_and_capture
+        self._graphs = {bucket: capture(in_order([shift(bucket), fill])) for bucket, fill in self._fill.enqueue.items()}
         if self._passes:
-            self._passes.capture_all()
+            self._passes.capture()
 
     def run(self, plan: StepPlan, forward: Executor) -> None:
         self._shift.send(plan, forward.outputs[-1])
@@ -62,39 +65,22 @@ class HeadDrafter:
             self._passes.run(plan)
 
 
-class _HeadPasses(DraftPasses):
-    def __init__(self, loaded: LoadedKernels, guess: Bucketed, logits: DraftLogits, fill: Executor) -> None:
-        model, self._stride = loaded.context, logits.stride
-        check_passes(model, logits, is_head=True)
-        self._guess = _executor(replace(loaded, context=_with_own_record(model)), guess)
-        features = Features(*self._guess.inputs, *fill.inputs, self._guess.outputs[0], guess.program.inputs[0].width)
-        super().__init__(model, RecordSender(model, self._guess.context.step), logits, features)
-        self._tp = model.target.shard.mapping.layout.tp
-        num_bytes = self._tp * guess.buckets[-1] * logits.stride * ELEMENT_BYTES
-        self._gathered = model.gpu.allocate(num_bytes) if self._tp > 1 else 0
-
-    def capture_all(self) -> None:
-        _give_pool(self._guess, self._model)
-        self.capture({size: self._network(size) for size in self._guess.buckets})
-
-    def _network(self, size: int) -> PassNetwork:
-        enqueue, own = self._guess.enqueue[size], self._guess.outputs[1]
-        if self._tp == 1:
-            return PassNetwork(size, enqueue, own)
-        gather = partial(self._model.collectives.all_gather, self._gathered, own, size * self._stride)
-        return PassNetwork(size, in_order([enqueue, gather]), self._gathered)
+def _networks(guess: Executor) -> dict[int, PassNetwork]:
+    context, own, stride = guess.context, guess.outputs[1], guess.program.outputs[1].width
+    if (tp := context.target.shard.mapping.layout.tp) == 1:
+        return {size: PassNetwork(size, enqueue, own) for size, enqueue in guess.enqueue.items()}
+    gathered = context.gpu.allocate(tp * guess.buckets[-1] * stride * ELEMENT_BYTES)
+    gather = partial(context.collectives.all_gather, gathered, own)
+    return {
+        size: PassNetwork(size, in_order([enqueue, partial(gather, size * stride)]), gathered)
+        for size, enqueue in guess.enqueue.items()
+    }
 
 
 def _executor(loaded: LoadedKernels, program: Bucketed) -> Executor:
     """With data-parallel attention, a rank's own rows are padded as all rows are. One layer is not worth more graphs."""
     is_data_parallel = loaded.context.target.shard.mapping.layout.num_owners > 1
     return DataParallelExecutor(loaded, program) if is_data_parallel else Executor(loaded, program)
-
-
-def _give_pool(executor: Executor, model: LaunchContext) -> None:
-    """The executor's views of the model's context were made before the pool."""
-    for call in executor.program.calls:
-        executor.context_of(call).pool = model.pool
 
 
 def _with_own_record(model: LaunchContext) -> LaunchContext:

@@ -1,5 +1,6 @@
 """Runs a draft model on the GPU of the last stage's first rank, and on the model's own stream."""
 
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -17,11 +18,10 @@ from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
 from shardline.workers.backends.cuda.speculation.passes import (
     DraftLogits,
     DraftPasses,
-    Features,
     PassNetwork,
     RecordSender,
 )
-from shardline.workers.backends.cuda.step.buffers import MAX_PATCHES
+from shardline.workers.backends.cuda.step.buffers import MAX_PATCHES, steps_in_flight
 from shardline.workers.speculation.draft_model import DraftCheckpoint
 from shardline.workers.speculation.passes import catch_up_plan
 from shardline.workers.step_plan import StepPlan
@@ -41,9 +41,9 @@ class ModelDrafter:
         logits = DraftLogits(draft.vocab_size, shard.vocabulary_stride)
         check_passes(model, logits, is_head=False)
         self._sender = RecordSender(model, self._context.step)
-        self._passes = DraftPasses(model, self._sender, logits, Features())
-        self._sizes = buckets_up_to(model.target.settings.max_drafting, ENTRY_BUCKETS)
-        count = model.target.settings.gpu_steps_in_flight
+        sizes = buckets_up_to(model.target.settings.max_drafting, ENTRY_BUCKETS)
+        self._passes = DraftPasses(model, self._sender, {size: self._network(size) for size in sizes}, logits)
+        count = steps_in_flight(model.target.settings)
         self._patches = cycle([model.gpu.pinned(2 * MAX_PATCHES, np.uint64) for _ in range(count)])
 
     def open_cache(self, num_blocks: int) -> None:
@@ -53,12 +53,13 @@ class ModelDrafter:
     def capture(self) -> None:
         capture = self._context.stream.warm_and_capture
         self._catch_up = {bucket: capture(enqueue) for bucket, enqueue in self._forward.enqueue.items()}
-        self._passes.capture({size: self._network(size) for size in self._sizes})
+        self._passes.capture()
 
     def run(self, plan: StepPlan, forward: Executor) -> None:
         assert (draft := plan.draft) is not None and draft.new_blocks is not None
         if len(draft.new_blocks):
-            self._context.step.slots.add_blocks(draft.new_blocks, next(self._patches))
+            changes = replace(plan, admissions=(), new_blocks=draft.new_blocks)
+            self._context.step.slots.update(changes, next(self._patches))
         if draft.catch_up:
             bucket = self._forward.pad(len(draft.catch_up.token_ids))
             self._sender.send(catch_up_plan(draft.catch_up, bucket))

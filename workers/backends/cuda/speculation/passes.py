@@ -16,6 +16,7 @@ from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.speculation.positions import pack_positions
+from shardline.workers.backends.cuda.step.buffers import steps_in_flight
 from shardline.workers.backends.cuda.step.slot_state import max_guesses
 from shardline.workers.backends.cuda.step.state import StepState
 from shardline.workers.speculation.passes import pass_plan
@@ -40,6 +41,9 @@ class Features(NamedTuple):
     width: int = 0
 
 
+NO_FEATURES = Features()
+
+
 class PassNetwork(NamedTuple):
     """The network's work in a pass of up to some number of entries."""
 
@@ -53,7 +57,7 @@ class RecordSender:
 
     def __init__(self, model: LaunchContext, own: StepState) -> None:
         self._stream, self.step = model.stream, own
-        count = 2 * model.target.settings.gpu_steps_in_flight
+        count = 2 * steps_in_flight(model.target.settings)
         self._records = cycle([model.gpu.pinned(1, own.layout.dtype) for _ in range(count)])
 
     def send(self, plan: StepPlan) -> None:
@@ -64,7 +68,16 @@ class RecordSender:
 class DraftPasses:
     """It reads what the model's step has accepted, and leaves the guesses in the model's slots."""
 
-    def __init__(self, model: LaunchContext, sender: RecordSender, logits: DraftLogits, features: Features) -> None:
+    def __init__(
+        self,
+        model: LaunchContext,
+        sender: RecordSender,
+        networks: Mapping[int, PassNetwork],
+        logits: DraftLogits,
+        features: Features = NO_FEATURES,
+    ) -> None:
+        """`networks` has one for each number of entries that a pass is padded to, rising."""
+        self._networks, self._sizes = networks, list(networks)
         self._model, self._sender, self._features, self._is_head = model, sender, features, features.width > 0
         source = self.source(model.target, logits, self._is_head)
         self._begin, self._draw = (model.kernel(source, name) for name in ("begin_pass", "draw_guess"))
@@ -75,8 +88,8 @@ class DraftPasses:
         shape = {"VOCAB": logits.size, "VOCAB_STRIDE": logits.stride, "MAX_GUESSES": max_guesses(target.settings)}
         return target.source("speculation/passes.cu", IS_HEAD=is_head, **shape)
 
-    def bind(self, num_entries: int, network: PassNetwork) -> Enqueue:
-        model, own, slots = self._model, self._sender.step, self._model.step.slots
+    def bind(self, num_entries: int) -> Enqueue:
+        model, own, slots, network = self._model, self._sender.step, self._model.step.slots, self._networks[num_entries]
         at, launch = model.step.at, (model.stream, (num_entries, 1))
         verified = struct.pack("<4Q", at["drafting"], at["tokens"], slots.last_sampled, slots.rounds)
         features = struct.pack("<3Qi4x", *self._features)
@@ -87,18 +100,15 @@ class DraftPasses:
         draw = partial(self._draw, *launch, *logits, counts, own.at["tokens"], verified, samplings)
         return in_order([begin, network.enqueue, draw])
 
-    def capture(self, networks: Mapping[int, PassNetwork]) -> None:
-        """`networks` has one for each number of entries that passes are padded to, rising."""
-        capture = self._model.stream.warm_and_capture
-        self._sizes = list(networks)
-        self._graphs = [(each.bucket, capture(self.bind(size, each))) for size, each in networks.items()]
+    def capture(self) -> None:
+        self._graphs = {size: self._model.stream.warm_and_capture(self.bind(size)) for size in self._sizes}
 
     def run(self, plan: StepPlan) -> None:
         if plan.draft and plan.draft.count:
-            bucket, graph = self._graphs[bisect_left(self._sizes, len(plan.draft.entries))]
-            self.send(plan, bucket)
+            size = self._sizes[bisect_left(self._sizes, len(plan.draft.entries))]
+            self.send(plan, self._networks[size].bucket)
             for _ in range(plan.draft.count):
-                graph()
+                self._graphs[size]()
 
     def send(self, plan: StepPlan, bucket: int) -> None:
         """Lists the work of the last pass as it is if all guesses hold. That is a bound for every pass."""

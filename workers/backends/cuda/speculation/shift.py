@@ -8,6 +8,7 @@ import numpy as np
 from shardline.workers.backends.cuda.graph.launch import Enqueue, LaunchContext, Target
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
+from shardline.workers.backends.cuda.step.buffers import steps_in_flight
 from shardline.workers.speculation.passes import next_token_ids
 from shardline.workers.step_plan import StepPlan
 
@@ -18,7 +19,7 @@ class TokenShift:
     def __init__(self, context: LaunchContext) -> None:
         self._context, self._kernel = context, context.kernel(self.source(context.target), "shift_tokens")
         record = np.dtype([("features", np.uint64), ("next_ids", np.int32, (context.step.layout.max_tokens,))])
-        self._inputs, count = context.gpu.allocate(record.itemsize), context.target.settings.gpu_steps_in_flight
+        self._inputs, count = context.gpu.allocate(record.itemsize), steps_in_flight(context.target.settings)
         self._records = cycle([context.gpu.pinned(1, record) for _ in range(count)])
 
     @staticmethod

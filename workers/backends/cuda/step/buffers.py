@@ -8,6 +8,7 @@ from shardline.models.arrays import Masks
 from shardline.workers.backends.cuda.runtime.driver import Address, Event, Stream
 from shardline.workers.backends.cuda.step.state import StepState
 from shardline.workers.requests import MAX_LOGPROBS
+from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import LogprobsResult, StepPlan, StepResult
 
 MAX_PATCHES = 1 << 18
@@ -21,6 +22,11 @@ REPORT = np.dtype(
         ("top_logprobs", np.float32, MAX_LOGPROBS),
     ]
 )
+
+
+def steps_in_flight(settings: ReplicaSettings) -> int:
+    """Returns how many steps are queued at most, and so how many sets of pinned buffers take turns."""
+    return max(2, settings.layout.pp)
 
 
 class GpuStep:
