@@ -17,7 +17,7 @@ from shardline.models.sharding import Layout, ModelShard, check_layout
 from shardline.models.text.chat_template import ChatTemplate, read_template
 from shardline.workers.backends.gpu_support import gpu_refusal
 from shardline.workers.kv_cache.sizing import tokens_for_context
-from shardline.workers.speculation.factory import check_draft, check_speculation
+from shardline.workers.speculation.draft_model import check_draft
 
 
 def check_model(model: ModelSpec) -> list[Problem]:
@@ -143,10 +143,6 @@ def _check_lora(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
 def _check_draft(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]:
     if (asked := model.speculation) is None:
         return
-    try:
-        check_speculation(checkpoint.config)
-    except InputError as error:
-        yield Problem(("speculation",), str(error))
     if asked.draft and not asked.head:
         try:
             draft = open_checkpoint(asked.draft, asked.draft_revision)

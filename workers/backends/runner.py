@@ -6,8 +6,10 @@ from shardline.models.arrays import Floats, Masks
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
+from shardline.workers.kv_cache.sizing import CacheSize
 from shardline.workers.kv_transfer.transport import KvPool
 from shardline.workers.scheduler.buckets import Buckets
+from shardline.workers.speculation.draft_model import DraftCheckpoint
 from shardline.workers.step_plan import StepPlan, StepResult
 
 
@@ -42,6 +44,9 @@ class Runner(Protocol):
 
     def load_tower(self, tower: Tower, reader: WeightReader | None) -> None:
         """Gets ready to run the `encodings` of plans. It comes before the cache is sized."""
+
+    def load_draft(self, draft: DraftCheckpoint) -> CacheSize:
+        """Loads a draft model and opens its cache, on the last stage's first rank. It comes before `free_bytes`."""
 
     def free_bytes(self) -> int:
         """Returns the memory that this rank can give to its KV pool."""

@@ -53,4 +53,4 @@ class WeightlessRunner:
     def forward(self, *_: object) -> NoReturn:
         raise ShardlineError("This replica was started for a precheck, and has no weights.")
 
-    sample = logits = load_adapter = load_tower = forward
+    sample = logits = load_adapter = load_tower = load_draft = forward

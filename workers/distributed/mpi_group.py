@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardline.models.arrays import Floats
+from shardline.models.arrays import Floats, Ints
 from shardline.models.sharding import RankMapping
 from shardline.workers.distributed import pmi_server
 from shardline.workers.distributed.all_reduce_check import check_all_reduce
@@ -138,6 +138,12 @@ class MpiGroup:
         parts = np.empty((self.mapping.layout.tp, *x.shape), np.float32)
         wait_until(self._stage.Iallgather(x, parts).Test)
         return np.concatenate(parts, axis=1)
+
+    def broadcast_over_stage(self, x: Ints) -> Ints:
+        """Gives every rank of the stage the values of its first rank, in place."""
+        if self.mapping.layout.tp > 1:
+            wait_until(self._stage.Ibcast(x).Test)
+        return x
 
     def send_to_next_stage(self, x: Floats) -> None:
         wait_until(self._world.Isend(x, self.mapping.rank + self.mapping.layout.tp, Channel.HIDDEN).Test)

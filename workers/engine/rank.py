@@ -37,7 +37,7 @@ from shardline.workers.scheduler.scheduler import Scheduler
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.speculator import Speculator
 from shardline.workers.settings import RankPlacement, RankReport, ReplicaSettings
-from shardline.workers.speculation.factory import check_speculation, open_drafter
+from shardline.workers.speculation.factory import open_drafter
 
 
 class Rank(RunningRank[Engine]):
@@ -50,8 +50,6 @@ class Rank(RunningRank[Engine]):
         settings.check_quantization(config)
         for _, refusal in settings.encoder_decoder_refusals(config):
             raise InputError(refusal)
-        if settings.speculation:
-            check_speculation(config)
         if checkpoint.read_json("generation_config.json").get("repetition_penalty") not in (None, 1):
             settings = replace(settings, max_penalized=settings.running_limit)  # Every request has that penalty.
         if config.media and settings.step_tokens < config.media.least_step_tokens:
@@ -69,7 +67,7 @@ class Rank(RunningRank[Engine]):
                 self.runner.load_tower(tower, tower_reader)
             for number, adapter in enumerate(adapters.values() if settings.loads_weights else (), 1):
                 self.runner.load_adapter(number, read_adapter(decoder, adapter, settings.compute_dtype(config)))
-            drafter = open_drafter(settings, checkpoint, placement, progress, runners) if mapping.rank == 0 else None
+            drafter = open_drafter(settings, checkpoint, self.runner, self._group, placement, progress)
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
             shards = [ModelShard.of(config, each) for each in mapping.layout.ranks()]
             free_bytes = dict(zip(shards, self._group.gather(self.runner.free_bytes()), strict=True))

@@ -35,4 +35,6 @@ def pass_plan(plan: StepPlan, starts: Ints, token_ids: Ints, bucket: int) -> Ste
         axes = plan.media.rope_positions[plan.first_rows[entries]] + (starts - plan.starts[entries])[:, None]
         media = MediaPlan((), np.full_like(entries, NO_MEDIA), axes, None)
     lengths, sampled = np.full_like(entries, length), np.arange(num_entries, dtype=np.int32)
-    return StepPlan(plan.slots[entries], starts, lengths, token_ids.ravel(), sampled, bucket, (), NO_BLOCKS, media=media)
+    return StepPlan(
+        plan.slots[entries], starts, lengths, token_ids.ravel(), sampled, bucket, (), NO_BLOCKS, media=media
+    )

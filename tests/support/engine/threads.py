@@ -48,6 +48,9 @@ class ThreadGroup:
     def join_columns(self, x):
         return np.concatenate(self.gather(x, self._stage), axis=1)
 
+    def broadcast_over_stage(self, x):
+        return self.gather(x, self._stage)[0]
+
     def send_to_next_stage(self, x):
         self.post(x, self.mapping.rank + self.mapping.layout.tp, "hidden")
 

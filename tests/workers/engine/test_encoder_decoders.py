@@ -17,7 +17,7 @@ from shardline.models.sharding import Layout
 from shardline.workers.backends.cpu.cross_attention import CrossCache
 from shardline.workers.media.items import MediaItem
 from shardline.workers.settings import LoraSettings, ReplicaSettings, SpeculationSettings
-from shardline.workers.speculation.factory import check_draft
+from shardline.workers.speculation.draft_model import check_draft
 from tests.support.checkpoints import encoder_decoders as models
 from tests.support.checkpoints.encoder_decoders import FIRST_TIMESTAMP, RULES, asking, speech, text
 from tests.support.engine.in_process import Driver, logits_behind, request

@@ -4,6 +4,7 @@ import numpy as np
 
 from shardline.models.arrays import Floats, Ints, Masks, runs
 from shardline.workers.backends.cpu.sampling import sample
+from shardline.workers.requests import SamplingParams
 from shardline.workers.sampling.penalties import MAX_COUNT, PenaltyState, penalty_state
 from shardline.workers.settings import ReplicaSettings
 from shardline.workers.step_plan import IN_FLIGHT, Admission, StepPlan
@@ -48,6 +49,10 @@ class CpuSlotState:
                 if token != guess or token in admission.stop_token_ids:
                     break
         return drawn, num_accepted
+
+    def sampling_of(self, slot: int) -> tuple[SamplingParams, PenaltyState | None]:
+        admission = self.admissions[slot]
+        return admission.sampling, self._penalties.get(admission.penalty_row)
 
     def keep_guesses(self, slots: Ints, guesses: Ints) -> None:
         self._next_tokens[slots, 1 : 1 + guesses.shape[1]] = guesses

@@ -1,6 +1,6 @@
 """Gets one rank's share of a network ready on its GPU: kernels, weights and engines, which are checked on the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from shardline.workers.backends.cuda.bundled_plans import find_plans
 from shardline.workers.backends.cuda.executor import LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.kernel_table import KernelSelection, select_kernels
-from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.driver import Stream
 from shardline.workers.backends.cuda.runtime.nccl import Collectives, configure_nccl
+from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.self_check.subgraphs import check_subgraphs
 from shardline.workers.backends.cuda.tensorrt.building import load_engines
 from shardline.workers.backends.cuda.tensorrt.engines import EngineKey
@@ -38,7 +38,9 @@ class LoadedNetwork:
         group: MpiGroup,
         placement: RankPlacement,
         progress: Callable[[str], None],
+        untraced: Sequence[KernelSource] = (),
     ) -> None:
+        """`untraced` has the kernels that are in no program, such as the sampler. They are compiled beside the rest."""
         self.context = context = LaunchContext(stream, network.shard, settings)
         gpu, target, self._progress = stream.gpu, context.target, progress
         self.programs = programs = programs_of(settings, network, reader)
@@ -57,7 +59,10 @@ class LoadedNetwork:
 
         selection = self._select(group)
         with ThreadPoolExecutor(2, initializer=gpu.activate) as background:
-            building = [background.submit(self._load_engines, selection), background.submit(self._compile, selection)]
+            building = [
+                background.submit(self._load_engines, selection),
+                background.submit(context.compile, [*selection.sources, *untraced]),
+            ]
             if not IS_RTX:
                 building[0].result()  # `tensorrt` builds on the GPU, and needs its memory.
             progress("loading weights")
@@ -79,11 +84,6 @@ class LoadedNetwork:
             tuned = tune(context, programs, self._progress) if group.mapping.rank == 0 else frozenset[int]()
             sizes = group.gather(tuned)[0]
         return select_kernels(programs.bucketed, target, sizes)
-
-    def _compile(self, selection: KernelSelection) -> None:
-        """Compiles the sampler beside the rest, though it is in no trace, so that its first use need not wait."""
-        samples = self.programs.base.head and self.context.target.shard.config.task == "generate"
-        self.context.compile([*selection.sources, *(Sampler.sources(self.context.target) if samples else [])])
 
     def _load_engines(self, selection: KernelSelection) -> None:
         gpu, target, wanted = self.context.gpu, self.context.target, selection.engines

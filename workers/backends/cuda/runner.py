@@ -11,7 +11,9 @@ from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor, DataParallelGraphs
 from shardline.workers.backends.cuda.executor import Executor
+from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.input_encoder import GpuInputEncoder
+from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.kv.copies import SnapshotCopier
 from shardline.workers.backends.cuda.kv.host_copier import TIER_STAGING_BYTES
 from shardline.workers.backends.cuda.kv.memory import check_gpu_has_kv_dtype
@@ -20,17 +22,20 @@ from shardline.workers.backends.cuda.loading import LoadedNetwork
 from shardline.workers.backends.cuda.programs import StagePrograms
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
 from shardline.workers.backends.cuda.self_check.decoder import check_decoder_kernels
+from shardline.workers.backends.cuda.speculation.draft_model import BroadcastDrafter, ModelDrafter
 from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
-from shardline.workers.backends.cuda.speculation.lookup import LookupDrafter
+from shardline.workers.backends.cuda.speculation.factory import make_drafter, speculation_sources
 from shardline.workers.backends.cuda.speculation.verifier import Verifier
 from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, AdapterSlots
-from shardline.workers.backends.cuda.step.buffers import GpuStep
+from shardline.workers.backends.cuda.step.buffers import GpuStep, steps_in_flight
 from shardline.workers.backends.cuda.step_graphs import ForwardGraphs, HeadGraphs
 from shardline.workers.backends.cuda.tower import GpuTower
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.dtype import check_keys_fit, kv_scales_of
+from shardline.workers.kv_cache.sizing import CacheSize
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.settings import RankPlacement, ReplicaSettings
+from shardline.workers.speculation.draft_model import DraftCheckpoint
 from shardline.workers.step_plan import StepPlan
 
 OVERHEAD_BYTES = 1280 << 20
@@ -55,11 +60,13 @@ class CudaRunner:
         check_keys_fit(settings, decoder, reader)
         self._gpu = Gpu(placement.gpu)
         check_gpu_has_kv_dtype(self._gpu, settings)
-        loaded = LoadedNetwork(Stream(self._gpu), settings, decoder, reader, group, placement, progress)
+        target = Target(decoder.shard, settings, self._gpu.capability)
+        untraced = [*Sampler.sources(target), *speculation_sources(target)] if group.mapping.is_last_stage else []
+        loaded = LoadedNetwork(Stream(self._gpu), settings, decoder, reader, group, placement, progress, untraced)
         self._context, self.detail, self.weight_bytes = loaded.context, loaded.detail, loaded.weight_bytes
-        check_decoder_kernels(loaded.context, loaded.kernels.selection)
+        check_decoder_kernels(loaded.context, loaded.programs)
         self._context.kv_scales = kv_scales_of(settings, decoder, reader)
-        self.steps_in_flight = max(2, group.mapping.layout.pp)
+        self.steps_in_flight = steps_in_flight(settings)
         self._address_of = {weight: loaded.kernels.weights[weight]["data"] for weight in decoder.lora_ranks()}
         if loaded.programs.adapted:
             shapes = {
@@ -84,8 +91,7 @@ class CudaRunner:
         self._verifier: Verifier | None = None
         self._drafter: GpuDrafter | None = None
         if settings.speculation and group.mapping.is_last_stage:
-            self._verifier = Verifier(self._context)
-            self._drafter = LookupDrafter(self._context) if self._context.step.slots.histories else None
+            self._verifier, self._drafter = Verifier(self._context), make_drafter(loaded, reader)
         self._steps = cycle([GpuStep(self._context.stream, self._context.step) for _ in range(self.steps_in_flight)])
 
     def load_adapter(self, number: int, matrices: AdapterMatrices) -> None:
@@ -97,6 +103,14 @@ class CudaRunner:
         self._tower = GpuTower(self._context, tower, reader, self._placement, self.steps_in_flight, self._progress)
         self.weight_bytes += self._tower.weight_bytes
         self.detail += f"; the tower's {self._tower.summary}"
+
+    def load_draft(self, draft: DraftCheckpoint) -> CacheSize:
+        drafter = ModelDrafter(self._context, draft)
+        size = draft.size_cache(self.free_bytes())
+        drafter.open_cache(size.num_blocks)
+        self._drafter = BroadcastDrafter(self._context, drafter) if self._settings.layout.tp > 1 else drafter
+        self.weight_bytes += drafter.weight_bytes
+        return size
 
     def free_bytes(self) -> int:
         gpu, settings = self._gpu, self._settings

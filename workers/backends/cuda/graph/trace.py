@@ -251,9 +251,9 @@ def trace_decoder(decoder: Decoder, formats: Formats) -> tuple[Program, Program 
     else:
         hidden, features = decoder.forward(recorder, received), []
     logits, operations = decoder.logits(recorder, hidden), recorder.operations
-    body = needed_for([*features, *(each.result for each in operations if not each.is_dense)], operations)
-    made = {each.result for each in body}
-    last = cut([each for each in operations if each.result not in made], [logits])
+    end = max(index for index, each in enumerate(operations, 1) if not each.is_dense)
+    body = [*operations[:end], *needed_for(features, operations[end:])]
+    last = cut([each for each in operations[end:] if each not in body[end:]], [logits])
     forward = recorder.program([received] if received else [], [*last.inputs, *features], body)
     return forward, forward.part([last])
 

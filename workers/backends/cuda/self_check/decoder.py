@@ -1,6 +1,6 @@
 """Compares with NumPy, at start, every kernel of a decoder that is not dense, so that a wrong one never serves."""
 
-from contextlib import closing
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,10 +9,12 @@ import numpy as np
 
 from shardline.models.nn.cache_spec import CacheKey
 from shardline.workers.backends.cpu.sampling import sample, score
+from shardline.workers.backends.cuda.graph.draft_trace import caching_operation
+from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
-from shardline.workers.backends.cuda.kernel_table import KernelSelection
 from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head_rows
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
+from shardline.workers.backends.cuda.programs import RankPrograms
 from shardline.workers.backends.cuda.self_check import (
     attention,
     encoder_decoder,
@@ -26,7 +28,7 @@ from shardline.workers.backends.cuda.self_check import (
     tower,
 )
 from shardline.workers.backends.cuda.self_check.speculation import check_speculation
-from shardline.workers.backends.cuda.self_check.step import BUCKET, MAX_CONTEXT, STARTS, Checks, StepTrial
+from shardline.workers.backends.cuda.self_check.step import BUCKET, STARTS, Checks, StepTrial, step_trial
 from shardline.workers.sampling.penalties import penalty_state
 
 CHECKS: Checks = {
@@ -36,16 +38,11 @@ CHECKS: Checks = {
 }
 
 
-def check_decoder_kernels(serving: LaunchContext, selection: KernelSelection) -> None:
+def check_decoder_kernels(serving: LaunchContext, programs: RankPrograms) -> None:
     """It leaves nothing behind on the GPU. The all-reduce has a check of its own, since it needs every rank."""
-    target = serving.target
-    operations = [subgraph.operations[0] for subgraph, _ in selection.schedules if not subgraph.is_dense]
-    distinct = {_without_layer(each): each for each in reversed(operations) if each.name != "all_reduce"}
-    small = replace(target.settings, max_running=len(STARTS), max_step_tokens=BUCKET, max_seq_len=MAX_CONTEXT)
-    with closing(serving.gpu.scope()) as scope:
-        trial = StepTrial(serving.on(scope, target.shard, replace(small, max_penalized=1, transfers_kv=False)))
-        for operation in reversed(distinct.values()):
-            CHECKS[operation.name](trial, operation)
+    target, operations = serving.target, distinct_operations(replace(programs, draft_head=None))
+    with step_trial(serving, target.shard) as trial:
+        check_operations(trial, operations.values())
         if target.shard.mapping.is_last_stage:
             check_head_rows(trial)
             check_sampling(trial)
@@ -53,6 +50,26 @@ def check_decoder_kernels(serving: LaunchContext, selection: KernelSelection) ->
                 check_speculation(trial, speculation.max_tokens)
             if (first_timestamp := target.shard.config.first_timestamp) is not None:
                 encoder_decoder.check_timestamps(trial, first_timestamp)
+    if head := target.shard.of_draft_head:
+        with step_trial(serving, head) as trial:
+            others = (each for kind, each in distinct_operations(programs).items() if kind not in operations)
+            check_operations(trial, others)
+
+
+def distinct_operations(programs: RankPrograms) -> dict[object, Operation]:
+    """Returns the first operation of each kind that is not dense. A cache write is checked with the whole operation."""
+    subgraphs = (subgraph for each in programs.bucketed for subgraph in each.program.subgraphs)
+    distinct: dict[object, Operation] = {}
+    for operation in (subgraph.operations[0] for subgraph in subgraphs if not subgraph.is_dense):
+        whole = caching_operation(operation) if operation.name == "write_cache" else operation
+        if whole.name != "all_reduce":
+            distinct.setdefault(_without_layer(whole), whole)
+    return distinct
+
+
+def check_operations(trial: StepTrial, operations: Iterable[Operation]) -> None:
+    for operation in operations:
+        CHECKS[operation.name](trial, operation)
 
 
 def _without_layer(part: Any) -> Any:

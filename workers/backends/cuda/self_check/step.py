@@ -1,11 +1,14 @@
 """The made-up step on which a decoder's kernels are checked at start."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
 from shardline.models.arrays import cdiv
+from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cpu.ops import NumpyOps
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
@@ -70,6 +73,14 @@ class StepTrial(Trial):
         """The operations that need no attention and no other rank."""
         absent = cast(Any, None)
         return NumpyOps(self.host_weights, self.shard, self.plan.token_ids, {}, absent, absent)
+
+
+@contextmanager
+def step_trial(serving: LaunchContext, shard: ModelShard) -> Iterator[StepTrial]:
+    """Gives a trial with the serving context's cubins, and frees all that it has allocated afterwards."""
+    sizes = replace(serving.target.settings, max_running=len(STARTS), max_step_tokens=BUCKET, max_seq_len=MAX_CONTEXT)
+    with closing(serving.gpu.scope()) as scope:
+        yield StepTrial(serving.on(scope, shard, replace(sizes, max_penalized=1, transfers_kv=False)))
 
 
 Checks = Mapping[str, Callable[[StepTrial, Operation], None]]

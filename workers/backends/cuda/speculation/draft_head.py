@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import partial
 
 from shardline.models.arrays import ELEMENT_BYTES, Ints
-from shardline.models.nn.draft_heads import DraftHead
 from shardline.models.nn.spec import AttentionSpec, layer_spec
+from shardline.models.sharding import Axis, ModelShard, Split
 from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
-from shardline.workers.backends.cuda.graph.launch import LaunchContext
+from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
 from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.programs import Bucketed, DraftHeadPrograms
+from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.self_check.drafting import check_passes, check_shift
 from shardline.workers.backends.cuda.speculation.passes import (
     DraftLogits,
@@ -33,21 +34,23 @@ from shardline.workers.step_plan import StepPlan
 class HeadDrafter:
     """A GpuDrafter. Its ranks draw from the same gathered logits, and so make the same guesses."""
 
-    def __init__(
-        self, loaded: LoadedKernels, programs: DraftHeadPrograms, head: DraftHead, token_ids: Ints | None
-    ) -> None:
-        self._context, self._width = loaded.context, head.shard.config.stream_size
+    def __init__(self, loaded: LoadedKernels, programs: DraftHeadPrograms, token_ids: Ints | None) -> None:
+        self._context, self._width = loaded.context, programs.fill.program.inputs[0].width
         check_shift(self._context)
         self._shift, self._fill = TokenShift(self._context), _executor(loaded, programs.fill)
         self._executors, self._passes = [self._fill], None
         if programs.guess:
             guess = _executor(replace(loaded, context=_with_own_record(self._context)), programs.guess)
-            logits = DraftLogits(head.config.vocab_size, head.shard.width(head.vocabulary), token_ids)
+            logits = _logits_of(self._context.target.shard)._replace(token_ids=token_ids)
             check_passes(self._context, logits, is_head=True)
             features = Features(guess.inputs[0], self._fill.inputs[0], guess.outputs[0], self._width)
             sender = RecordSender(self._context, guess.context.step)
             self._passes = DraftPasses(self._context, sender, _networks(guess), logits, features)
             self._executors.append(guess)
+
+    @staticmethod
+    def sources(target: Target) -> list[KernelSource]:
+        return [TokenShift.source(target), DraftPasses.source(target, _logits_of(target.shard), is_head=True)]
 
     def capture(self) -> None:
         for view in {each.context_of(call) for each in self._executors for call in each.program.calls}:
@@ -63,6 +66,11 @@ class HeadDrafter:
         self._graphs[plan.bucket]()
         if self._passes:
             self._passes.run(plan)
+
+
+def _logits_of(shard: ModelShard) -> DraftLogits:
+    assert (head := shard.config.draft_head) is not None
+    return DraftLogits(head.vocab_size, shard.width(Axis(head.vocab_size, Split.VOCABULARY)))
 
 
 def _networks(guess: Executor) -> dict[int, PassNetwork]:
@@ -89,6 +97,6 @@ def _with_own_record(model: LaunchContext) -> LaunchContext:
     mixer = layer_spec(shard.config, shard.config.num_layers).mixer
     shapes = [AttentionShape.of(shard, mixer)] if isinstance(mixer, AttentionSpec) else []
     attention = {shape: layout.attention[shape] for shape in shapes}
-    view = copy(model)
-    view.step = model.step.with_record(model.gpu, replace(layout, attention=attention, recurrent=None, speculation=None))
+    view, own = copy(model), replace(layout, attention=attention, recurrent=None, ngrams=None, speculation=None)
+    view.step = model.step.with_record(model.gpu, own)
     return view

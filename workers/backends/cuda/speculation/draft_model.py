@@ -12,8 +12,9 @@ from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
 from shardline.workers.backends.cuda.loading import LoadedNetwork
 from shardline.workers.backends.cuda.programs import buckets_up_to
-from shardline.workers.backends.cuda.self_check.decoder import check_layer_kernels
+from shardline.workers.backends.cuda.self_check.decoder import check_operations, distinct_operations
 from shardline.workers.backends.cuda.self_check.drafting import check_passes
+from shardline.workers.backends.cuda.self_check.step import step_trial
 from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
 from shardline.workers.backends.cuda.speculation.passes import (
     DraftLogits,
@@ -33,12 +34,14 @@ class ModelDrafter:
     """A GpuDrafter, once it has a cache. It shares nothing with the model but the stream and the slots' numbers."""
 
     def __init__(self, model: LaunchContext, draft: DraftCheckpoint) -> None:
-        settings, shard, stream = draft.settings, draft.decoder.shard, model.stream
-        loaded = LoadedNetwork(stream, settings, draft.decoder, draft.reader, draft.group, draft.placement, draft.progress)
-        self._context, self.weight_bytes = loaded.context, loaded.weight_bytes
-        check_layer_kernels(loaded.context, loaded.kernels.selection)
-        self._forward, self._head = (Executor(loaded.kernels, each) for each in loaded.programs.bucketed)
+        shard, files = draft.decoder.shard, (draft.settings, draft.decoder, draft.reader)
         logits = DraftLogits(draft.vocab_size, shard.vocabulary_stride)
+        sources = [DraftPasses.source(model.target, logits, is_head=False)]
+        loaded = LoadedNetwork(model.stream, *files, draft.group, draft.placement, draft.progress, sources)
+        self._context, self.weight_bytes = loaded.context, loaded.weight_bytes
+        with step_trial(loaded.context, shard) as trial:
+            check_operations(trial, distinct_operations(loaded.programs).values())
+        self._forward, self._head = (Executor(loaded.kernels, each) for each in loaded.programs.bucketed)
         check_passes(model, logits, is_head=False)
         self._sender = RecordSender(model, self._context.step)
         sizes = buckets_up_to(model.target.settings.max_drafting, ENTRY_BUCKETS)
@@ -79,7 +82,7 @@ class ModelDrafter:
 class BroadcastDrafter:
     """A GpuDrafter that gives every rank of the stage the guesses of the first. Only that one has a `drafter`."""
 
-    def __init__(self, context: LaunchContext, drafter: GpuDrafter | None) -> None:
+    def __init__(self, context: LaunchContext, drafter: GpuDrafter | None = None) -> None:
         self._context, self._drafter = context, drafter
 
     def capture(self) -> None:

@@ -93,7 +93,10 @@ class DraftPasses:
         at, launch = model.step.at, (model.stream, (num_entries, 1))
         verified = struct.pack("<4Q", at["drafting"], at["tokens"], slots.last_sampled, slots.rounds)
         features = struct.pack("<3Qi4x", *self._features)
-        penalties = 0 if self._token_ids else slots.penalty_state, round_up(model.target.shard.config.vocab_size, ALIGNMENT)
+        penalties = (
+            0 if self._token_ids else slots.penalty_state,
+            round_up(model.target.shard.config.vocab_size, ALIGNMENT),
+        )
         samplings = struct.pack("<2Qi4x", slots.samplings, *penalties)
         counts, logits = own.at["counts"], (network.logits, self._token_ids)
         begin = partial(self._begin, *launch, pack_positions(own.layout, own.at), counts, verified, features)

@@ -53,7 +53,9 @@ class AttentionShape(NamedTuple):
 
     @classmethod
     def of(cls, shard: ModelShard, spec: AttentionSpec) -> Self:
-        num_heads = shard.width(Axis.heads(shard.config.num_heads, 1, spec.num_kv_heads))
+        head = shard.config.draft_head
+        config = head.model if head and spec.layer == shard.config.num_layers else shard.config
+        num_heads = shard.width(Axis.heads(config.num_heads, 1, spec.num_kv_heads))
         num_kv_heads = len(shard.own_heads(spec.num_kv_heads))
         indexer, has_axes = spec.indexer.indexer if spec.indexer else None, bool(spec.rope and spec.rope.axes)
         return cls(num_heads, num_kv_heads, spec.head_size, spec.window, indexer, spec.sees_ahead, has_axes)
