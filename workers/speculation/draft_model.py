@@ -65,7 +65,8 @@ class DraftCheckpoint:
 
 def draft_settings(settings: ReplicaSettings, model: Checkpoint) -> ReplicaSettings:
     """Returns the settings of a replica's draft model, and refuses one that cannot help. It has the model's slots."""
-    assert (asked := settings.speculation) is not None and asked.draft is not None
+    asked = settings.speculation
+    assert asked is not None and asked.draft is not None
     own = replace(
         settings,
         checkpoint=asked.draft,

@@ -9,7 +9,7 @@ NO_BLOCKS = np.empty((0, 4), np.int32)
 
 
 def next_token_ids(plan: StepPlan, drawn: Ints) -> Ints:
-    """Returns the token after each row of a step, which is what a head reads. After a row that draws, it is the draw."""
+    """Returns the token after each row of a step, which a head reads. After a row that draws, that is its draw."""
     assert plan.draft is not None and plan.draft.next_token_ids is not None
     token_ids = np.empty_like(plan.token_ids)
     token_ids[:-1] = plan.token_ids[1:]

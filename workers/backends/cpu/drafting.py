@@ -96,7 +96,8 @@ class CpuModelDrafter:
         self.network = CpuNetwork(draft.settings, draft.decoder, draft.reader, draft.group)
 
     def draft(self, plan: StepPlan, drawn: Ints, num_accepted: Ints) -> tuple[Ints, None]:
-        assert (draft := plan.draft) is not None and draft.new_blocks is not None
+        draft = plan.draft
+        assert draft is not None and draft.new_blocks is not None
         self.network.add_blocks(draft.new_blocks)
         if catch_up := draft.catch_up:
             self._decoder.forward(self.network.ops_for(catch_up_plan(catch_up, len(catch_up.token_ids))), None)

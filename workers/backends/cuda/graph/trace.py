@@ -240,7 +240,7 @@ def trace_decoder(decoder: Decoder, formats: Formats) -> tuple[Program, Program 
     """Returns the forward pass and, on the last stage, the head.
 
     Nothing attends to what follows the last attention or all-reduce. So that joins the head, which computes only the
-    rows that need logits. But a draft head reads its features of every row, and they are the forward pass's last output.
+    rows that need logits. A draft head reads features of every row, so those are the forward pass's last output.
     """
     shard = decoder.shard
     if not shard.mapping.is_last_stage:

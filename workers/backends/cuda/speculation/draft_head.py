@@ -69,7 +69,8 @@ class HeadDrafter:
 
 
 def _logits_of(shard: ModelShard) -> DraftLogits:
-    assert (head := shard.config.draft_head) is not None
+    head = shard.config.draft_head
+    assert head is not None
     return DraftLogits(head.vocab_size, shard.width(Axis(head.vocab_size, Split.VOCABULARY)))
 
 
@@ -86,7 +87,7 @@ def _networks(guess: Executor) -> dict[int, PassNetwork]:
 
 
 def _executor(loaded: LoadedKernels, program: Bucketed) -> Executor:
-    """With data-parallel attention, a rank's own rows are padded as all rows are. One layer is not worth more graphs."""
+    """With data-parallel attention, a rank pads its own rows to the whole bucket, which spares many graphs."""
     is_data_parallel = loaded.context.target.shard.mapping.layout.num_owners > 1
     return DataParallelExecutor(loaded, program) if is_data_parallel else Executor(loaded, program)
 

@@ -59,7 +59,8 @@ class ModelDrafter:
         self._passes.capture()
 
     def run(self, plan: StepPlan, forward: Executor) -> None:
-        assert (draft := plan.draft) is not None and draft.new_blocks is not None
+        draft = plan.draft
+        assert draft is not None and draft.new_blocks is not None
         if len(draft.new_blocks):
             changes = replace(plan, admissions=(), new_blocks=draft.new_blocks)
             self._context.step.slots.update(changes, next(self._patches))

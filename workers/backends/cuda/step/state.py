@@ -25,7 +25,7 @@ class StepState:
         self.masks = gpu.allocate(num_slots * self.mask_words * 4)
 
     def with_record(self, gpu: Gpu, layout: StepLayout) -> Self:
-        """Returns the same slots beside another record, for work that follows a step and must not disturb the step's."""
+        """Returns the same slots beside another record, for work that must leave the step's own as it is."""
         other = copy(self)
         other._place_record(gpu, layout)
         return other

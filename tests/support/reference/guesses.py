@@ -1,0 +1,144 @@
+"""Checks the guesses of a head or a draft model, since a wrong one never shows in an answer.
+
+Each guess is compared with what the same network draws after it has read the whole text afresh, in one step on NumPy.
+"""
+
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from shardline.models.sharding import Layout
+from shardline.workers.backends.cpu.network import CpuNetwork
+from shardline.workers.backends.cpu.sampling import sample
+from shardline.workers.distributed.mpi_group import MpiGroup
+from shardline.workers.kv_cache.geometry import CacheGeometry
+from shardline.workers.loading import open_decoder
+from shardline.workers.sampling.penalties import penalty_state
+from shardline.workers.settings import RankPlacement, ReplicaSettings, SpeculationSettings
+from shardline.workers.step_plan import Admission, StepPlan
+from tests.support.checkpoints.draft_heads import add_mtp, write_eagle3
+from tests.support.checkpoints.families import write_draft, write_family
+from tests.support.checkpoints.recent_families import write_recent_family
+from tests.support.engine.in_process import request
+
+LONGEST = 256
+
+
+def write_with_drafter(folder, drafter, **shape):
+    """Returns a model, and speculation with three guesses, of which some hold. A family's name stands for its MTP."""
+    fixed = partial(SpeculationSettings, max_tokens=3, adaptive=False)
+    if drafter == "draft":
+        model = write_family(folder / "model", "mistral", num_hidden_layers=2)
+        return model, fixed(draft=str(write_draft(folder / "draft", model, 0.01)))
+    if drafter == "eagle3":
+        model = write_family(folder / "model", "qwen3", num_hidden_layers=4)
+        layer = {"num_attention_heads": 6}
+        return model, fixed(head="eagle3", draft=str(write_eagle3(folder / "draft", model, "some", layer=layer)))
+    return add_mtp(write_recent_family(folder, drafter, **shape), "some"), fixed(head="mtp")
+
+
+def varied_requests(max_tokens=30):
+    """The first prompt takes several chunks, while the others decode."""
+    prompt = np.random.default_rng(0).integers(3, 200, 50)
+    return [
+        request(prompt, max_tokens, seed=1),
+        request(prompt[-3:], max_tokens, seed=2, temperature=0.8, top_p=0.99),
+        request(prompt[-1:], max_tokens, seed=3, temperature=1.0, presence_penalty=0.5),
+    ]
+
+
+def record_guesses(driver):
+    """From now on, keeps each round's guesses by their request's seed and the position of the token before them."""
+    runner, seeds, positions = driver.rank.runner, {}, {}
+    driver.guesses, sample_step = {}, runner.sample
+
+    def note(plan, result):
+        seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
+        for index, entry in enumerate(plan.sampled if plan.speculates else ()):
+            slot, has_slack = plan.slots[entry], plan.slack is not None and plan.slack[entry]
+            first = positions[slot] + 1 if has_slack else plan.draw_positions[plan.first_draws[index]]
+            positions[slot] = int(first + result.num_accepted[index])
+        for slot, guesses in zip(plan.slots[plan.draft.entries], result.guesses, strict=True) if plan.draft else ():
+            driver.guesses[seeds[slot], positions[slot]] = guesses.tolist()
+        return result
+
+    def sample_and_record(plan, masks):
+        step = sample_step(plan, masks)
+        return SimpleNamespace(is_done=step.is_done, result=lambda: note(plan, step.result()))
+
+    runner.sample = sample_and_record
+
+
+def recorded_guesses(driver):
+    return driver.guesses
+
+
+class PlainDrafter:
+    """The network that drafts for a replica with these settings, whole and on the CPU."""
+
+    def __init__(self, settings):
+        asked, plain = settings.speculation, {"device": "cpu", "layout": Layout(), "dtype": None, "quantization": None}
+        settings = replace(settings, **plain) if asked.head else ReplicaSettings(asked.draft, "cpu")
+        [mapping] = settings.layout.ranks()
+        self._decoder, reader, _ = open_decoder(settings, settings.open_checkpoint(), mapping, lambda _: None)
+        self._token_ids, self._config = reader.draft_token_ids, self._decoder.shard.config
+        self._network = CpuNetwork(settings, self._decoder, reader, MpiGroup(mapping, RankPlacement()))
+        width = CacheGeometry.of(self._config, settings).table_width(LONGEST)
+        self._network.open_cache(8 * width, LONGEST)
+        groups, indices = np.divmod(blocks := np.arange(self._network.pool.layout.num_groups * width), width)
+        self._network.add_blocks(np.column_stack([groups, 0 * blocks, indices, blocks]))
+
+    def wrong_guesses(self, recorded, asked, answer, tolerance=1e-4):
+        """Returns the number of a request's guesses, and the positions of those that are wrong.
+
+        A guess is right if it is drawn once its logit has been raised by `tolerance` times the spread of the logits.
+        """
+        text, count, wrong = [*asked.token_ids.tolist(), *answer.token_ids], 0, []
+        if self._decoder.draft_head:
+            _, self._features = self._decoder.forward_with_features(self._ops(text), None)
+        for (seed, newest), guesses in recorded.items():
+            if seed != asked.sampling.seed or newest >= len(text):
+                continue
+            known, count = text[: newest + 1], count + len(guesses)
+            rows = self._head_logits(known, guesses) if self._decoder.draft_head else self._model_logits(known, guesses)
+            for position, (logits, guess) in enumerate(zip(rows, guesses, strict=True), newest + 1):
+                if not self._draws(guess, logits, asked, known, position, tolerance):
+                    wrong.append((newest, position))
+        return count, wrong
+
+    def _draws(self, guess, logits, asked, known, position, tolerance):
+        admission = Admission(0, asked.sampling, np.array(known), len(asked.token_ids) - asked.num_generated)
+        penalties, spread = penalty_state(admission, self._config.vocab_size), logits.std()
+        if self._token_ids is not None:
+            logits, own, penalties = np.full(self._config.vocab_size, -1e9), logits, None
+            logits[self._token_ids] = own
+        logits[guess] += tolerance * spread
+        return sample(logits, asked.sampling, penalties, position) == guess
+
+    def _model_logits(self, known, guesses):
+        ops = self._ops([*known, *guesses[:-1]])
+        hidden = self._decoder.forward(ops, None)[-len(guesses) :]
+        return self._decoder.logits(ops, hidden)[:, : self._config.vocab_size]
+
+    def _head_logits(self, known, guesses):
+        head, features = self._decoder.draft_head, self._features[: len(known) - 1]
+        for index in range(len(guesses)):
+            ops = self._ops([*known[1:], *guesses[:index]])
+            last = head.forward(ops, features)[-1:]
+            features = np.concatenate([features, head.features(ops, last)])
+            yield head.logits(ops, last)[0, : head.config.vocab_size]
+
+    def _ops(self, token_ids):
+        slots, starts, lengths = np.array([[0], [0], [len(token_ids)]], np.int32)
+        entries = slots, starts, lengths, np.array(token_ids, np.int32)
+        return self._network.ops_for(StepPlan(*entries, slots, len(token_ids), (), np.empty((0, 4), np.int32)))
+
+
+def assert_guesses_are_right(settings, recorded, requests, answers, tolerance=1e-4):
+    reference = PlainDrafter(settings)
+    for asked, answer in zip(requests, answers, strict=True):
+        count, wrong = reference.wrong_guesses(recorded, asked, answer, tolerance)
+        assert count >= len(answer.token_ids) // 2
+        assert not wrong, f"Of {count} guesses with seed {asked.sampling.seed}, these are wrong: {wrong}"
