@@ -17,7 +17,7 @@ from shardline.models.sharding import Layout, ModelShard, check_layout
 from shardline.models.text.chat_template import ChatTemplate, read_template
 from shardline.workers.backends.gpu_support import gpu_refusal
 from shardline.workers.kv_cache.sizing import tokens_for_context
-from shardline.workers.speculation.factory import check_draft
+from shardline.workers.speculation.draft_model import check_draft
 
 
 def check_model(model: ModelSpec) -> list[Problem]:
