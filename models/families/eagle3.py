@@ -69,6 +69,8 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
         own,
         num_layers=config.num_layers + 1,
         max_positions=config.max_positions,
+        stored_dtype=config.stored_dtype,  # These two decide the type that it computes in.
+        overflows_float16=config.overflows_float16,
         output_bias=False,
         window=_read_window(config, raw),
     )

@@ -133,6 +133,11 @@ def test_a_draft_that_does_not_fit_is_refused(tiny, tmp_path, options, tensors, 
         opened(with_draft(tiny, tmp_path))
 
 
+def test_a_draft_computes_in_the_type_of_its_model(tiny, tmp_path):
+    settings = replace(with_draft(tiny, write_eagle3(tmp_path, tiny.folder, torch_dtype="float16")), device="cuda")
+    assert settings.compute_dtype(opened(settings).draft_head.shard.config) == "bfloat16"
+
+
 def test_a_checkpoint_without_a_head_is_refused_whatever_its_config_says(qwen, tiny, tmp_path):
     def refusal(folder):
         with pytest.raises(InputError, match="Use another method") as error:
