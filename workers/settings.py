@@ -7,7 +7,7 @@ from typing import Literal
 import psutil
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.config import DType, ModelConfig
+from shardline.models.config import DType, HeadMethod, ModelConfig
 from shardline.models.errors import InputError
 from shardline.models.families.registry import Claims
 from shardline.models.hub import open_checkpoint
@@ -17,6 +17,7 @@ from shardline.workers.step_plan import PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
 Quantization = Literal["fp8", "none"]
+SpeculationMethod = Literal["lookup", "draft", HeadMethod]
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,18 @@ class LoraSettings:
 @dataclass(frozen=True)
 class SpeculationSettings:
     max_tokens: int = 10
-    """The most that are guessed for one request in one step."""
+    """The most that are guessed for one request in one step. It is 0 in a prefill pool, which fills a head's cache."""
     draft: str | None = None
-    """The checkpoint of a model that guesses. Without one, guesses are looked up in the request's own tokens."""
+    """The checkpoint of a model that guesses, or of an EAGLE-3 draft."""
     draft_revision: str | None = None
+    head: HeadMethod | None = None
+    """The kind of draft head that guesses. With neither this nor a draft, guesses are looked up in the request."""
+    adaptive: bool = True
+    """Whether the number of guesses follows what pays. Otherwise it is `max_tokens` wherever there is room."""
+
+    @property
+    def method(self) -> SpeculationMethod:
+        return self.head or ("draft" if self.draft else "lookup")
 
 
 @dataclass(frozen=True)
@@ -83,13 +92,36 @@ class ReplicaSettings:
     lora: LoraSettings | None = None
     """The room for adapters that requests bring. A replica that has it has no `adapters` of its own."""
     speculation: SpeculationSettings | None = None
+    decode_guesses: int = field(default=0, compare=False)
+    """For a prefill replica, the most tokens that the decode pool guesses. Recurrent states have room for them.
+
+    It tells no replicas apart. Where it matters, it is part of the model's version.
+    """
 
     def open_checkpoint(self) -> Checkpoint:
-        return replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self.config_overrides)
+        checkpoint = open_checkpoint(self.checkpoint, self.revision)
+        return self.with_speculation(replace(checkpoint, config_overrides=self.config_overrides))
+
+    def with_speculation(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint with what speculation adds to its config: the draft head, and room in states."""
+        own_guesses = self.speculation.max_tokens if self.speculation else 0
+        checkpoint = replace(checkpoint, max_guesses=self.decode_guesses or own_guesses)
+        match self.speculation:
+            case SpeculationSettings(head="mtp"):
+                return replace(checkpoint, draft_head="mtp")
+            case SpeculationSettings(head="eagle3", draft=str(draft), draft_revision=revision):
+                return replace(checkpoint, draft_head=open_checkpoint(draft, revision))
+        return checkpoint
 
     @property
     def offloads_kv(self) -> bool:
         return bool(self.host_cache_bytes or self.disk_cache_path)
+
+    @property
+    def rounds_draft_logits(self) -> bool:
+        """Whether a draft head's logits may be computed in FP8. Not every GPU can do that in TensorRT."""
+        guesses = self.speculation is not None and self.speculation.max_tokens > 0
+        return guesses and self.device == "cuda" and self.quantization != "none" and not self.tensorrt_only
 
     @property
     def step_tokens(self) -> int:
@@ -112,6 +144,11 @@ class ReplicaSettings:
     def speculation_rows(self) -> int:
         """A step of this many tokens is still bound by reading the weights."""
         return 128 if self.device == "cuda" else 16
+
+    @property
+    def max_drafting(self) -> int:
+        """The most requests that draft in one step. Each then has at least two rows."""
+        return max(1, min(self.running_limit, self.speculation_rows // 2, self.step_tokens // 2))
 
     @property
     def max_head_rows(self) -> int:

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,9 +21,8 @@ from shardline.models.quantization.declaration import savings_note
 from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.models.sharding import Layout
 from shardline.workers.backends.devices import count_gpus
+from shardline.workers.backends.gpu_support import has_gpu_packages
 from shardline.workers.loading import networks_of
-
-GPU_PACKAGES = ("cuda", "tensorrt", "tensorrt_rtx")
 
 
 def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callable[[str], None]) -> Manifest:
@@ -44,13 +42,16 @@ def build_bundle(model: ModelSpec, destination: Path, as_fp8: bool, say: Callabl
             check_gpu_kernels(pinned)
         names, task_override = set(source.weight_files().index), source.config_overrides
         source = fetch_weights(model.checkpoint, commit, names, say, config_overrides=task_override)
+        if model.speculation and model.speculation.head == "mtp":  # It is then checked and quantised with the rest.
+            source = replace(source, draft_head="mtp")
         _check(source)
         stored = " and ".join(sorted({format.name for format in source.quantization.formats}))
         if as_fp8:
             copied = f"The weights are {stored} already, and are copied as they are."
             say(copied if stored else savings_note([FP8_PER_ROW.name]))
         copy_checkpoint(replace(source, config_overrides=""), draft / CHECKPOINT_FOLDER, as_fp8 and not stored, say)
-        _check(copy := Checkpoint(draft / CHECKPOINT_FOLDER, config_overrides=task_override))
+        copy = Checkpoint(draft / CHECKPOINT_FOLDER, config_overrides=task_override, draft_head=source.draft_head)
+        _check(copy)
         plans = _make_plans(model, copy, draft, say) if has_plans else None
         say("writing checksums")
         return write_manifest(draft, _origin(model, source, commit), plans)
@@ -96,11 +97,8 @@ def _make_plans(model: ModelSpec, copy: Checkpoint, folder: Path, say: Callable[
 
 
 def _obstacle_to_plans() -> str | None:
-    try:
-        import_module("shardline.workers.backends.cuda.bundled_plans")
-        from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in GPU_PACKAGES:
-            raise
+    if not has_gpu_packages():
         return "the GPU packages are not installed"
+    from shardline.workers.backends.cuda.tensorrt.library import LIBRARY, PORTABLE_CAPABILITIES
+
     return None if PORTABLE_CAPABILITIES or count_gpus() else f"{LIBRARY} builds only on a GPU"

@@ -8,6 +8,7 @@ from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
+from shardline.models.families.eagle3 import is_eagle3
 from shardline.models.hub import open_adapter, open_checkpoint
 from shardline.models.lora.peft import Adapter
 from shardline.models.nn.network import network_of
@@ -16,7 +17,7 @@ from shardline.models.sharding import Layout, ModelShard, check_layout
 from shardline.models.text.chat_template import ChatTemplate, read_template
 from shardline.workers.backends.gpu_support import gpu_refusal
 from shardline.workers.kv_cache.sizing import tokens_for_context
-from shardline.workers.speculation.factory import check_draft, check_speculation
+from shardline.workers.speculation.draft_model import check_draft
 
 
 def check_model(model: ModelSpec) -> list[Problem]:
@@ -32,6 +33,11 @@ def check_model(model: ModelSpec) -> list[Problem]:
     settings = model.replica_settings(next(iter(model.pools())), "cpu")
     if refusals := [Problem((key,), cause) for key, cause in settings.encoder_decoder_refusals(config)]:
         return refusals
+    if model.speculation:
+        try:
+            config = model.open_as_cached().config
+        except InputError as error:
+            return [Problem(("speculation", "draft" if model.speculation.draft else "method"), str(error))]
     return [
         *_check_layouts(model, config),
         *_check_length(model, config),
@@ -137,16 +143,15 @@ def _check_lora(model: ModelSpec, config: ModelConfig) -> Iterator[Problem]:
 def _check_draft(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[Problem]:
     if (asked := model.speculation) is None:
         return
-    try:
-        check_speculation(checkpoint.config)
-    except InputError as error:
-        yield Problem(("speculation",), str(error))
-    if asked.draft:
+    if asked.draft and not asked.head:
         try:
-            check_draft(checkpoint, open_checkpoint(asked.draft, asked.draft_revision))
+            draft = open_checkpoint(asked.draft, asked.draft_revision)
+            if is_eagle3(draft.read_json("config.json")):
+                raise InputError("This is an EAGLE-3 draft, which is no model by itself. Set method to eagle3.")
+            check_draft(checkpoint, draft)
         except InputError as error:
             yield Problem(("speculation", "draft"), str(error))
-    elif asked.draft_revision:
+    elif asked.draft_revision and not asked.draft:
         yield Problem(("speculation", "draft_revision"), "There is no draft. Add one, or remove draft_revision.")
 
 

@@ -3,6 +3,7 @@
 A decoder's projections, experts, n-gram tables and head stay in the format that they are stored in, and
 `quantization: fp8` rounds all but the head. All else has 16 bits: other tables, routers, small gates, vectors,
 adapters, and the matrix that expands a latent vector. Only the bias by which experts are chosen has 32.
+A draft head's layer counts as one of the decoder's.
 """
 
 import math
@@ -12,12 +13,13 @@ from dataclasses import replace
 
 from shardline.models.config import DType
 from shardline.models.errors import InputError
+from shardline.models.families import eagle3
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.embeddings import NgramEmbedding
 from shardline.models.nn.layers import Linear, Mlp
 from shardline.models.nn.moe import MoE
 from shardline.models.nn.network import Network
-from shardline.models.nn.weights import ExpertSources, Source, Weight
+from shardline.models.nn.weights import ExpertSources, RoundedCopy, Source, Weight
 from shardline.models.quantization.declaration import Declaration
 from shardline.models.quantization.formats import FP8_PER_ROW, WHOLE_ROW, Dense, Fp4, Fp8Block, Int4, WeightFormat
 from shardline.models.quantization.gpu_formats import BAND_ROWS, BLOCK_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
@@ -53,6 +55,7 @@ def formats_on_gpu(
             formats[moe.vectors.choice_bias] = Dense("float32")
     if quantization == "none":
         return formats
+    formats |= {weight: FP8_PER_ROW for weight in formats if isinstance(weight, RoundedCopy)}
     tables = [part.table for part in _layer_parts(network) if isinstance(part, NgramEmbedding)]
     if quantization == "fp8":
         return formats | dict.fromkeys([*projections(network), *expert_matrices(network), *tables], FP8_PER_ROW)
@@ -62,6 +65,15 @@ def formats_on_gpu(
         if (stored := stored_format(whole)) and (packed := _packed(stored, weights, network.shard, dtype)):
             formats |= dict.fromkeys(weights, packed)
     return formats
+
+
+def round_draft_logits(network: Network, stored_format: StoredFormats) -> None:
+    """Has a draft head take its logits from an FP8 copy of their weight, which is most of what a pass reads."""
+    if not isinstance(network, Decoder) or (draft_head := network.draft_head) is None:
+        return
+    weight = draft_head.head
+    if not stored_format(weight) and not any(size % FP8_ALIGNMENT for size in weight.shape(network.shard)):
+        draft_head.own_head = RoundedCopy(weight.sources)
 
 
 def expected_formats(declaration: Declaration) -> StoredFormats:
@@ -74,6 +86,8 @@ def expected_formats(declaration: Declaration) -> StoredFormats:
             if isinstance(sources, ExpertSources)
             else sources
         )
+        if told[0].name.startswith(eagle3.PREFIX):  # The declaration is the model's.
+            return None
         first, *others = {
             declaration.expected_format(each.name.removesuffix(".weight"), each.is_table) for each in told
         }
@@ -83,7 +97,9 @@ def expected_formats(declaration: Declaration) -> StoredFormats:
 
 
 def packed_names(formats: Formats) -> set[str]:
-    return {format.name for format in formats.values() if not isinstance(format, Dense)}
+    """Returns the quantised formats that the model computes in."""
+    own = (format for weight, format in formats.items() if not isinstance(weight, RoundedCopy))
+    return {format.name for format in own if not isinstance(format, Dense)}
 
 
 def count_dequantized(network: Network, formats: Formats, stored_format: StoredFormats) -> int:
@@ -136,8 +152,7 @@ def weight_bytes(shard: ModelShard, formats: Formats, on_host: bool = False) -> 
 
 
 def _layer_parts(network: Network) -> Iterator[object]:
-    for block in network.blocks if isinstance(network, Decoder) else ():
-        yield from block.parts()
+    return network.parts() if isinstance(network, Decoder) else iter(())
 
 
 def _multiplied_together(network: Network) -> list[tuple[Weight, ...]]:
@@ -146,8 +161,9 @@ def _multiplied_together(network: Network) -> list[tuple[Weight, ...]]:
     pairs = [(mlp.gate_proj.weight, mlp.up_proj.weight) for mlp in mlps if mlp.gate_proj]
     pair_of = {weight: pair for pair in pairs for weight in pair}
     weights = [*projections(network), *expert_matrices(network)]
-    if isinstance(network, Decoder) and network.shard.mapping.is_last_stage and network.head != network.embedding:
-        weights.append(network.head)
+    if isinstance(network, Decoder) and network.shard.mapping.is_last_stage:
+        heads = (each.head for each in (network, network.draft_head) if each)
+        weights += [head for head in heads if head != network.embedding]
     return list(dict.fromkeys(pair_of.get(weight, (weight,)) for weight in weights))
 
 

@@ -1,144 +1,102 @@
-"""Guesses by asking a smaller model, which rank 0 holds whole.
+"""Opens a draft model: a smaller decoder with a cache of its own, which the last stage's first rank holds whole.
 
-The draft has a KV cache of its own, and reads each request from its tokens, so prefix hits and received KV on the main
-model need no counterpart here. It draws with the request's seed, and so tends to make the same draw as the main model.
+It reads each request from its tokens, so the model's prefix hits and received KV need no counterpart in it. One rank
+spares it the all-reduces that would take longer than its layers, and lets it serve at any tp.
 """
 
-from collections import deque
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
 
-import numpy as np
+from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.reader import WeightReader
+from shardline.models.checkpoint.vision import WITHOUT_TOWER
+from shardline.models.config import ModelConfig
+from shardline.models.errors import InputError
+from shardline.models.nn.cache_groups import cache_groups
+from shardline.models.nn.decoder import Decoder
+from shardline.models.sharding import Layout, RankMapping
+from shardline.workers.distributed.mpi_group import MpiGroup
+from shardline.workers.kv_cache.sizing import CacheSize, size_cache
+from shardline.workers.loading import open_decoder
+from shardline.workers.settings import RankPlacement, ReplicaSettings
 
-from shardline.models.arrays import Ints
-from shardline.workers.backends.runner import Runner, Step
-from shardline.workers.kv_cache.manager import KVCacheManager
-from shardline.workers.kv_cache.prefix import BlockHashes
-from shardline.workers.scheduler.buckets import Buckets
-from shardline.workers.scheduler.drafter import DraftRequest
-from shardline.workers.step_plan import IN_FLIGHT, Admission, StepPlan
-
-
-@dataclass(eq=False)
-class DraftSlot:
-    """A request's place in the draft's cache."""
-
-    slot: int
-    num_read: int = 0
-    """The request's own tokens that have been computed."""
-    guesses: list[int] = field(default_factory=list)
-    """The draft tokens that followed them. All but the last have been computed too."""
-
-    def catch_up(self, token_ids: Ints) -> None:
-        """Counts the guesses that came true as read. The last token is always read again, for its logits."""
-        for guessed, true in zip(self.guesses[:-1], token_ids[self.num_read : -1].tolist(), strict=False):
-            if guessed != true:
-                break
-            self.num_read += 1
-        self.num_read, self.guesses = min(self.num_read, len(token_ids) - 1), []
+DRAFT_STEP_TOKENS = 512
+DRAFT_KV_SHARE = 0.1
+"""The draft's KV cache gets this share of the memory that the weights of both models leave."""
 
 
 @dataclass(frozen=True)
-class DraftEntry:
-    draft: DraftSlot
-    start: int
-    token_ids: Sequence[int]
-    count: int
-    """How many guesses to make from here. It is 0 if the request has more tokens to read first."""
+class DraftCheckpoint:
+    """All that a runner needs to load a draft model, as it would a replica of one rank."""
+
+    settings: ReplicaSettings
+    decoder: Decoder
+    reader: WeightReader | None
+    group: MpiGroup
+    placement: RankPlacement
+    progress: Callable[[str], None]
+    vocab_size: int
+    """The ids that both models have. Either may have padded its vocabulary."""
+
+    @classmethod
+    def open(
+        cls, settings: ReplicaSettings, model: ModelConfig, placement: RankPlacement, progress: Callable[[str], None]
+    ) -> Self:
+        """Takes the `settings` of the draft itself."""
+
+        def tell(line: str) -> None:
+            progress(f"draft model: {line}")
+
+        mapping, alone = RankMapping(settings.layout, 0), replace(placement, rendezvous=None)
+        decoder, reader, _ = open_decoder(settings, settings.open_checkpoint(), mapping, tell)
+        vocab_size = min(model.vocab_size, decoder.shard.config.vocab_size)
+        return cls(settings, decoder, reader, MpiGroup(mapping, alone), alone, tell, vocab_size)
+
+    def size_cache(self, free_bytes: int) -> CacheSize:
+        shard = self.decoder.shard
+        size = size_cache(self.settings, shard.config, {shard: int(free_bytes * DRAFT_KV_SHARE)})
+        if not size.num_blocks:
+            raise InputError(
+                "The weights leave no memory for the draft model's KV cache. Use a smaller draft, or none."
+            )
+        return size
 
 
-class DraftModel:
-    """A Drafter that runs a model. A request keeps its slot while it runs and fits, so none can push another out."""
-
-    def __init__(self, runner: Runner, buckets: Buckets, cache: KVCacheManager, max_seq_len: int) -> None:
-        self._runner, self._buckets, self._cache, self._max_seq_len = runner, buckets, cache, max_seq_len
-        self._slots: dict[int, DraftSlot] = {}
-        """The slot of each request, by its id."""
-        self._free_slots = list(range(len(cache.capacity)))
-        self._admissions: dict[int, Admission] = {}
-
-    def may_propose(self, token_ids: Ints) -> bool:
-        return len(token_ids) < self._max_seq_len
-
-    def propose(self, draft_requests: Sequence[DraftRequest], running: Container[int]) -> list[Ints]:
-        """Runs a round.
-
-        It reads at most one step's worth of tokens, so that a long prompt does not hold up the replica.
-        """
-        for request_id in [each for each in self._slots if each not in running]:
-            self._free_slot(request_id)
-        entries: dict[DraftRequest, DraftEntry] = {}
-        budget = self._buckets.largest
-        for asked in draft_requests:
-            if budget and (draft := self._slot_for(asked)):
-                start, unread = draft.num_read, asked.token_ids[draft.num_read :][:budget].tolist()
-                draft.num_read, budget = start + len(unread), budget - len(unread)
-                room = int(self._cache.capacity[draft.slot]) - draft.num_read
-                count = min(asked.count, room + 1) if draft.num_read == len(asked.token_ids) else 0
-                entries[asked] = DraftEntry(draft, start, unread, count)
-        self._run(list(entries.values()))
-        return [np.array(entries[each].draft.guesses if each in entries else (), np.int32) for each in draft_requests]
-
-    def _slot_for(self, asked: DraftRequest) -> DraftSlot | None:
-        """Returns the request's slot, caught up and with blocks for its guesses, or None if there is no room."""
-        request, length = asked.request, len(asked.token_ids) + asked.count - 1
-        fits = length <= self._max_seq_len
-        if (draft := self._slots.get(request.id) or (self._admit(asked) if fits else None)) is None:
-            return None
-        draft.catch_up(asked.token_ids)
-        # No step is in flight, and no later round starts before the tokens that have come true.
-        self._cache.slide_windows(np.array([draft.slot], np.int32), np.array([draft.num_read], np.int32))
-        if fits and self._cache.extend(draft.slot, length):
-            return draft
-        self._free_slot(request.id)
-        return None
-
-    def _admit(self, asked: DraftRequest) -> DraftSlot | None:
-        request, free = asked.request, self._free_slots
-        if not free or self._cache.allocate(free[-1], asked.token_ids, BlockHashes(salt=""), max_hit=0) is None:
-            return None
-        draft = self._slots[request.id] = DraftSlot(free.pop())
-        self._admissions[draft.slot] = Admission(draft.slot, request.sampling, request.token_ids[:0], 0)
-        return draft
-
-    def _free_slot(self, request_id: int) -> None:
-        slot = self._slots.pop(request_id).slot
-        self._cache.free(slot)
-        self._admissions.pop(slot, None)
-        self._free_slots.append(slot)
-
-    def _run(self, entries: list[DraftEntry]) -> None:
-        """Runs a round's steps. Each guess is fed back on the device, so the next step is queued before it is known."""
-        in_flight: deque[tuple[list[DraftSlot], Step]] = deque()
-
-        def retire_oldest() -> None:
-            drafts, step = in_flight.popleft()
-            for draft, token in zip(drafts, step.result().token_ids.tolist(), strict=True):
-                draft.guesses.append(token)
-
-        for step_entries in _steps(entries):
-            self._runner.forward(plan := self._plan(step_entries))
-            in_flight.append(([each.draft for each in step_entries if each.count], self._runner.sample(plan, None)))
-            if len(in_flight) >= self._runner.steps_in_flight:
-                retire_oldest()
-        while in_flight:
-            retire_oldest()
-
-    def _plan(self, entries: list[DraftEntry]) -> StepPlan:
-        rows = [(each.draft.slot, each.start, len(each.token_ids), each.count) for each in entries]
-        slots, starts, lengths, counts = np.array(rows, np.int32).T
-        token_ids = np.concatenate([each.token_ids for each in entries], dtype=np.int32)
-        changes = tuple(self._admissions.values()), self._cache.take_changes()
-        self._admissions = {}
-        sampled = np.flatnonzero(counts).astype(np.int32)
-        return StepPlan(slots, starts, lengths, token_ids, sampled, self._buckets.pad(len(token_ids)), *changes)
+def draft_settings(settings: ReplicaSettings, model: Checkpoint) -> ReplicaSettings:
+    """Returns the settings of a replica's draft model, and refuses one that cannot help. It has the model's slots."""
+    asked = settings.speculation
+    assert asked is not None and asked.draft is not None
+    own = replace(
+        settings,
+        checkpoint=asked.draft,
+        revision=asked.draft_revision,
+        layout=Layout(),
+        transfers_kv=False,
+        host_cache_bytes=0,
+        disk_cache_path=None,
+        quantization="none",
+        kv_dtype=None,
+        config_overrides=WITHOUT_TOWER,
+        adapters=(),
+        lora=None,
+        speculation=replace(asked, max_tokens=1),  # A pass has two rows for a request, as if one were a guess.
+        max_penalized=0,  # Its guesses are drawn with the model's own penalties.
+        max_step_tokens=min(settings.step_tokens, DRAFT_STEP_TOKENS),
+    )
+    check_draft(model, draft := own.open_checkpoint())
+    context = min(settings.max_seq_len or model.config.max_positions, draft.config.max_positions)
+    return replace(own, max_seq_len=context, max_kv_tokens=settings.max_drafting * (context + settings.block_size))
 
 
-def _steps(entries: list[DraftEntry]) -> Iterator[list[DraftEntry]]:
-    while entries:
-        yield entries
-        entries = [
-            DraftEntry(each.draft, each.start + len(each.token_ids), [IN_FLIGHT], each.count - 1)
-            for each in entries
-            if each.count > 1
-        ]
+def check_draft(checkpoint: Checkpoint, draft: Checkpoint) -> None:
+    """Refuses a draft that cannot help. With another tokenizer answers would be right, but no guess would hold."""
+    if draft.config.task != "generate":
+        raise InputError(f"The draft is a {draft.config.architecture}, which generates no text. Use a decoder.")
+    if draft.config.encoder:
+        raise InputError(f"The draft is a {draft.config.architecture}, which needs an encoder's input. Use a decoder.")
+    if cache_groups(draft.config).states:
+        raise InputError(f"The draft is a {draft.config.architecture}, with recurrent layers. Use one that has none.")
+    ours, theirs = (each.read_json("tokenizer.json").get("model", {}).get("vocab") for each in (checkpoint, draft))
+    if ours and theirs and ours != theirs:
+        raise InputError("The draft's tokenizer has another vocabulary than the model's. Use a draft of its family.")

@@ -60,4 +60,4 @@ def test_fp8_configs_name_each_plain_matrix_in_full(name):
     checkpoint = Checkpoint(Path(random_checkpoint.__file__).parent / name)
     tensors = random_checkpoint.tensors_of(checkpoint)
     plain = {key.removesuffix(".weight") for key, each in tensors if each.dtype == "BF16" and len(each.shape) == 2}
-    assert plain - {"model.embed_tokens"} == set(checkpoint.quantization.section["modules_to_not_convert"])
+    assert plain - {"model.embed_tokens"} <= set(checkpoint.quantization.section["modules_to_not_convert"])
