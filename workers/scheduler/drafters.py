@@ -26,6 +26,8 @@ class Decode(NamedTuple):
 class Drafter(ABC):
     pass_cost = 0.0
     """What drafting one more guess adds to a step, in plain steps, until that has been measured."""
+    recency = 0.15
+    """The weight of the latest round in the chance that a request's next guess holds."""
 
     @abstractmethod
     def plan(self, slots: Slots, rows: Ints, decodes: list[Decode], count: int) -> DraftPlan | None:
@@ -102,6 +104,8 @@ class TokenReader(Drafter):
 
 
 class Lookup(TokenReader):
+    recency = 0.5  # A text begins and ceases to repeat itself all at once.
+
     def __init__(self, step_tokens: int = LOOKUP_WINDOW) -> None:
         super().__init__(step_tokens)
 

@@ -14,8 +14,8 @@ from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.step_costs import StepCosts
 from shardline.workers.step_plan import StepPlan
 
-REQUEST_WEIGHT, REPLICA_WEIGHT = 0.15, 0.02
-"""The weight of the latest round in a request's acceptance, and in the replica's, from which a new request starts."""
+REPLICA_RECENCY = 0.02
+"""The weight of the latest round in the replica's acceptance, from which a new request starts."""
 START_MARGIN = 1.05
 """Guessing starts only if it promises this speed-up, since its first step drafts and verifies nothing."""
 PROBE_SHARE = 0.015
@@ -100,8 +100,8 @@ class AdaptivePolicy:
         return chosen, count
 
     def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
-        self._acceptance[slot].note(num_guessed, num_accepted, REQUEST_WEIGHT)
-        self._typical.note(num_guessed, num_accepted, REPLICA_WEIGHT)
+        self._acceptance[slot].note(num_guessed, num_accepted, self._drafter.recency)
+        self._typical.note(num_guessed, num_accepted, REPLICA_RECENCY)
 
     def note_time(self, plan: StepPlan, seconds: float) -> None:
         num_decodes, draft = len(plan.slots), plan.draft
@@ -149,7 +149,7 @@ class AdaptivePolicy:
         slots, slot = self._slots, resting[self._turn % len(resting)].slot
         has_held = self._drafter.would_have_guessed(slots.token_ids[slot, : slots.num_received.item(slot)])
         if has_held is not None:
-            return self._acceptance[slot].note(1, has_held, REQUEST_WEIGHT)
+            return self.note_round(slot, 1, has_held)
         self._credit += PROBE_SHARE
         price = PROBE_ROUNDS * (costs.by_count(num_decodes, len(resting), 1)[0] - 1)
         if self._credit < price or self._probes:
