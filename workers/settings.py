@@ -28,7 +28,7 @@ class LoraSettings:
 
 @dataclass(frozen=True)
 class SpeculationSettings:
-    max_tokens: int = 10
+    max_tokens: int = 15
     """The most that are guessed for one request in one step. It is 0 in a prefill pool, which fills a head's cache."""
     draft: str | None = None
     """The checkpoint of a model that guesses, or of an EAGLE-3 draft."""

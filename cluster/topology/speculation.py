@@ -19,7 +19,7 @@ class Speculation(Section):
     method: SpeculationMethod | None = None
     """What makes the guesses. By default it is draft if there is a draft, and otherwise lookup."""
     max_tokens: Annotated[int, Field(ge=1, le=15)] | None = None
-    """The most tokens that are guessed for one request in one step. By default it is 4 for a head, and else 10."""
+    """The most tokens that are guessed for one request in one step. By default it is 4 for a head, and else 15."""
     adaptive: bool = True
     """Whether the number of guesses follows what pays. Otherwise it is max_tokens wherever a step has room."""
     draft: Text | None = Field(default=None, validate_default=True)

@@ -9,7 +9,7 @@ from shardline.models.arrays import Ints, runs
 from shardline.workers.kv_cache.manager import KVCacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.scheduler.slots import Slots
-from shardline.workers.step_plan import IN_FLIGHT, LOOKUP_WINDOW, SHORTEST_MATCH, CatchUp, DraftPlan
+from shardline.workers.step_plan import IN_FLIGHT, LOOKUP_WINDOW, CatchUp, DraftPlan
 
 
 class Decode(NamedTuple):
@@ -26,8 +26,6 @@ class Decode(NamedTuple):
 class Drafter(ABC):
     pass_cost = 0.0
     """What drafting one more guess adds to a step, in plain steps, until that has been measured."""
-    recency = 0.15
-    """The weight of the latest round in the chance that a request's next guess holds."""
 
     @abstractmethod
     def plan(self, slots: Slots, rows: Ints, decodes: list[Decode], count: int) -> DraftPlan | None:
@@ -36,10 +34,6 @@ class Drafter(ABC):
     def num_unread(self, slot: int, length: int) -> int:
         """Returns how many of a request's first tokens the drafter would have to read before it guesses."""
         return 0
-
-    def would_have_guessed(self, token_ids: Ints) -> bool | None:
-        """Returns whether a guess at the last token would have held, or None if only the device could tell."""
-        return None
 
     def forget(self, slot: int) -> None:  # noqa: B027
         """Takes note that a slot has been vacated."""
@@ -104,18 +98,11 @@ class TokenReader(Drafter):
 
 
 class Lookup(TokenReader):
-    recency = 0.5  # A text begins and ceases to repeat itself all at once.
-
     def __init__(self, step_tokens: int = LOOKUP_WINDOW) -> None:
         super().__init__(step_tokens)
 
     def num_unread(self, slot: int, length: int) -> int:
         return min(super().num_unread(slot, length), LOOKUP_WINDOW)
-
-    def would_have_guessed(self, token_ids: Ints) -> bool:
-        """It is enough that the shortest match and the token after it have come up before."""
-        text, width = token_ids[-LOOKUP_WINDOW:].tobytes(), token_ids.itemsize
-        return text.find(text[-width * (SHORTEST_MATCH + 1) :], 0, -width) >= 0
 
     def _make_room(self, slots: Slots, decode: Decode, count: int) -> int:
         return slots.max_seq_len

@@ -1,106 +1,82 @@
 """Which requests draft in a step, and how many guesses: as many as give the most tokens a second, which may be none.
 
 That takes two measurements: how often each request's guesses hold, and what guesses add to a step. Both go stale while
-nothing is guessed. Lookup's acceptance can be followed on the host. A network is probed now and then.
+nothing is guessed. Lookup's acceptance can be followed on the host for nothing. A network is probed now and then.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from shardline.workers.scheduler.buckets import Buckets
-from shardline.workers.scheduler.drafters import Decode, Drafter
+from shardline.workers.scheduler.drafters import Decode, Drafter, Lookup
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.step_costs import StepCosts
-from shardline.workers.step_plan import StepPlan
+from shardline.workers.step_plan import LOOKUP_WINDOW, StepPlan
 
-REPLICA_RECENCY = 0.02
-"""The weight of the latest round in the replica's acceptance, from which a new request starts."""
+REQUEST_RECENCY, REPLICA_RECENCY, BURST_RECENCY = 0.1, 0.02, 0.5
+"""The weight of the latest round in the acceptance of a request, of all requests, and of a text that repeats itself."""
 START_MARGIN = 1.05
 """Guessing starts only if it promises this speed-up, since its first step drafts and verifies nothing."""
+TELLING_REPEAT = 4
+"""A text is taken to repeat itself if this many of its last tokens came up before. Fewer often do by chance."""
 PROBE_SHARE = 0.015
-PROBE_ROUNDS = 2
-"""The first round of a probe may catch up, which spoils its time."""
+"""Probes may take this share of the time."""
 TYPICAL_ANSWER = 128
 """An answer is expected to go on for this many tokens, or for as many as it has."""
-PLAIN_INTERVAL, PLAIN_STEPS = 512, 4
-"""After so many steps without a plain one, a few are made to measure, since contexts grow."""
 
 
-class GuessPolicy(Protocol):
+class GuessPolicy:
+    """This one makes as many guesses as it may."""
+
     def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
         """Returns those of `decodes` that should draft, and how many guesses: up to `most` each, and `room` in all."""
-
-    def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None: ...
-
-    def note_time(self, plan: StepPlan, seconds: float) -> None: ...
-
-    def forget(self, slot: int) -> None: ...
-
-
-class FixedPolicy:
-    """Every request guesses as much as it may."""
-
-    def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
         return decodes, min(most, room // len(decodes))
 
     def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
-        pass
+        """Takes note of an entry with guesses that has retired."""
 
     def note_time(self, plan: StepPlan, seconds: float) -> None:
-        pass
+        """Takes note of a step that has retired."""
 
     def forget(self, slot: int) -> None:
-        pass
+        """Takes note that a slot has been vacated."""
 
 
 @dataclass
 class Acceptance:
-    """The chances that guesses hold. They are kept apart because a text that has begun to repeat itself goes on."""
+    """The chance that a first guess holds, and that a later one does if the one before it held."""
 
     first: float = 0.6
     later: float = 0.7
-    """The chance of a guess if the one before it held."""
 
-    def note(self, num_guessed: int, num_accepted: int, weight: float) -> None:
-        self.first += weight * ((num_accepted > 0) - self.first)
-        if num_accepted and (num_tried := min(num_accepted, num_guessed - 1)):
-            share = weight * num_tried / (1 + weight * (num_tried - 1))
-            self.later += share * ((num_accepted - 1) / num_tried - self.later)
+    def note(self, num_guessed: int, num_accepted: int, recency: float) -> None:
+        self.first += recency * ((num_accepted > 0) - self.first)
+        if num_tried := min(num_accepted, num_guessed - 1):
+            weight = recency * num_tried / (1 + recency * (num_tried - 1))
+            self.later += weight * ((num_accepted - 1) / num_tried - self.later)
 
 
-class AdaptivePolicy:
+class AdaptivePolicy(GuessPolicy, ABC):
+    """Times are in plain steps of the same batch."""
+
     def __init__(self, drafter: Drafter, slots: Slots, buckets: Buckets) -> None:
-        self._drafter, self._slots, self._buckets = drafter, slots, buckets
+        self._drafter, self._slots = drafter, slots
         self._typical = Acceptance()
-        self._acceptance: dict[int, Acceptance] = defaultdict(lambda: replace(self._typical))
+        self._acceptance: dict[int, Acceptance] = defaultdict(self._first_acceptance)
         self._costs: dict[int, StepCosts] = defaultdict(lambda: StepCosts(buckets, drafter.pass_cost))
         """The costs for each class of batch size, which is the number of its bits."""
-        self._until_plain: dict[int, int] = defaultdict(int)
-        """For each class, the steps until plain ones are measured. It is negative while they are."""
-        self._probes: dict[int, int] = {}
-        """The rounds that are left of each slot's probe."""
-        self._credit, self._turn = 0.0, 0
 
     def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
-        size = num_decodes.bit_length()
-        self._until_plain[size] -= 1
-        if self._until_plain[size] < 0:
-            if self._until_plain[size] == -PLAIN_STEPS:
-                self._until_plain[size] = PLAIN_INTERVAL
+        costs = self._costs[num_decodes.bit_length()]
+        if costs.take_plain_turn():
             return [], 0
-        costs = self._costs[size]
         if resting := [each for each in decodes if not each.has_drafted]:
             self._watch(resting, num_decodes, costs)
-        chosen, count = self._profitable(decodes, num_decodes, most, room, costs)
-        if self._probes:
-            chosen = [each for each in decodes if each.slot in self._probes or each in chosen]
-            count = min(max(count, 1), room // max(len(chosen), 1))
-            self._count_probes(decodes)
-        return chosen, count
+        return self._profitable(decodes, num_decodes, most, room, costs)
 
     def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
-        self._acceptance[slot].note(num_guessed, num_accepted, self._drafter.recency)
+        self._acceptance[slot].note(num_guessed, num_accepted, REQUEST_RECENCY)
         self._typical.note(num_guessed, num_accepted, REPLICA_RECENCY)
 
     def note_time(self, plan: StepPlan, seconds: float) -> None:
@@ -113,69 +89,117 @@ class AdaptivePolicy:
             costs.note(num_decodes, num_guesses, count, seconds)
         else:
             costs.note_plain(num_decodes, seconds)
-            if self._until_plain[num_decodes.bit_length()] > 0:
-                self._until_plain[num_decodes.bit_length()] = PLAIN_INTERVAL
 
     def forget(self, slot: int) -> None:
         self._acceptance.pop(slot, None)
-        self._probes.pop(slot, None)
+
+    @abstractmethod
+    def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
+        """Keeps the acceptance of requests that make no guesses up to date."""
+
+    def _first_acceptance(self) -> Acceptance:
+        return replace(self._typical)
+
+    def _chance(self, slot: int) -> float:
+        """Returns the chance that the slot's next first guess holds."""
+        return self._acceptance[slot].first
 
     def _profitable(
         self, decodes: list[Decode], num_decodes: int, most: int, room: int, costs: StepCosts
     ) -> tuple[list[Decode], int]:
         """Returns the decodes whose guesses pay, and the count at which they pay best."""
-        if len(decodes) > 1:  # A request's first guess must be worth its row.
-            cost_of_one, cost_of_all = (costs.by_count(num_decodes, each, 1)[0] for each in (1, len(decodes)))
-            least = (cost_of_all - cost_of_one) * num_decodes / (len(decodes) - 1)
-            decodes = [each for each in decodes if self._acceptance[each.slot].first > least]
-        if not decodes:
+        least = costs.row_cost(num_decodes) * num_decodes  # A token is worth its request's share of a step.
+        chances = {each: chance for each in decodes if (chance := self._chance(each.slot)) > least}
+        if not chances:
             return [], 0
-        chances = [self._acceptance[each.slot] for each in decodes]
-        gain = sum([each.first for each in chances]) / num_decodes
-        later = sum([each.later for each in chances]) / len(chances)
-        tokens, best, speedup = 1.0, 0, 1.0 if any(each.has_drafted for each in decodes) else START_MARGIN
-        for count, cost in enumerate(costs.by_count(num_decodes, len(decodes), min(most, room // len(decodes))), 1):
+        tokens, gain = 1.0, sum(chances.values()) / num_decodes
+        later = sum([self._acceptance[each.slot].later for each in chances]) / len(chances)
+        best, speedup = 0, 1.0 if any(each.has_drafted for each in chances) else START_MARGIN
+        for count, cost in enumerate(costs.by_count(num_decodes, len(chances), min(most, room // len(chances))), 1):
             tokens, gain = tokens + gain, gain * later
             if tokens > speedup * cost:
                 best, speedup = count, tokens / cost
         if not best:
             return [], 0
-        saving = (1 - 1 / speedup) / len(decodes)
-        return [each for each in decodes if each.has_drafted or self._repays(each, saving, num_decodes, costs)], best
-
-    def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
-        """Keeps the acceptance of requests that make no guesses up to date, one of them in each step."""
-        self._turn += 1
-        slots, slot = self._slots, resting[self._turn % len(resting)].slot
-        has_held = self._drafter.would_have_guessed(slots.token_ids[slot, : slots.num_received.item(slot)])
-        if has_held is not None:
-            return self.note_round(slot, 1, has_held)
-        self._credit += PROBE_SHARE
-        price = PROBE_ROUNDS * (costs.by_count(num_decodes, len(resting), 1)[0] - 1)
-        if self._credit < price or self._probes:
-            return None
-        probed = [each for each in resting if self._repays(each, PROBE_SHARE, num_decodes, costs)]
-        self._credit -= price + sum(self._catch_up_cost(each, num_decodes, costs) for each in probed)
-        self._probes = {each.slot: PROBE_ROUNDS for each in probed}
-        return costs.doubt()
-
-    def _count_probes(self, decodes: list[Decode]) -> None:
-        for each in decodes:
-            if each.slot in self._probes and each.has_drafted:
-                self._probes[each.slot] -= 1
-                if self._probes[each.slot] == 1:
-                    del self._probes[each.slot]
+        saving = (1 - 1 / speedup) / len(chances)
+        return [each for each in chances if each.has_drafted or self._repays(each, saving, num_decodes, costs)], best
 
     def _repays(self, decode: Decode, saving: float, num_decodes: int, costs: StepCosts) -> bool:
-        """Returns whether catching up with a request costs less than `saving` of a step for each token to come."""
+        """Returns whether catching up with a request costs less than `saving` for each of its tokens to come."""
         slots, length = self._slots, decode.lowest_start
         expected = max(TYPICAL_ANSWER, length - slots.prompt_length.item(decode.slot))
         to_come = min(expected, slots.max_length.item(decode.slot) - length)
         return self._catch_up_cost(decode, num_decodes, costs) <= saving * to_come
 
     def _catch_up_cost(self, decode: Decode, num_decodes: int, costs: StepCosts) -> float:
-        """Returns it in plain steps. The drafter reads tokens in the share of the model's time that a pass takes."""
-        buckets = self._buckets
-        num_steps, rest = divmod(self._drafter.num_unread(decode.slot, decode.lowest_start), buckets.largest)
-        reading = num_steps * buckets.cost(buckets.largest) + buckets.cost(rest)
-        return costs.pass_cost * reading / buckets.cost(num_decodes)
+        return costs.of_reading(self._drafter.num_unread(decode.slot, decode.lowest_start), num_decodes)
+
+
+class LookupPolicy(AdaptivePolicy):
+    """A request starts to guess once its text repeats itself. That comes in bursts, so a recent hit counts for much."""
+
+    def __init__(self, drafter: Drafter, slots: Slots, buckets: Buckets) -> None:
+        super().__init__(drafter, slots, buckets)
+        self._bursts: dict[int, float] = {}
+        self._turn = 0
+
+    def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
+        super().note_round(slot, num_guessed, num_accepted)
+        self._bursts[slot] = (1 - BURST_RECENCY) * self._bursts.get(slot, 0) + BURST_RECENCY * (num_accepted > 0)
+
+    def forget(self, slot: int) -> None:
+        super().forget(slot)
+        self._bursts.pop(slot, None)
+
+    def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
+        """Asks of one request in each step whether it repeats itself, and counts that as a guess that held."""
+        self._turn += 1
+        slots, slot = self._slots, resting[self._turn % len(resting)].slot
+        length, width = slots.num_received.item(slot), slots.token_ids.itemsize
+        text = slots.token_ids[slot, max(0, length - LOOKUP_WINDOW) : length].tobytes()
+        self.note_round(slot, 1, text.find(text[-width * TELLING_REPEAT :], 0, -width) >= 0)
+
+    def _first_acceptance(self) -> Acceptance:
+        return Acceptance(0.0, self._typical.later)
+
+    def _chance(self, slot: int) -> float:
+        return max(self._acceptance[slot].first, self._bursts.get(slot, 0))
+
+
+class ProbingPolicy(AdaptivePolicy):
+    """Requests that rest are made to draft in two steps, whenever the time for that has been saved up.
+
+    It takes two to time drafting, since the first may catch up.
+    """
+
+    def __init__(self, drafter: Drafter, slots: Slots, buckets: Buckets) -> None:
+        super().__init__(drafter, slots, buckets)
+        self._probed: set[int] = set()
+        self._credit = 0.0
+
+    def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
+        most = most if self._costs[num_decodes.bit_length()].is_measured else 1  # A pass may cost a whole step.
+        chosen, count = super().choose(decodes, num_decodes, most, room)
+        if not self._probed:
+            return chosen, count
+        slots = self._probed | {each.slot for each in chosen}
+        chosen = [each for each in decodes if each.slot in slots]
+        self._probed -= {each.slot for each in decodes if each.has_drafted}
+        return chosen, min(max(count, 1), room // max(len(chosen), 1))
+
+    def forget(self, slot: int) -> None:
+        super().forget(slot)
+        self._probed.discard(slot)
+
+    def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
+        price = 2 * (costs.by_count(num_decodes, len(resting), 1)[0] - 1)
+        self._credit += PROBE_SHARE
+        if self._credit >= price:
+            probed = [each for each in resting if self._repays(each, 2 * PROBE_SHARE, num_decodes, costs)]
+            self._credit = -sum(self._catch_up_cost(each, num_decodes, costs) for each in probed)
+            self._probed = {each.slot for each in probed}
+            costs.doubt()
+
+
+def adaptive_policy(drafter: Drafter, slots: Slots, buckets: Buckets) -> GuessPolicy:
+    return (LookupPolicy if isinstance(drafter, Lookup) else ProbingPolicy)(drafter, slots, buckets)

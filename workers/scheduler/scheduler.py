@@ -33,7 +33,7 @@ from shardline.workers.scheduler.pacing import Pacer
 from shardline.workers.scheduler.preemption import PreemptionPolicy
 from shardline.workers.scheduler.queue import RequestQueue
 from shardline.workers.scheduler.slots import NO_LOGPROBS, Sequence, Slots
-from shardline.workers.scheduler.speculator import Speculation, Speculator
+from shardline.workers.scheduler.speculator import Speculator, StepSpeculation
 from shardline.workers.step_plan import IN_FLIGHT, PROMPT_SCORING_ROWS, StepPlan, StepResult
 
 
@@ -235,7 +235,8 @@ class Scheduler:
         going_on = sampling[(slots.num_known[sampling] + 1 < slots.max_length[sampling]) & ~slots.hands_off[sampling]]
         slots.token_ids[going_on, slots.num_known[going_on]] = IN_FLIGHT
         slots.num_known[going_on] += 1
-        speculation = self._speculator.plan(rows, starts, lengths, num_decodes) if self._speculator else Speculation()
+        speculator = self._speculator
+        speculation = speculator.plan(rows, starts, lengths, num_decodes) if speculator else StepSpeculation()
         admissions = slots.take_admissions()
         plan = StepPlan(
             slots=rows,

@@ -16,13 +16,13 @@ from shardline.models.arrays import Ints
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.drafters import Decode, Drafter
 from shardline.workers.scheduler.draws import Draws
-from shardline.workers.scheduler.guess_policy import AdaptivePolicy, FixedPolicy, GuessPolicy
+from shardline.workers.scheduler.guess_policy import GuessPolicy, adaptive_policy
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.settings import SpeculationSettings
 from shardline.workers.step_plan import IN_FLIGHT, DraftPlan, StepPlan, StepResult
 
 
-class Speculation(NamedTuple):
+class StepSpeculation(NamedTuple):
     """The fields of a StepPlan that speculation sets."""
 
     num_guesses: Ints | None = None
@@ -37,7 +37,7 @@ class Speculator:
         """`max_rows` is the size up to which a step costs little more than one token's. Guesses may fill it."""
         self._drafter, self._slots, self._max_guesses = drafter, slots, settings.max_tokens
         self._step_tokens, self._max_rows = buckets.largest, min(max_rows, buckets.largest)
-        self.policy: GuessPolicy = AdaptivePolicy(drafter, slots, buckets) if settings.adaptive else FixedPolicy()
+        self.policy = adaptive_policy(drafter, slots, buckets) if settings.adaptive else GuessPolicy()
         self._num_drafted: dict[int, int] = {}
         """For each slot whose last entry drafted, the guesses that its next entry may have."""
         self._slack: dict[int, int] = {}
@@ -64,11 +64,11 @@ class Speculator:
                 slots.num_known[slot], lengths[entry] = start + 1 + count, 1 + count
         return lengths
 
-    def plan(self, rows: Ints, starts: Ints, lengths: Ints, num_decodes: int) -> Speculation:
+    def plan(self, rows: Ints, starts: Ints, lengths: Ints, num_decodes: int) -> StepSpeculation:
         """Returns the speculation of a step whose entries have been committed. Its decodes come first."""
         slots, has_room = self._slots, 2 * len(self._slots.active()) <= self._max_rows
         if not (num_decodes and (has_room or self._num_drafted or self._slack)):
-            return Speculation(draft=self._drafter.plan(slots, rows, [], 0))
+            return StepSpeculation(draft=self._drafter.plan(slots, rows, [], 0))
         decodes, guesses, slacks = dict[int, Decode](), [0] * len(rows), [0] * len(rows)
         columns = rows[:num_decodes].tolist(), starts.tolist(), lengths.tolist()
         for entry, (slot, start, length) in enumerate(zip(*columns, strict=False)):
@@ -79,7 +79,7 @@ class Speculator:
             if has_room and start - slack + 3 < slots.max_length.item(slot):
                 decodes[slot] = Decode(entry, slot, start - slack, start + length, has_drafted)
         draft = self._plan_draft(rows, decodes, num_decodes)
-        return Speculation(_unless_zero(guesses), _unless_zero(slacks), draft)
+        return StepSpeculation(_unless_zero(guesses), _unless_zero(slacks), draft)
 
     def settle(self, plan: StepPlan, result: StepResult, seconds: float | None) -> tuple[Draws, Ints]:
         """Takes back the oldest step's guesses that did not hold. Returns the draws that count, and the true ends."""

@@ -18,13 +18,14 @@ OUTLIER = 2.0
 """An error counts for at most this many standard deviations, since the host may stall for any length of time."""
 DRIFT = 0.002
 """With each measurement the weights regain this share of their first variance."""
-PLAIN_SAMPLES = 5
+PLAIN_SAMPLES, PLAIN_INTERVAL = 5, 512
+"""A plain step's time is the median of so many. They are taken anew after this many other steps, as contexts grow."""
 EAGER_SAMPLES, SAMPLE_INTERVAL = 32, 8
 """Every speculating step is measured at first, and later one in so many, since the filter takes the host's time too."""
 
 
 class StepCosts:
-    """The costs at one class of batch size."""
+    """The costs at one class of batch size, in plain steps."""
 
     def __init__(self, buckets: Buckets, pass_cost: float) -> None:
         self._buckets = buckets
@@ -34,15 +35,32 @@ class StepCosts:
         self._variance = self._first_variance.copy()
         self._plain: deque[float] = deque(maxlen=PLAIN_SAMPLES)
         """The latest plain steps' seconds, each over what the buckets say that it costs."""
-        self._num_samples = 0
+        self._until_plain = 0
+        """The steps until plain ones must be timed. It is negative while they are."""
+        self._num_samples, self.is_measured = 0, False
         self._tables: dict[tuple[int, int, int], list[float]] = {}
+        self._row_costs: dict[int, float] = {}
 
-    @property
-    def pass_cost(self) -> float:
-        return self._weights.item(-1)
+    def take_plain_turn(self) -> bool:
+        """Counts a step that is being planned, and returns whether it should be a plain one."""
+        self._until_plain = self._until_plain - 1 if self._until_plain > -PLAIN_SAMPLES else PLAIN_INTERVAL
+        return self._until_plain < 0
+
+    def row_cost(self, num_decodes: int) -> float:
+        """Returns what one more guess adds to a step that has some."""
+        if num_decodes not in self._row_costs:
+            more, fewer = (np.array(self._features(num_decodes, count, 0)) for count in (num_decodes + 1, 1))
+            self._row_costs[num_decodes] = float((more - fewer) @ self._weights) / num_decodes
+        return self._row_costs[num_decodes]
+
+    def of_reading(self, num_tokens: int, num_decodes: int) -> float:
+        """Returns what a catch-up costs. A drafter reads tokens in the share of the model's time that a pass takes."""
+        cost, largest = self._buckets.cost, self._buckets.largest
+        reading = num_tokens // largest * cost(largest) + cost(num_tokens % largest)
+        return self._weights.item(-1) * reading / cost(num_decodes)
 
     def by_count(self, num_decodes: int, num_guessing: int, most: int) -> list[float]:
-        """Returns what a step costs, in plain steps, if some decodes verify and draft 1, 2 and up to `most` guesses."""
+        """Returns what a step costs if some decodes verify and draft 1, 2 and up to `most` guesses."""
         if (key := (num_decodes, num_guessing, most)) not in self._tables:
             features = [self._features(num_decodes, num_guessing * count, count) for count in range(1, most + 1)]
             self._tables[key] = (1 + np.array(features) @ self._weights).tolist()
@@ -50,6 +68,8 @@ class StepCosts:
 
     def note_plain(self, num_decodes: int, seconds: float) -> None:
         self._plain.append(seconds / self._buckets.cost(num_decodes))
+        if self._until_plain > 0:
+            self._until_plain = PLAIN_INTERVAL
 
     def note(self, num_decodes: int, num_guesses: int, count: int, seconds: float) -> None:
         """Takes note of a step that verified `num_guesses` in all, and drafted `count` for each request."""
@@ -64,7 +84,7 @@ class StepCosts:
         gain = spread / variance
         self._weights = np.maximum(self._weights + gain * min(max(measured - expected, -limit), limit), 0)
         self._variance += DRIFT * (self._first_variance - self._variance) - gain[:, None] * spread
-        self._tables.clear()
+        self._tables, self._row_costs, self.is_measured = {}, {}, True
 
     def doubt(self) -> None:
         """Lets the next steps count for more, after a long time without any that speculated."""

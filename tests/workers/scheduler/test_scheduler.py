@@ -16,7 +16,7 @@ from shardline.workers.requests import KvSource, Logprobs
 from shardline.workers.scheduler.admission import MAX_FALLBACK_PREFILLS
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.chunked_prefill import Chunker
-from shardline.workers.scheduler.guess_policy import FixedPolicy
+from shardline.workers.scheduler.guess_policy import GuessPolicy
 from shardline.workers.scheduler.scheduler import Scheduler
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.speculator import Speculator
@@ -46,7 +46,7 @@ def answer_to(asked, media=TEXT):
     return tokens[start:]
 
 
-class FicklePolicy(FixedPolicy):
+class FicklePolicy(GuessPolicy):
     def __init__(self, chance):
         self.chance = chance
 
