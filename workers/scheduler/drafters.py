@@ -60,6 +60,8 @@ class TokenReader(Drafter):
         """For each slot, the tokens that the drafter is sure to have read."""
 
     def plan(self, slots: Slots, rows: Ints, decodes: list[Decode], count: int) -> DraftPlan | None:
+        if not decodes:
+            return None
         drafting, unread, budget = list[Decode](), list[tuple[int, int, int]](), self._step_tokens
         for decode in decodes:
             _, slot, start, end, has_drafted = decode

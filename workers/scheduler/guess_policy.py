@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from shardline.models.arrays import Ints
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.drafters import Decode, Drafter, Lookup
 from shardline.workers.scheduler.slots import Slots
@@ -18,6 +19,8 @@ REQUEST_RECENCY, REPLICA_RECENCY, BURST_RECENCY = 0.1, 0.02, 0.5
 """The weight of the latest round in the acceptance of a request, of all requests, and of a text that repeats itself."""
 START_MARGIN = 1.05
 """Guessing starts only if it promises this speed-up, since its first step drafts and verifies nothing."""
+REST_STEPS = 8
+"""Once no guess pays, the question is left for so many steps, since asking it takes the host's time too."""
 TELLING_REPEAT = 4
 """A text is taken to repeat itself if this many of its last tokens came up before. Fewer often do by chance."""
 PROBE_SHARE = 0.015
@@ -28,6 +31,10 @@ TYPICAL_ANSWER = 128
 
 class GuessPolicy:
     """This one makes as many guesses as it may."""
+
+    def rests(self, decodes: Ints) -> bool:
+        """Returns whether a step of these slots, which have no guesses, should be left plain without a choice."""
+        return False
 
     def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
         """Returns those of `decodes` that should draft, and how many guesses: up to `most` each, and `room` in all."""
@@ -66,6 +73,12 @@ class AdaptivePolicy(GuessPolicy, ABC):
         self._acceptance: dict[int, Acceptance] = defaultdict(self._first_acceptance)
         self._costs: dict[int, StepCosts] = defaultdict(lambda: StepCosts(buckets, drafter.pass_cost))
         """The costs for each class of batch size, which is the number of its bits."""
+        self._resting_batch = self._rest = 0
+        """The size of the batch that rests, and the steps that are left of its rest."""
+
+    def rests(self, decodes: Ints) -> bool:
+        self._rest -= 1
+        return self._rest > 0 and len(decodes) == self._resting_batch
 
     def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
         costs = self._costs[num_decodes.bit_length()]
@@ -73,7 +86,9 @@ class AdaptivePolicy(GuessPolicy, ABC):
             return [], 0
         if resting := [each for each in decodes if not each.has_drafted]:
             self._watch(resting, num_decodes, costs)
-        return self._profitable(decodes, num_decodes, most, room, costs)
+        chosen, count = self._profitable(decodes, num_decodes, most, room, costs)
+        self._resting_batch, self._rest = num_decodes, 0 if chosen else REST_STEPS
+        return chosen, count
 
     def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
         self._acceptance[slot].note(num_guessed, num_accepted, REQUEST_RECENCY)
@@ -92,6 +107,7 @@ class AdaptivePolicy(GuessPolicy, ABC):
 
     def forget(self, slot: int) -> None:
         self._acceptance.pop(slot, None)
+        self._rest = 0
 
     @abstractmethod
     def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
@@ -142,6 +158,13 @@ class LookupPolicy(AdaptivePolicy):
         super().__init__(drafter, slots, buckets)
         self._bursts: dict[int, float] = {}
         self._turn = 0
+        """One request's text is looked at in each step."""
+
+    def rests(self, decodes: Ints) -> bool:
+        if not super().rests(decodes) or self._repeats(decodes.item(self._turn % len(decodes))):
+            return False
+        self._turn += 1
+        return True
 
     def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
         super().note_round(slot, num_guessed, num_accepted)
@@ -152,12 +175,14 @@ class LookupPolicy(AdaptivePolicy):
         self._bursts.pop(slot, None)
 
     def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
-        """Asks of one request in each step whether it repeats itself, and counts that as a guess that held."""
+        slot = resting[self._turn % len(resting)].slot
         self._turn += 1
-        slots, slot = self._slots, resting[self._turn % len(resting)].slot
-        length, width = slots.num_received.item(slot), slots.token_ids.itemsize
-        text = slots.token_ids[slot, max(0, length - LOOKUP_WINDOW) : length].tobytes()
-        self.note_round(slot, 1, text.find(text[-width * TELLING_REPEAT :], 0, -width) >= 0)
+        self.note_round(slot, 1, self._repeats(slot))
+
+    def _repeats(self, slot: int) -> bool:
+        length, token_ids = self._slots.num_received.item(slot), self._slots.token_ids
+        text = token_ids[slot, max(0, length - LOOKUP_WINDOW) : length].tobytes()
+        return text.find(text[-TELLING_REPEAT * token_ids.itemsize :], 0, -token_ids.itemsize) >= 0
 
     def _first_acceptance(self) -> Acceptance:
         return Acceptance(0.0, self._typical.later)
@@ -176,6 +201,12 @@ class ProbingPolicy(AdaptivePolicy):
         super().__init__(drafter, slots, buckets)
         self._probed: set[int] = set()
         self._credit = 0.0
+
+    def rests(self, decodes: Ints) -> bool:
+        if self._probed or not super().rests(decodes):
+            return False
+        self._credit += PROBE_SHARE
+        return True
 
     def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
         most = most if self._costs[num_decodes.bit_length()].is_measured else 1  # A pass may cost a whole step.

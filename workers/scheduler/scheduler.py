@@ -57,7 +57,7 @@ class Scheduler:
         self._admitter = Admitter(slots, self._queue, self._policy, chunker, self._totals)
 
     def load(self) -> EngineStats:
-        totals = self._totals + self._speculator.totals if self._speculator else self._totals
+        totals = {**self._totals, **self._speculator.totals} if self._speculator else self._totals
         return EngineStats(len(self.slots.sequences), len(self._queue.waiting), self._cache.blocks_in_use, **totals)
 
     def request_ids(self) -> list[int]:
@@ -113,7 +113,7 @@ class Scheduler:
                     break
                 self._preempt(victim)
                 decodes = decodes[decodes != victim]
-        widths = self._speculator.add_guesses(decodes) if self._speculator else np.ones_like(decodes)
+        widths = self._speculator.add_guesses(decodes) if self._speculator else np.ones(len(decodes), np.int32)
         prefills, lengths = self._cut_prefills(widths)
         if not len(decodes) + len(prefills):
             # If this micro-batch was preempted whole, the next one has its turn.
@@ -226,11 +226,12 @@ class Scheduler:
     def _commit(self, rows: Ints, lengths: Ints, num_decodes: int) -> StepPlan:
         slots = self.slots
         starts = slots.num_scheduled[rows]
-        token_ids = slots.token_ids[np.repeat(rows, lengths), runs(starts, lengths)]
+        token_ids = slots.token_ids[rows.repeat(lengths), runs(starts, lengths)]
         slots.num_scheduled[rows] += lengths
         slots.steps_in_flight[rows] += 1
-        self._totals["computed_prompt_tokens"] += int(np.clip(slots.prompt_length[rows] - starts, 0, lengths).sum())
-        sampled = np.flatnonzero(self.slots.pending(rows) == 0).astype(np.int32)
+        if len(rows) > num_decodes:
+            self._totals["computed_prompt_tokens"] += int(np.clip(slots.prompt_length[rows] - starts, 0, lengths).sum())
+        sampled = (slots.pending(rows) == 0).nonzero()[0].astype(np.int32)
         sampling = rows[sampled]
         going_on = sampling[(slots.num_known[sampling] + 1 < slots.max_length[sampling]) & ~slots.hands_off[sampling]]
         slots.token_ids[going_on, slots.num_known[going_on]] = IN_FLIGHT

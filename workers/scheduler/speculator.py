@@ -67,7 +67,8 @@ class Speculator:
     def plan(self, rows: Ints, starts: Ints, lengths: Ints, num_decodes: int) -> StepSpeculation:
         """Returns the speculation of a step whose entries have been committed. Its decodes come first."""
         slots, has_room = self._slots, 2 * len(self._slots.active()) <= self._max_rows
-        if not (num_decodes and (has_room or self._num_drafted or self._slack)):
+        is_guessing = self._num_drafted or self._slack
+        if not num_decodes or not (is_guessing or (has_room and not self.policy.rests(rows[:num_decodes]))):
             return StepSpeculation(draft=self._drafter.plan(slots, rows, [], 0))
         decodes, guesses, slacks = dict[int, Decode](), [0] * len(rows), [0] * len(rows)
         columns = rows[:num_decodes].tolist(), starts.tolist(), lengths.tolist()
