@@ -25,8 +25,9 @@
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
 recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates, const Token* tokens) {
   const int first = (FOLLOWS_SCAN ? layer.counts->runs : 0) + blockIdx.y, num_entries = layer.counts->entries;
-  const int first_slot = !FOLLOWS_SCAN || first < num_entries ? __ldcg(&layer.entries[first].slot) : 0;
-  const int first_row = MAX_GUESSES && first < num_entries ? __ldcg(&layer.entries[first].first_row) : 0;
+  const bool is_in_list = !FOLLOWS_SCAN || first < num_entries;
+  const int first_slot = is_in_list ? __ldcg(&layer.entries[first].slot) : 0;
+  const int first_row = MAX_GUESSES && is_in_list ? __ldcg(&layer.entries[first].first_row) : 0;
   if (leaves_early(first < num_entries)) return;
   auto index_of = [&](int turn) { return int(opaque(first) + turn * gridDim.y); };
   auto fetch_entry = [&](int turn) {
