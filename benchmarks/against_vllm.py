@@ -77,9 +77,8 @@ class Comparison:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._model = options, options.model.resolve()
-        checkpoint = Checkpoint(self._model)
-        self._config, self._is_stored_quantized = checkpoint.config, bool(checkpoint.quantization.stored)
-        self._is_fp8 = options.dtype == "fp8"
+        self._checkpoint, self._is_fp8 = Checkpoint(self._model), options.dtype == "fp8"
+        self._config = self._checkpoint.config
         self._context = min(options.context, self._config.max_positions)
         self._records = {side: Record.read(self._path(side, "json")) for side in SIDES}
         self._rows = list(dict.fromkeys(options.row or self._default_rows()))
@@ -120,7 +119,7 @@ class Comparison:
         """Prints the tables, and returns whether the log-probabilities that both sides have given agree."""
         ours, theirs = self._records["shardline"], self._records["vllm"]
         print(f"\n{self._model.name} in {self._options.dtype}")
-        print_comparison(ours, theirs, self._config, self._is_fp8)
+        print_comparison(ours, theirs, self._checkpoint, self._is_fp8)
         print()
         lengths = sorted(ours.logprobs.keys() & theirs.logprobs.keys())
         differences = [logprob_difference(ours.logprobs[length], theirs.logprobs[length]) for length in lengths]
@@ -131,7 +130,7 @@ class Comparison:
 
     def _default_rows(self) -> list[str]:
         """Quantisation and routing both magnify rounding, so only dense bf16 models have their logprobs compared."""
-        checks = [] if self._is_fp8 or self._is_stored_quantized or self._config.experts else ["logprobs"]
+        checks = [] if self._is_fp8 or self._checkpoint.quantization.stored or self._config.experts else ["logprobs"]
         return [*checks, *loads.ROWS.get(self._model.name.lower(), loads.DEFAULT_ROWS)]
 
     def _warm_up(self, server: Server, client: Client) -> None:
@@ -181,7 +180,7 @@ class Comparison:
         measured = self._records["vllm"].capacity
         return self._options.capacity or (measured and round(measured.requests_per_second, 1))
 
-    def _checkpoint(self) -> Path:
+    def _weights_folder(self) -> Path:
         """Returns the model's folder if it has weights, and else one with random weights, written at first use."""
         if any(self._model.glob("*.safetensors")):
             return self._model
@@ -196,7 +195,7 @@ class Comparison:
         options = self._options
         model = {
             "name": loads.MODEL_NAME,
-            "checkpoint": str(self._checkpoint()),
+            "checkpoint": str(self._weights_folder()),
             "device": options.device,
             "max_seq_len": self._context,
             "gpu_memory_fraction": options.memory_fraction,
@@ -207,12 +206,12 @@ class Comparison:
         return [sys.executable, "-m", "shardline.cluster.cli", "serve", str(topology)]
 
     def _vllm_command(self) -> list[str]:
-        return vllm_side.command(self._options.vllm_command, str(self._checkpoint()), self._vllm_flags())
+        return vllm_side.command(self._options.vllm_command, str(self._weights_folder()), self._vllm_flags())
 
     def _vllm_flags(self) -> list[str]:
         options = self._options
         flags = vllm_side.common_flags(options.memory_fraction, self._context, options.api_servers)
-        flags += vllm_side.model_flags(self._config, self._is_stored_quantized, self._is_fp8)
+        flags += vllm_side.model_flags(self._checkpoint, self._is_fp8)
         return flags + shlex.split(options.vllm_args)
 
     def _setup(self, side: str) -> str:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from shardline.cluster.bench.workload import Workload
+from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.config import ModelConfig
 
 BYTES_PER_SECOND = 3.0e12
@@ -10,8 +11,14 @@ FLOPS = {2: 798e12, 1: 1530e12}
 """The best that one large product reaches on the card, by the bytes in an element."""
 
 
-def limit_tokens_per_second(config: ModelConfig, row: Workload, is_fp8: bool) -> float:
-    """Returns output tokens a second, if all prompts were computed in one step and all answers side by side."""
+def limit_tokens_per_second(checkpoint: Checkpoint, row: Workload, is_fp8: bool) -> float | None:
+    """Returns output tokens a second, if all prompts were computed in one step and all answers side by side.
+
+    It is None for packed weights and for layers of other kinds, which this sum would get wrong.
+    """
+    config = checkpoint.config
+    if checkpoint.quantization.stored or config.delta_net or config.mamba or config.latent or config.full_heads:
+        return None
     element_bytes = 1 if is_fp8 else 2
     prefill = _layers_seconds(config, row.requests * row.input_tokens, element_bytes)
     decode = _layers_seconds(config, row.requests, element_bytes)

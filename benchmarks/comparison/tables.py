@@ -6,7 +6,7 @@ from operator import attrgetter
 from comparison.limit import limit_tokens_per_second
 from comparison.record import SIDES, Logprobs, Record
 from shardline.cluster.bench.workload import Workload
-from shardline.models.config import ModelConfig
+from shardline.models.checkpoint.checkpoint import Checkpoint
 
 Cells = list[str]
 COLUMNS = [*SIDES.values(), "Ratio"]
@@ -26,7 +26,7 @@ def print_table(header: Cells, rows: Iterable[Cells]) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
-def print_comparison(ours: Record, theirs: Record, config: ModelConfig, is_fp8: bool) -> None:
+def print_comparison(ours: Record, theirs: Record, checkpoint: Checkpoint, is_fp8: bool) -> None:
     for name, record in zip(SIDES.values(), (ours, theirs), strict=True):
         for setup in record.setups:
             print(f"{name}: {setup}")
@@ -36,7 +36,7 @@ def print_comparison(ours: Record, theirs: Record, config: ModelConfig, is_fp8: 
         if run.late_compilations:
             print(f"vLLM compiled or loaded kernels during {load}: {', '.join(run.late_compilations)}")
     shares = [f"{name}'s share of an H100's limit" for name in SIDES.values()]
-    print_table(["Output tok/s", *COLUMNS, *shares], _throughput(ours, theirs, config, is_fp8))
+    print_table(["Output tok/s", *COLUMNS, *shares], _throughput(ours, theirs, checkpoint, is_fp8))
     if theirs.poisson or ours.poisson:
         print_table(["Poisson arrivals, ms", *COLUMNS], _latencies(ours, theirs))
     print_table(["", *COLUMNS], _other_figures(ours, theirs))
@@ -57,11 +57,12 @@ def logprob_difference(ours: Logprobs, theirs: Logprobs) -> float:
     return max(differences)
 
 
-def _throughput(ours: Record, theirs: Record, config: ModelConfig, is_fp8: bool) -> Iterator[Cells]:
+def _throughput(ours: Record, theirs: Record, checkpoint: Checkpoint, is_fp8: bool) -> Iterator[Cells]:
     for row in theirs.rows | ours.rows:
         speeds = [side.rows[row].tokens_per_second if row in side.rows else None for side in (ours, theirs)]
-        limit = limit_tokens_per_second(config, Workload.parse(row), is_fp8)
-        yield [*_compared(row, "{:,.1f}", *speeds), *(f"{speed / limit:.0%}" if speed else "" for speed in speeds)]
+        limit = limit_tokens_per_second(checkpoint, Workload.parse(row), is_fp8)
+        shares = [f"{speed / limit:.0%}" if speed and limit else "" for speed in speeds]
+        yield [*_compared(row, "{:,.1f}", *speeds), *shares]
 
 
 def _latencies(ours: Record, theirs: Record) -> Iterator[Cells]:

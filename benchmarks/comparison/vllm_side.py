@@ -6,7 +6,7 @@ It runs with its own defaults, except where they need a download or would not st
 import re
 
 from comparison.loads import MODEL_NAME
-from shardline.models.config import ModelConfig
+from shardline.models.checkpoint.checkpoint import Checkpoint
 
 ENVIRONMENT = {
     # Nothing leaves the host.
@@ -41,13 +41,13 @@ def common_flags(memory_fraction: float, context: int, api_servers: int) -> list
     return [*flags.split(), "--disable-uvicorn-access-log", "--jit-monitor-verbose"]
 
 
-def model_flags(config: ModelConfig, is_stored_quantized: bool, is_fp8: bool) -> list[str]:
-    flags = []
+def model_flags(checkpoint: Checkpoint, is_fp8: bool) -> list[str]:
+    config, flags = checkpoint.config, []
     if is_fp8:
         flags += ["--quantization", "fp8", "--kv-cache-dtype", "fp8"]
-    if config.experts and not is_stored_quantized:  # The default for bfloat16 experts downloads a part of its source.
+    if config.experts and not checkpoint.quantization.stored:  # The default for these downloads a part of its source.
         flags += ["--moe-backend", "triton"]
-    if config.delta_net:  # It refuses to start unless the cache has a block for each, and the default is 1,024.
+    if config.delta_net:  # It starts only if each request can have a state, and by default it allows 1,024.
         flags += ["--max-num-seqs", str(MOST_RECURRENT_REQUESTS)]
     return flags
 

@@ -10,7 +10,10 @@ from safetensors.numpy import load_file
 from benchmarks import quantizers, random_checkpoint
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.nn.weights import Weight
+from shardline.workers.backends.cpu import experts
+from shardline.workers.settings import ReplicaSettings
 from tests.support.checkpoints.saved import open_rank
+from tests.support.engine.in_process import Driver, request
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "vocab_size": 128, "num_hidden_layers": 1, "head_dim": 64, **SHAPE}
@@ -61,3 +64,15 @@ def test_fp8_configs_name_each_plain_matrix_in_full(name):
     tensors = random_checkpoint.tensors_of(checkpoint)
     plain = {key.removesuffix(".weight") for key, each in tensors if each.dtype == "BF16" and len(each.shape) == 2}
     assert plain - {"model.embed_tokens"} <= set(checkpoint.quantization.section["modules_to_not_convert"])
+
+
+def test_the_tokens_of_one_prompt_spread_over_the_experts(tmp_path, monkeypatch):
+    moe = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8, "num_experts_per_tok": 2}
+    folder = write_random(tmp_path, LLAMA | moe | {"moe_intermediate_size": 16, "num_hidden_layers": 8})
+    route, routed = experts.route, []
+    monkeypatch.setattr(experts, "route", lambda *arguments: routed.append(route(*arguments)) or routed[-1])
+    with Driver(ReplicaSettings(str(folder), "cpu", max_seq_len=256)) as driver:
+        driver.ask([request(range(128), 1)])
+    tokens_by_expert = np.bincount(routed[-1][0].ravel(), minlength=8)
+    assert tokens_by_expert.sum() == 256
+    assert tokens_by_expert.min() > 16  # An even share is 32, with a deviation of 5.
