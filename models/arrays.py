@@ -30,5 +30,5 @@ def round_up(count: int, multiple: int) -> int:
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """Returns range(start, start + length) for each pair, end to end."""
-    before = np.cumsum(lengths, dtype=np.int32) - lengths
-    return np.arange(lengths.sum(), dtype=np.int32) + np.repeat(starts - before, lengths).astype(np.int32, copy=False)
+    offsets = (starts + lengths - lengths.cumsum(dtype=np.int32)).repeat(lengths).astype(np.int32, copy=False)
+    return offsets + np.arange(len(offsets), dtype=np.int32)

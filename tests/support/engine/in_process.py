@@ -8,6 +8,7 @@ from queue import Queue
 
 import numpy as np
 
+from shardline.models.arrays import runs
 from shardline.workers.distributed.mpi_group import wait_until
 from shardline.workers.engine.factory import make_rank
 from shardline.workers.requests import CacheHit, Finish, Pooled, Request, SamplingParams
@@ -92,22 +93,35 @@ class Driver:
             self._answers[finish.request_id].finish = finish
 
     def record_logits(self):
-        """From now on, keep the logits behind each sampled token, by (its request's seed, its position)."""
-        runner, seeds = self.rank.runner, {}
-        self.recorded = recorded = {}
+        """From now on, keep the logits behind each sampled token, by (its request's seed, its position).
+
+        `masks` keeps the mask of each in the same way, or None.
+        """
+        runner, seeds, next_positions = self.rank.runner, {}, {}
+        self.recorded, self.masks = {}, {}
         sample = partial(type(runner).sample, runner)
+
+        def true_positions(plan, result):
+            """Under slack, a plan's positions are only bounds."""
+            firsts = plan.draw_positions[plan.first_draws]
+            for index, (entry, slot) in enumerate(zip(plan.sampled, plan.slots[plan.sampled], strict=True)):
+                if plan.slack is not None and plan.slack[entry]:
+                    firsts[index] = next_positions[slot]
+                next_positions[slot] = firsts[index] + 1 + (result.num_accepted[index] if plan.speculates else 0)
+            return runs(firsts, plan.num_draws).tolist()
 
         def sample_and_record(plan, masks):
             seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
             step = sample(plan, masks)
             if len(plan.sampled):
-                draws = plan.draw_slots, plan.draw_positions.tolist(), runner.logits(len(plan.head_rows))
-                for slot, position, row in zip(*draws, strict=False):
-                    recorded[seeds[slot], position] = row.copy()
+                keys = list(zip(map(seeds.get, plan.draw_slots), true_positions(plan, step.result()), strict=True))
+                mask_of = {} if masks is None else dict(zip(plan.masked, masks, strict=True))
+                self.recorded.update(zip(keys, runner.logits(len(plan.head_rows)).copy(), strict=False))
+                self.masks.update({key: mask_of.get(draw) for draw, key in enumerate(keys)})
             return step
 
         runner.sample = sample_and_record
-        return recorded
+        return self.recorded
 
 
 def logits_behind(recorded, asked, answer):

@@ -1,5 +1,6 @@
 """What the device remembers of each slot: its block tables and sampling, its last token and its guesses."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ SAMPLING = np.dtype(
 THREADS = 256
 NO_TOKEN = 0xFFFFFFFF
 RUNS_BYTES = 4 * (1 + 3 * MAX_RUNS)
+
+Patches = tuple[NDArray[Any], NDArray[Any]]
+"""Addresses, and the value for each."""
 
 
 def max_guesses(settings: ReplicaSettings) -> int:
@@ -83,16 +87,8 @@ class SlotState:
 
     def update(self, plan: StepPlan, staging: NDArray[np.uint64]) -> None:
         """Queues a plan's changes. `staging` is pinned, and is this step's own until it has finished."""
-        groups, slots, indices, blocks = plan.new_blocks.T.astype(np.int64)
-        changes = [(self._block_tables + groups * self._table_bytes + 4 * (slots * self.table_width + indices), blocks)]
-        if self._samples and plan.admissions:
-            changes.append(self._sampling_changes(plan.admissions))
-            changes += [self._penalty_changes(each) for each in plan.admissions if each.sampling.adjusts_logits]
-        changes += map(self._run_changes, plan.admissions if self.rope_runs else ())
-        if self.stop_ids and plan.admissions:
-            changes.append(self._stop_changes(plan.admissions))
-        if self.histories and plan.draft and plan.draft.catch_up:
-            changes.append(self._history_changes(plan.draft.catch_up))
+        if not (changes := list(self._changes(plan))):
+            return
         addresses, values = (np.concatenate(column) for column in zip(*changes, strict=True))
         patches = staging.reshape(-1, 2)
         for start in range(0, len(values), len(patches)):
@@ -102,23 +98,37 @@ class SlotState:
             patches[:count, 0], patches[:count, 1] = addresses[start : start + count], values[start : start + count]
             self._apply_patches(self._stream, (cdiv(count, THREADS), 1), staging.ctypes.data, count)
 
-    def _history_changes(self, catch_up: CatchUp) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _changes(self, plan: StepPlan) -> Iterator[Patches]:
+        if len(plan.new_blocks):
+            groups, slots, indices, blocks = plan.new_blocks.T.astype(np.int64)
+            yield self._block_tables + groups * self._table_bytes + 4 * (slots * self.table_width + indices), blocks
+        if self._samples and plan.admissions:
+            yield self._sampling_changes(plan.admissions)
+            yield from (self._penalty_changes(each) for each in plan.admissions if each.sampling.adjusts_logits)
+        if self.stop_ids and plan.admissions:
+            yield self._stop_changes(plan.admissions)
+        if self.rope_runs:
+            yield from map(self._run_changes, plan.admissions)
+        if self.histories and plan.draft and plan.draft.catch_up:
+            yield self._history_changes(plan.draft.catch_up)
+
+    def _history_changes(self, catch_up: CatchUp) -> Patches:
         rows = catch_up.slots.astype(np.int64).repeat(catch_up.lengths)
         places = rows * self.history_width + runs(catch_up.starts, catch_up.lengths) % self.history_width
         return self.histories + 4 * places, catch_up.token_ids
 
-    def _stop_changes(self, admissions: tuple[Admission, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _stop_changes(self, admissions: tuple[Admission, ...]) -> Patches:
         stop_ids = np.full((len(admissions), MAX_STOP_IDS), NO_TOKEN, np.uint32)
         for own, admission in zip(stop_ids, admissions, strict=True):
             own[: len(admission.stop_token_ids)] = admission.stop_token_ids
         slots = np.array([admission.slot for admission in admissions], np.int64)
         return (self.stop_ids + 4 * (slots[:, None] * MAX_STOP_IDS + np.arange(MAX_STOP_IDS))).ravel(), stop_ids.ravel()
 
-    def _run_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _run_changes(self, admission: Admission) -> Patches:
         words = np.append(len(admission.rope_runs), admission.rope_runs)
         return self.rope_runs + admission.slot * RUNS_BYTES + 4 * np.arange(len(words)), words
 
-    def _sampling_changes(self, admissions: tuple[Admission, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _sampling_changes(self, admissions: tuple[Admission, ...]) -> Patches:
         records = [self._sampling_record(admission) for admission in admissions]
         starts = self.samplings + SAMPLING.itemsize * np.array([admission.slot for admission in admissions], np.int64)
         addresses = starts[:, None] + np.arange(0, SAMPLING.itemsize, 4)
@@ -138,7 +148,7 @@ class SlotState:
             0 if admission.penalty_row is None else admission.penalty_row + 1,
         )
 
-    def _penalty_changes(self, admission: Admission) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _penalty_changes(self, admission: Admission) -> Patches:
         row = admission.penalty_row
         assert row is not None and row < self._num_penalty_rows, "A request that adjusts logits needs a penalty row."
         words = penalty_state(admission, self._penalty_width)
