@@ -8,7 +8,6 @@ from queue import Queue
 
 import numpy as np
 
-from shardline.models.arrays import runs
 from shardline.workers.distributed.mpi_group import wait_until
 from shardline.workers.engine.factory import make_rank
 from shardline.workers.requests import CacheHit, Finish, Pooled, Request, SamplingParams
@@ -93,35 +92,26 @@ class Driver:
             self._answers[finish.request_id].finish = finish
 
     def record_logits(self):
-        """From now on, keep the logits behind each sampled token, by (its request's seed, its position).
-
-        `masks` keeps the mask of each in the same way, or None.
-        """
-        runner, seeds, next_positions = self.rank.runner, {}, {}
-        self.recorded, self.masks = {}, {}
+        """From now on, keep the logits behind each sampled token, by (its request's seed, its position)."""
+        runner, seeds, true_ends = self.rank.runner, {}, {}
+        self.recorded = recorded = {}
         sample = partial(type(runner).sample, runner)
-
-        def true_positions(plan, result):
-            """Under slack, a plan's positions are only bounds."""
-            firsts = plan.draw_positions[plan.first_draws]
-            for index, (entry, slot) in enumerate(zip(plan.sampled, plan.slots[plan.sampled], strict=True)):
-                if plan.slack is not None and plan.slack[entry]:
-                    firsts[index] = next_positions[slot]
-                next_positions[slot] = firsts[index] + 1 + (result.num_accepted[index] if plan.speculates else 0)
-            return runs(firsts, plan.num_draws).tolist()
 
         def sample_and_record(plan, masks):
             seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
             step = sample(plan, masks)
             if len(plan.sampled):
-                keys = list(zip(map(seeds.get, plan.draw_slots), true_positions(plan, step.result()), strict=True))
-                mask_of = {} if masks is None else dict(zip(plan.masked, masks, strict=True))
-                self.recorded.update(zip(keys, runner.logits(len(plan.head_rows)).copy(), strict=False))
-                self.masks.update({key: mask_of.get(draw) for draw, key in enumerate(keys)})
+                logits, accepted = runner.logits(len(plan.head_rows)), step.result().num_accepted
+                for index, (entry, first) in enumerate(zip(plan.sampled, plan.first_draws, strict=True)):
+                    slot, has_slack = plan.slots[entry], plan.slack is not None and plan.slack[entry]
+                    position = true_ends[slot] + 1 if has_slack else int(plan.draw_positions[first])
+                    for each in range(1 + (0 if accepted is None else accepted[index])):
+                        recorded[seeds[slot], position + each] = logits[first + each].copy()
+                        true_ends[slot] = position + each
             return step
 
         runner.sample = sample_and_record
-        return self.recorded
+        return recorded
 
 
 def logits_behind(recorded, asked, answer):
