@@ -30,5 +30,6 @@ def round_up(count: int, multiple: int) -> int:
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """Returns range(start, start + length) for each pair, end to end."""
-    offsets = (starts + lengths - lengths.cumsum(dtype=np.int32)).repeat(lengths).astype(np.int32, copy=False)
-    return offsets + np.arange(len(offsets), dtype=np.int32)
+    ends = lengths.cumsum(dtype=np.int32)
+    shifts: Ints = (starts - ends + lengths).astype(np.int32, copy=False).repeat(lengths)
+    return np.arange(len(shifts), dtype=np.int32) + shifts

@@ -67,7 +67,7 @@ class Rank(RunningRank[Engine]):
                 self.runner.load_tower(tower, tower_reader)
             for number, adapter in enumerate(adapters.values() if settings.loads_weights else (), 1):
                 self.runner.load_adapter(number, read_adapter(decoder, adapter, settings.compute_dtype(config)))
-            drafter = open_drafter(settings, checkpoint, placement, progress, runners) if mapping.rank == 0 else None
+            drafter = open_drafter(settings, checkpoint, self.runner, self._group, placement, progress)
             all_reduce_seconds = self.runner.time_all_reduce() if mapping.layout.size > 1 else None
             shards = [ModelShard.of(config, each) for each in mapping.layout.ranks()]
             free_bytes = dict(zip(shards, self._group.gather(self.runner.free_bytes()), strict=True))
