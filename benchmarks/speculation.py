@@ -71,6 +71,7 @@ class Run:
     """Those of all requests, in the order in which they came."""
     step_seconds: float
     """The median time from one step's tokens to the next's, while the most requests were decoding."""
+    most_decoding: int
     num_steps: int
     num_guessed: int
     num_accepted: int
@@ -110,6 +111,7 @@ class TimedEngine:
             stamps[-1] - began,
             np.concatenate([output.token_ids for output in outputs]),
             float(np.median(np.diff(stamps)[widths == widths.max()])),
+            int(widths.max()),
             len(outputs),
             after.guessed_tokens - before.guessed_tokens,
             after.accepted_tokens - before.accepted_tokens,
@@ -161,6 +163,7 @@ def compare_steps(plain: ReplicaSettings, eagle3: str | None, profiles: bool) ->
         with closing(TimedEngine(replace(plain, random_weights=True, speculation=speculation))) as engine:
             for load, requests in loads.items():
                 run = engine.run(requests, CROWD)
+                assert run.most_decoding == len(requests), f"Only {run.most_decoding} requests decoded together."
                 cost = run.step_seconds / plain_seconds.setdefault(load, run.step_seconds)
                 guesses = f", {cost:.2f} plain steps, with {run.num_guessed / run.num_steps:.1f} guesses"
                 tokens = f"{len(np.unique(run.token_ids))} distinct tokens of {len(run.token_ids)}"
