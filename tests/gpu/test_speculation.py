@@ -11,18 +11,16 @@ from shardline.models.sharding import Layout
 from shardline.workers.backends.devices import count_gpus
 from shardline.workers.settings import AdapterSettings, ReplicaSettings
 from tests.support.checkpoints.families import write_adapter
-from tests.support.checkpoints.gpu_shapes import GPU_SHAPES
+from tests.support.checkpoints.gpu_shapes import DELTA_NET, LATENT
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.processes import Replica
 from tests.support.reference.speculation import SHARES, converse, repeated_text, with_separate_pools, write_model
 
 METHODS = ("lookup", "draft", "eagle3", "mtp")
 LIMITS = {"max_step_tokens": 48, "max_kv_tokens": 16384, "max_seq_len": 112, "max_running": 8, "cpu_threads": 1}
-SHAPES = {
-    "qwen3.5": GPU_SHAPES["qwen3.5"][1],
-    # Without experts, since rounding changes the odd choice of one.
-    "deepseek-v3": GPU_SHAPES["deepseek-v3"][1] | {"first_k_dense_replace": 99},
-}
+EVERY_EXPERT = {"n_routed_experts": 8, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+"""Each token takes all experts, since rounding would change the odd choice of one."""
+SHAPES = {"qwen3.5": DELTA_NET, "deepseek-v3": LATENT | EVERY_EXPERT}
 ROUNDING = 0.1
 """In float16, no logit of these models moves by more."""
 
