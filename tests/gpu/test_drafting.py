@@ -22,7 +22,8 @@ from tests.support.reference.guesses import (
 SMALL = {"dtype": "float16", "max_kv_tokens": 1024, "max_step_tokens": 40, "max_running": 8, "gpus_per_rank": 0.2}
 TOLERANCE = 0.05
 FP8_TOLERANCE = 0.25
-"""An MTP head's logits come from an FP8 copy of their weight."""
+"""Unless quantization is "none", a head's logits come from an FP8 copy of their weight."""
+UNROUNDED = {"quantization": "none"}
 MAX_TOKENS = 20
 
 
@@ -34,23 +35,24 @@ def settings_for(folder, drafter, **options):
 
 def assert_right(settings, load, recorded, requests, answers):
     assert load.guessed_tokens > load.accepted_tokens > 5
-    has_fp8 = settings.speculation.head == "mtp" or settings.kv_dtype
+    has_fp8 = settings.speculation.head and settings.quantization != "none"
     assert_guesses_are_right(settings, recorded, requests, answers, FP8_TOLERANCE if has_fp8 else TOLERANCE)
 
 
 @pytest.mark.parametrize(
-    ("drafter", "kv_dtype"),
+    ("drafter", "options"),
     [
-        ("eagle3", None),
-        ("qwen3.5-moe", None),
-        ("draft", None),
-        ("deepseek-v3.2", None),
-        ("qwen4", None),
-        ("eagle3", "fp8"),
+        ("eagle3", UNROUNDED),
+        ("qwen3.5-moe", {}),
+        ("draft", {}),
+        ("deepseek-v3.2", UNROUNDED),
+        ("qwen4", UNROUNDED),
+        ("eagle3", {"kv_dtype": "fp8"}),
     ],
+    ids=["eagle3", "qwen3.5", "draft", "deepseek", "qwen4", "fp8"],
 )
-def test_on_one_rank(tmp_path, drafter, kv_dtype):
-    settings, requests = settings_for(tmp_path, drafter, kv_dtype=kv_dtype), varied_requests(MAX_TOKENS)
+def test_on_one_rank(tmp_path, drafter, options):
+    settings, requests = settings_for(tmp_path, drafter, **options), varied_requests(MAX_TOKENS)
     with Driver(settings) as driver:
         record_guesses(driver)
         answers = driver.ask(requests)
@@ -63,7 +65,7 @@ def test_on_one_rank(tmp_path, drafter, kv_dtype):
     ids=["eagle3", "draft", "data-parallel"],
 )
 def test_on_several_ranks(tmp_path, num_gpus, drafter, layout):
-    settings, requests = settings_for(tmp_path, drafter, layout=layout), varied_requests(MAX_TOKENS)
+    settings, requests = settings_for(tmp_path, drafter, layout=layout, **UNROUNDED), varied_requests(MAX_TOKENS)
     last_stage = range(layout.size - layout.tp, layout.size)
     with Replica(settings, num_gpus=num_gpus) as replica:
         for rank in last_stage:
@@ -76,10 +78,10 @@ def test_on_several_ranks(tmp_path, num_gpus, drafter, layout):
 
 
 def test_a_heads_cache_is_filled_by_a_prefill_replica(tmp_path, num_gpus):
-    settings = settings_for(tmp_path, "eagle3", transfers_kv=True)
+    settings = settings_for(tmp_path, "eagle3", transfers_kv=True, **UNROUNDED)
     prefill = replace(settings, speculation=replace(settings.speculation, max_tokens=0), decode_guesses=3)
     with paired(Replica(prefill, "prefill", num_gpus), Replica(settings, "decode", num_gpus, 1)) as pair:
-        assert pair.precheck().verdict == "PASS"
+        assert pair.precheck(transport="host").verdict == "PASS"
         pair.decode.on(0, record_guesses)
         _, requests = pair.run_prefill(varied_requests(MAX_TOKENS))
         answers = pair.decode.ask(requests)

@@ -44,7 +44,7 @@ def varied_requests(max_tokens=30):
     prompt = np.random.default_rng(0).integers(3, 200, 50)
     return [
         request(prompt, max_tokens, seed=1),
-        request(prompt[-3:], max_tokens, seed=2, temperature=0.8, top_p=0.99),
+        request(prompt[-3:], max_tokens, seed=2, temperature=0.8, top_p=0.9),
         request(prompt[-1:], max_tokens, seed=3, temperature=1.0, presence_penalty=0.5),
     ]
 
@@ -115,7 +115,10 @@ class PlainDrafter:
             logits, own, penalties = np.full(self._config.vocab_size, -1e9), logits, None
             logits[self._token_ids] = own
         logits[guess] += tolerance * spread
-        return sample(logits, asked.sampling, penalties, position) == guess
+        # Rounding also moves a token at the edge of top_p in or out.
+        top_p, edges = asked.sampling.top_p, 1 + np.array([0, -1, 1]) * tolerance / 50
+        samplings = (replace(asked.sampling, top_p=each) for each in (top_p * edges if top_p < 1 else [1.0]))
+        return any(sample(logits, each, penalties, position) == guess for each in samplings)
 
     def _model_logits(self, known, guesses):
         ops = self._ops([*known, *guesses[:-1]])

@@ -82,8 +82,9 @@ class PassTrial:
 
     def _network(self) -> None:
         trial, num_entries = self._trial, len(STARTS)
-        before, last = (np.column_stack([self._chains[back - 1], self._positions + back]) for back in (-1, 0))
-        expected = last - (0, 1) if self._is_head else np.hstack([before, last]).reshape(-1, 2)
+        (before, newest), positions = self._chains[-2:], self._positions
+        columns = [newest, positions - 1] if self._is_head else [before, positions - 1, newest, positions]
+        expected = np.column_stack(columns).reshape(-1, 2)
         _compare(trial, trial.gpu.read(self._own.at["tokens"], (len(expected), 3), np.int32)[:, ::2], expected)
         if self._is_head:
             trial.compare("drafting", trial.read(self._input, num_entries), self._expected_features, tolerance=0)
