@@ -7,7 +7,8 @@ import pytest
 from shardline.models.errors import ShardlineError
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
-from tests.support.checkpoints.gpu_shapes import GPU_SHAPES
+from tests.support.checkpoints.gpu_shapes import GPU_SHAPES, SPARSE_DELTA_NET
+from tests.support.checkpoints.vision import mrope
 from tests.support.engine.in_process import Driver
 from tests.support.engine.pairs import paired
 from tests.support.engine.processes import Replica
@@ -16,11 +17,12 @@ from tests.support.reference.guesses import (
     record_guesses,
     recorded_guesses,
     varied_requests,
+    with_adapter_and_picture,
     write_with_drafter,
 )
 
 SMALL = {"dtype": "float16", "max_kv_tokens": 1024, "max_step_tokens": 40, "max_running": 8, "gpus_per_rank": 0.2}
-TOLERANCE = 0.05
+TOLERANCE = 0.03
 FP8_TOLERANCE = 0.25
 """Unless quantization is "none", a head's logits come from an FP8 copy of their weight."""
 UNROUNDED = {"quantization": "none"}
@@ -35,8 +37,9 @@ def settings_for(folder, drafter, **options):
 
 def assert_right(settings, load, recorded, requests, answers):
     assert load.guessed_tokens > load.accepted_tokens > 5
-    has_fp8 = settings.speculation.head and settings.quantization != "none"
-    assert_guesses_are_right(settings, recorded, requests, answers, FP8_TOLERANCE if has_fp8 else TOLERANCE)
+    head = settings.speculation.head
+    tolerance = FP8_TOLERANCE if head and settings.quantization != "none" else TOLERANCE
+    assert_guesses_are_right(settings, recorded, requests, answers, tolerance, most_wrong=2 if head == "mtp" else 0)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +78,15 @@ def test_on_several_ranks(tmp_path, num_gpus, drafter, layout):
         assert_right(settings, replica.load(), first, requests, answers)
     both = first.keys() & second.keys()  # Either may still have been at its last step.
     assert len(both) > MAX_TOKENS // 2 and all(first[key] == second[key] for key in both)
+
+
+def test_with_an_adapter_and_after_a_picture(tmp_path):
+    settings, requests = with_adapter_and_picture(tmp_path, SPARSE_DELTA_NET | mrope(3, 3, 2))
+    settings = replace(settings, device="cuda", max_seq_len=256, **SMALL | UNROUNDED)
+    with Driver(settings) as driver:
+        record_guesses(driver)
+        answers = driver.ask(requests)
+        assert_right(settings, driver.rank.load(), recorded_guesses(driver), requests, answers)
 
 
 def test_a_heads_cache_is_filled_by_a_prefill_replica(tmp_path, num_gpus):

@@ -15,13 +15,15 @@ from shardline.workers.backends.cpu.sampling import sample
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.loading import open_decoder
+from shardline.workers.media.rope_runs import ALL_TEXT, rope_positions
 from shardline.workers.sampling.penalties import penalty_state
-from shardline.workers.settings import RankPlacement, ReplicaSettings, SpeculationSettings
-from shardline.workers.step_plan import Admission, StepPlan
+from shardline.workers.settings import AdapterSettings, RankPlacement, ReplicaSettings, SpeculationSettings
+from shardline.workers.step_plan import NO_MEDIA, Admission, MediaPlan, StepPlan
 from tests.support.checkpoints.draft_heads import add_mtp, write_eagle3
-from tests.support.checkpoints.families import write_draft, write_family
+from tests.support.checkpoints.families import write_adapter, write_draft, write_family
 from tests.support.checkpoints.recent_families import write_recent_family
-from tests.support.engine.in_process import request
+from tests.support.checkpoints.vision import IMAGE_ID, drawing, question, write_vision_family
+from tests.support.engine.in_process import Driver, request
 
 LONGEST = 256
 
@@ -47,6 +49,18 @@ def varied_requests(max_tokens=30):
         request(prompt[-3:], max_tokens, seed=2, temperature=0.8, top_p=0.9),
         request(prompt[-1:], max_tokens, seed=3, temperature=1.0, presence_penalty=0.5),
     ]
+
+
+def with_adapter_and_picture(folder, text=()):
+    """Returns the settings of a model with MTP, and requests with an adapter, a picture and neither."""
+    model = write_vision_family(folder / "model", "qwen4", text)
+    adapter = write_adapter(folder / "adapter", model, r=8, lora_alpha=64, target_modules=["o_proj"])
+    plain, adapted, _ = varied_requests(12)
+    options = {"max_tokens": 12, "seed": 3, "logit_bias": ((IMAGE_ID, -100),)}
+    requests = [plain, replace(adapted, adapter="tuned"), question(model, (3, drawing(0), 2), **options).request]
+    speculation = SpeculationSettings(max_tokens=3, head="mtp", adaptive=False)
+    adapters = (AdapterSettings("tuned", str(adapter)),)
+    return ReplicaSettings(str(add_mtp(model, "some")), "cpu", speculation=speculation, adapters=adapters), requests
 
 
 def record_guesses(driver):
@@ -81,7 +95,7 @@ class PlainDrafter:
     def __init__(self, settings):
         asked, plain = settings.speculation, {"device": "cpu", "layout": Layout(), "dtype": None, "quantization": None}
         settings = replace(settings, **plain) if asked.head else ReplicaSettings(asked.draft, "cpu")
-        [mapping] = settings.layout.ranks()
+        self._settings, [mapping] = settings, settings.layout.ranks()
         self._decoder, reader, _ = open_decoder(settings, settings.open_checkpoint(), mapping, lambda _: None)
         self._token_ids, self._config = reader.draft_token_ids, self._decoder.shard.config
         self._network = CpuNetwork(settings, self._decoder, reader, MpiGroup(mapping, RankPlacement()))
@@ -97,7 +111,7 @@ class PlainDrafter:
         """
         text, count, wrong = [*asked.token_ids.tolist(), *answer.token_ids], 0, []
         if self._decoder.draft_head:
-            _, self._features = self._decoder.forward_with_features(self._ops(text), None)
+            self._read(replace(asked, token_ids=np.array(text, np.int32), max_tokens=1, num_generated=0, source=None))
         for (seed, newest), guesses in recorded.items():
             if seed != asked.sampling.seed or newest >= len(text):
                 continue
@@ -107,6 +121,15 @@ class PlainDrafter:
                 if not self._draws(guess, logits, asked, known, position, tolerance):
                     wrong.append((newest, position))
         return count, wrong
+
+    def _read(self, whole):
+        """Has the model compute a text's features in one step, with the request's adapter and pictures."""
+        room = {"max_step_tokens": LONGEST, "max_seq_len": LONGEST, "max_kv_tokens": 4 * LONGEST, "transfers_kv": False}
+        with Driver(replace(self._settings, prefix_cache=False, **room)) as driver:
+            driver.ask([whole])
+            self._features = driver.rank.runner._drafter.features
+            self._network.rope_runs[0] = next(iter(driver.rank.runner._network.rope_runs.values()))
+        assert len(self._features) == len(whole.token_ids)
 
     def _draws(self, guess, logits, asked, known, position, tolerance):
         admission = Admission(0, asked.sampling, np.array(known), len(asked.token_ids) - asked.num_generated)
@@ -136,12 +159,15 @@ class PlainDrafter:
     def _ops(self, token_ids):
         slots, starts, lengths = np.array([[0], [0], [len(token_ids)]], np.int32)
         entries = slots, starts, lengths, np.array(token_ids, np.int32)
-        return self._network.ops_for(StepPlan(*entries, slots, len(token_ids), (), np.empty((0, 4), np.int32)))
+        axes = rope_positions(self._network.rope_runs.get(0, ALL_TEXT), np.arange(len(token_ids), dtype=np.int32))
+        plan = StepPlan(*entries, slots, len(token_ids), (), np.empty((0, 4), np.int32))
+        return self._network.ops_for(replace(plan, media=MediaPlan((), np.full(len(axes), NO_MEDIA), axes, None)))
 
 
-def assert_guesses_are_right(settings, recorded, requests, answers, tolerance=1e-4):
+def assert_guesses_are_right(settings, recorded, requests, answers, tolerance=1e-4, most_wrong=0):
+    """`most_wrong` of a request's guesses may be wrong, where rounding can change a choice of experts or keys."""
     reference = PlainDrafter(settings)
     for asked, answer in zip(requests, answers, strict=True):
         count, wrong = reference.wrong_guesses(recorded, asked, answer, tolerance)
         assert count >= len(answer.token_ids) // 2
-        assert not wrong, f"Of {count} guesses with seed {asked.sampling.seed}, these are wrong: {wrong}"
+        assert len(wrong) <= most_wrong, f"Of {count} guesses with seed {asked.sampling.seed}, these are wrong: {wrong}"

@@ -6,7 +6,7 @@ import pytest
 
 from shardline.models.sharding import Layout
 from shardline.workers.settings import ReplicaSettings
-from tests.support.engine.in_process import request
+from tests.support.engine.in_process import Driver, request
 from tests.support.engine.pairs import paired
 from tests.support.engine.threads import ThreadReplica
 from tests.support.reference.guesses import (
@@ -14,6 +14,7 @@ from tests.support.reference.guesses import (
     record_guesses,
     recorded_guesses,
     varied_requests,
+    with_adapter_and_picture,
     write_with_drafter,
 )
 
@@ -87,3 +88,11 @@ def test_after_a_transfer(settings_of, drafter):
         assert pair.decode.load().computed_prompt_tokens == 0
         assert_some_held(pair.decode)
     assert_guesses_are_right(settings, pair.decode.on(0, recorded_guesses), requests, answers)
+
+
+def test_with_an_adapter_and_after_a_picture(tmp_path):
+    settings, requests = with_adapter_and_picture(tmp_path)
+    with Driver(settings) as driver:
+        record_guesses(driver)
+        answers = driver.ask(requests)
+    assert_guesses_are_right(settings, recorded_guesses(driver), requests, answers)
