@@ -4,7 +4,7 @@
     python benchmarks/speculation.py steps MODEL [--eagle3 DRAFT] [--profile]
 
 `text` compares plain decoding with lookup and with a draft model, one request at a time and at 256 concurrent. The
-sides take turns, and each figure is the median of three runs, after one that fills the prefix cache.
+sides take turns, and each figure is the median of five runs, after one that fills the prefix cache.
 
 `steps` times a step with three guesses and their drafting against a plain step, with the model's MTP head or an EAGLE-3
 draft. The weights are random, so it says nothing of how many guesses hold. --profile needs what gpu_profile.py does.
@@ -59,6 +59,7 @@ TASKS = {
     "write freely": "Explain to a child why the sky is blue.",
 }
 MAX_TOKENS = 160
+TURNS = 5
 CROWD = 256
 CONTEXT = 512
 THREE_GUESSES = SpeculationSettings(max_tokens=3, adaptive=False)
@@ -139,8 +140,10 @@ def compare_on_text(plain: ReplicaSettings, draft: str | None) -> None:
     with ExitStack() as owner:
         engines = [owner.enter_context(closing(TimedEngine(replace(plain, speculation=each)))) for each in methods]
         for load, requests in loads.items():
-            _, *turns = ([engine.run(requests, CROWD) for engine in engines] for _ in range(4))
-            without, *others = (sorted(runs, key=lambda run: run.speed)[1] for runs in zip(*turns, strict=True))
+            _, *turns = ([engine.run(requests, CROWD) for engine in engines] for _ in range(1 + TURNS))
+            without, *others = (
+                sorted(runs, key=lambda run: run.speed)[TURNS // 2] for runs in zip(*turns, strict=True)
+            )
             print(f"{load}: {without.speed:,.0f} tok/s plain")
             for speculation, run in zip(filter(None, methods), others, strict=True):
                 figures = f"{run.speed:,.0f} tok/s, {run.speed / without.speed:.2f} times"

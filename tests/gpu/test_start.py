@@ -12,7 +12,9 @@ from shardline.workers.backends.cuda.tensorrt.network_ops import NetworkOps
 from shardline.workers.settings import AdapterSettings
 from tests.gpu.logits_check import LogitsCheck, requests_for, settings_for
 from tests.support.checkpoints.families import write_adapter, write_family
+from tests.support.checkpoints.gpu_shapes import DELTA_NET
 from tests.support.engine.in_process import Driver
+from tests.support.reference.speculation import write_model
 
 
 @pytest.fixture
@@ -67,6 +69,20 @@ def test_a_wrong_mlp_in_tensorrt_fails_the_start(tiny, tmp_path, monkeypatch):
 def test_every_kernel_in_a_graph_has_been_checked(tmp_path, monkeypatch, family, quantization):
     folder = write_family(tmp_path / "model", family)
     adapters = (AdapterSettings("a", str(write_adapter(tmp_path / "adapter", folder, target_modules=["q_proj"]))),)
+    assert_all_checked(
+        monkeypatch, settings_for(folder, max_step_tokens=320, quantization=quantization, adapters=adapters)
+    )
+
+
+@pytest.mark.parametrize("method", ["lookup", "eagle3", "mtp"])
+def test_every_kernel_of_speculation_has_been_checked(tmp_path, monkeypatch, method):
+    folder, speculation = write_model(tmp_path, "qwen3.5", "none", **DELTA_NET)
+    assert_all_checked(
+        monkeypatch, settings_for(folder, max_step_tokens=8, max_running=2, speculation=speculation[method])
+    )
+
+
+def assert_all_checked(monkeypatch, settings):
     variants, launched, before_capture = {}, set(), set()
     make, launch, open_cache = Kernel.__init__, Kernel.__call__, CudaRunner.open_cache
 
@@ -86,7 +102,7 @@ def test_every_kernel_in_a_graph_has_been_checked(tmp_path, monkeypatch, family,
     monkeypatch.setattr(Kernel, "__init__", making)
     monkeypatch.setattr(Kernel, "__call__", launching)
     monkeypatch.setattr(CudaRunner, "open_cache", opening)
-    with Driver(settings_for(folder, max_step_tokens=320, quantization=quantization, adapters=adapters)):
+    with Driver(settings):
         assert len(launched) > 10
         assert [name for name, _ in launched - before_capture] == []
 
