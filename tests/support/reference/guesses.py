@@ -6,6 +6,7 @@ Each guess is compared with what the same network draws after it has read the wh
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -89,6 +90,14 @@ def recorded_guesses(driver):
     return driver.guesses
 
 
+class Guess(NamedTuple):
+    token: int
+    logits: np.ndarray
+    position: int
+    known: list
+    """The request's tokens when it was made."""
+
+
 class PlainDrafter:
     """The network that drafts for a replica with these settings, whole and on the CPU."""
 
@@ -104,23 +113,30 @@ class PlainDrafter:
         groups, indices = np.divmod(blocks := np.arange(self._network.pool.layout.num_groups * width), width)
         self._network.add_blocks(np.column_stack([groups, 0 * blocks, indices, blocks]))
 
-    def wrong_guesses(self, recorded, asked, answer, tolerance=1e-4):
-        """Returns the number of a request's guesses, and the positions of those that are wrong.
-
-        A guess is right if it is drawn once its logit has been raised by `tolerance` times the spread of the logits.
-        """
-        text, count, wrong = [*asked.token_ids.tolist(), *answer.token_ids], 0, []
+    def follow(self, recorded, asked, answer):
+        """Yields each of a request's guesses, with the logits that it should have been drawn from."""
+        text = [*asked.token_ids.tolist(), *answer.token_ids]
         if self._decoder.draft_head:
             self._read(replace(asked, token_ids=np.array(text, np.int32), max_tokens=1, num_generated=0, source=None))
+        logits_of = self._head_logits if self._decoder.draft_head else self._model_logits
         for (seed, newest), guesses in recorded.items():
-            if seed != asked.sampling.seed or newest >= len(text):
-                continue
-            known, count = text[: newest + 1], count + len(guesses)
-            rows = self._head_logits(known, guesses) if self._decoder.draft_head else self._model_logits(known, guesses)
-            for position, (logits, guess) in enumerate(zip(rows, guesses, strict=True), newest + 1):
-                if not self._draws(guess, logits, asked, known, position, tolerance):
-                    wrong.append((newest, position))
-        return count, wrong
+            if seed == asked.sampling.seed and newest < len(text):
+                known = text[: newest + 1]
+                for position, pair in enumerate(zip(guesses, logits_of(known, guesses), strict=True), newest + 1):
+                    yield Guess(*pair, position, known)
+
+    def draws(self, guess, asked, tolerance):
+        """Whether the guess is drawn, once its logit has been raised by `tolerance` times the spread of the logits."""
+        admission = Admission(0, asked.sampling, np.array(guess.known), len(asked.token_ids) - asked.num_generated)
+        logits, penalties = guess.logits.copy(), penalty_state(admission, self._config.vocab_size)
+        if self._token_ids is not None:
+            logits, penalties = np.full(self._config.vocab_size, -1e9), None
+            logits[self._token_ids] = guess.logits
+        logits[guess.token] += tolerance * guess.logits.std()
+        # Rounding also moves a token at the edge of top_p in or out.
+        top_p, edges = asked.sampling.top_p, 1 + np.array([0, -1, 1]) * tolerance / 50
+        samplings = (replace(asked.sampling, top_p=each) for each in (top_p * edges if top_p < 1 else [1.0]))
+        return any(sample(logits, each, penalties, guess.position) == guess.token for each in samplings)
 
     def _read(self, whole):
         """Has the model compute a text's features in one step, with the request's adapter and pictures."""
@@ -130,18 +146,6 @@ class PlainDrafter:
             self._features = driver.rank.runner._drafter.features
             self._network.rope_runs[0] = next(iter(driver.rank.runner._network.rope_runs.values()))
         assert len(self._features) == len(whole.token_ids)
-
-    def _draws(self, guess, logits, asked, known, position, tolerance):
-        admission = Admission(0, asked.sampling, np.array(known), len(asked.token_ids) - asked.num_generated)
-        penalties, spread = penalty_state(admission, self._config.vocab_size), logits.std()
-        if self._token_ids is not None:
-            logits, own, penalties = np.full(self._config.vocab_size, -1e9), logits, None
-            logits[self._token_ids] = own
-        logits[guess] += tolerance * spread
-        # Rounding also moves a token at the edge of top_p in or out.
-        top_p, edges = asked.sampling.top_p, 1 + np.array([0, -1, 1]) * tolerance / 50
-        samplings = (replace(asked.sampling, top_p=each) for each in (top_p * edges if top_p < 1 else [1.0]))
-        return any(sample(logits, each, penalties, position) == guess for each in samplings)
 
     def _model_logits(self, known, guesses):
         ops = self._ops([*known, *guesses[:-1]])
@@ -165,9 +169,14 @@ class PlainDrafter:
 
 
 def assert_guesses_are_right(settings, recorded, requests, answers, tolerance=1e-4, most_wrong=0):
-    """`most_wrong` of a request's guesses may be wrong, where rounding can change a choice of experts or keys."""
-    reference = PlainDrafter(settings)
+    """Returns the guesses by their request's seed.
+
+    `most_wrong` of a request's guesses may be wrong, where rounding can change a choice of experts or keys.
+    """
+    reference, by_seed = PlainDrafter(settings), {}
     for asked, answer in zip(requests, answers, strict=True):
-        count, wrong = reference.wrong_guesses(recorded, asked, answer, tolerance)
-        assert count >= len(answer.token_ids) // 2
-        assert len(wrong) <= most_wrong, f"Of {count} guesses with seed {asked.sampling.seed}, these are wrong: {wrong}"
+        guesses = by_seed[asked.sampling.seed] = list(reference.follow(recorded, asked, answer))
+        wrong = [(len(each.known), each.position) for each in guesses if not reference.draws(each, asked, tolerance)]
+        assert len(guesses) >= len(answer.token_ids) // 2
+        assert len(wrong) <= most_wrong, f"Of {len(guesses)} guesses with seed {asked.sampling.seed}, wrong are {wrong}"
+    return by_seed
