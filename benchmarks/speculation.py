@@ -4,7 +4,7 @@
     python benchmarks/speculation.py steps MODEL [--eagle3 DRAFT] [--profile]
 
 `text` compares plain decoding with lookup and with a draft model, one request at a time and at 256 concurrent. The
-sides take turns, and each figure is the median of three runs, after one that fills the prefix cache.
+sides take turns, and each figure is the median of five runs, after one that fills the prefix cache.
 
 `steps` times a step with three guesses and their drafting against a plain step, with the model's MTP head or an EAGLE-3
 draft. The weights are random, so it says nothing of how many guesses hold. --profile needs what gpu_profile.py does.
@@ -59,6 +59,7 @@ TASKS = {
     "write freely": "Explain to a child why the sky is blue.",
 }
 MAX_TOKENS = 160
+TURNS = 5
 CROWD = 256
 CONTEXT = 512
 THREE_GUESSES = SpeculationSettings(max_tokens=3, adaptive=False)
@@ -71,6 +72,7 @@ class Run:
     """Those of all requests, in the order in which they came."""
     step_seconds: float
     """The median time from one step's tokens to the next's, while the most requests were decoding."""
+    most_decoding: int
     num_steps: int
     num_guessed: int
     num_accepted: int
@@ -110,6 +112,7 @@ class TimedEngine:
             stamps[-1] - began,
             np.concatenate([output.token_ids for output in outputs]),
             float(np.median(np.diff(stamps)[widths == widths.max()])),
+            int(widths.max()),
             len(outputs),
             after.guessed_tokens - before.guessed_tokens,
             after.accepted_tokens - before.accepted_tokens,
@@ -137,8 +140,10 @@ def compare_on_text(plain: ReplicaSettings, draft: str | None) -> None:
     with ExitStack() as owner:
         engines = [owner.enter_context(closing(TimedEngine(replace(plain, speculation=each)))) for each in methods]
         for load, requests in loads.items():
-            _, *turns = ([engine.run(requests, CROWD) for engine in engines] for _ in range(4))
-            without, *others = (sorted(runs, key=lambda run: run.speed)[1] for runs in zip(*turns, strict=True))
+            _, *turns = ([engine.run(requests, CROWD) for engine in engines] for _ in range(1 + TURNS))
+            without, *others = (
+                sorted(runs, key=lambda run: run.speed)[TURNS // 2] for runs in zip(*turns, strict=True)
+            )
             print(f"{load}: {without.speed:,.0f} tok/s plain")
             for speculation, run in zip(filter(None, methods), others, strict=True):
                 figures = f"{run.speed:,.0f} tok/s, {run.speed / without.speed:.2f} times"
@@ -161,6 +166,7 @@ def compare_steps(plain: ReplicaSettings, eagle3: str | None, profiles: bool) ->
         with closing(TimedEngine(replace(plain, random_weights=True, speculation=speculation))) as engine:
             for load, requests in loads.items():
                 run = engine.run(requests, CROWD)
+                assert run.most_decoding == len(requests), f"Only {run.most_decoding} requests decoded together."
                 cost = run.step_seconds / plain_seconds.setdefault(load, run.step_seconds)
                 guesses = f", {cost:.2f} plain steps, with {run.num_guessed / run.num_steps:.1f} guesses"
                 tokens = f"{len(np.unique(run.token_ids))} distinct tokens of {len(run.token_ids)}"
