@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardline.models.bundle.reading import open_bundle
 from shardline.models.checkpoint.checkpoint import ADAPTER_CONFIG_FILE, ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint
-from shardline.models.checkpoint.draft_files import draft_file_choices, has_draft_files
+from shardline.models.checkpoint.draft_files import draft_file_choices, draft_files
 from shardline.models.checkpoint.reader import weight_files
 from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
@@ -93,7 +93,7 @@ def fetch_draft(source: str, draft: Checkpoint, progress: Callable[[str], None])
     if _is_folder(source):
         return
     for names in draft_file_choices(draft):
-        if not has_draft_files(draft):
+        if not draft_files(draft):
             progress(f"downloading {' and '.join(names)} of the draft")
             _download(source, draft.folder.name, names)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.draft_files import draft_tensors, has_draft_files
+from shardline.models.checkpoint.draft_files import draft_files, draft_tensors
 from shardline.models.checkpoint.reader import WeightReader, tensor_names
 from shardline.models.config import ModelConfig
 from shardline.models.errors import InputError
@@ -46,10 +46,12 @@ def open_decoder(
     tower = tower_of(checkpoint.vision, decoder)
     draft_digests = _open_draft(settings, checkpoint, decoder, progress)
     reader, digests = open_weights(settings, decoder, progress, tensor_names(tower) if tower else ())
+    stored_formats = expected_formats(checkpoint.quantization)
     if reader and settings.loads_weights:
         _share_copies(decoder, reader)
+        stored_formats = reader.quantized_format
     if settings.rounds_draft_logits:
-        round_draft_logits(decoder, reader.quantized_format if reader else expected_formats(checkpoint.quantization))
+        round_draft_logits(decoder, stored_formats)
     return decoder, reader, digests | draft_digests | adapter_digests(adapters)
 
 
@@ -63,9 +65,9 @@ def _open_draft(
     assert asked and asked.draft and isinstance(draft, Checkpoint)
     if settings.loads_weights:
         fetch_draft(asked.draft, draft, progress)
-    if has_draft_files(draft):
-        head.choose_tables({name.rpartition(".")[0] for name in draft_tensors(draft)})
     commit = hub_commit(asked.draft, asked.draft_revision)
+    if settings.loads_weights or draft_files(draft) or not commit:
+        head.choose_tables({name.rpartition(".")[0] for name in draft_tensors(draft)})
     return {"the draft's Hub commit": commit} if commit else {}
 
 
@@ -113,7 +115,7 @@ def open_weights(
     if settings.loads_weights:  # A bundle's files are then read through for their checksums, which a precheck skips.
         fetched = fetch_weights(source, revision, names, progress, network.shard.mapping, settings.config_overrides)
         checkpoint = replace(fetched, draft_head=checkpoint.draft_head)
-    elif isinstance(draft := checkpoint.draft_head, Checkpoint) and not has_draft_files(draft):
-        return None, digests
+    elif isinstance(draft := checkpoint.draft_head, Checkpoint) and not draft_files(draft):
+        checkpoint = replace(checkpoint, draft_head=None)  # Its commit stands for it, and the model is still compared.
     reader = WeightReader(checkpoint, network)
     return reader, digests | reader.digests()

@@ -72,7 +72,7 @@ class ReplicaPlan:
 def model_version(model: ModelSpec, device: Device, files: str | None = None) -> str:
     """Return the version, within which requests and KV blocks stay. `files` is a digest of the model's folders."""
     keys = model.at_start.model_dump(mode="json", exclude=SAME_VERSION, exclude_defaults=True)
-    if model.prefill and model.speculation and model.speculation.head:  # Pools exchange its layer's KV too.
+    if model.speculation and model.speculation.head:  # Its weights are in the fingerprint, and its KV in each block.
         keys["draft_head"] = model.speculation.model_dump(include={"method", "draft", "draft_revision"})
     if files:
         keys["files"] = files

@@ -2,13 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
 
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint, vocabulary_file
+from shardline.models.checkpoint.draft_files import draft_files
 from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.errors import InputError, ShardlineError
+from shardline.models.hub import open_checkpoint
 from shardline.models.nn.network import network_of
 from shardline.models.sharding import Layout, ModelShard
 from shardline.workers.loading import open_decoder, open_tower, open_weights
@@ -34,13 +36,25 @@ def tokenizer_digest(folder: Path) -> str | None:
 def files_digest(spec: ModelSpec, device: Device) -> str | None:
     """Return a digest of what only the model's files tell of its version, or None if there is nothing.
 
-    That is the content of its folders, and whether the states that its pools exchange have room for guesses.
+    That is the content of its folders, an EAGLE-3 draft's among them, and the room for guesses in the states that its
+    pools exchange.
     """
-    digest = _folders_digest(spec, device)
-    with suppress(ShardlineError):  # The ranks report what is wrong.
-        if spec.prefill and spec.speculation and (max_guesses := spec.open_as_cached().config.max_guesses):
-            return sha256(repr((digest, max_guesses)).encode()).hexdigest()[:16]
-    return digest
+    digest, of_speculation = _folders_digest(spec, device), []
+    with suppress(ShardlineError, OSError):  # The ranks report what is wrong.
+        if (asked := spec.speculation) and asked.head and asked.draft and Path(asked.draft).is_dir():
+            of_speculation.append(_draft_digest(open_checkpoint(asked.draft)))
+        if asked and spec.prefill and (max_guesses := spec.open_as_cached().config.max_guesses):
+            of_speculation.append(str(max_guesses))
+    return sha256(repr((digest, of_speculation)).encode()).hexdigest()[:16] if of_speculation else digest
+
+
+def _draft_digest(draft: Checkpoint) -> str:
+    """Return a digest of an EAGLE-3 draft's config and weight files, which are small enough to read whole."""
+    digest = sha256()
+    for name in ("config.json", *draft_files(draft)):
+        with (draft.folder / name).open("rb") as file:
+            digest.update(file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _folders_digest(spec: ModelSpec, device: Device) -> str | None:
@@ -52,12 +66,14 @@ def _folders_digest(spec: ModelSpec, device: Device) -> str | None:
     spec, is_folder = spec.at_start, Path(spec.checkpoint).is_dir()
     if not is_folder and not any(Path(adapter.checkpoint).is_dir() for adapter in spec.adapters):
         return None
-    settings = replace(spec.replica_settings(next(iter(spec.pools())), device), loads_weights=False, speculation=None)
+    settings = replace(spec.replica_settings(next(iter(spec.pools())), device), loads_weights=False)
+    if settings.speculation and settings.speculation.head != "mtp":  # Only that head lies in the checkpoint's folder.
+        settings = replace(settings, speculation=None)
     if not is_folder:  # Or the digest would depend on which of the Hub's weights this machine has downloaded.
         settings = replace(settings, random_weights=True)
     [whole] = Layout().ranks()
     try:
-        checkpoint = open_current(spec)
+        checkpoint = settings.with_speculation(open_current(spec))
         if checkpoint.config.task == "generate":
             decoder, _, digests = open_decoder(settings, checkpoint, whole, lambda _: None)
             digests |= open_tower(settings, checkpoint, decoder)[-1]

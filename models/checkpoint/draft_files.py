@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from shardline.models.arrays import Ints
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.matching import StoredWeight, match_source, summarise
-from shardline.models.checkpoint.safetensors_file import StoredTensor, read_header
+from shardline.models.checkpoint.safetensors_file import StoredTensor, read_header, refuse_broken_link
 from shardline.models.checkpoint.torch_file import read_torch_header
 from shardline.models.checkpoint.weight_files import SINGLE_FILE
 from shardline.models.config import ModelConfig
@@ -32,14 +33,21 @@ def draft_file_choices(draft: Checkpoint) -> list[list[str]]:
     return [each for each in ([SINGLE_FILE], shards, [TORCH_FILE]) if each]
 
 
-def has_draft_files(draft: Checkpoint) -> bool:
-    return bool(_present_files(draft))
+def draft_files(draft: Checkpoint) -> list[str]:
+    """Returns the first of those sets that the folder has in full, or else no files."""
+    choices = draft_file_choices(draft)
+    return next((names for names in choices if all((draft.folder / name).exists() for name in names)), [])
 
 
 def draft_tensors(draft: Checkpoint) -> dict[str, StoredTensor]:
     """Returns the draft's tensors by their usual names."""
-    if not (files := _present_files(draft)):
-        raise InputError(f"The draft in {draft.folder} has no weights. It needs {SINGLE_FILE} or {TORCH_FILE}.")
+    if not (files := draft_files(draft)):
+        for name in chain(*draft_file_choices(draft)):
+            refuse_broken_link(draft.folder / name)
+        raise InputError(
+            f"The draft in {draft.folder} lacks its weights. It needs {SINGLE_FILE}, an index with all of its shards, "
+            f"or {TORCH_FILE}."
+        )
     headers = ((read_torch_header if name == TORCH_FILE else read_header)(draft.folder / name) for name in files)
     return {eagle3.usual_name(each.name): each for header in headers for each in header}
 
@@ -55,11 +63,6 @@ def match_draft(draft: Checkpoint, config: ModelConfig, sources: Sequence[Source
     if problems := [*mismatches, *(f"{found[name].name} is left over" for name in left_over)]:
         raise InputError(f"The draft in {draft.folder} does not match its config.json: {summarise(problems)}.")
     return StoredDraft(weights, _token_ids(draft, config, found))
-
-
-def _present_files(draft: Checkpoint) -> list[str]:
-    choices = draft_file_choices(draft)
-    return next((names for names in choices if all((draft.folder / name).exists() for name in names)), [])
 
 
 def _token_ids(draft: Checkpoint, config: ModelConfig, found: Mapping[str, StoredTensor]) -> Ints | None:

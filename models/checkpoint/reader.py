@@ -97,8 +97,8 @@ class WeightReader:
             raise InputError(f"{checkpoint.folder} does not match its config.json: {summarise(problems)}.")
         self.draft_token_ids: Ints | None = None
         """The token of each of a draft head's logits, if it has fewer than the model."""
-        if of_draft := [source for name, source in self._sources.items() if name not in self._stored]:
-            assert isinstance(checkpoint.draft_head, Checkpoint)
+        of_draft = [source for name, source in self._sources.items() if name not in self._stored]
+        if of_draft and isinstance(checkpoint.draft_head, Checkpoint):
             draft = match_draft(checkpoint.draft_head, self._shard.config, of_draft)
             self._stored, self.draft_token_ids = self._stored | draft.weights, draft.token_ids
 
@@ -171,8 +171,8 @@ class WeightReader:
         that is small enough for a GPU. It covers all of the scales too, or four rows where they make a large matrix.
         """
         digests = {}
-        for name, source in sorted(self._sources.items()):
-            stored, *others = self._stored[name].tensors.values()
+        for name in sorted(self._stored):
+            source, (stored, *others) = self._sources[name], self._stored[name].tensors.values()
             digest = blake2b(repr((stored.dtype, stored.shape)).encode(), digest_size=8)
             digest.update(_sample(stored) if len(stored.shape) == 2 else stored.read_bytes())
             if len(stored.shape) == 2 and source.is_table and not source.is_on_host:

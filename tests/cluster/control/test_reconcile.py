@@ -112,8 +112,7 @@ def test_any_change_ends_as_asked_and_keeps_serving_where_it_can():
     [
         ({"workers": {"tp": 2, "replicas": 3}, "kv_cache": {"max_tokens": 64}, "speculation": {}}, True),
         ({"prefill": {}, "decode": {}, "chat_template": "/t.jinja"}, True),
-        ({"speculation": {"method": "mtp"}}, True),
-        ({"prefill": {}, "decode": {}, "speculation": {"method": "mtp"}}, False),
+        ({"speculation": {"method": "mtp"}}, False),
         ({"revision": "abc"}, False),
         ({"adapters": [{"name": "a", "checkpoint": "/a"}]}, False),
         ({"kv_cache": {"block_size": 32}}, False),

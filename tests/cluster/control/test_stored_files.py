@@ -18,7 +18,9 @@ from shardline.models.sharding import Layout
 from shardline.workers.actor import identity
 from shardline.workers.loading import open_decoder
 from shardline.workers.settings import RankPlacement
+from tests.support.checkpoints.draft_heads import add_mtp, write_eagle3
 from tests.support.checkpoints.encoders import write_encoder, write_modules
+from tests.support.checkpoints.recent_families import write_recent_family
 from tests.support.server.fake_replicas import PLANS
 
 
@@ -30,9 +32,10 @@ def spec(tiny, tiny_adapter, tmp_path):
     return ModelSpec(name="m", checkpoint=str(folder), adapters=[{"name": "a", "checkpoint": str(adapter)}])
 
 
-def shift_tensor(path):
+def shift_tensor(path, word=""):
     tensors = load_file(path)
-    tensors[max(tensors)] = tensors[max(tensors)] + 1
+    last = max(name for name in tensors if word in name)
+    tensors[last] = tensors[last] + 1
     save_file(tensors, path.with_name("next"), {"format": "pt"})
     path.with_name("next").rename(path)
 
@@ -79,6 +82,18 @@ def fingerprint(*by_rank):
 )
 def test_a_change_to_a_file(spec, tmp_path, name, change, expected):
     assert differences(spec, lambda: change(tmp_path / name)) == expected
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3"])
+def test_a_draft_head_and_its_files_are_part_of_the_version(tmp_path, method):
+    """Otherwise the replicas that bring it would be refused for their fingerprint."""
+    model = add_mtp(write_recent_family(tmp_path / "m", "qwen3.5"))
+    draft = write_eagle3(tmp_path / "d", model) if method == "eagle3" else None
+    plain = ModelSpec(name="m", checkpoint=str(model))
+    spec = ModelSpec(name="m", checkpoint=str(model), speculation={"method": method, "draft": draft and str(draft)})
+    assert load(spec) != load(plain)
+    assert DesiredState.as_stored(spec, "cpu").version != DesiredState.as_stored(plain, "cpu").version
+    assert differences(spec, lambda: shift_tensor((draft or model) / "model.safetensors", "norm")) == (True, True)
 
 
 def test_an_encoders_weights_and_pooling_count(tmp_path):
