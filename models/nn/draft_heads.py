@@ -118,7 +118,7 @@ class StreamsMtpHead(DraftHead):
 
     def forward(self, ops: Ops[Tensor], features: Tensor) -> Tensor:
         embedded = self.embedding_projection(ops, self.embedding_norm(ops, self._embed(ops)))
-        normed = self.hidden_norm.by_group(ops, features, self.shard.config.hidden_size)
+        normed = self.hidden_norm(ops, features)  # Unlike the model's norms, it takes all streams as one vector.
         streams = [self.projection(ops, ops.columns(normed, span), embedded) for span in self.spans]
         return self.block(ops, ops.join(*streams), None)
 

@@ -23,6 +23,7 @@ def mtp_logits(folder, token_ids):
     head = MtpModel.from_pretrained(model).eval()
     streams = []
     if hasattr(base, "hyper_connection_mixer"):  # The head reads the residual streams before they are mixed.
+        head.layers[0].hnorm.group_size = None  # vLLM and SGLang norm them as one vector, and transformers each alone.
         for owner in (base, head.layers[0]):
             owner.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
     hidden, logits = base(ids[:, :-2], use_cache=False).last_hidden_state, []
