@@ -13,7 +13,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from shardline.models.checkpoint.safetensors_file import StoredTensor, refuse_broken_link, state_of
+from shardline.models.checkpoint.safetensors_file import StoredTensor, state_of
 from shardline.models.errors import InputError
 
 
@@ -39,6 +39,7 @@ class _View(NamedTuple):
 STAND_INS: dict[tuple[str, str], object] = {
     ("collections", "OrderedDict"): OrderedDict,
     ("torch._utils", "_rebuild_tensor_v2"): lambda *arguments: _View(*arguments),
+    ("torch._utils", "_rebuild_parameter"): lambda view, *_: view,
     ("torch", "FloatStorage"): _Type("F32", 4),
     ("torch", "HalfStorage"): _Type("F16", 2),
     ("torch", "BFloat16Storage"): _Type("BF16", 2),
@@ -61,16 +62,21 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_torch_header(path: Path) -> list[StoredTensor]:
-    refuse_broken_link(path)
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+            for member in members.values():
+                archive.open(member).close()  # This checks the header from which `_locate` learns where data starts.
             views = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
+            if others := [name for name, view in views.items() if not isinstance(view, _View)]:
+                raise ValueError(f"{others[0]} is not a tensor")
             return [_locate(path, file, name, views[name], members) for name in sorted(views)]
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise InputError(
-            f"{path} is not a plain dict of tensors from torch.save ({error}). Download it again, or convert it to "
-            "safetensors."
+            f"{path} is damaged, or is not a plain dict of tensors from torch.save ({error}). Download it again, in a "
+            "git clone run `git lfs pull`, or convert it to safetensors."
         ) from None
 
 

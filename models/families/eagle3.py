@@ -71,7 +71,6 @@ def _read(config: ModelConfig, outer: RawConfig) -> DraftHeadConfig:
         max_positions=config.max_positions,
         stored_dtype=config.stored_dtype,  # These two decide the type that it computes in.
         overflows_float16=config.overflows_float16,
-        output_bias=False,
         window=_read_window(config, raw),
     )
     taps = _read_taps(config, options) if options.get("use_aux_hidden_state", bool, True) else ()

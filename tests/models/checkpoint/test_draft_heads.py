@@ -57,6 +57,7 @@ def test_a_file_of_pytorch_is_read_as_pytorch_reads_it(tmp_path):
     whole = torch.randn(6, 8, generator=torch.manual_seed(0))
     tensors = torch.nn.Linear(3, 1).state_dict()
     tensors |= {"view": whole[2:5], "half": whole.half(), "bfloat": whole.bfloat16(), "ids": torch.arange(5)}
+    tensors["parameter"] = torch.nn.Parameter(whole, requires_grad=False)
     torch.save(tensors, tmp_path / "saved.bin")
     stored = {each.name: each.read() for each in read_torch_header(tmp_path / "saved.bin")}
     assert stored.keys() == tensors.keys()
@@ -70,14 +71,23 @@ def test_a_file_of_pytorch_runs_no_code_and_is_refused_unless_it_is_plain(tmp_pa
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    for content, cause in (({"a": MakesFolder()}, r"it names \w+\.mkdir"), ({"a": torch.ones(2, 3).T}, "one run")):
-        torch.save(content, tmp_path / "saved.bin")
+    causes = {r"it names \w+\.mkdir": MakesFolder(), "one run": torch.ones(2, 3).T, "a is not a tensor": {}}
+    for cause, value in causes.items():
+        torch.save({"a": value}, tmp_path / "saved.bin")
         with pytest.raises(InputError, match=cause):
             read_torch_header(tmp_path / "saved.bin")
     assert not (tmp_path / "made").exists()
-    (tmp_path / "saved.bin").write_text("version https://git-lfs.github.com/spec/v1")
-    with pytest.raises(InputError, match="Download it again"):
-        read_torch_header(tmp_path / "saved.bin")
+
+
+def test_a_damaged_file_of_pytorch_is_refused(tmp_path):
+    torch.save({"a": torch.ones(64)}, path := tmp_path / "saved.bin")
+    sound = path.read_bytes()
+    header = sound.index(b"saved/data/0") - 30
+    zeroed = sound[:header] + bytes(30) + sound[header + 30 :]
+    for damaged in (b"version https://git-lfs.github.com/spec/v1", sound[:-100], zeroed):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="Download it again"):
+            read_torch_header(path)
 
 
 @pytest.mark.parametrize(
@@ -96,10 +106,32 @@ def test_the_last_stage_downloads_a_draft_in_one_format(tiny, tmp_path, monkeypa
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     settings = replace(with_draft(tiny, "team/draft"), layout=Layout(pp=2))
     opened(settings, rank=0)
-    opened(replace(settings, loads_weights=False))
+    precheck = replace(settings, device="cuda", loads_weights=False)
+    digests = open_decoder(precheck, precheck.open_checkpoint(), precheck.layout.ranks()[1], lambda _: None)[-1]
+    assert {"model.norm.weight", "the draft's Hub commit"} <= digests.keys()
     assert {path.name for path in snapshot.iterdir()} == {"config.json"}
     opened(settings)
     assert {path.name for path in snapshot.iterdir()} == {"config.json", wanted}
+
+
+def test_a_precheck_refuses_a_folder_that_lacks_the_weights_of_its_draft(tiny, tmp_path):
+    settings = replace(with_draft(tiny, write_eagle3(tmp_path, tiny.folder)), loads_weights=False)
+    (path := tmp_path / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="lacks its weights"):
+        opened(settings)
+    path.symlink_to(tmp_path / "blob")
+    with pytest.raises(InputError, match="cp -rL"):
+        opened(settings)
+
+
+def test_a_quantised_draft_is_read_in_its_format(tiny, tmp_path):
+    draft = write_eagle3(tmp_path / "draft", tiny.folder, draft_vocab_size=512)
+    quantized, plain = (with_draft(tiny, each.folder) for each in write_quantized(draft, tmp_path, "fbgemm_fp8"))
+    np.testing.assert_allclose(head_logits(quantized, TEXT), head_logits(plain, TEXT), atol=1e-4)
+    decoder, reader, _ = open_decoder(quantized, quantized.open_checkpoint(), *Layout().ranks(), lambda _: None)
+    formats = formats_on_gpu(decoder, "bfloat16", None, reader.quantized_format)
+    assert formats[decoder.draft_head.attention.qkv.weight] == FP8_PER_ROW
+    assert formats[decoder.head] == Dense("bfloat16")
 
 
 def test_a_draft_shares_the_embedding_unless_it_has_another(tiny, tmp_path):

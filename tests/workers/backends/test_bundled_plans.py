@@ -10,13 +10,13 @@ import pytest
 from shardline.cluster.commands.build_bundle import build_bundle
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.errors import InputError
-from shardline.models.hub import open_checkpoint
 from shardline.models.nn.network import network_of
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda import bundled_plans, loading
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.tensorrt.engines import TensorRtEngines
 from shardline.workers.loading import open_decoder
+from tests.support.checkpoints.draft_heads import write_eagle3
 from tests.support.checkpoints.encoders import write_encoder
 from tests.support.checkpoints.families import write_family
 
@@ -34,7 +34,7 @@ def build(folder, checkpoint, pool=(), as_fp8=False, **keys):
 
 def load(settings, gpu=L40S, rank=0):
     """The plans that a rank on this GPU hands to TensorRT if that runs all it can, and what the rank reports."""
-    checkpoint, mapping, said = open_checkpoint(settings.checkpoint), settings.layout.ranks()[rank], []
+    checkpoint, mapping, said = settings.open_checkpoint(), settings.layout.ranks()[rank], []
     if checkpoint.config.task == "generate":
         network, reader, _ = open_decoder(settings, checkpoint, mapping, print)
     else:
@@ -122,6 +122,14 @@ def test_an_fp8_bundle_has_plans_for_what_it_will_compute_in(tmp_path, family, i
     settings = build(tmp_path / "bundle", folder, {"max_step_tokens": 1}, as_fp8=True)
     assert load(settings) == (stored(tmp_path / "bundle"), FROM_THE_BUNDLE)
     assert (load(replace(settings, quantization="none"))[1] != FROM_THE_BUNDLE) == is_fp8
+
+
+def test_a_bundle_has_the_plans_of_a_draft_head(tiny, tmp_path):
+    speculation = {"method": "eagle3", "draft": str(write_eagle3(tmp_path / "draft", tiny.folder))}
+    settings = build(
+        tmp_path / "bundle", tiny.folder, {"max_step_tokens": 1}, speculation=speculation, tensorrt_only=True
+    )
+    assert load(settings) == (stored(tmp_path / "bundle"), FROM_THE_BUNDLE)
 
 
 def test_an_encoder_finds_all_its_plans(tmp_path):
