@@ -16,6 +16,7 @@ from shardline.workers.backends.runner import Runner
 from shardline.workers.distributed.mpi_group import MpiGroup
 from shardline.workers.distributed.rank_jobs import JobFollower, JobLeader, JobStarters
 from shardline.workers.engine.base_rank import Deliver, RunningRank
+from shardline.workers.engine.drafter import open_drafter
 from shardline.workers.engine.engine import Engine
 from shardline.workers.engine.step_executor import StepExecutor, follow
 from shardline.workers.kv_cache.data_parallel import DataParallelCacheManager
@@ -37,7 +38,6 @@ from shardline.workers.scheduler.scheduler import Scheduler
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.scheduler.speculator import Speculator
 from shardline.workers.settings import RankPlacement, RankReport, ReplicaSettings
-from shardline.workers.speculation.factory import open_drafter
 
 
 class Rank(RunningRank[Engine]):

@@ -1,1 +1,1 @@
-"""Speculative decoding: guess the next tokens of a request cheaply, and verify them all in one step."""
+"""Drafts by a network, as both backends see them: opening a draft model, and the steps of its passes."""

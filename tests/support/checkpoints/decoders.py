@@ -17,6 +17,8 @@ from shardline.workers.backends.cuda.kernel_table import lower, select_kernels
 from shardline.workers.backends.cuda.kernels.sampling.launch import Sampler
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.speculation.lookup import LookupDrafter
+from shardline.workers.backends.cuda.speculation.passes import DraftLogits, DraftPasses
+from shardline.workers.backends.cuda.speculation.shift import TokenShift
 from shardline.workers.backends.cuda.speculation.verifier import Verifier
 from shardline.workers.loading import networks_of
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
@@ -92,6 +94,8 @@ def sources_of_other_files(covered):
     sources = [
         Verifier.source(speculating),
         LookupDrafter.source(speculating),
+        TokenShift.source(speculating),
+        DraftPasses.source(speculating, DraftLogits(509, 512), is_head=True),
         target.source("own_rows/copy.cu"),
         target.shaped_source("sampling/timestamps.cu"),
         target.shaped_source("encoder_decoder/biased_attention.cu", NUM_BUCKETS=32, FARTHEST=128),
