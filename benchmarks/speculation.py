@@ -124,6 +124,10 @@ class TimedEngine:
             self._ended.put(len(output.finishes))
 
 
+def median_run(runs: Sequence[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.speed)[len(runs) // 2]
+
+
 def compare_on_text(plain: ReplicaSettings, draft: str | None) -> None:
     text = load_text_model(plain.open_checkpoint())
     assert text.template and text.tokenizer, "The model needs a tokenizer and a chat template."
@@ -141,9 +145,7 @@ def compare_on_text(plain: ReplicaSettings, draft: str | None) -> None:
         engines = [owner.enter_context(closing(TimedEngine(replace(plain, speculation=each)))) for each in methods]
         for load, requests in loads.items():
             _, *turns = ([engine.run(requests, CROWD) for engine in engines] for _ in range(1 + TURNS))
-            without, *others = (
-                sorted(runs, key=lambda run: run.speed)[TURNS // 2] for runs in zip(*turns, strict=True)
-            )
+            without, *others = map(median_run, zip(*turns, strict=True))
             print(f"{load}: {without.speed:,.0f} tok/s plain")
             for speculation, run in zip(filter(None, methods), others, strict=True):
                 figures = f"{run.speed:,.0f} tok/s, {run.speed / without.speed:.2f} times"

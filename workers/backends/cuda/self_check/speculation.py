@@ -31,8 +31,9 @@ class GuessingSteps:
     def __init__(self, trial: StepTrial) -> None:
         self._trial, self._verifier = trial, Verifier(trial.context)
         self.lookup = LookupDrafter(trial.context) if trial.context.step.slots.histories else None
-        for graphs in filter(None, (self._verifier, self.lookup)):
-            graphs.capture()
+        self._verifier.capture()
+        if self.lookup:
+            self.lookup.capture()
 
     def run(self, plan: StepPlan, logits: Floats) -> StepResult:
         """`logits` is [draws, vocabulary]."""
@@ -80,7 +81,8 @@ class SpeculationTrial:
         catch_up = CatchUp(slots, 0 * slots, np.full_like(slots, START), known[:, :START].ravel())
         first = self._plan(START, np.column_stack([known[:, START], guesses]))
         draft = DraftPlan(slots, count, catch_up=catch_up)
-        result = self._steps.run(replace(first, admissions=self._admissions, draft=draft), np.vstack(logits[:, :-1]))
+        first_logits = logits[:, :-1].reshape(len(first.token_ids), -1)
+        result = self._steps.run(replace(first, admissions=self._admissions, draft=draft), first_logits)
         assert result.num_accepted is not None and result.guesses is not None
         counts = np.arange(count + 1) <= holding[:, None]
         self._compare("accepting", result.num_accepted, holding)
