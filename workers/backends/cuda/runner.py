@@ -10,6 +10,7 @@ from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import AdapterMatrices
 from shardline.models.nn.tower import Tower
 from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor, DataParallelGraphs
+from shardline.workers.backends.cuda.drafters import load_draft_model, make_drafter, speculation_sources
 from shardline.workers.backends.cuda.executor import Executor
 from shardline.workers.backends.cuda.graph.launch import Target
 from shardline.workers.backends.cuda.input_encoder import GpuInputEncoder
@@ -22,9 +23,8 @@ from shardline.workers.backends.cuda.loading import LoadedNetwork
 from shardline.workers.backends.cuda.programs import StagePrograms
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
 from shardline.workers.backends.cuda.self_check.decoder import check_decoder_kernels
-from shardline.workers.backends.cuda.speculation.draft_model import BroadcastDrafter, ModelDrafter
+from shardline.workers.backends.cuda.speculation.draft_model import BroadcastDrafter
 from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
-from shardline.workers.backends.cuda.speculation.factory import make_drafter, speculation_sources
 from shardline.workers.backends.cuda.speculation.verifier import Verifier
 from shardline.workers.backends.cuda.step.adapter_slots import AdaptedShape, AdapterSlots
 from shardline.workers.backends.cuda.step.buffers import GpuStep, steps_in_flight
@@ -105,11 +105,11 @@ class CudaRunner:
         self.detail += f"; the tower's {self._tower.summary}"
 
     def load_draft(self, draft: DraftCheckpoint) -> CacheSize:
-        drafter = ModelDrafter(self._context, draft)
+        drafter, weight_bytes = load_draft_model(self._context, draft)
         size = draft.size_cache(self.free_bytes())
         drafter.open_cache(size.num_blocks)
         self._drafter = BroadcastDrafter(self._context, drafter) if self._settings.layout.tp > 1 else drafter
-        self.weight_bytes += drafter.weight_bytes
+        self.weight_bytes += weight_bytes
         return size
 
     def free_bytes(self) -> int:

@@ -9,16 +9,13 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
-from shardline.models.arrays import ELEMENT_BYTES, Ints
+from shardline.models.arrays import ELEMENT_BYTES
 from shardline.models.nn.spec import AttentionSpec, layer_spec
-from shardline.models.sharding import Axis, ModelShard, Split
 from shardline.workers.backends.cuda.data_parallel import DataParallelExecutor
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
-from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
+from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.programs import Bucketed, DraftHeadPrograms
-from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
-from shardline.workers.backends.cuda.self_check.drafting import check_passes, check_shift
 from shardline.workers.backends.cuda.speculation.passes import (
     DraftLogits,
     DraftPasses,
@@ -34,23 +31,16 @@ from shardline.workers.step_plan import StepPlan
 class HeadDrafter:
     """A GpuDrafter. Its ranks draw from the same gathered logits, and so make the same guesses."""
 
-    def __init__(self, loaded: LoadedKernels, programs: DraftHeadPrograms, token_ids: Ints | None) -> None:
+    def __init__(self, loaded: LoadedKernels, programs: DraftHeadPrograms, logits: DraftLogits) -> None:
         self._context, self._width = loaded.context, programs.fill.program.inputs[0].width
-        check_shift(self._context)
         self._shift, self._fill = TokenShift(self._context), _executor(loaded, programs.fill)
         self._executors, self._passes = [self._fill], None
         if programs.guess:
             guess = _executor(replace(loaded, context=_with_own_record(self._context)), programs.guess)
-            logits = _logits_of(self._context.target.shard)._replace(token_ids=token_ids)
-            check_passes(self._context, logits, is_head=True)
             features = Features(guess.inputs[0], self._fill.inputs[0], guess.outputs[0], self._width)
             sender = RecordSender(self._context, guess.context.step)
             self._passes = DraftPasses(self._context, sender, _networks(guess), logits, features)
             self._executors.append(guess)
-
-    @staticmethod
-    def sources(target: Target) -> list[KernelSource]:
-        return [TokenShift.source(target), DraftPasses.source(target, _logits_of(target.shard), is_head=True)]
 
     def capture(self) -> None:
         for view in {each.context_of(call) for each in self._executors for call in each.program.calls}:
@@ -66,12 +56,6 @@ class HeadDrafter:
         self._graphs[plan.bucket]()
         if self._passes:
             self._passes.run(plan)
-
-
-def _logits_of(shard: ModelShard) -> DraftLogits:
-    head = shard.config.draft_head
-    assert head is not None
-    return DraftLogits(head.vocab_size, shard.width(Axis(head.vocab_size, Split.VOCABULARY)))
 
 
 def _networks(guess: Executor) -> dict[int, PassNetwork]:

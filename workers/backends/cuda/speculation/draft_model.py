@@ -5,16 +5,12 @@ from itertools import cycle
 
 import numpy as np
 
-from shardline.workers.backends.cuda.executor import Executor
+from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.graph.schedule import in_order
 from shardline.workers.backends.cuda.kernels.embedding.launch import gather_head_rows
 from shardline.workers.backends.cuda.kv.memory import PoolMemory
-from shardline.workers.backends.cuda.loading import LoadedNetwork
-from shardline.workers.backends.cuda.programs import buckets_up_to
-from shardline.workers.backends.cuda.self_check.decoder import check_operations, distinct_operations
-from shardline.workers.backends.cuda.self_check.drafting import check_passes
-from shardline.workers.backends.cuda.self_check.step import step_trial
+from shardline.workers.backends.cuda.programs import RankPrograms, buckets_up_to
 from shardline.workers.backends.cuda.speculation.drafter import GpuDrafter
 from shardline.workers.backends.cuda.speculation.passes import (
     DraftLogits,
@@ -23,7 +19,6 @@ from shardline.workers.backends.cuda.speculation.passes import (
     RecordSender,
 )
 from shardline.workers.backends.cuda.step.buffers import MAX_PATCHES, steps_in_flight
-from shardline.workers.speculation.draft_model import DraftCheckpoint
 from shardline.workers.speculation.passes import catch_up_plan
 from shardline.workers.step_plan import StepPlan
 
@@ -33,16 +28,11 @@ ENTRY_BUCKETS = (1, 2, 4, 8, 16, 32)
 class ModelDrafter:
     """A GpuDrafter, once it has a cache. It shares nothing with the model but the stream and the slots' numbers."""
 
-    def __init__(self, model: LaunchContext, draft: DraftCheckpoint) -> None:
-        shard, files = draft.decoder.shard, (draft.settings, draft.decoder, draft.reader)
-        logits = DraftLogits(draft.vocab_size, shard.vocabulary_stride)
-        sources = [DraftPasses.source(model.target, logits, is_head=False)]
-        loaded = LoadedNetwork(model.stream, *files, draft.group, draft.placement, draft.progress, sources)
-        self._context, self.weight_bytes = loaded.context, loaded.weight_bytes
-        with step_trial(loaded.context, shard) as trial:
-            check_operations(trial, distinct_operations(loaded.programs).values())
-        self._forward, self._head = (Executor(loaded.kernels, each) for each in loaded.programs.bucketed)
-        check_passes(model, logits, is_head=False)
+    def __init__(
+        self, model: LaunchContext, loaded: LoadedKernels, programs: RankPrograms, logits: DraftLogits
+    ) -> None:
+        self._context = loaded.context
+        self._forward, self._head = (Executor(loaded, each) for each in programs.bucketed)
         self._sender = RecordSender(model, self._context.step)
         sizes = buckets_up_to(model.target.settings.max_drafting, ENTRY_BUCKETS)
         self._passes = DraftPasses(model, self._sender, {size: self._network(size) for size in sizes}, logits)
