@@ -71,8 +71,8 @@ class Receiver:
             was_complete = grammar.is_complete
             if not was_complete and token not in sequence.request.stop_token_ids:
                 grammar.accept(token)
-            if grammar.error:
-                return Ending("error", grammar.error)
+            if error := grammar.error or sequence.mask_errors.get(length - 1):
+                return Ending("error", error)
             if was_complete:
                 return Ending("stop")
         if token in sequence.request.stop_token_ids:

@@ -33,6 +33,7 @@ class Masker:
     def _write(self, slot: int, sequence: Sequence, masks: Masks) -> None:
         """Writes the mask of a request's next token, and then one after each of its guesses that can hold."""
         request, grammar, token_ids = sequence.request, sequence.grammar, self._slots.token_ids[slot]
+        sequence.mask_errors.clear()
         for position, mask in enumerate(masks, first := int(self._slots.num_received[slot])):
             if position > first:
                 guess = int(token_ids[position - 1])
@@ -45,6 +46,7 @@ class Masker:
                     grammar.accept(guess)
             if grammar:
                 grammar.write_mask(mask)
+                sequence.mask_errors[position] = grammar.error
             if request.sampling.restricts_tokens:
                 sequence.token_filter = sequence.token_filter or TokenFilter(request.sampling, self._vocab_size)
                 sequence.token_filter.restrict(mask, token_ids[request.prompt_length : position])

@@ -1,7 +1,7 @@
 """The requests that hold KV blocks. What every step reads lives in arrays, indexed by slot."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,8 @@ class Sequence:
     all_but_stops: Masks | None = None
     """The mask that forbids its stop tokens, made when `min_tokens` first needs it."""
     token_filter: TokenFilter | None = None
+    mask_errors: dict[int, str | None] = field(default_factory=dict)
+    """The grammar's error, if any, at each position of its latest masks. After a guess, only a copy meets it."""
 
     @cached_property
     def media(self) -> list[MediaItem]:

@@ -6,9 +6,11 @@ import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
+from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from shardline.models.errors import InputError
@@ -18,7 +20,7 @@ from shardline.workers.settings import AdapterSettings, ReplicaSettings, Specula
 from tests.support.checkpoints.families import write_adapter
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.threads import ThreadReplica
-from tests.support.reference.speculation import SHARES, converse, repeated_text, with_separate_pools, write_model
+from tests.support.reference.speculation import END, SHARES, converse, repeated_text, with_separate_pools, write_model
 
 CONTEXT = 112
 METHODS = ("lookup", "draft", "eagle3", "mtp")
@@ -111,6 +113,16 @@ def test_the_conversation_meets_a_stop_token_among_guesses_and_calls_a_tool(plai
     assert held_back.token_ids[:17] == prompt[3:20] and held_back.token_ids[17] != prompt[20]
     text = Tokenizer.from_file(f"{settings.checkpoint}/tokenizer.json").decode(calling.token_ids)
     assert list(json.loads(text.partition("<")[2])) == ["city", "capital"]
+
+
+def test_a_grammar_that_gives_up_after_a_guess_ends_its_request_with_the_cause(plain_run):
+    settings, speculation, prompt, _ = plain_run("qwen3.5", "all")
+    too_many = " | ".join(f'"{letter}" | /[a-z]/ "{number}"' for number, letter in enumerate(ascii_lowercase * 20))
+    texts = (f"start: /[^<]{{{length}}}/ item+\nitem: {too_many}" for length in range(8, 12))
+    grammars = map(LLMatcher.grammar_from_lark, texts)
+    with Driver(replace(settings, speculation=speculation["mtp"])) as driver:
+        answers = driver.ask([request(prompt, 30, [END], grammar=grammar) for grammar in grammars])
+    assert ["Too many items" in answer.finish.error for answer in answers] == [True] * 4
 
 
 def test_lookup_gives_transformers_tokens_on_the_real_model(smol, greedy):
