@@ -73,7 +73,10 @@ def _stored_row(source: Source, row: Counts) -> Counts:
 
 
 class WeightReader:
-    """Reads a rank's weights. It first checks that no tensor is missing, misshapen or left over."""
+    """Reads a rank's weights. It first checks that no tensor is missing, misshapen or left over.
+
+    An EAGLE-3 draft's weights come from the checkpoint's `draft_head`. A precheck may give none, and they are skipped.
+    """
 
     def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
         self._shard, files = network.shard, checkpoint.weight_files()
