@@ -6,7 +6,8 @@ nothing is guessed. Lookup's acceptance can be followed on the host for nothing.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardline.models.arrays import Ints
 from shardline.workers.scheduler.buckets import Buckets
@@ -29,6 +30,21 @@ TYPICAL_ANSWER = 128
 """An answer is expected to go on for this many tokens, or for as many as it has."""
 
 
+class Opening(NamedTuple):
+    """The room for drafting in a step."""
+
+    decodes: list[Decode]
+    """Those that may draft."""
+    num_decodes: int
+    has_prompts: bool
+    max_count: int
+    max_rows: int
+    """The most guesses of all requests together. It is at least one for each."""
+
+    def most(self, num_drafting: int) -> int:
+        return min(self.max_count, self.max_rows // max(num_drafting, 1))
+
+
 class GuessPolicy:
     """This one makes as many guesses as it may."""
 
@@ -36,9 +52,9 @@ class GuessPolicy:
         """Returns whether a step of these slots, which have no guesses, should be left plain without a choice."""
         return False
 
-    def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
-        """Returns those of `decodes` that should draft, and how many guesses: up to `most` each, and `room` in all."""
-        return decodes, min(most, room // len(decodes))
+    def choose(self, opening: Opening) -> tuple[list[Decode], int]:
+        """Returns the decodes that should draft, and how many guesses each."""
+        return opening.decodes, opening.most(len(opening.decodes))
 
     def note_round(self, slot: int, num_guessed: int, num_accepted: int) -> None:
         """Takes note of an entry with guesses that has retired."""
@@ -56,8 +72,12 @@ class Acceptance:
 
     first: float = 0.6
     later: float = 0.7
+    num_rounds: float = 2
+    """What the chances rest on. At first they are plain means, in which the starting values count as two rounds."""
 
     def note(self, num_guessed: int, num_accepted: int, recency: float) -> None:
+        self.num_rounds += 1
+        recency = max(recency, 1 / self.num_rounds)
         self.first += recency * ((num_accepted > 0) - self.first)
         if num_tried := min(num_accepted, num_guessed - 1):
             weight = recency * num_tried / (1 + recency * (num_tried - 1))
@@ -71,8 +91,12 @@ class AdaptivePolicy(GuessPolicy, ABC):
         self._drafter, self._slots = drafter, slots
         self._typical = Acceptance()
         self._acceptance: dict[int, Acceptance] = defaultdict(self._first_acceptance)
-        self._costs: dict[int, StepCosts] = defaultdict(lambda: StepCosts(buckets, drafter.pass_cost))
+        self._costs = {
+            bits: StepCosts(buckets, 1 << bits >> 1, drafter.pass_cost)
+            for bits in range(1, buckets.largest.bit_length() + 1)
+        }
         """The costs for each class of batch size, which is the number of its bits."""
+        self._last_measured: StepCosts | None = None
         self._resting_batch = self._rest = 0
         """The size of the batch that rests, and the steps that are left of its rest."""
 
@@ -80,13 +104,15 @@ class AdaptivePolicy(GuessPolicy, ABC):
         self._rest -= 1
         return self._rest > 0 and len(decodes) == self._resting_batch
 
-    def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
-        costs = self._costs[num_decodes.bit_length()]
-        if costs.take_plain_turn():
+    def choose(self, opening: Opening) -> tuple[list[Decode], int]:
+        costs = self._costs[(num_decodes := opening.num_decodes).bit_length()]
+        if not opening.has_prompts and costs.take_plain_turn():
             return [], 0
-        if resting := [each for each in decodes if not each.has_drafted]:
+        if self._last_measured:
+            costs.start_from(self._last_measured)
+        if resting := [each for each in opening.decodes if not each.has_drafted]:
             self._watch(resting, num_decodes, costs)
-        chosen, count = self._profitable(decodes, num_decodes, most, room, costs)
+        chosen, count = self._profitable(opening, costs)
         self._resting_batch, self._rest = num_decodes, 0 if chosen else REST_STEPS
         return chosen, count
 
@@ -102,6 +128,7 @@ class AdaptivePolicy(GuessPolicy, ABC):
         costs, count = self._costs[num_decodes.bit_length()], draft.count if draft else 0
         if num_guesses or count or plan.slack is not None:
             costs.note(num_decodes, num_guesses, count, seconds)
+            self._last_measured = costs if costs.is_measured else self._last_measured
         else:
             costs.note_plain(num_decodes, seconds)
 
@@ -114,24 +141,23 @@ class AdaptivePolicy(GuessPolicy, ABC):
         """Keeps the acceptance of requests that make no guesses up to date."""
 
     def _first_acceptance(self) -> Acceptance:
-        return replace(self._typical)
+        return Acceptance(self._typical.first, self._typical.later)
 
     def _chance(self, slot: int) -> float:
         """Returns the chance that the slot's next first guess holds."""
         return self._acceptance[slot].first
 
-    def _profitable(
-        self, decodes: list[Decode], num_decodes: int, most: int, room: int, costs: StepCosts
-    ) -> tuple[list[Decode], int]:
+    def _profitable(self, opening: Opening, costs: StepCosts) -> tuple[list[Decode], int]:
         """Returns the decodes whose guesses pay, and the count at which they pay best."""
+        num_decodes = opening.num_decodes
         least = costs.row_cost(num_decodes) * num_decodes  # A token is worth its request's share of a step.
-        chances = {each: chance for each in decodes if (chance := self._chance(each.slot)) > least}
+        chances = {each: chance for each in opening.decodes if (chance := self._chance(each.slot)) > least}
         if not chances:
             return [], 0
         tokens, gain = 1.0, sum(chances.values()) / num_decodes
         later = sum([self._acceptance[each.slot].later for each in chances]) / len(chances)
         best, speedup = 0, 1.0 if any(each.has_drafted for each in chances) else START_MARGIN
-        for count, cost in enumerate(costs.by_count(num_decodes, len(chances), min(most, room // len(chances))), 1):
+        for count, cost in enumerate(costs.by_count(num_decodes, len(chances), opening.most(len(chances))), 1):
             tokens, gain = tokens + gain, gain * later
             if tokens > speedup * cost:
                 best, speedup = count, tokens / cost
@@ -185,7 +211,7 @@ class LookupPolicy(AdaptivePolicy):
         return text.find(text[-TELLING_REPEAT * token_ids.itemsize :], 0, -token_ids.itemsize) >= 0
 
     def _first_acceptance(self) -> Acceptance:
-        return Acceptance(0.0, self._typical.later)
+        return Acceptance(0.0, self._typical.later, num_rounds=1 / REQUEST_RECENCY)
 
     def _chance(self, slot: int) -> float:
         return max(self._acceptance[slot].first, self._bursts.get(slot, 0))
@@ -208,15 +234,16 @@ class ProbingPolicy(AdaptivePolicy):
         self._credit += PROBE_SHARE
         return True
 
-    def choose(self, decodes: list[Decode], num_decodes: int, most: int, room: int) -> tuple[list[Decode], int]:
-        most = most if self._costs[num_decodes.bit_length()].is_measured else 1  # A pass may cost a whole step.
-        chosen, count = super().choose(decodes, num_decodes, most, room)
+    def choose(self, opening: Opening) -> tuple[list[Decode], int]:
+        if not self._last_measured:
+            opening = opening._replace(max_count=1)  # A pass may cost as much as a whole step.
+        chosen, count = super().choose(opening)
         if not self._probed:
             return chosen, count
         slots = self._probed | {each.slot for each in chosen}
-        chosen = [each for each in decodes if each.slot in slots]
-        self._probed -= {each.slot for each in decodes if each.has_drafted}
-        return chosen, min(max(count, 1), room // max(len(chosen), 1))
+        chosen = [each for each in opening.decodes if each.slot in slots]
+        self._probed -= {each.slot for each in chosen if each.has_drafted}
+        return chosen, min(max(count, 1), opening.most(len(chosen)))
 
     def forget(self, slot: int) -> None:
         super().forget(slot)
@@ -226,9 +253,12 @@ class ProbingPolicy(AdaptivePolicy):
         price = 2 * (costs.by_count(num_decodes, len(resting), 1)[0] - 1)
         self._credit += PROBE_SHARE
         if self._credit >= price:
-            probed = [each for each in resting if self._repays(each, 2 * PROBE_SHARE, num_decodes, costs)]
+            share = 2 * PROBE_SHARE / len(resting)  # No one answer should pay much more than the mean.
+            probed = [each for each in resting if self._repays(each, share, num_decodes, costs)]
             self._credit = -sum(self._catch_up_cost(each, num_decodes, costs) for each in probed)
             self._probed = {each.slot for each in probed}
+            for slot in self._probed:
+                self._acceptance[slot].num_rounds = Acceptance.num_rounds
             costs.doubt()
 
 

@@ -16,7 +16,7 @@ from shardline.models.arrays import Ints
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.drafters import Decode, Drafter
 from shardline.workers.scheduler.draws import Draws
-from shardline.workers.scheduler.guess_policy import GuessPolicy, adaptive_policy
+from shardline.workers.scheduler.guess_policy import GuessPolicy, Opening, adaptive_policy
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.settings import SpeculationSettings
 from shardline.workers.step_plan import IN_FLIGHT, DraftPlan, StepPlan, StepResult
@@ -70,15 +70,16 @@ class Speculator:
         is_guessing = self._num_drafted or self._slack
         if not num_decodes or not (is_guessing or (has_room and not self.policy.rests(rows[:num_decodes]))):
             return StepSpeculation(draft=self._drafter.plan(slots, rows, [], 0))
-        decodes, guesses, slacks = dict[int, Decode](), [0] * len(rows), [0] * len(rows)
+        decodes, guesses, slacks = list[Decode](), [0] * len(rows), [0] * len(rows)
         columns = rows[:num_decodes].tolist(), starts.tolist(), lengths.tolist()
         for entry, (slot, start, length) in enumerate(zip(*columns, strict=False)):
             guesses[entry], slacks[entry] = length - 1, (slack := self._slack.get(slot, 0))
             if length > 1:
                 self._slack[slot] = slack + length - 1
             has_drafted = self._num_drafted.pop(slot, None) is not None
+            # The next entry must have room for its first token, a guess and the draw after that.
             if has_room and start - slack + 3 < slots.max_length.item(slot):
-                decodes[slot] = Decode(entry, slot, start - slack, start + length, has_drafted)
+                decodes.append(Decode(entry, slot, start - slack, start + length, has_drafted))
         draft = self._plan_draft(rows, decodes, num_decodes)
         return StepSpeculation(_unless_zero(guesses), _unless_zero(slacks), draft)
 
@@ -97,10 +98,11 @@ class Speculator:
             self._store_guesses(plan, plan.draft, result, ends)
         return draws, ends
 
-    def _plan_draft(self, rows: Ints, decodes: dict[int, Decode], num_decodes: int) -> DraftPlan | None:
+    def _plan_draft(self, rows: Ints, decodes: list[Decode], num_decodes: int) -> DraftPlan | None:
         slots, chosen, count = self._slots, list[Decode](), 0
         if decodes and (room := self._room(num_decodes)) >= len(decodes):
-            chosen, count = self.policy.choose(list(decodes.values()), num_decodes, self._max_guesses, room)
+            opening = Opening(decodes, num_decodes, len(rows) > num_decodes, self._max_guesses, room)
+            chosen, count = self.policy.choose(opening)
         # A network writes its cache for each guess that it drafts.
         chosen = [each for each in chosen if self._reserve(each.slot, each.end + count) == each.end + count]
         if (draft := self._drafter.plan(slots, rows, chosen, count)) and draft.count:

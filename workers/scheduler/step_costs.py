@@ -18,6 +18,10 @@ OUTLIER = 2.0
 """An error counts for at most this many standard deviations, since the host may stall for any length of time."""
 DRIFT = 0.002
 """With each measurement the weights regain this share of their first variance."""
+ROWS, PASSES = 3, 4
+"""These index the features."""
+DEAREST_ROWS = 0.5
+"""A guess for every request is not expected to add more than this, beyond what the buckets say."""
 PLAIN_SAMPLES, PLAIN_INTERVAL = 5, 512
 """A plain step's time is the median of so many. They are taken anew after this many other steps, as contexts grow."""
 EAGER_SAMPLES, SAMPLE_INTERVAL = 32, 8
@@ -27,11 +31,11 @@ EAGER_SAMPLES, SAMPLE_INTERVAL = 32, 8
 class StepCosts:
     """The costs at one class of batch size, in plain steps."""
 
-    def __init__(self, buckets: Buckets, pass_cost: float) -> None:
-        self._buckets = buckets
-        # In the order of `_features`.
+    def __init__(self, buckets: Buckets, batch_size: int, pass_cost: float) -> None:
+        self._buckets, self._batch_size = buckets, batch_size
         self._weights = np.array([0.05, 0.05, 1.0, 0.0, pass_cost])
-        self._first_variance = np.diag(np.square([0.1, 0.2, 0.5, 0.02, 2 * pass_cost]))
+        """They are in the order of `_features`."""
+        self._first_variance = np.diag(np.square([0.1, 0.2, 0.5, min(0.02 * batch_size, DEAREST_ROWS), 2 * pass_cost]))
         self._variance = self._first_variance.copy()
         self._plain: deque[float] = deque(maxlen=PLAIN_SAMPLES)
         """The latest plain steps' seconds, each over what the buckets say that it costs."""
@@ -41,8 +45,14 @@ class StepCosts:
         self._tables: dict[tuple[int, int, int], list[float]] = {}
         self._row_costs: dict[int, float] = {}
 
+    def start_from(self, other: "StepCosts") -> None:
+        """Takes the weights of another class, unless this one has been measured. Steps with prompts never are."""
+        if not self.is_measured:
+            self._weights, self._tables, self._row_costs = other._weights.copy(), {}, {}
+            self._weights[ROWS] = min(self._weights[ROWS] * self._batch_size / other._batch_size, DEAREST_ROWS)
+
     def take_plain_turn(self) -> bool:
-        """Counts a step that is being planned, and returns whether it should be a plain one."""
+        """Counts a step of decodes that is being planned, and returns whether it should be a plain one."""
         self._until_plain = self._until_plain - 1 if self._until_plain > -PLAIN_SAMPLES else PLAIN_INTERVAL
         return self._until_plain < 0
 
@@ -57,7 +67,7 @@ class StepCosts:
         """Returns what a catch-up costs. A drafter reads tokens in the share of the model's time that a pass takes."""
         cost, largest = self._buckets.cost, self._buckets.largest
         reading = num_tokens // largest * cost(largest) + cost(num_tokens % largest)
-        return self._weights.item(-1) * reading / cost(num_decodes)
+        return self._weights.item(PASSES) * reading / cost(num_decodes)
 
     def by_count(self, num_decodes: int, num_guessing: int, most: int) -> list[float]:
         """Returns what a step costs if some decodes verify and draft 1, 2 and up to `most` guesses."""
@@ -80,10 +90,12 @@ class StepCosts:
         expected = 1 + features @ self._weights
         spread = self._variance @ features
         variance = features @ spread + (NOISE * expected) ** 2
-        measured, limit = seconds / (median(self._plain) * self._buckets.cost(num_decodes)), OUTLIER * variance**0.5
-        gain = spread / variance
-        self._weights = np.maximum(self._weights + gain * min(max(measured - expected, -limit), limit), 0)
-        self._variance += DRIFT * (self._first_variance - self._variance) - gain[:, None] * spread
+        error = seconds / (median(self._plain) * self._buckets.cost(num_decodes)) - expected
+        gain, limit = spread / variance, OUTLIER * variance**0.5
+        self._weights = np.maximum(self._weights + gain * min(max(error, -limit), limit), 0)
+        self._variance += DRIFT * (self._first_variance - self._variance)
+        if abs(error) < limit:
+            self._variance -= gain[:, None] * spread
         self._tables, self._row_costs, self.is_measured = {}, {}, True
 
     def doubt(self) -> None:

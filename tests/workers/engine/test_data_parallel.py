@@ -142,7 +142,10 @@ def test_the_precheck_tries_the_route_between_every_two_ranks(folder, monkeypatc
 
 def test_adapters_and_guesses_follow_a_request_to_its_rank(folder, ask, tmp_path):
     write_adapter(tmp_path, folder, target_modules=r".*\.(q_b_proj|kv_a_proj_with_mqa|o_proj|wk)", lora_alpha=2)
-    options = {"adapters": (AdapterSettings("tuned", str(tmp_path)),), "speculation": SpeculationSettings()}
+    options = {
+        "adapters": (AdapterSettings("tuned", str(tmp_path)),),
+        "speculation": SpeculationSettings(adaptive=False),
+    }
     requests = requests_for([prompt[:8] * 3 for prompt in PROMPTS], 12)
     with replica_of(folder, **options) as replica:
         ask(

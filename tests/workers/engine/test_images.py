@@ -16,6 +16,7 @@ from shardline.models.checkpoint.vision import WITHOUT_TOWER
 from shardline.models.sharding import Layout
 from shardline.workers.backends.cpu.tower import CpuTower
 from shardline.workers.settings import ReplicaSettings, SpeculationSettings
+from tests.support.checkpoints.draft_heads import write_eagle3
 from tests.support.checkpoints.vision import (
     IMAGE_ID,
     VISION_FAMILIES,
@@ -108,13 +109,16 @@ def test_answers_survive_preemption_and_a_small_cache_of_tower_outputs(folder_of
         assert replica.load().preemptions
 
 
-def test_guesses_after_a_picture_change_no_token(folder_of):
-    asked, answers = question(folder_of("qwen3-vl"), (3, WIDE, 2), 60).request, []
-    for speculation in (None, SpeculationSettings(draft=str(folder_of("qwen3-vl"))), SpeculationSettings()):
-        with Driver(settings_of(folder_of("qwen3-vl"), speculation=speculation)) as driver:
-            answers += driver.ask([asked])
-            assert bool(driver.rank.load().guessed_tokens) == bool(speculation)
-    assert answers[0].token_ids == answers[1].token_ids == answers[2].token_ids
+def test_guesses_after_a_picture_change_no_token(folder_of, tmp_path):
+    folder = folder_of("qwen3-vl")
+    asked, eagle3 = question(folder, (3, WIDE, 2), 40).request, str(write_eagle3(tmp_path, folder))
+    with Driver(settings_of(folder)) as driver:
+        [plain] = driver.ask([asked])
+    for method in ({}, {"draft": str(folder)}, {"head": "eagle3", "draft": eagle3}):
+        with Driver(settings_of(folder, speculation=SpeculationSettings(3, adaptive=False, **method))) as driver:
+            driver.rank.runner.steps_in_flight = 2
+            assert driver.ask([asked])[0].token_ids == plain.token_ids
+            assert driver.rank.load().guessed_tokens
 
 
 def test_with_separate_pools_only_prefill_runs_the_tower(folder_of, tower_runs):

@@ -50,9 +50,9 @@ class FicklePolicy(GuessPolicy):
     def __init__(self, chance):
         self.chance = chance
 
-    def choose(self, decodes, num_decodes, most, room):
-        chosen = [each for each in decodes if self.chance.random() < (0.85 if each.has_drafted else 0.5)]
-        return chosen, self.chance.randint(1, min(most, room // len(decodes)))
+    def choose(self, opening):
+        chosen = [each for each in opening.decodes if self.chance.random() < (0.85 if each.has_drafted else 0.5)]
+        return chosen, self.chance.randint(1, opening.most(len(chosen)))
 
 
 def cache_of(windows, num_blocks, count, lookahead, prefix_cache=False, states=()):
