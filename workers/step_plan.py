@@ -170,7 +170,7 @@ class StepPlan:
     @cached_property
     def first_rows(self) -> Ints:
         """Where each entry begins in `token_ids`."""
-        return self.lengths.cumsum(dtype=np.int32) - self.lengths
+        return np.cumsum(self.lengths, dtype=np.int32) - self.lengths
 
     @cached_property
     def num_draws(self) -> Ints:
@@ -180,7 +180,7 @@ class StepPlan:
     @cached_property
     def first_draws(self) -> Ints:
         """Where each of `sampled` begins among the draws."""
-        return self.num_draws.cumsum(dtype=np.int32) - self.num_draws
+        return np.cumsum(self.num_draws, dtype=np.int32) - self.num_draws
 
     @cached_property
     def draw_slots(self) -> Ints:

@@ -67,7 +67,7 @@ class StepCosts:
         """Returns what a catch-up costs. A drafter reads tokens in the share of the model's time that a pass takes."""
         cost, largest = self._buckets.cost, self._buckets.largest
         reading = num_tokens // largest * cost(largest) + cost(num_tokens % largest)
-        return self._weights.item(PASSES) * reading / cost(num_decodes)
+        return float(self._weights[PASSES]) * reading / cost(num_decodes)
 
     def by_count(self, num_decodes: int, num_guessing: int, most: int) -> list[float]:
         """Returns what a step costs if some decodes verify and draft 1, 2 and up to `most` guesses."""
