@@ -96,7 +96,6 @@ class AdaptivePolicy(GuessPolicy, ABC):
             for bits in range(1, buckets.largest.bit_length() + 1)
         }
         """The costs for each class of batch size, which is the number of its bits."""
-        self._last_measured: StepCosts | None = None
         self._resting_batch = self._rest = 0
         """The size of the batch that rests, and the steps that are left of its rest."""
 
@@ -105,11 +104,9 @@ class AdaptivePolicy(GuessPolicy, ABC):
         return self._rest > 0 and len(decodes) == self._resting_batch
 
     def choose(self, opening: Opening) -> tuple[list[Decode], int]:
-        costs = self._costs[(num_decodes := opening.num_decodes).bit_length()]
+        num_decodes, costs = opening.num_decodes, self._costs_for(opening)
         if not opening.has_prompts and costs.take_plain_turn():
             return [], 0
-        if self._last_measured:
-            costs.start_from(self._last_measured)
         if resting := [each for each in opening.decodes if not each.has_drafted]:
             self._watch(resting, num_decodes, costs)
         chosen, count = self._profitable(opening, costs)
@@ -128,7 +125,6 @@ class AdaptivePolicy(GuessPolicy, ABC):
         costs, count = self._costs[num_decodes.bit_length()], draft.count if draft else 0
         if num_guesses or count or plan.slack is not None:
             costs.note(num_decodes, num_guesses, count, seconds)
-            self._last_measured = costs if costs.is_measured else self._last_measured
         else:
             costs.note_plain(num_decodes, seconds)
 
@@ -139,6 +135,13 @@ class AdaptivePolicy(GuessPolicy, ABC):
     @abstractmethod
     def _watch(self, resting: list[Decode], num_decodes: int, costs: StepCosts) -> None:
         """Keeps the acceptance of requests that make no guesses up to date."""
+
+    def _costs_for(self, opening: Opening) -> StepCosts:
+        """Steps with prompts are not timed, so they go by a larger class if that is better known than their own."""
+        own = opening.num_decodes.bit_length()
+        if not opening.has_prompts:
+            return self._costs[own]
+        return max((each for bits, each in self._costs.items() if bits >= own), key=lambda each: each.trust)
 
     def _first_acceptance(self) -> Acceptance:
         return Acceptance(self._typical.first, self._typical.later)
@@ -235,7 +238,7 @@ class ProbingPolicy(AdaptivePolicy):
         return True
 
     def choose(self, opening: Opening) -> tuple[list[Decode], int]:
-        if not self._last_measured:
+        if self._costs_for(opening).trust < 1:
             opening = opening._replace(max_count=1)  # A pass may cost as much as a whole step.
         chosen, count = super().choose(opening)
         if not self._probed:

@@ -18,12 +18,11 @@ OUTLIER = 2.0
 """An error counts for at most this many standard deviations, since the host may stall for any length of time."""
 DRIFT = 0.002
 """With each measurement the weights regain this share of their first variance."""
-ROWS, PASSES = 3, 4
-"""These index the features."""
 DEAREST_ROWS = 0.5
 """A guess for every request is not expected to add more than this, beyond what the buckets say."""
 PLAIN_SAMPLES, PLAIN_INTERVAL = 5, 512
 """A plain step's time is the median of so many. They are taken anew after this many other steps, as contexts grow."""
+TRUSTED_SAMPLES = 8
 EAGER_SAMPLES, SAMPLE_INTERVAL = 32, 8
 """Every speculating step is measured at first, and later one in so many, since the filter takes the host's time too."""
 
@@ -32,7 +31,7 @@ class StepCosts:
     """The costs at one class of batch size, in plain steps."""
 
     def __init__(self, buckets: Buckets, batch_size: int, pass_cost: float) -> None:
-        self._buckets, self._batch_size = buckets, batch_size
+        self._buckets = buckets
         self._weights = np.array([0.05, 0.05, 1.0, 0.0, pass_cost])
         """They are in the order of `_features`."""
         self._first_variance = np.diag(np.square([0.1, 0.2, 0.5, min(0.02 * batch_size, DEAREST_ROWS), 2 * pass_cost]))
@@ -41,15 +40,15 @@ class StepCosts:
         """The latest plain steps' seconds, each over what the buckets say that it costs."""
         self._until_plain = 0
         """The steps until plain ones must be timed. It is negative while they are."""
-        self._num_samples, self.is_measured = 0, False
+        self._num_samples = self._num_measured = 0
+        """The speculating steps since the weights were last in doubt, and all that have gone into them."""
         self._tables: dict[tuple[int, int, int], list[float]] = {}
         self._row_costs: dict[int, float] = {}
 
-    def start_from(self, other: "StepCosts") -> None:
-        """Takes the weights of another class, unless this one has been measured. Steps with prompts never are."""
-        if not self.is_measured:
-            self._weights, self._tables, self._row_costs = other._weights.copy(), {}, {}
-            self._weights[ROWS] = min(self._weights[ROWS] * self._batch_size / other._batch_size, DEAREST_ROWS)
+    @property
+    def trust(self) -> float:
+        """It rises from 0 to 1 with the first measurements."""
+        return min(self._num_measured / TRUSTED_SAMPLES, 1)
 
     def take_plain_turn(self) -> bool:
         """Counts a step of decodes that is being planned, and returns whether it should be a plain one."""
@@ -67,7 +66,7 @@ class StepCosts:
         """Returns what a catch-up costs. A drafter reads tokens in the share of the model's time that a pass takes."""
         cost, largest = self._buckets.cost, self._buckets.largest
         reading = num_tokens // largest * cost(largest) + cost(num_tokens % largest)
-        return float(self._weights[PASSES]) * reading / cost(num_decodes)
+        return float(self._weights[-1]) * reading / cost(num_decodes)
 
     def by_count(self, num_decodes: int, num_guessing: int, most: int) -> list[float]:
         """Returns what a step costs if some decodes verify and draft 1, 2 and up to `most` guesses."""
@@ -96,7 +95,7 @@ class StepCosts:
         self._variance += DRIFT * (self._first_variance - self._variance)
         if abs(error) < limit:
             self._variance -= gain[:, None] * spread
-        self._tables, self._row_costs, self.is_measured = {}, {}, True
+        self._tables, self._row_costs, self._num_measured = {}, {}, self._num_measured + 1
 
     def doubt(self) -> None:
         """Lets the next steps count for more, after a long time without any that speculated."""

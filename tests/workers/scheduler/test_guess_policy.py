@@ -132,7 +132,8 @@ def test_a_request_whose_guesses_fail_leaves_the_rows_to_others():
     replica = Replica("head", 0.05, row_cost=0.1)
     replica.speedup(0.0, 1.0)
     load = replica.scheduler.load()
-    assert load.accepted_tokens > 0.4 * ANSWER and load.guessed_tokens < load.accepted_tokens + 0.5 * ANSWER
+    assert load.accepted_tokens > 0.5 * ANSWER
+    assert load.guessed_tokens - load.accepted_tokens < 0.7 * ANSWER  # One guess a step would waste a whole answer.
 
 
 def test_lookup_guesses_only_once_a_text_repeats_itself():
