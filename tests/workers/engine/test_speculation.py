@@ -107,6 +107,14 @@ def test_answers_are_those_of_plain_decoding(plain_run, family, holding, method,
         assert answers[-1].num_cached_tokens + 3 >= expected[-1].num_cached_tokens > len(prompt)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_answers_are_the_same_when_the_number_of_guesses_follows_the_clock(plain_run, method):
+    settings, speculation, prompt, expected = plain_run("qwen3.5", "all")
+    with with_overlap(replace(settings, speculation=replace(speculation[method], adaptive=True))) as (ask, _):
+        _, answers = converse(ask, prompt, adapter="tuned")
+    assert [answer.token_ids for answer in answers] == [plain.token_ids for plain in expected]
+
+
 def test_the_conversation_meets_a_stop_token_among_guesses_and_calls_a_tool(plain_run):
     settings, _, prompt, (stopped, held_back, calling, *_) = plain_run("qwen3.5", "all")
     assert (stopped.token_ids, stopped.finish.reason) == (prompt[3:21], "stop")
