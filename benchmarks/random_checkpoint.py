@@ -29,15 +29,22 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.reader import random_spread
 from shardline.models.checkpoint.weight_files import INDEX_FILE
 from shardline.models.families.family import STACKED_ENDINGS
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.weights import Source, Weight
+from shardline.models.nn.weights import Source
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import E8M0, FP8_PER_ROW, MXFP4, NUMPY_DTYPES, Dense, Fp4, Int4, Shape
 from shardline.models.quantization.policy import expected_formats, formats_on_gpu
-from shardline.models.quantization.random_weights import FP4_RMS, FP8_RMS, INT4_RMS, NVFP4_SCALE, random_parts
+from shardline.models.quantization.random_weights import (
+    DEVIATION,
+    FP4_RMS,
+    FP8_RMS,
+    INT4_RMS,
+    NVFP4_SCALE,
+    random_parts,
+    random_spread,
+)
 from shardline.models.quantization.stored import (
     STORED_DTYPES,
     Gptq,
@@ -50,10 +57,6 @@ from shardline.models.sharding import ModelShard
 
 LONG_PERIOD, SHORT_PERIOD = 4_000_037, 10_007
 """The lengths of the cycles. They are prime, so that no two rows of a tensor are equal."""
-DEVIATION = 0.02
-ROUTED_DEVIATION = 32.0
-"""That of the residual stream as it enters a model with experts. Random attention adds much the same vector to every
-token of a sequence. Unless a token's embedding outweighs that, all of them choose the same few experts."""
 NUM_FILES = 31
 NUM_THREADS = 16
 EOS_TOKEN = "<eos>"
@@ -138,17 +141,6 @@ def packed_cycle(name: str, stored: StoredFormat, role: str, size: int, dtype: n
     return rotated(random_scales(scale, E8M0 if format == MXFP4 else dtype), name)
 
 
-def spread(decoder: Decoder, weight: Weight) -> tuple[float, float]:
-    """Returns the mean and the deviation of a weight that is not quantised."""
-    config = decoder.shard.config
-    gain = ROUTED_DEVIATION / (config.embedding_scale * DEVIATION) if config.experts else 1.0
-    if weight is decoder.embedding:
-        return 0.0, DEVIATION * gain
-    if config.tied_embeddings and weight in decoder.final_norm.weights():  # It takes the gain out of the logits.
-        return 1.0 / gain, DEVIATION / gain
-    return (0.0, DEVIATION) if weight.sources[0].name.endswith("bias") else random_spread(weight)
-
-
 def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor with its name. A tensor that holds several sources comes with each."""
     config, declaration = checkpoint.config, checkpoint.quantization
@@ -157,7 +149,7 @@ def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     for weight, on_gpu in formats_on_gpu(decoder, "bfloat16", None, expected).items():
         is_plain = isinstance(on_gpu, Dense) or weight.is_on_host
         stored = None if is_plain else next(each for each in declaration.stored if each.format == expected(weight))
-        mean, deviation = spread(decoder, weight)
+        mean, deviation = random_spread(weight, config)
         for source in weight.sources:
             stack: Shape = ()
             if stacks_experts and config.experts and source.joined and source.expert is not None:

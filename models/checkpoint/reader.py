@@ -24,7 +24,7 @@ from shardline.models.nn.weights import Source, Weight
 from shardline.models.quantization.formats import NUMPY_DTYPES, Fp8Block, Int4, Parts, WeightFormat, rows_of
 from shardline.models.quantization.kv_scales import kv_scale_names
 from shardline.models.quantization.stored import within_cover
-from shardline.models.sharding import ModelShard, Split
+from shardline.models.sharding import ModelShard
 
 DIGEST_COLUMNS = 32
 """A digest takes this many elements from every row of a table."""
@@ -252,9 +252,3 @@ def _left_over(checkpoint: Checkpoint, config: ModelConfig, names: set[str]) -> 
     known = {*tensor_names(network_of(ModelShard.whole(config))), f"{family.names.head}.weight"}
     unknown = sorted(names - checkpoint.quantization.tensor_names(known))
     return [name for name in unknown if not any(fnmatchcase(name, each) for each in unused)]
-
-
-def random_spread(weight: Weight) -> tuple[float, float]:
-    """Returns the mean and standard deviation of random weights that keep activations finite through any depth."""
-    first, *others = weight.sources[0].axes
-    return (0.0, 0.02) if others or first.split is not Split.NONE else (1.0, 0.02)

@@ -1,17 +1,38 @@
-"""Makes up weights in the formats that a GPU keeps, for checks and benchmarks."""
+"""Makes up weights for checks and benchmarks: their spread, and their parts in the formats that a GPU keeps."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.models.config import ModelConfig
+from shardline.models.families.registry import find_family
+from shardline.models.nn.weights import Weight
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import BYTE, NVFP4, Dense, Int4, Parts, Shape, WeightFormat
 from shardline.models.quantization.gpu_formats import Gpu4Bit
+from shardline.models.sharding import Split
 
 FP8_RMS, INT4_RMS, FP4_RMS = 107.0, 4.6, 2.9
 """The root mean square of the random values, before they are scaled."""
 NVFP4_SCALE = 100.0
+DEVIATION = 0.02
+ROUTED_DEVIATION = 32.0
+"""The deviation of the residual stream as it enters a model with experts. Random attention adds much the same vector to
+every token of a sequence. Unless a token's embedding outweighs that, all of them choose the same few experts."""
+
+
+def random_spread(weight: Weight, config: ModelConfig) -> tuple[float, float]:
+    """Returns the mean and the deviation of a random weight, which keep activations finite and routing even."""
+    source, names = weight.sources[0], find_family(config.architecture).names
+    gain = ROUTED_DEVIATION / (config.embedding_scale * DEVIATION) if config.experts else 1.0
+    if source.name == f"{names.embedding}.weight":
+        return 0.0, DEVIATION * gain
+    if source.name == f"{names.final_norm}.weight" and config.tied_embeddings:  # It takes the gain out of the logits.
+        return 1.0 / gain, DEVIATION / gain
+    first, *others = source.axes
+    is_scale = not others and first.split is Split.NONE and not source.name.endswith("bias")
+    return float(is_scale), DEVIATION
 
 
 def random_parts(format: WeightFormat, shape: Shape, random: np.random.Generator, deviation: float) -> Parts:

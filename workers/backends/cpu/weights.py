@@ -8,10 +8,11 @@ import psutil
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from shardline.models.arrays import Floats
-from shardline.models.checkpoint.reader import WeightReader, random_spread
+from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.errors import InputError
 from shardline.models.nn.network import Network, count_parameters
 from shardline.models.nn.weights import Weight
+from shardline.models.quantization.random_weights import random_spread
 from shardline.models.sharding import ModelShard
 from shardline.workers.settings import ReplicaSettings
 
@@ -48,6 +49,6 @@ def load_weights(network: Network, reader: WeightReader | None) -> dict[Weight, 
 
 
 def _random(weight: Weight, shard: ModelShard) -> Floats:
-    mean, deviation = map(np.float32, random_spread(weight))
+    mean, deviation = map(np.float32, random_spread(weight, shard.config))
     generator = np.random.default_rng(zlib.crc32(weight.sources[0].name.encode()))
     return generator.standard_normal(weight.shape(shard), np.float32) * deviation + mean

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shardline.models.arrays import ELEMENT_BYTES
-from shardline.models.checkpoint.reader import WeightReader, random_spread
+from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.errors import InputError
 from shardline.models.nn.weights import Weight
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, Parts, Shape, WeightFormat
 from shardline.models.quantization.gpu_formats import CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.policy import MIN_FP8_COMPUTE_CAPABILITY, Formats
-from shardline.models.quantization.random_weights import random_parts
+from shardline.models.quantization.random_weights import random_parts, random_spread
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.graph.ir import Value
 from shardline.workers.backends.cuda.graph.launch import Addresses, DeviceTensor, LaunchContext
@@ -46,7 +46,7 @@ def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader 
     if reader is None:
         for weight, format in formats.items():
             seed = zlib.crc32(weight.sources[0].name.encode())
-            make_up(context, tensors[weight], format, shapes[weight], seed, *random_spread(weight))
+            make_up(context, tensors[weight], format, shapes[weight], seed, *random_spread(weight, target.shard.config))
         context.stream.wait()
         return tensors
     pieces = [piece for weight in formats for piece in _pieces(target.shard, weight, formats[weight], tensors[weight])]
