@@ -92,7 +92,7 @@ class AdaptivePolicy(GuessPolicy, ABC):
         self._typical = Acceptance()
         self._acceptance: dict[int, Acceptance] = defaultdict(self._first_acceptance)
         self._costs = {
-            bits: StepCosts(buckets, 1 << bits >> 1, drafter.pass_cost)
+            bits: StepCosts(buckets, 2 ** (bits - 1), drafter.pass_cost)
             for bits in range(1, buckets.largest.bit_length() + 1)
         }
         """The costs for each class of batch size, which is the number of its bits."""

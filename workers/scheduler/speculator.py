@@ -112,18 +112,19 @@ class Speculator:
     def _accept(self, plan: StepPlan, result: StepResult) -> tuple[Draws, Ints]:
         slots, zeros, drawn = self._slots, [0] * len(plan.slots), result.token_ids.tolist()
         guesses, slacks = (zeros if each is None else each.tolist() for each in (plan.num_guesses, plan.slack))
-        # Entries with guesses are decodes, which come first and all sample.
-        accepted = zeros if result.num_accepted is None else [*result.num_accepted.tolist(), *zeros][: len(zeros)]
+        accepted = np.zeros_like(plan.slots)
+        if result.num_accepted is not None:
+            accepted[plan.sampled] = result.num_accepted
         rows, ends, counted, first = plan.slots.tolist(), plan.ends.tolist(), list[tuple[int, int, int, int]](), 0
         for entry in plan.sampled.tolist():
-            slot, num_guessed, num_held = rows[entry], guesses[entry], accepted[entry]
+            slot, num_guessed, num_held = rows[entry], guesses[entry], accepted.item(entry)
             position = self._true_ends[slot] + 1 if slacks[entry] else ends[entry] - num_guessed
             counted += [(first + each, slot, position + each, drawn[first + each]) for each in range(1 + num_held)]
             self._true_ends[slot] = ends[entry] = position + num_held
             first += 1 + num_guessed
             if num_guessed:
                 self._take_back(slot, num_guessed, num_held)
-        slots.cache.note_accepted(plan.slots, np.array(accepted, np.int32))
+        slots.cache.note_accepted(plan.slots, accepted)
         return Draws(*np.array(counted, np.int32).T), np.array(ends, np.int32)
 
     def _take_back(self, slot: int, num_guessed: int, num_accepted: int) -> None:
