@@ -21,7 +21,7 @@
 
 // If it FOLLOWS_SCAN, it runs beside that kernel, which lets it start only once the inputs are complete.
 // gated_norm.cu then finishes the outputs, as it always does in Mamba2, whose norm spans several heads.
-// The states are read ahead of the wait, since only an earlier step can have written them.
+// A state is read, and takes in its accepted guesses, ahead of the wait, since no other kernel of the step touches it.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
 recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates, const Token* tokens) {
   const int first = (FOLLOWS_SCAN ? layer.counts->runs : 0) + blockIdx.y, num_entries = layer.counts->entries;

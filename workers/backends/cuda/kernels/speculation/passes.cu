@@ -2,6 +2,8 @@
 //
 // All passes of a step share one record, whose ids are IN_FLIGHT and whose positions are bounds until the first pass.
 // From then on a row's position tells which pass it is in, so one graph serves every pass.
+// The mixers read positions ahead of their wait. That is safe because every network embeds its ids before any mixer, and
+// neither that kernel nor these two is launched with PDL.
 //
 // If the compiler defines IS_HEAD as 1, an entry has one row: the newest token, at the position before its own. Otherwise it
 // has two: the token before the newest, which the draft model may not have read, and the newest.
