@@ -14,13 +14,22 @@ from tests.support.checkpoints.families import write_adapter
 from tests.support.checkpoints.gpu_shapes import DELTA_NET, LATENT
 from tests.support.engine.in_process import Driver, request
 from tests.support.engine.processes import Replica
-from tests.support.reference.speculation import SHARES, converse, repeated_text, with_separate_pools, write_model
+from tests.support.reference.speculation import (
+    OPENING,
+    SHARES,
+    converse,
+    repeated_text,
+    with_separate_pools,
+    write_model,
+)
 
 METHODS = ("lookup", "draft", "eagle3", "mtp")
 LIMITS = {"max_step_tokens": 48, "max_kv_tokens": 16384, "max_seq_len": 112, "max_running": 8, "cpu_threads": 1}
 EVERY_EXPERT = {"n_routed_experts": 8, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
 """Each token takes all experts, since rounding would change the odd choice of one."""
 SHAPES = {"qwen3.5": DELTA_NET, "deepseek-v3": LATENT | EVERY_EXPERT}
+HALF_REPEATED = [16, 17, 18]
+"""After this opening, about half of the answer repeats its prompt, as lookup needs."""
 ROUNDING = 0.1
 """In float16, no logit of these models moves by more."""
 
@@ -105,7 +114,8 @@ def assert_is_plain(ask_plain, asked, answer):
 @pytest.mark.parametrize(("family", "holding", "method", "deployment"), CASES)
 def test_answers_are_those_of_plain_decoding(plain_model, family, holding, method, deployment):
     settings, speculation, ask_plain = plain_model(family, holding)
-    prompt, (least, most) = repeated_text(ask_plain), SHARES[holding]
+    opening = HALF_REPEATED if (holding, method) == ("some", "lookup") else OPENING
+    prompt, (least, most) = repeated_text(ask_plain, opening), SHARES[holding]
     with DEPLOYMENTS[deployment](replace(settings, speculation=speculation[method])) as (ask, replica):
         ask([request(prompt, 24)])
         first = replica.load()

@@ -57,10 +57,10 @@ def _write_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def repeated_text(ask):
+def repeated_text(ask, opening=OPENING):
     """Returns a prompt that holds what the model tends to answer, so that lookup finds its guesses too."""
-    [answer] = ask([request(OPENING, 30)])
-    return [*OPENING, *answer.token_ids, *OPENING]
+    [answer] = ask([request(opening, 30)])
+    return [*opening, *answer.token_ids, *opening]
 
 
 def converse(ask, prompt, **options):
