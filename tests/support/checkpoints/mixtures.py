@@ -67,6 +67,7 @@ MIXTURES = {
     "FP8 by row, by expert, groups": mixture(
         256, 8, 272, 80, FP8_PER_ROW, layout=BY_EXPERT, sigmoid_router=SigmoidRouter(8, 4), renormalises=False
     ),
+    "block FP8, nine places": mixture(12, 8, 256, 384, GpuFp8Block(128, 128), **SHARED),
     "MXFP4, clamped": mixture(8, 4, 1120, 352, Gpu4Bit(MXFP4), **CLAMPED),
     "NVFP4, no gate, 512 experts": mixture(
         512, 22, 160, 288, Gpu4Bit(NVFP4), activation="relu2", is_gated=False, sigmoid_router=SigmoidRouter(scale=5.0)

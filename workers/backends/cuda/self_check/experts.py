@@ -28,7 +28,7 @@ from shardline.workers.backends.cuda.self_check.trial import TOLERANCE, Trial
 OUTER_SIZE, INNER_SIZE = 544, 160
 """Neither is a whole number of any kernel's steps, and the first is more than any kernel has in flight."""
 DISTINCT_EXPERTS = 5
-FEW_TOKENS: dict[object, int] = {MoeFusedGemv: 3, MoeGemv: 24}
+FEW_TOKENS: dict[object, tuple[int, ...]] = {MoeFusedGemv: (1, 3), MoeGemv: (24,)}
 FP8_TOLERANCE = 0.08
 """Rounding the inner rows to FP8 alone moves a result by about 3%, and by 6% at most."""
 
@@ -115,9 +115,11 @@ def check_moe(trial: StepTrial, operation: Operation) -> None:
     narrow = MixtureTrial(trial.context.on(trial.gpu, shard, target.settings), operation)
     rows: list[Any] = [select(operation, target, size) for size in TOKEN_BUCKETS]
     for row in dict.fromkeys(rows):
-        inputs = narrow.inputs(count := FEW_TOKENS.get(row, BUCKET))
         tolerance = FP8_TOLERANCE if row is MoeWgmma and matmuls[1].is_fp8 else TOLERANCE
-        trial.compare(f"experts' {row.name}", narrow.launch(row, *inputs, count), narrow.expected(*inputs), tolerance)
+        for count in FEW_TOKENS.get(row, (BUCKET,)):
+            inputs = narrow.inputs(count)
+            got = narrow.launch(row, *inputs, count)
+            trial.compare(f"experts' {row.name}", got, narrow.expected(*inputs), tolerance)
 
 
 CHECKS: Checks = {"moe": check_moe}

@@ -4,8 +4,8 @@
 // kernel routes as well, and the second sums. The compiler's IS_DOWN says which of them this file is.
 #include "moe/stream.cuh"
 
-constexpr int SPREAD = Weights::PARTS, DEPTH = WEIGHT_FORMAT == DENSE ? 6 : 4;
-constexpr int MOST_WARPS = 16;  // They have all the registers of a multiprocessor.
+// The compiler defines RESIDENT_WARPS, which share a multiprocessor's registers. More of them keep fewer turns in flight.
+constexpr int SPREAD = Weights::PARTS, DEPTH = (WEIGHT_FORMAT == DENSE ? 6 : 4) * 16 / RESIDENT_WARPS;
 
 #if !IS_DOWN
 #include "moe/router.cuh"
@@ -29,7 +29,7 @@ struct Span {
 // The warps of the whole grid are laid out as (split, choice, band), and each finds its expert for itself. Those of a
 // band before the first leave the choices for the second kernel. Memory would idle between the two kernels, so a warp
 // that has its own weights prefetches some of those that its expert has in the second.
-extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+extern "C" __global__ void __launch_bounds__(32 * RESIDENT_WARPS, 1)
 gate_up(const __grid_constant__ Matmul matmul, const __grid_constant__ Router router, const Span down_data,
         const Span down_scales, Choice* choices, const int* num_tokens, int num_choices, int log_splits) {
   let_next_kernel_start();
@@ -50,15 +50,15 @@ gate_up(const __grid_constant__ Matmul matmul, const __grid_constant__ Router ro
     if (lane == place) choices[choice] = is_real ? chosen : Choice{0, ELSEWHERE};
   }
   if (!is_real) expert = ELSEWHERE;
-  multiply_band<MOST_WARPS, DEPTH, SPREAD>(matmul, expert, band, lane < 4 * SPREAD ? choice : -1, log_splits, [&] {
+  multiply_band<RESIDENT_WARPS, DEPTH, SPREAD>(matmul, expert, band, lane < 4 * SPREAD ? choice : -1, log_splits, [&] {
     if (is_routed && lane == 0) down_data.prefetch(expert, band, bands), down_scales.prefetch(expert, band, bands);
   });
 }
-EXPORT(gate_up, 32 * MOST_WARPS, 0)
+EXPORT(gate_up, 32 * RESIDENT_WARPS, 0)
 
 #else
 
-constexpr int DOWN_WARPS = PLACES > MOST_WARPS ? PLACES : MOST_WARPS, DOWN_DEPTH = PLACES > MOST_WARPS ? 2 : DEPTH;
+constexpr int DOWN_WARPS = PLACES > RESIDENT_WARPS ? PLACES : RESIDENT_WARPS, DOWN_DEPTH = PLACES > RESIDENT_WARPS ? 2 : DEPTH;
 
 // Blocks are laid out as (token, band), and take that band of all the token's experts, with 2^`log_splits` warps for
 // each. Rows of padding become zeros.

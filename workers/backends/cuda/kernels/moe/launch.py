@@ -25,6 +25,10 @@ MOST_PREFETCHED_BYTES = 4 << 20
 """Memory delivers about this much while one kernel follows another."""
 STREAMING_WARPS = 16
 """A multiprocessor holds this many warps of the GEMV kernels."""
+CROWDED_WARPS = 20
+"""It holds this many if each keeps fewer loads in flight."""
+SHORT_WAVE = 0.25
+"""A second wave of less than this share of the first leaves most of the memory's bandwidth unused."""
 
 
 class MoeLaunch(OperationLaunch):
@@ -64,10 +68,12 @@ class MoeFusedGemv(MoeLaunch):
         return super().refusal(operation, target, num_tokens)
 
     def sources(self) -> list[KernelSource]:
-        mixture = self.mixture
+        """Several tokens give `down` several waves, so it crowds its warps if that makes room for a second block."""
+        mixture, source = self.mixture, partial(self._source, "fused_gemv.cu")
+        crowds = self.num_tokens > 1 and STREAMING_WARPS < 2 * mixture.places <= CROWDED_WARPS
         return [
-            self._source("fused_gemv.cu", **mixture.gate_up.defines, **mixture.router_defines),
-            self._source("fused_gemv.cu", **mixture.down.defines),
+            source(**mixture.gate_up.defines, **mixture.router_defines, RESIDENT_WARPS=STREAMING_WARPS),
+            source(**mixture.down.defines, RESIDENT_WARPS=CROWDED_WARPS if crowds else STREAMING_WARPS),
         ]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
@@ -77,7 +83,9 @@ class MoeFusedGemv(MoeLaunch):
         mixture, scratch, multiprocessors = self.mixture, context.shared(MoeScratch), context.gpu.num_multiprocessors
         num_choices, bands = self.num_tokens * mixture.places, mixture.gate_up.num_bands + 1
         own_choices = cdiv(num_choices * len(mixture.own), mixture.scores.width)
-        log_splits = choose_log_splits(mixture.gate_up, STREAMING_WARPS * multiprocessors // (own_choices * bands))
+        wave, own_bands = STREAMING_WARPS * multiprocessors, own_choices * bands
+        has_short_wave = self.num_tokens > 1 and 0 < own_bands - wave < SHORT_WAVE * wave
+        log_splits = choose_log_splits(mixture.gate_up, WARPS if has_short_wave else wave // own_bands)
         num_warps = num_choices * bands << log_splits
         block_warps = choose_block_warps(num_warps, log_splits, multiprocessors)
         arguments = (
