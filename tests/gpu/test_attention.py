@@ -127,14 +127,15 @@ def test_guesses_attend_from_their_true_positions(stream, heads, options):
     harness = AttentionHarness(stream, heads, speculation=SpeculationSettings(15), **options)
     harness.check([(63, 1)], 1, excess=900)
     harness.check([(0, 4), (157, 6), (700, 3), (15, 1), (30, 18)], 32, excess=(800, 9, 2, 1, 0))
-    harness.check([(2500, 11), (0, 2)], 64, excess=(30, 1500))
+    harness.check([(2500, 11), (0, 2)], 192, excess=(30, 1500))
     guesses = [(int(start), 1 + index) for index, start in enumerate(harness.random.integers(0, 300, 16))]
     harness.check([(70, 60), *guesses, (0, 17)], 256, excess=(0, *range(16), 0))
 
 
 def test_guesses_share_a_long_context_among_all_multiprocessors(stream):
     harness = AttentionHarness(stream, (8, 1, 128), speculation=SpeculationSettings(3))
-    harness.check([(70_000, 4)], 4, excess=3)
+    for bucket in (4, 192):
+        harness.check([(70_000, 4)], bucket, excess=3)
 
 
 @pytest.mark.parametrize(

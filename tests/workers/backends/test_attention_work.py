@@ -95,4 +95,4 @@ def test_a_requests_guesses_share_one_pass_over_a_long_context_which_fills_the_g
     work = SpeculativeAttentionWork(0, AttentionShape(32, 8, 128, None, None, False, False), 2048, 256, 132, 7)
     decodes, _ = listed(work, plan_of([(100_000, 8)]))
     assert decodes == [[0, 0, 8, 0, len(decodes)]] * len(decodes)
-    assert 0.95 * work.decodes_at_once <= len(decodes) <= work.decodes_at_once
+    assert 0.95 <= len(decodes) * work.decode_columns / (3 * work.num_multiprocessors) <= 1

@@ -105,9 +105,7 @@ class AttentionWork:
 
     @cached_property
     def decodes_at_once(self) -> int:
-        """It follows RESIDENT in decode.cu: wide heads take more registers, and so do items of several tokens."""
-        size = self.shape.head_size
-        resident = 2 if size > 128 else 3 if size == 128 and self.item_tokens > 1 else 4
+        resident = 2 if self.shape.head_size > 128 else 4  # This is as in decode.cu: wide heads take more registers.
         return max(1, self.num_multiprocessors * resident // self.decode_columns)
 
     @cached_property
@@ -190,7 +188,7 @@ class AttentionWork:
         firsts = self._first_visible(positions)
         bases = firsts & -PAGE
         sizes = ends - bases
-        spans, order = self._decode_spans(sizes, int(sizes.sum())), np.argsort(-sizes)
+        spans, order = decode_spans(sizes, int(sizes.sum()), self.decodes_at_once), np.argsort(-sizes)
         splits = cdiv(sizes, spans)[order]
         owners, index = np.repeat(order, splits), runs(np.zeros_like(splits), splits)
         span = spans[owners]
@@ -198,16 +196,6 @@ class AttentionWork:
         ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + span, ends[owners])
         first_splits = np.arange(len(index), dtype=np.int32) - index
         return rows[owners], slots[owners], *ranges, first_splits, np.repeat(splits, splits)
-
-    def _decode_spans(self, sizes: Ints, total: int) -> Ints:
-        """Returns the size of each context's splits, given that of all the step's contexts.
-
-        A context gets no more splits than its share of `decodes_at_once`, so they are no more than that in all.
-        """
-        wanted = (sizes * (self.decodes_at_once / max(1, total))).astype(np.int32)
-        wanted = np.minimum(wanted, np.maximum(sizes // (2 * DECODE_STRIDE), MERGED_AT_ONCE))
-        wanted[wanted <= 1 + (sizes <= SHORT_DECODE)] = 1
-        return cdiv(sizes, wanted * DECODE_STRIDE) * DECODE_STRIDE
 
     def _prefill_items(self, plan: StepPlan, lengths: Ints, last_seen: Ints) -> Columns:
         """Returns the items of each entry's first `lengths` tokens, longest first."""
@@ -242,3 +230,14 @@ class AttentionWork:
 
     def _first_visible(self, positions: Ints) -> Ints:
         return np.maximum(positions + 1 - self.shape.window, 0) if self.shape.window else np.zeros_like(positions)
+
+
+def decode_spans(sizes: Ints, total: int, at_once: int) -> Ints:
+    """Returns the size of each context's splits, given that of all the step's contexts.
+
+    A context gets no more splits than its share of `at_once`, so they are no more than that in all.
+    """
+    wanted = (sizes * (at_once / max(1, total))).astype(np.int32)
+    wanted = np.minimum(wanted, np.maximum(sizes // (2 * DECODE_STRIDE), MERGED_AT_ONCE))
+    wanted[wanted <= 1 + (sizes <= SHORT_DECODE)] = 1
+    return cdiv(sizes, wanted * DECODE_STRIDE) * DECODE_STRIDE

@@ -15,13 +15,6 @@ using Cell = Element;
 
 constexpr int CELLS = 16 / sizeof(Cell);  // In one 16-byte access.
 
-// Starts to bring whole vectors of cells into L2. Only Hopper and later GPUs can, and one thread asks for them all.
-__device__ inline void prefetch_cells(const Cell* first, int count) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(count * int(sizeof(Cell))));
-#endif
-}
-
 __device__ inline u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 #if IS_KV_FP8

@@ -21,11 +21,11 @@ constexpr int KEY_TURNS = (WIDTH - 1) / (4 * CELLS) + 1, VALUE_TURNS = (WIDTH - 
 // The blocks on a multiprocessor, which bound the registers. Bands take a few more than heads of 128 leave with four.
 constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : HEAD_SIZE == 128 && BANDS > 1 ? 3 : 4;
 
-// Other warps of the block may want the same cells. They then pass through L1, and are the first to leave it.
+// Other warps of the block may want the same cells. They then pass through L1.
 __device__ inline uint4 load_cells(const Cell* from) {
   if (BANDS == 1) return load_once(from);
   uint4 v;
-  asm volatile("ld.global.L1::evict_first.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
   return v;
 }
@@ -150,9 +150,6 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
     const int hidden = seen.begin - at, valid = end - at, visible = ITEM_TOKENS > 1 ? seen.end - at : valid;
     read_page(page, valid);
     page = page_at(at + stride);
-    // Bands that share their pages have fewer of them on the way, so one thread asks ahead for the page after the next.
-    const bool looks_ahead = band_bits && band == 0 && at + 2 * stride < end;
-    const Page later = looks_ahead ? page_at(at + 2 * stride) : Page{};
     __syncwarp();  // Without it, the assembler reads the values only once the keys have come.
 
     float p[4];  // Row g against the same four tokens as v[i].
@@ -193,10 +190,6 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
         c[0] *= shrink_even, c[1] *= shrink_odd, c[2] *= shrink_even, c[3] *= shrink_odd;
         mma_operands(c, first.x, first.y, second.x, second.y, early, late);
       }
-    if (looks_ahead && threadIdx.x % (32 * WARPS_PER_PAGE) == 0) {
-      const Cell* keys = cache.key(later.block, kv_head, later.position);
-      prefetch_cells(keys, PAGE * HEAD_SIZE), prefetch_cells(keys + KEY_TO_VALUE, PAGE * HEAD_SIZE);
-    }
   }
 
   Partial* own = of_page[warp / WARPS_PER_PAGE];

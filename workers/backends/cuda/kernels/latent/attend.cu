@@ -132,7 +132,7 @@ __device__ inline void score_tiles(Work work, const Element* absorbed, float sca
 // that share a bank, which are those four apart, take different ones.
 struct Fetcher {
   static constexpr int PASSES = (TILE + 31) / 32, PANELS_AT_ONCE = CELLS / VECTOR;
-  int index, at;
+  int index, at, last_position;  // The position is that of the item's last row.
 
   struct Tokens {
     const Cell* cells[PASSES];  // Null past the last that is seen.
@@ -147,11 +147,15 @@ struct Fetcher {
     return own + 32 * pass * 128 + panel * CELL_PANEL_BYTES;
   }
 
+  __device__ void begin_item(Work work) {
+    at = work.items[index].begin, last_position = work.position_of(work.items[index], ROWS);
+  }
+
   __device__ Tokens find_next(Work work, const Pages& pages, const int* selected, int budget) {
     Tokens tokens{};
     if (index > work.last) return tokens;
     const LatentItem& item = work.items[index];
-    const int last_position = work.position_of(item, ROWS), end = min(item.end, last_position + 1);
+    const int end = min(item.end, last_position + 1);
     const int* list = selected + u32(item.first_row) / NUM_HEADS * ((u32(budget) + 3) / 4 * 4);
     int positions[PASSES];
 #pragma unroll
@@ -165,7 +169,7 @@ struct Fetcher {
       tokens.cells[pass] = at + row(pass) < end ? cells + CELLS * lane() : nullptr;
     }
     at += TILE;
-    if (at >= item.end && ++index <= work.last) at = work.items[index].begin;
+    if (at >= item.end && ++index <= work.last) begin_item(work);
     return tokens;
   }
 
@@ -206,7 +210,8 @@ struct Fetcher {
 
 __device__ inline void mix_tiles(Work work, int first_column, Element* mixed, Element* partials, const Pages& pages,
                                  const int* selected, int budget) {
-  Fetcher fetcher{work.first, work.items[work.first].begin};
+  Fetcher fetcher{work.first};
+  fetcher.begin_item(work);
   Fetcher::Tokens first[STAGES];
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) first[stage] = fetcher.find_next(work, pages, selected, budget);

@@ -90,9 +90,7 @@ class LatentAttentionLaunch(OperationLaunch):
         up, selected, output = at(self.operation.arguments[3]), at(self.operation.arguments[5]), self.operation.result
         spec, stream, step, scratch = self._spec, context.stream, context.step.at, context.shared(LatentScratch)
         of_project, of_attend, of_merge = self.sources()
-        # Which cells a sparse token reads is not known ahead.
-        absorb = self._bind_absorb(context, at, num_prefetched=0 if spec.indexer else scratch.num_blocks)
-        expand = context.kernel(of_project, "expand", pdl=True)
+        absorb, expand = self._bind_absorb(context, at), context.kernel(of_project, "expand", pdl=True)
         attend, merge = context.kernel(of_attend, "attend", pdl=True), context.kernel(of_merge, "merge", pdl=True)
         budget = spec.indexer.indexer.budget if spec.indexer else NO_BUDGET
         work = step["latent_bounds"], step["latent_items"], step["tokens"], selected, budget
@@ -108,17 +106,14 @@ class LatentAttentionLaunch(OperationLaunch):
 
         return enqueue
 
-    def _bind_absorb(self, context: LaunchContext, at: Addresses, num_prefetched: int) -> Enqueue:
-        """It also prefetches the first cells of this many blocks of the attention."""
+    def _bind_absorb(self, context: LaunchContext, at: Addresses) -> Enqueue:
         spec, step, scratch = self._spec, context.step.at, context.shared(LatentScratch)
         kernel = context.kernel(self.sources()[0], "absorb", pdl=True)
         columns, rows = self._matmul_grid(scratch, spec.kv_rank, 8)
-        rotating = min(MAX_ROTATING_COLUMNS, cdiv(self.num_tokens, rows * WARPS))
-        grid = (columns + rotating + cdiv(num_prefetched, rows), rows)
+        grid = (columns + min(MAX_ROTATING_COLUMNS, cdiv(self.num_tokens, rows * WARPS)), rows)
         operands = scratch.absorbed, *map(at, self.operation.arguments[:4])
         rope = scratch.frequencies(spec.rope, spec.rope_size), float(spec.rope.amplitude)
-        shares = struct.pack("<2Qi4x", step["latent_bounds"], step["latent_items"], num_prefetched)
-        rest = *rope, step["counts"], step["tokens"], shares
+        rest = *rope, step["counts"], step["tokens"]
         return lambda: kernel(context.stream, grid, *operands, pages_of(context, CacheKey(spec.layer)), *rest)
 
     def _matmul_grid(self, scratch: LatentScratch, width: int, resident: int) -> tuple[int, int]:
@@ -135,4 +130,4 @@ class LatentCacheWrite(LatentAttentionLaunch):
         return super().sources()[:1]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        return self._bind_absorb(context, at, num_prefetched=0)
+        return self._bind_absorb(context, at)

@@ -91,44 +91,15 @@ __device__ inline void rotate_and_cache(Element* absorbed, const Element* querie
   store_cell(cells + KV_RANK + first, key.x), store_cell(cells + KV_RANK + second, key.y);
 }
 
-// The items of the first `count` blocks of attend.cu.
-struct Shares {
-  const int* bounds;
-  const LatentItem* items;
-  int count;
-};
-
-// Memory would idle until attend.cu has found its first cells, so a warp has L2 fetch them for one of its blocks.
-__device__ inline void prefetch_share(const Shares& shares, int share, const Pages& pages) {
-  constexpr int TOKENS = 128;
-  if (shares.bounds[share] == shares.bounds[share + 1]) return;
-  const LatentItem item = shares.items[shares.bounds[share]];
-  const int block_start = (item.begin / BLOCK_SIZE + threadIdx.x % 32) * BLOCK_SIZE, first = max(item.begin, block_start);
-  const int count = min(min(item.end, item.begin + TOKENS), block_start + BLOCK_SIZE) - first;
-  if (count <= 0) return;
-  const Cell* cells = pages.row<CELLS_PER_TOKEN>(item.slot, first);
-  await_previous_kernel();  // It has a use of its own for the memory.
-  prefetch_cells(cells, count * CELLS_PER_TOKEN);
-}
-
-// The grid is (heads x slices of 64 columns, shares of the tokens). Further blocks along x do `rotate_and_cache`, and
-// the last ones `prefetch_share`.
+// The grid is (heads x slices of 64 columns, shares of the tokens). Further blocks along x do `rotate_and_cache`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 absorb(Element* absorbed, const Element* queries, const Element* latent, const Element* rope_key, const Element* up,
-       Pages pages, const float* frequencies, float amplitude, const Counts* counts, const Token* tokens,
-       Shares shares) {
+       Pages pages, const float* frequencies, float amplitude, const Counts* counts, const Token* tokens) {
   constexpr int MATMUL_COLUMNS = NUM_HEADS * LATENT_SLICES;
   const int num_tokens = counts->tokens, lane = threadIdx.x % 32;
-  const int first_prefetching = gridDim.x - (shares.count + gridDim.y - 1) / gridDim.y;
-  if (blockIdx.x >= first_prefetching) {
-    let_next_kernel_start();
-    const int share = (blockIdx.x - first_prefetching) * gridDim.y + blockIdx.y;
-    if (share < shares.count && threadIdx.x < 32) prefetch_share(shares, share, pages);
-    return;
-  }
   if (blockIdx.x >= MATMUL_COLUMNS) {
     let_next_kernel_start();
-    const int columns = first_prefetching - MATMUL_COLUMNS, block = blockIdx.y * columns + blockIdx.x - MATMUL_COLUMNS;
+    const int columns = gridDim.x - MATMUL_COLUMNS, block = blockIdx.y * columns + blockIdx.x - MATMUL_COLUMNS;
     for (u64 row = block * WARPS + threadIdx.x / 32; row < num_tokens; row += columns * gridDim.y * WARPS) {
       const Token token = tokens[row];
       Cell* cells = pages.row<CELLS_PER_TOKEN>(token.slot, token.position);
