@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -18,6 +18,8 @@ from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.middleware import headers_too_large
 
 BACKLOG = 4096
+STARTS_PER_TURN = 32
+"""With fewer, a gateway that is busy writing tokens would let requests in more slowly than a replica takes them."""
 
 
 class _ReadQueue:
@@ -63,6 +65,22 @@ class _QueuedFlow(FlowControl):
         super().resume_reading()
 
 
+class _PacedStarts:
+    """An app whose requests start a few in each turn of the event loop, in the order of their arrival.
+
+    A request takes several turns to reach its replica. If a burst of thousands went through those turns together, the
+    replica would idle and the streams under way would stand still until the last request had been parsed.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._starts = app, asyncio.Semaphore(STARTS_PER_TURN)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
+        await self._app(scope, receive, send)
+
+
 @dataclass
 class _Listener:
     """The state that the connections of one server share."""
@@ -83,7 +101,7 @@ def http_server(app: ASGIApp, limits: Callable[[], ApiLimits], tls: ssl.SSLConte
     """Returns a server for the app, which follows `limits` as they change. Serve runs the app's lifespan."""
     protocol = partial(SilentProtocol, _Listener(limits))
     config = uvicorn.Config(
-        app,
+        _PacedStarts(app),
         http=cast(type[asyncio.Protocol], protocol),
         ws="none",
         lifespan="off",

@@ -32,6 +32,10 @@ from shardline.cluster.tls import RenewedContext
 from shardline.cluster.topology.spec import GatewayConfig
 
 FIRST_TABLE_SECONDS = 10.0
+FULL_COLLECTION_THRESHOLD = 100
+"""A full garbage collection walks every request in flight while all streams wait. With Python's threshold of 10, a
+burst of 2,000 requests sets off six of them, which find nothing to free.
+"""
 
 
 class Gateway:
@@ -84,6 +88,7 @@ class Gateway:
         ):
             await asyncio.sleep(0.02)
         gc.freeze()  # Or a full collection would walk all that was imported, and hold up every stream.
+        gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_THRESHOLD)
         if self._endpoint:
             tls = None
             if self._endpoint.certificate:

@@ -1,5 +1,6 @@
 """The limits on headers, on bodies that are slow or many, and on connections that keep the server waiting."""
 
+import asyncio
 import http.client
 import json
 import select
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from shardline.cluster.api.app import ALL_ROUTES, ROUTES
 from shardline.cluster.api.errors import ApiError
+from shardline.cluster.api.http_server import STARTS_PER_TURN, http_server
 from shardline.cluster.api.json_body import read_json
 from shardline.cluster.api.limits import ApiLimits
 from tests.support.server.fake_models import KEY, ScriptedModel, serving, wait_until
@@ -205,3 +207,24 @@ def test_items_are_counted_exactly_whatever_their_strings_hold(value):
         assert read_json(raw, ApiLimits(json_items=count), list) == document
         with pytest.raises(ApiError, match="strings, arrays and objects"):
             read_json(raw, ApiLimits(json_items=count - 1), list)
+
+
+def test_the_head_of_a_burst_reaches_the_model_before_its_tail_is_parsed_and_all_of_it_runs_at_once():
+    count, parsed, parsed_at_submission = 20 * STARTS_PER_TURN, [], []
+    all_running = asyncio.Barrier(count)
+
+    async def app(scope, receive, send):
+        parsed.append(scope["number"])
+        for _ in range(3):
+            await asyncio.sleep(0)
+        parsed_at_submission.append(len(parsed))
+        await all_running.wait()
+
+    async def burst():
+        served = http_server(app, ApiLimits).config.app
+        async with asyncio.timeout(30):
+            await asyncio.gather(*(served({"number": number}, None, None) for number in range(count)))
+
+    asyncio.run(burst())
+    assert parsed == list(range(count))
+    assert parsed_at_submission[0] <= 4 * STARTS_PER_TURN
