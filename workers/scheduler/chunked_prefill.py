@@ -5,6 +5,7 @@ more than an early one, and whoever arrives has to wait for the steps in flight.
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
@@ -21,6 +22,9 @@ DEAREST_TOKEN = 16
 """No token counts for more, so a chunk is not cut below an eighth of a step, where it would leave the device idle."""
 ATTENTION_SLOWNESS = 2
 """An operation of attention takes at most about as long as this many of a matmul."""
+
+Pace = Callable[[int], int | None]
+"""Returns the prompt tokens a step for a priority and those above it, or None if they need no pacing."""
 
 
 def break_even_context(config: ModelConfig) -> float:
@@ -48,15 +52,21 @@ class Chunker:
         is_short = (pending <= self.buckets.largest) & (self._work_of(starts, pending) <= self._work)
         return int(pending[is_short].sum())
 
-    def cut(self, starts: Ints, pending: Ints, priority: NDArray[np.int64], num_decodes: int, pace: int | None) -> Ints:
+    def cut(self, starts: Ints, pending: Ints, priority: NDArray[np.int64], num_decodes: int, pace_of: Pace) -> Ints:
         """Returns how many tokens of each prompt to compute now."""
         classes = _classes(priority, pending)
         wanted = np.minimum(pending, self.buckets.largest)
         work = self._work_of(starts, wanted)
         if work.sum() > self._work:
             wanted = np.ceil(wanted * (_share(work, classes, self._work) / np.maximum(work, 1))).astype(np.int32)
-        limit = self.buckets.largest if pace is None else self.buckets.paced(num_decodes, pace)
-        return _share(wanted, classes, self.buckets.fit(num_decodes, min(int(wanted.sum()), limit - num_decodes)))
+        budget = int(wanted.sum())
+        if (pace := pace_of(priority.item(-1))) is not None:
+            # A lower class's queue slows no higher one. Nor does a higher one's prompt lift the lower class's pace.
+            *higher, lowest = (first for first, _ in classes)
+            paced_from = next((first for first in higher if pace_of(priority.item(first)) is not None), lowest)
+            room = self.buckets.paced(num_decodes, pace) - num_decodes
+            budget = min(budget, max(room, int(wanted[:paced_from].sum())))
+        return _share(wanted, classes, self.buckets.fit(num_decodes, budget))
 
     def _work_of(self, starts: Ints, lengths: Ints) -> Ints:
         each = np.minimum(1 + (starts + lengths / 2) / self._break_even_context, DEAREST_TOKEN)

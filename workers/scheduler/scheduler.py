@@ -216,12 +216,14 @@ class Scheduler:
             pending = np.minimum(pending, limits)
         if self._media:
             pending = self._media.limit(prefills, starts, pending)
-        pace = self._pacer.pace(self._queue.num_waiting_from(int(priorities[0])))  # A lower class's queue slows no one.
-        lengths = self._chunker.cut(starts, pending, priorities, num_decodes, pace)
+        lengths = self._chunker.cut(starts, pending, priorities, num_decodes, self._pace_of)
         lengths = np.minimum(lengths, self._cache.capacity[prefills] - starts)
         if self._media:
             lengths = self._media.keep_whole(prefills, starts, lengths, num_decodes)
         return prefills[lengths > 0], lengths[lengths > 0]
+
+    def _pace_of(self, priority: int) -> int | None:
+        return self._pacer.pace(self._queue.num_waiting_from(priority))
 
     def _commit(self, rows: Ints, lengths: Ints, num_decodes: int) -> StepPlan:
         slots = self.slots

@@ -130,6 +130,18 @@ def test_a_queue_that_fits_thanks_to_its_windows_is_not_paced():
     assert (sizes([None, 128, 128, 128, 128, 128]), sizes([None])) == ({4096}, {512})
 
 
+@pytest.mark.parametrize(("length", "size"), [(128, 512), (2048, 2048)])
+def test_an_urgent_prompt_neither_takes_a_floods_pace_nor_lifts_it(length, size):
+    scheduler = scheduler_of(60_000)
+    for _ in range(200):
+        scheduler.add(replace(request(np.full(3000, OTHER), 1000), priority=1))
+    plans = plans_of(scheduler)
+    assert len(next(plans).token_ids) == 512
+    scheduler.add(request(np.full(length, OTHER), 1000))
+    plan = next(plans)
+    assert (plan.lengths[0], len(plan.token_ids)) == (length, size)
+
+
 def test_sixteen_requests_of_32k_tokens_decode_together_in_gemmas_cache_on_an_h100():
     scheduler = scheduler_of(142_576, context=32_768, windows=[None, *[1024] * 5])
     add(scheduler, 16, 32_000, 768)
