@@ -16,9 +16,12 @@ from shardline.cluster.gateway.request import InflightRequest
 from shardline.models.arrays import Ints
 from shardline.workers.actor.local_rpc import Method, connect_local
 from shardline.workers.actor.output_router import LEASE_SECONDS, PollResult, PrefixKeys, first_request_id
+from shardline.workers.media.items import MediaItem
 from shardline.workers.requests import EngineStats, KvSource, Output, Request
 
 RETRY_SECONDS = 0.1
+BATCH_MEDIA_BYTES = 2**22
+"""A replica starts on no request of a batch until all of it has come, so a burst of pictures goes in many batches."""
 
 
 class ReplicaClient:
@@ -118,11 +121,13 @@ class ReplicaClient:
         async with connect_local(self._shortcut, "send", self._leader.send.remote) as send:
             while True:
                 await self._has_unsent.wait()
-                self._has_unsent.clear()
-                unsent, cancelled, self._unsent, self._cancelled = self._unsent, self._cancelled, [], []
+                unsent = self._take_batch()
                 prefixes = np.concatenate([np.empty(0, np.uint32), *(keys for _, keys in unsent)])
                 requests = [request for request, _ in unsent]
                 next_id = requests[-1].id + 1 if requests else self._first_unreceived
+                # A cancellation must not overtake its request.
+                cancelled = [each for each in self._cancelled if each < next_id]
+                self._cancelled = [each for each in self._cancelled if each >= next_id]
                 if any((each := self.inflight_requests.get(request.id)) and each.has_moved for request in requests):
                     # A request might kill every replica before that can acknowledge it. So for one that has lost a
                     # replica already, a sign of life just before it is sent counts as the acknowledgement.
@@ -130,6 +135,20 @@ class ReplicaClient:
                     self._first_unreceived = next_id
                 await send(self._session_id, requests, prefixes, cancelled)
                 self._first_unreceived = next_id
+
+    def _take_batch(self) -> list[tuple[Request, PrefixKeys]]:
+        """Take the oldest unsent requests, at least one. The choices of a call share their media, which travel once."""
+        media, num_bytes, count = set[MediaItem](), 0, 0
+        for request, _ in self._unsent:
+            new_bytes = sum(item.data.nbytes for item in request.media if item not in media)
+            if num_bytes and new_bytes and num_bytes + new_bytes > BATCH_MEDIA_BYTES:
+                break
+            media.update(request.media)
+            num_bytes, count = num_bytes + new_bytes, count + 1
+        batch, self._unsent = self._unsent[:count], self._unsent[count:]
+        if not self._unsent:
+            self._has_unsent.clear()
+        return batch
 
     async def _receive(self, hangs_up: Callable[[], bool]) -> None:
         cursor = 0

@@ -18,7 +18,8 @@ from typing import Any
 from shardline.models.errors import ShardlineError
 
 Method = Callable[..., Awaitable[Any]]
-LENGTH = struct.Struct("Q")
+HEADER = struct.Struct("Q?")  # A part's length, and whether it is the pickle, which ends a message.
+LARGE_BYTES = 2**16
 CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
@@ -92,14 +93,31 @@ def _is_own_user(connection: socket.socket) -> bool:
 
 
 def _write(writer: asyncio.StreamWriter, message: object) -> None:
-    """Write a message without draining. Each end waits for the other's next, so at most one is buffered."""
-    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    writer.write(LENGTH.pack(len(pickled)) + pickled)
+    """Write a message without draining. Each end waits for the other's next, so at most one is buffered.
+
+    Large read-only arrays, such as pixels, go ahead of the pickle from where they lie. Copying them all into
+    it, and out again, would keep the GIL from the streams at one end and from the engine at the other.
+    """
+    parts: list[bytes | memoryview] = []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        if (view := buffer.raw()).nbytes < LARGE_BYTES or not view.readonly:
+            return True
+        parts.extend([HEADER.pack(view.nbytes, False), view])
+        return False
+
+    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
+    writer.writelines([*parts, HEADER.pack(len(pickled), True) + pickled])
 
 
 async def _read(reader: asyncio.StreamReader) -> Any:
+    buffers: list[bytes] = []
     try:
-        [length] = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        return pickle.loads(await reader.readexactly(length))
+        while True:
+            length, is_pickle = HEADER.unpack(await reader.readexactly(HEADER.size))
+            part = await reader.readexactly(length)
+            if is_pickle:
+                return pickle.loads(part, buffers=buffers)
+            buffers.append(part)
     except asyncio.IncompleteReadError:
         raise ConnectionResetError from None

@@ -38,6 +38,19 @@ async def test_one_turn_of_the_loop_makes_one_batch_in_order():
 
 
 @on_a_loop
+async def test_a_burst_of_pictures_goes_in_several_batches_and_no_cancellation_overtakes_it(monkeypatch):
+    monkeypatch.setattr("shardline.cluster.gateway.replica_client.BATCH_MEDIA_BYTES", 10)
+    model = await model_with(leader := Leader())
+    huge, *small = ((MediaItem.of(np.zeros(size, np.uint8), 0, 1),) for size in (11, 5, 5, 5))
+    generations = [model.generate(replace(PROMPT, media=media)) for media in ((), huge, huge, (), *small)]
+    generations[0].close()
+    generations[-1].close()
+    await settle()
+    batches = [([request.id for request in requests], cancelled) for requests, cancelled in leader.batches]
+    assert batches == [([0, 1, 2, 3], [0]), ([4, 5], []), ([6], [6])]
+
+
+@on_a_loop
 async def test_a_request_resumes_on_another_replica_where_it_stopped():
     model = await model_with(first := Leader(), second := Leader())
     generation = model.generate(PROMPT)

@@ -1,12 +1,15 @@
 import asyncio
 import os
+import pickle
 import resource
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
+import uvloop
 
-from shardline.workers.actor.local_rpc import LocalRpcServer, connect_local
+from shardline.workers.actor.local_rpc import LARGE_BYTES, LocalRpcServer, connect_local
 from shardline.workers.actor.output_router import LeaseExpired
 from tests.support.server.fake_replicas import on_a_loop
 
@@ -42,6 +45,26 @@ async def test_calls_of_any_size_are_answered_in_turn():
     async with shortcut_to(double) as address, connect_local(address, "double", ray_fallback) as call:
         for size in (0, 3, 2_000_000, 1):
             assert np.array_equal(await call(np.arange(size)), 2 * np.arange(size))
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_large_read_only_arrays_go_beside_the_pickle_and_arrive_as_they_were(run):
+    async def echo(arrays):
+        return arrays
+
+    async def there_and_back(arrays):
+        async with shortcut_to(echo) as address, connect_local(address, "echo", ray_fallback) as call:
+            return await call(arrays)
+
+    random = np.random.default_rng(0)
+    first, second = (np.frombuffer(random.bytes(3 << 18), np.uint8).reshape(512, 512, 3) for _ in range(2))
+    sent = [first, np.arange(LARGE_BYTES), second.T, first[:2], second[::2], first]
+    with mock.patch("pickle.loads", wraps=pickle.loads) as loads:
+        received = run(there_and_back(sent))
+    assert len(loads.call_args_list[0].kwargs["buffers"]) == 2
+    assert all(np.array_equal(*pair) for pair in zip(sent, received, strict=True))
+    assert received[0] is received[-1]
+    assert received[1].flags.writeable
 
 
 @on_a_loop
