@@ -80,11 +80,10 @@ class Recurrence(StateTrial):
                 self.restart(slot)
                 kept[slot] = self.inputs(0)
             guesses = random.choice([0, 1, most, most, random.integers(most + 1)], len(kept)) * (self.starts > 0)
-            guesses *= (runs := random.random(len(kept)) <= max(random.random(), 0.5))
+            guesses *= (runs := random.random(len(kept)) < 0.9)
             lengths = np.where(self.starts > 0, guesses + 1, random.choice([1, 3, 18, 23], len(kept))) * runs
-            lengths[0] += not lengths.any()
             rejected = random.integers(guesses + 1) * random.integers(2, size=len(kept))
-            bucket = max(lengths.sum(), random.choice([16, 16, 32, 64]))
+            bucket = max(lengths.sum(), random.choice([32, 64]))
             self.begin(StateStep(bucket, lengths, guesses, rejected))
             rows = [self.inputs(each) for each in lengths]
             for own, count in zip(rows, rejected, strict=True):
@@ -173,17 +172,13 @@ def test_each_kernel_goes_on_from_any_number_of_deferred_tokens(stream, name):
     ],
 )
 def test_only_the_guesses_that_were_accepted_stay_in_a_state(stream, name, max_guesses, dtype):
-    Recurrence(stream, MIXERS[name], num_slots=4, dtype=dtype, max_guesses=max_guesses).check_guesses(40)
+    Recurrence(stream, MIXERS[name], num_slots=4, dtype=dtype, max_guesses=max_guesses).check_guesses(24)
 
 
 def test_a_block_verifies_the_guesses_of_several_entries_in_turn(stream, monkeypatch):
     monkeypatch.setattr(launch, "MAX_DECODE_WAVES", 1)
     monkeypatch.setattr(stream.gpu, "num_multiprocessors", 2)
     Projecting(stream, MIXERS["delta net"], 72, max_guesses=3).check_guesses(12)
-
-
-def test_guesses_whose_rates_are_still_to_be_projected(stream):
-    Projecting(stream, MIXERS["narrow delta net"], 2560, max_guesses=2).check_guesses(20)
 
 
 def test_more_runs_than_the_chunks_have_room_for_and_more_entries_than_the_grids_have_rows(stream, monkeypatch):

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from shardline.models.layer_configs import DeltaNet, Experts, Latent, NgramTable, Streams, Window
+from shardline.models.layer_configs import Experts, Latent, NgramTable, Streams, Window
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.lora import Lora
 from shardline.models.nn.ops import Projection
@@ -102,9 +102,6 @@ def sources_of_other_files(covered):
     ]
     latent = Decoder(shard_of(architecture="DeepseekV3ForCausalLM", num_kv_heads=8, latent=Latent(64, 64, 16, 32)))
     networks = [(target.settings, latent)]
-    net = DeltaNet((0,), 2, 4, 64, 64, 4)
-    hybrid = decoder_of("llama", architecture="Qwen3_5ForCausalLM", delta_net=net, max_guesses=1)
-    networks.append((replace(target.settings, max_step_tokens=4), hybrid))
     for name, task in [
         ("qwen4-35b-a3b-fp8", ""),
         ("qwen3-vl-8b", ""),

@@ -48,7 +48,7 @@ def check_dilated_conv(step_trial: StepTrial, operation: Operation) -> None:
 def _steps(spec: NgramSpec) -> list[StateStep]:
     """Runs that are shorter and longer than a state start one, and go on from one."""
     plain = [StateStep(BUCKET, lengths) for lengths in ((1, 20), (2, 1), (20, 9), (1, 5))]
-    return [*plain, *guessing_steps(spec.max_guesses, [BUCKET])]
+    return plain + guessing_steps(spec.max_guesses, BUCKET, BUCKET)
 
 
 CHECKS: Checks = {"embed_ngrams": check_embed_ngrams, "dilated_conv": check_dilated_conv}

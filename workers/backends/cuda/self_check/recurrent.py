@@ -8,7 +8,7 @@ from shardline.models.nn.cache_spec import CacheKey
 from shardline.models.nn.ops import RecurrentWeights
 from shardline.models.nn.spec import RecurrentSpec
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.kernels.recurrent.launch import LARGEST_VERIFIED_BUCKET, RecurrentArguments
+from shardline.workers.backends.cuda.kernels.recurrent.launch import RecurrentArguments
 from shardline.workers.backends.cuda.self_check.states import StateStep, StateTrial, guessing_steps
 from shardline.workers.backends.cuda.self_check.step import BUCKET, Checks, StepTrial
 from shardline.workers.backends.cuda.self_check.trial import Trial
@@ -47,8 +47,7 @@ def check_recurrence(step_trial: StepTrial, operation: Operation) -> None:
         made_up[to_rates] = trial.weight(trial.normal(*to_rates.shape, spread=to_rates.shape[1] ** -0.5))
     arguments = [made_up.get(each, each) for each in operation.arguments]
     num_heads = operation.result.width // spec.value_size
-    buckets = LARGEST_VERIFIED_BUCKET, LARGEST_STEPPED_BUCKET, BUCKET
-    for step in (*STEPS, *guessing_steps(spec.max_guesses, buckets)):
+    for step in (*STEPS, *guessing_steps(spec.max_guesses, LARGEST_STEPPED_BUCKET, BUCKET)):
         results = trial.run_beside_numpy(step, operation.name, operation.result.width, arguments)
         # A token whose query is at right angles to its key has little but rounding, so heads are compared, not tokens.
         got, expected = (np.stack(np.hsplit(each, num_heads)) for each in results)

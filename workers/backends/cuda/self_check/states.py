@@ -1,6 +1,6 @@
 """The made-up steps on which the kernels that keep states are checked at start."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -30,15 +30,16 @@ class StateStep(NamedTuple):
     num_rejected: Sequence[int] | int = 0
 
 
-def guessing_steps(max_guesses: int, buckets: Sequence[int]) -> Iterator[StateStep]:
-    """Yields steps of two slots, in which all, some and none of the guesses hold. Each bucket follows another."""
-    for bucket in buckets if max_guesses else ():
-        most = min(max_guesses, bucket - 3)
-        yield StateStep(bucket, (most + 1, 2), (most, 1), (most // 2, 1))
-        yield StateStep(bucket, (2, most + 1), (1, most))
-    if max_guesses:
-        yield StateStep(buckets[0], (1, 1))
-        yield StateStep(buckets[-1], (1, 1))
+def guessing_steps(max_guesses: int, small: int, large: int) -> list[StateStep]:
+    """Returns steps of two slots in these buckets, in which all, some and none of the guesses hold."""
+    most, full = max_guesses, max_guesses + 1
+    steps = [
+        StateStep(small, (full, 2), (most, 1), (0, 1)),
+        StateStep(large, (full, full), most, (most // 2, 0)),
+        StateStep(small, (1, 2), (0, 1)),
+        StateStep(large, (1, 1)),
+    ]
+    return steps if max_guesses else []
 
 
 class StateTrial(Trial):

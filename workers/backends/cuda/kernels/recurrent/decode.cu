@@ -1,7 +1,8 @@
 // Steps through an entry's tokens one by one, in float32: convolution, rates, the update and the output.
 //
-// A block takes one head of entry after entry, and keeps the stored matrix in registers, as rows.cuh lays it out. A token
-// has three phases, with a barrier between them:
+// A block takes one head of entry after entry, and keeps the stored matrix in registers. Eight lanes share a row, and a
+// thread has a part of four rows. The first threads also convolve four channels each: those of the query and the key,
+// and then those of the value. A token has three phases, with a barrier between them:
 //
 //   1. The convolutions and the rates.
 //   2. The stored matrix and the deferred keys are multiplied by the key and by the query.
@@ -76,7 +77,10 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates, cons
     auto fetch_tail_and_deferred = [&](int accepted) {
       count = stored_count = num_deferred(start - accepted);
 #pragma unroll
-      for (int i = 0; convolves && i < TAIL; i++) start_copy(&convolution.tail[i], guesses.earlier_input(convolution, accepted + i), start);
+      for (int i = 0; convolves && i < TAIL; i++) {
+        const int at = accepted + i;
+        start_copy(&convolution.tail[i], at < TAIL ? convolution.stored_tail(state, at) : guesses.input(at - TAIL, convolution.channel), start);
+      }
 #pragma unroll
       for (int r = 0; has_value && count && r < 4; r++) start_copy(&shared->deferred.rows[4 * value_lane + r], stored.row(4 * value_lane + r));
 #pragma unroll 1
@@ -84,7 +88,7 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates, cons
     };
     const float held_until = MAX_GUESSES ? __ldcg(guesses.held_until()) : 0;
     fetch_tail_and_deferred(0);
-    DeferringRows rows = {};
+    Rows rows = {};
     if (start) rows.visit(state, head, [](float4& cell, const float4* place) { cell = __ldcg(place); });
 
     bool has_changed = !start;
@@ -108,7 +112,13 @@ recurrent_decode(const Layer layer, u32* arrivals, const Element* to_rates, cons
     if (const int accepted = MAX_GUESSES ? num_accepted(held_until, start) : 0) {
       await_own_copies();
       fetch_tail_and_deferred(accepted);
-      start_fetching(shared->accepted, guesses, accepted);
+#pragma unroll 1
+      for (int i = 0; i < accepted; i++) {
+        Guess& guess = shared->accepted[i];
+        if (has_key) start_copy(&guess.key[key_vector], guesses.key(i, 4 * key_vector));
+        if (has_value) start_copy(&guess.updates[value_lane], guesses.updates(i, 4 * value_lane));
+        if (threadIdx.x == THREADS - 1) start_copy(&guess.decay, guesses.decay(i));
+      }
       await_copies();
 #pragma unroll 1
       for (int i = 0; i < accepted; i++) {

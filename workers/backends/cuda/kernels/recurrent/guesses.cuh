@@ -27,11 +27,6 @@ struct StoredGuesses {
   __device__ float4* updates(int guess, int row) const { return at(guess, UPDATES_AT + own_head * VALUE_SIZE + row); }
   __device__ float4* decay(int guess) const { return at(guess, DECAYS_AT + 4 * own_head); }
 
-  // The inputs of the accepted guesses go on where the convolution's tail ends.
-  __device__ float4* earlier_input(const Convolution& convolution, int index) const {
-    return index < TAIL ? convolution.stored_tail(state, index) : input(index - TAIL, convolution.channel);
-  }
-
  private:
   __device__ float4* at(int guess, u32 offset) const { return state.at<float4>(GUESSES_AT + guess * GUESS_SIZE + opaque(offset)); }
 };

@@ -1,10 +1,19 @@
 // What a block of decode.cu keeps of one head, in registers and in shared memory, and what a token does to that.
 #pragma once
-#include "recurrent/rows.cuh"
+#include "common/tiles.cuh"
+#include "recurrent/guesses.cuh"
 
-constexpr int RATE_PARTS = PROJECTED_WIDTH ? WARPS : 1;
+constexpr int ROW_LANES = 8, ROWS = 4, VECTORS = KEY_VECTORS / ROW_LANES, THREADS = VALUE_SIZE / ROWS * ROW_LANES, WARPS = THREADS / 32;
+constexpr int KEY_THREADS = 2 * KEY_VECTORS, VALUE_LANES = VALUE_SIZE / 4;
+constexpr int PROJECTED_VECTORS = PROJECTED_WIDTH / VECTOR, RATE_PARTS = PROJECTED_WIDTH ? WARPS : 1;
 constexpr int NUM_PIECES = (STATE_SIZE + PIECE - 1) / PIECE;
 constexpr int RING = 3;  // Entries are fetched two turns ahead. Tables are one ahead, and slow warps still read the last.
+enum Factor { QUERY, KEY };
+
+// What a guess adds to the head's matrix, once it has been accepted.
+struct Guess {
+  float4 key[KEY_VECTORS], updates[VALUE_LANES], decay;
+};
 
 struct Shared {
   float4 factors[2][KEY_VECTORS];
@@ -25,6 +34,8 @@ struct Shared {
 
 extern __shared__ Shared shared[];
 
+__device__ inline void start_copy(void* to, const void* from, bool is_valid = true) { copy_async(__cvta_generic_to_shared(to), from, is_valid); }
+
 // The whole block does this.
 template <class Ints>
 __device__ inline void start_copying_ints(Ints& to, const void* from) {
@@ -33,12 +44,23 @@ __device__ inline void start_copying_ints(Ints& to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(&to)) + at), "l"(static_cast<const char*>(from) + at));
 }
 
+// Visits the thread's vectors of a row of PROJECTED_WIDTH. It reads only those that it has fetched itself.
+template <class Visit>
+__device__ inline void visit_projected(Visit visit) {
+#pragma unroll
+  for (int done = 0; done < PROJECTED_VECTORS; done += THREADS)
+    if (const int v = done + threadIdx.x; v < PROJECTED_VECTORS) visit(v);
+}
+
 // Returns the warp's part of the beta and the step.
 __device__ inline float2 project_rates() {
   float sums[2] = {};
   visit_projected([&](int v) {
 #pragma unroll
-    for (int i = 0; i < 2; i++) sums[i] += dot(shared->projected[v], shared->to_rates[i][v]);
+    for (int i = 0; i < 2; i++) {
+      const uint4 x = shared->projected[v], w = shared->to_rates[i][v];
+      sums[i] += dot(unpack(uint2{x.x, x.y}), unpack(uint2{w.x, w.y}), dot(unpack(uint2{x.z, x.w}), unpack(uint2{w.z, w.w})));
+    }
   });
   return {sum_over<32>(sums[0]), sum_over<32>(sums[1])};
 }
@@ -50,7 +72,24 @@ __device__ inline float2 raw_rates() {
   return sum;
 }
 
-struct DeferringRows : Rows {
+__device__ inline int own_vector(int v) { return v * ROW_LANES + threadIdx.x % ROW_LANES; }
+
+// A thread's part of a head's stored matrix.
+struct Rows {
+  float4 cells[ROWS][VECTORS];
+
+  __device__ static int row(int r) { return (threadIdx.x / 32 * ROWS + r) * (32 / ROW_LANES) + threadIdx.x % 32 / ROW_LANES; }
+
+  template <class Visit>
+  __device__ void visit(const State& state, int head, Visit visit_cell) {
+    const u32 first = opaque(head % GROUP_HEADS * MATRIX + row(0) * KEY_SIZE + 4 * own_vector(0));
+#pragma unroll
+    for (int i = 0; i < ROWS * VECTORS; i++) {
+      const int r = i / VECTORS, v = i % VECTORS;
+      visit_cell(cells[r][v], state.at<float4>(first + r * (32 / ROW_LANES) * KEY_SIZE + 4 * v * ROW_LANES));
+    }
+  }
+
   // In summing up, a lane gives away half of its sums at each step, and ends with one of the eight.
   __device__ void find_products() const {
     float sums[2 * ROWS] = {};
@@ -133,4 +172,9 @@ __device__ inline void advance_rows(int lane, int count, const Guess& guess) {
     stored = with_update((count ? stored : unchanged_row()) * guess.decay.x, count, (&guess.updates[lane].x)[r]);
   }
   shared->updates[lane] = guess.updates[lane];
+}
+
+__device__ inline float4 norm_and_gate(const float4& output, const float4& scale, const float4& gate, float eps) {
+  const float inverse = rsqrtf(sum_over<VALUE_LANES>(dot(output, output), ALL_LANES >> 32 - VALUE_LANES) / VALUE_SIZE + eps);
+  return output * inverse * scale * activate(gate);
 }

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 from shardline.models.arrays import ELEMENT_BYTES, cdiv
@@ -38,8 +38,6 @@ DECODE_COLUMNS_PER_SM = 256
 """The decode kernel's blocks that fill a multiprocessor have heads of this width in all."""
 MAX_DECODE_WAVES = 8
 """Beyond these, a block takes several entries in turn. With fewer, delta nets were slower on an H100."""
-LARGEST_VERIFIED_BUCKET = 16
-"""With speculation, buckets of several tokens up to this one have the verify kernel, which writes every matrix."""
 STATE_CACHE = struct.Struct("<2Q2I")
 LAYER = struct.Struct(f"<11Q{STATE_CACHE.size}sf4x")
 """They mirror the structs in state.cuh and recurrent.cuh."""
@@ -77,7 +75,7 @@ class RecurrentScratch:
 class RecurrentLaunch(OperationLaunch):
     """Prepares and scans the chunks of long runs, steps through the other entries, and norms and gates the outputs.
 
-    In a small bucket one kernel does all of a delta net's work: the decode kernel, or the verify kernel in its place.
+    In a small bucket the decode kernel does all of a delta net's work.
     """
 
     name = "recurrent kernels"
@@ -136,13 +134,11 @@ class RecurrentLaunch(OperationLaunch):
         num_groups = num_heads // spec.heads_per_group
         chunks = scratch.chunks(num_groups * _group_chunk_bytes(spec, self._is_delta))
         wave = max(1, context.gpu.num_multiprocessors * DECODE_COLUMNS_PER_SM // width)
-        max_entries = min(bucket, self._work.num_slots)
-        of_stepping = scratch.arrivals(num_groups), at(to_rates), step.at["tokens"]
+        decode_grid = num_heads, min(bucket, self._work.num_slots, wave * MAX_DECODE_WAVES)
         launches: dict[str, tuple[Any, ...]] = {
             "prepare_chunks": ((num_groups, self._work.max_chunks(bucket)), step.at["recurrent_chunks"], chunks),
             "scan_chunks": ((width // PANEL_COLUMNS, min(max_runs, MAX_SCAN_ROWS)), chunks),
-            "recurrent_decode": ((num_heads, min(max_entries, wave * MAX_DECODE_WAVES)), *of_stepping),
-            "recurrent_verify": ((num_heads, max_entries), *of_stepping),
+            "recurrent_decode": (decode_grid, scratch.arrivals(num_groups), at(to_rates), step.at["tokens"]),
             "gated_norm": ((bucket, 1), step.at["counts"]),
         }
         kernels = {name: context.kernel(source, name, pdl=True) for name, source in self._sources().items()}
@@ -177,11 +173,8 @@ class RecurrentLaunch(OperationLaunch):
             return self.target.source(f"recurrent/{file}.cu", **defines, **own)
 
         sources = {"prepare_chunks": source("prepare"), "scan_chunks": source("scan")} if self._has_runs else {}
-        stepping = partial(source, PROJECTED_WIDTH=to_rates.shape[1] if to_rates else 0)
-        if spec.max_guesses and 1 < self.num_tokens <= LARGEST_VERIFIED_BUCKET:
-            sources["recurrent_verify"] = stepping("verify", MAX_TOKENS=LARGEST_VERIFIED_BUCKET)
-        else:
-            sources["recurrent_decode"] = stepping("decode", FOLLOWS_SCAN=self._has_runs)
+        projected_width = to_rates.shape[1] if to_rates else 0
+        sources["recurrent_decode"] = source("decode", FOLLOWS_SCAN=self._has_runs, PROJECTED_WIDTH=projected_width)
         if self._has_runs or not self._is_delta:
             sources["gated_norm"] = source("gated_norm")
         return sources

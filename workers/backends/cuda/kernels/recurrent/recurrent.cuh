@@ -103,10 +103,9 @@ struct Convolution {
     return {times_sigmoid(sum.x, sum.x), times_sigmoid(sum.y, sum.y), times_sigmoid(sum.z, sum.z), times_sigmoid(sum.w, sum.w)};
   }
 
-  __device__ float4 advance_key(const float4& input) { return with_fixed_length(advance(input)); }
-
-  // The delta rule fixes the length of a query or a key, which neighbouring lanes share.
-  __device__ float4 with_fixed_length(const float4& result) const {
+  // Does the same for a query or a key that neighbouring lanes share. The delta rule fixes their lengths.
+  __device__ float4 advance_key(const float4& input) {
+    const float4 result = advance(input);
     if (!IS_DELTA) return result;
     const float squares = sum_over<KEY_SIZE / 4>(dot(result, result)) + 1e-6f;
     return result * rsqrtf(channel < KEY_SIZE ? squares * KEY_SIZE : squares);
