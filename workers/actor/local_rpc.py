@@ -20,6 +20,8 @@ from shardline.models.errors import ShardlineError
 Method = Callable[..., Awaitable[Any]]
 HEADER = struct.Struct("Q?")  # A part's length, and whether it is the pickle, which ends a message.
 LARGE_BYTES = 2**16
+SEND_BUFFER_BYTES = 2**22
+"""A busy event loop sends one bufferful in each turn, and a picture is megabytes. The kernel may grant less."""
 CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 
 
@@ -81,6 +83,7 @@ def _connect(address: str) -> socket.socket | None:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     except OSError:  # Clients have taken every file that the process may open.
         return None
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     if connection.connect_ex(address) == 0 and _is_own_user(connection):
         return connection
     connection.close()
