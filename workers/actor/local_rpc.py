@@ -98,8 +98,8 @@ def _is_own_user(connection: socket.socket) -> bool:
 def _write(writer: asyncio.StreamWriter, message: object) -> None:
     """Write a message without draining. Each end waits for the other's next, so at most one is buffered.
 
-    Large read-only arrays, such as pixels, go ahead of the pickle from where they lie. Copying them all into
-    it, and out again, would keep the GIL from the streams at one end and from the engine at the other.
+    Large read-only arrays, such as pixels, go ahead of the pickle from where they lie. Copying them all into it, and
+    out again, would keep the GIL from the streams at one end and from the engine at the other.
     """
     parts: list[bytes | memoryview] = []
 
