@@ -18,7 +18,7 @@ from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.middleware import headers_too_large
 
 BACKLOG = 4096
-STARTS_PER_TURN = 32
+STARTS_PER_TURN = 64
 """With fewer, a gateway that is busy writing tokens would let requests in more slowly than a replica takes them."""
 
 
