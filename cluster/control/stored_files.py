@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from pathlib import Path
 
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import ADDED_TOKENS_FILE, METADATA_FILES, Checkpoint, vocabulary_file
 from shardline.models.checkpoint.draft_files import draft_files
+from shardline.models.checkpoint.fingerprint import whole_files_digest
 from shardline.models.checkpoint.vision import PROCESSOR_FILES
 from shardline.models.errors import InputError, ShardlineError
 from shardline.models.hub import open_checkpoint
@@ -43,18 +44,14 @@ def files_digest(spec: ModelSpec, device: Device) -> str | None:
     with suppress(ShardlineError, OSError):  # The ranks report what is wrong.
         if (asked := spec.speculation) and asked.head and asked.draft and Path(asked.draft).is_dir():
             of_speculation.append(_draft_digest(open_checkpoint(asked.draft)))
-        if asked and spec.prefill and (max_guesses := spec.open_as_cached().config.max_guesses):
+        if asked and spec.prefill and (max_guesses := spec.open_with_speculation().config.max_guesses):
             of_speculation.append(str(max_guesses))
     return sha256(repr((digest, of_speculation)).encode()).hexdigest()[:16] if of_speculation else digest
 
 
 def _draft_digest(draft: Checkpoint) -> str:
     """Return a digest of an EAGLE-3 draft's config and weight files, which are small enough to read whole."""
-    digest = sha256()
-    for name in ("config.json", *draft_files(draft)):
-        with (draft.folder / name).open("rb") as file:
-            digest.update(file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    return whole_files_digest(draft.folder, ("config.json", *draft_files(draft)))
 
 
 def _folders_digest(spec: ModelSpec, device: Device) -> str | None:

@@ -110,7 +110,7 @@ def make_plan(topology: Topology, gpu: GpuType, request_tokens: int) -> Plan:
 
 
 def _plan_model(model: ModelSpec, gpu: GpuType, request_tokens: int) -> ModelPlan:
-    checkpoint = model.open_as_cached()
+    checkpoint = model.open_with_speculation()
     config, longest = checkpoint.config, model.max_seq_len or usual_length(checkpoint)
     device: Device = "cpu" if model.device == "cpu" else "cuda"
     pools, formats = [], set[str]()

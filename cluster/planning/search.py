@@ -45,7 +45,7 @@ class Search:
 def search_layouts(topology: Topology, gpu: GpuType, gpus: int, isl: int, osl: int) -> tuple[Search, Topology]:
     """Returns the layouts that fit, and `topology` with the best of them."""
     model = _only_model(topology)
-    checkpoint = model.open_as_cached()
+    checkpoint = model.open_with_speculation()
     config = checkpoint.config
     if config.task != "generate" or config.encoder:
         kind = "an encoder-decoder" if config.encoder else "an encoder"

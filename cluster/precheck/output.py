@@ -56,7 +56,7 @@ def print_routes(models: Sequence[ModelSpec], as_json: bool) -> None:
 
 
 def _routes(model: ModelSpec) -> list[dict[str, Any]]:
-    config, pools = model.open_as_cached().config, model.pools()
+    config, pools = model.open_with_speculation().config, model.pools()
     return [
         {
             "prefill_rank": route.source_rank,

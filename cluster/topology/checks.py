@@ -35,7 +35,7 @@ def check_model(model: ModelSpec) -> list[Problem]:
         return refusals
     if model.speculation:
         try:
-            config = model.open_as_cached().config
+            config = model.open_with_speculation().config
         except InputError as error:
             return [Problem(("speculation", "draft" if model.speculation.draft else "method"), str(error))]
     return [

@@ -148,8 +148,8 @@ class ModelSpec(Section):
     def open_checkpoint(self) -> Checkpoint:
         return replace(open_checkpoint(self.checkpoint, self.revision), config_overrides=self._config_overrides_json)
 
-    def open_as_cached(self) -> Checkpoint:
-        """Returns the checkpoint as every pool caches it, with what speculation adds."""
+    def open_with_speculation(self) -> Checkpoint:
+        """Returns the checkpoint with what speculation adds to every pool's cache: a draft head, and room in states."""
         return self.replica_settings(next(iter(self.pools())), "cpu").open_checkpoint()
 
     @property

@@ -1,7 +1,6 @@
 """The weight files of an EAGLE-3 draft. Those of its authors, and many since, exist only as PyTorch's files."""
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from shardline.models.arrays import Ints
 from shardline.models.checkpoint.checkpoint import Checkpoint
-from shardline.models.checkpoint.matching import StoredWeight, match_source, summarise
+from shardline.models.checkpoint.matching import StoredWeight, match_source, summarise, unexpected_tensors
 from shardline.models.checkpoint.safetensors_file import StoredTensor, read_header, refuse_broken_link
 from shardline.models.checkpoint.torch_file import read_torch_header
 from shardline.models.checkpoint.weight_files import SINGLE_FILE
@@ -56,9 +55,7 @@ def match_draft(draft: Checkpoint, config: ModelConfig, sources: Sequence[Source
     """Finds the sources of a model's draft head. It checks that no tensor is missing, misshapen or left over."""
     found, declaration = draft_tensors(draft), draft.quantization
     weights = {source.name: match_source(source, declaration, found, 0) for source in sources}
-    unused = (eagle3.TOKEN_OFFSETS, *eagle3.UNUSED, *declaration.unused)
-    unknown = sorted(found.keys() - declaration.tensor_names(set(weights)))
-    left_over = [name for name in unknown if not any(fnmatchcase(name, each) for each in unused)]
+    left_over = unexpected_tensors(found, set(weights), (eagle3.TOKEN_OFFSETS, *eagle3.UNUSED), declaration)
     mismatches = [problem for stored in weights.values() for problem in stored.problems]
     if problems := [*mismatches, *(f"{found[name].name} is left over" for name in left_over)]:
         raise InputError(f"The draft in {draft.folder} does not match its config.json: {summarise(problems)}.")

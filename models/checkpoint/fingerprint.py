@@ -1,7 +1,9 @@
-"""Tells whether two replicas run the same model, from a few bytes of each tensor."""
+"""Tells whether two replicas run the same model, from a few bytes of each tensor, or from small files whole."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from hashlib import file_digest, sha256
+from pathlib import Path
 
 from shardline.models.config import ModelConfig
 
@@ -26,3 +28,11 @@ def first_disagreement(fingerprints: Iterable[tuple[str, Fingerprint]]) -> str |
             if value != expected:
                 return f"{name} is {expected} on {other}, and {value} on {owner}"
     return None
+
+
+def whole_files_digest(folder: Path, names: Iterable[str]) -> str:
+    digest = sha256()
+    for name in names:
+        with (folder / name).open("rb") as file:
+            digest.update(file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from shardline.models.checkpoint.safetensors_file import StoredTensor
 from shardline.models.nn.weights import Source
@@ -79,6 +80,15 @@ def match_weight(name: str, shape: Shape, declaration: Declaration, found: Mappi
 
     candidates = [*(declaration.stored if len(shape) == 2 else ()), None]
     return min(map(match, candidates), key=lambda matched: matched[:2])[2]
+
+
+def unexpected_tensors(
+    stored: Iterable[str], known: set[str], unused: Iterable[str], declaration: Declaration
+) -> list[str]:
+    """Returns the stored tensors that are part of no known weight, and that no pattern of unused ones matches."""
+    patterns = (*unused, *declaration.unused)
+    unknown = sorted(set(stored) - declaration.tensor_names(known))
+    return [name for name in unknown if not any(fnmatchcase(name, each) for each in patterns)]
 
 
 def summarise(problems: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """Reads a rank's slices from safetensors files. Several threads may read at once."""
 
 import math
-from fnmatch import fnmatchcase
 from hashlib import blake2b
 from typing import Any
 
@@ -11,7 +10,13 @@ from numpy.typing import NDArray
 from shardline.models.arrays import Counts, Ints, round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.draft_files import match_draft
-from shardline.models.checkpoint.matching import StoredWeight, match_source, summarise, wrong_constants
+from shardline.models.checkpoint.matching import (
+    StoredWeight,
+    match_source,
+    summarise,
+    unexpected_tensors,
+    wrong_constants,
+)
 from shardline.models.checkpoint.safetensors_file import StoredTensor
 from shardline.models.checkpoint.weight_files import INDEX_FILE, WeightFiles, has_both_tables
 from shardline.models.config import DType, ModelConfig
@@ -247,8 +252,6 @@ def _check_files(checkpoint: Checkpoint, files: WeightFiles, shard: ModelShard) 
 
 def _left_over(checkpoint: Checkpoint, config: ModelConfig, names: set[str]) -> list[str]:
     family = find_family(config.architecture)
-    unused = (*family.unused_patterns(config), *checkpoint.quantization.unused)
     # The head may be stored in place of a tied embedding.
     known = {*tensor_names(network_of(ModelShard.whole(config))), f"{family.names.head}.weight"}
-    unknown = sorted(names - checkpoint.quantization.tensor_names(known))
-    return [name for name in unknown if not any(fnmatchcase(name, each) for each in unused)]
+    return unexpected_tensors(names, known, family.unused_patterns(config), checkpoint.quantization)

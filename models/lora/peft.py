@@ -1,6 +1,5 @@
 """A LoRA adapter's folder, as PEFT saves it, checked against the model that it is for."""
 
-import hashlib
 import math
 import re
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.fingerprint import whole_files_digest
 from shardline.models.checkpoint.matching import summarise
 from shardline.models.checkpoint.reader import tensor_names
 from shardline.models.checkpoint.safetensors_file import StoredTensor, read_header
@@ -114,11 +114,7 @@ class Adapter:
 
 def content_digest(folder: Path) -> str:
     """Returns a digest of both of an adapter's files, whole."""
-    digest = hashlib.sha256()
-    for name in ADAPTER_FILES:
-        with (folder / name).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]
+    return whole_files_digest(folder, ADAPTER_FILES)[:32]
 
 
 def _refuse_variants(path: Path, options: dict[str, Any]) -> None:

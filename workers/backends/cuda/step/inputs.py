@@ -43,8 +43,7 @@ class StepLayout:
     @classmethod
     def of(cls, shard: ModelShard, settings: ReplicaSettings, num_multiprocessors: int) -> Self:
         config, sizes = shard.config, (settings.step_tokens, settings.num_slots)
-        layers = *shard.layers, *(head.layers if (head := shard.of_draft_head) else ())
-        mixers = (layer_spec(config, layer).mixer for layer in layers)
+        mixers = (layer_spec(config, layer).mixer for layer in shard.cached_layers)
         shapes = dict.fromkeys(AttentionShape.of(shard, each) for each in mixers if isinstance(each, AttentionSpec))
         max_context = settings.max_seq_len or config.max_positions
         budget = config.indexer.budget if config.indexer else None
