@@ -155,11 +155,14 @@ class ReplicaClient:
         async with connect_local(self._shortcut, "poll", self._leader.poll.remote) as poll:
             while not hangs_up():
                 result = await self._poll(poll, cursor)
-                cursor = result.cursor
                 self._hand_out(result.output)
                 for prefixes in result.prefixes:
                     self._overhear(prefixes)
-                await asyncio.sleep(0)  # The clients get their tokens before the next poll is made.
+                # Early answers leave the cursor as it is. All that have come are read at once, so that a gateway that
+                # is behind writes several tokens in each chunk.
+                if result.cursor > cursor:
+                    cursor = result.cursor
+                    await asyncio.sleep(0)  # The clients get their tokens before the next poll is made.
 
     async def _poll(self, poll: Method, cursor: int) -> PollResult:
         async with asyncio.timeout(LEASE_SECONDS):

@@ -1,7 +1,10 @@
 """Sorts the output of one engine between the gateways that submitted its requests.
 
 Each gateway opens a session, and numbers its requests from the session's id, so that the high bits of a request id say
-where its tokens go. Everything here runs on one event loop, and none of it runs for each token.
+where its tokens go. `deliver` runs on the engine's thread, and the rest on one event loop. Nothing runs for each token.
+
+A gateway on the same machine gets each step's output straight from the engine's thread, as an early answer to its poll.
+That happens only while nothing is pending for it, so its tokens stay in order.
 """
 
 import asyncio
@@ -40,6 +43,10 @@ class PollResult:
     """The prefixes of the prompts that other gateways have submitted."""
 
 
+Push = Callable[[PollResult], None]
+"""Sends a result that needs no acknowledgement, since it is lost only with the session."""
+
+
 @dataclass
 class GatewaySession:
     renewed: float
@@ -48,10 +55,7 @@ class GatewaySession:
     pending: deque[Output | PrefixKeys] = field(default_factory=deque)
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     unfinished: set[int] = field(default_factory=set)
-
-    def post(self, item: Output | PrefixKeys) -> None:
-        self.pending.append(item)
-        self.arrived.set()
+    push: Push | None = None
 
 
 def first_request_id(session_id: int) -> int:
@@ -59,8 +63,11 @@ def first_request_id(session_id: int) -> int:
 
 
 class OutputRouter:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(
+        self, on_loop: Callable[[Callable[[], None]], object], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        """`on_loop` has the event loop call a function, from any thread."""
+        self._on_loop, self._clock = on_loop, clock
         self._sessions: dict[int, GatewaySession] = {}
         self._session_ids = itertools.count()
 
@@ -85,25 +92,29 @@ class OutputRouter:
         sender.unfinished.update(request_ids)
         for session in self._sessions.values():
             if session is not sender and len(prefixes):
-                session.post(prefixes)
+                self._post(session, prefixes)
 
     def deliver(self, output: Output) -> None:
         owners = output.request_ids >> SESSION_SHIFT
-        for session_id, session in self._sessions.items():
+        for session_id, session in self._sessions.copy().items():
             own = owners == session_id
             finishes = tuple(finish for finish in output.finishes if finish.request_id >> SESSION_SHIFT == session_id)
             extras = tuple(extra for extra in output.extras if extra.request_id >> SESSION_SHIFT == session_id)
-            if finishes or extras or own.any():
+            if finishes or extras or np.count_nonzero(own):
                 session.unfinished.difference_update(finish.request_id for finish in finishes)
                 timings = tuple(each for each in output.timings if each.request_id >> SESSION_SHIFT == session_id)
-                session.post(Output(output.request_ids[own], output.token_ids[own], finishes, extras, timings))
+                part = Output(output.request_ids[own], output.token_ids[own], finishes, extras, timings)
+                if not session.pending and session.push:
+                    session.push(PollResult(session.acknowledged, part, ()))
+                else:
+                    self._post(session, part)
             elif output.finishes or self._clock() - session.renewed > LOAD_SECONDS:
-                session.arrived.set()  # An empty answer still tells a gateway the replica's load.
+                self._on_loop(session.arrived.set)  # An empty answer still tells a gateway the replica's load.
 
-    async def poll(self, session_id: int, cursor: int, wait_seconds: float) -> PollResult:
+    async def poll(self, session_id: int, cursor: int, wait_seconds: float, push: Push | None = None) -> PollResult:
         """Return everything after `cursor` as soon as there is any. A poll whose answer was lost can be repeated."""
         session = self._session(session_id)
-        session.renewed = self._clock()
+        session.renewed, session.push = self._clock(), push
         while session.acknowledged < cursor:
             session.pending.popleft()
             session.acknowledged += 1
@@ -112,10 +123,11 @@ class OutputRouter:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait_seconds):
                     await session.arrived.wait()
+        pending = session.pending.copy()
         return PollResult(
-            session.acknowledged + len(session.pending),
-            _joined([item for item in session.pending if isinstance(item, Output)]),
-            tuple(item for item in session.pending if not isinstance(item, Output)),
+            session.acknowledged + len(pending),
+            _joined([item for item in pending if isinstance(item, Output)]),
+            tuple(item for item in pending if not isinstance(item, Output)),
         )
 
     def expire(self) -> list[int]:
@@ -125,7 +137,11 @@ class OutputRouter:
             for session_id, session in self._sessions.items()
             if self._clock() - session.renewed > LEASE_SECONDS
         ]
-        return [request_id for session_id in lapsed for request_id in self._sessions.pop(session_id).unfinished]
+        return [each for session_id in lapsed for each in self._sessions.pop(session_id).unfinished.copy()]
+
+    def _post(self, session: GatewaySession, item: Output | PrefixKeys) -> None:
+        session.pending.append(item)
+        self._on_loop(session.arrived.set)
 
     def _session(self, session_id: int) -> GatewaySession:
         if session_id not in self._sessions:

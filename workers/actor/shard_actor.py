@@ -27,7 +27,7 @@ from shardline.workers.engine.factory import AnyRank
 from shardline.workers.engine.rank import Rank
 from shardline.workers.kv_transfer.peer import TransferError
 from shardline.workers.loading import Digests
-from shardline.workers.requests import EngineStats, Output, Request
+from shardline.workers.requests import EngineStats, Request
 from shardline.workers.settings import RankPlacement, RankReport, ReplicaSettings
 
 POLL_SECONDS = 1.0
@@ -82,7 +82,7 @@ class ShardActor:
     def __init__(self, application: str, mapping: RankMapping) -> None:
         self._application = application
         self._mapping = mapping
-        self._router = OutputRouter()
+        self._router = OutputRouter(asyncio.get_event_loop().call_soon_threadsafe)
         self._pmi_server: PmiServer | None = None
         self._starting: asyncio.Task[None] | None = None
         self._rank: AnyRank | None = None
@@ -91,7 +91,7 @@ class ShardActor:
         self._progress = "starting"
         self._fault: Fault | None = None
         self._orphan_check_at = time.monotonic() + FIRST_ORPHAN_SECONDS
-        self._local_rpc = LocalRpcServer(self.send, self.poll)
+        self._local_rpc = LocalRpcServer(self.send, streaming=[self.poll])
         self._tasks = [asyncio.ensure_future(_repeat(chore)) for chore in (self._expire_leases, self._end_if_orphaned)]
         if mapping.rank == 0:
             self._tasks.append(asyncio.ensure_future(self._local_rpc.serve()))
@@ -154,10 +154,11 @@ class ShardActor:
         if cancelled:
             rank.cancel(cancelled)
 
-    async def poll(self, session_id: int, cursor: int) -> tuple[PollResult, EngineStats]:
-        result = await self._router.poll(session_id, cursor, POLL_SECONDS)
-        # A rank that fails ends its requests with errors. They are withheld, so that the gateway resumes them.
-        return result, self._working_rank().load()
+    async def poll(
+        self, session_id: int, cursor: int, answer_early: Callable[[object], None] | None = None
+    ) -> tuple[PollResult, EngineStats]:
+        push = partial(self._push, answer_early) if answer_early else None
+        return self._with_load(await self._router.poll(session_id, cursor, POLL_SECONDS, push))
 
     async def load(self) -> EngineStats:
         return self._working_rank().load()
@@ -175,19 +176,24 @@ class ShardActor:
             raise RankFailed("The rank is not running.")
         return self._rank
 
-    async def _start_rank(self, settings: ReplicaSettings, placement: RankPlacement) -> None:
-        loop = asyncio.get_running_loop()
+    def _with_load(self, result: PollResult) -> tuple[PollResult, EngineStats]:
+        """A rank that fails ends its requests with errors. They are withheld, so that the gateway resumes them."""
+        return result, self._working_rank().load()
 
+    def _push(self, answer_early: Callable[[object], None], result: PollResult) -> None:
+        try:
+            answer_early(self._with_load(result))
+        except RankFailed as error:
+            answer_early(error)
+
+    async def _start_rank(self, settings: ReplicaSettings, placement: RankPlacement) -> None:
         def note_progress(line: str) -> None:
             self._progress = line
-
-        def deliver(output: Output) -> None:
-            loop.call_soon_threadsafe(self._router.deliver, output)
 
         try:
             rank, self._digests = await asyncio.to_thread(load_rank, settings, self._mapping, placement, note_progress)
             gc.freeze()  # Or a full collection would walk all that was loaded, and hold up a step.
-            rank.start(deliver)
+            rank.start(self._router.deliver)
             self._rank = rank
         except Exception as error:
             traceback.print_exc()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from operator import call
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,7 +29,7 @@ class Leader:
     """Has the methods of a handle to rank 0."""
 
     def __init__(self):
-        self.mailbox, self.batches, self.is_dead, self.answers_to_lose = OutputRouter(), [], False, 0
+        self.mailbox, self.batches, self.is_dead, self.answers_to_lose = OutputRouter(call), [], False, 0
         self.load, self.is_cut_off = EngineStats(), False
         self.open_session, self.send, self.poll = (
             SimpleNamespace(remote=f) for f in (self._open, self._send, self._poll)

@@ -31,8 +31,8 @@ async def ray_fallback(*_):
 
 
 @asynccontextmanager
-async def shortcut_to(*methods):
-    server = LocalRpcServer(*methods)
+async def shortcut_to(*methods, streaming=()):
+    server = LocalRpcServer(*methods, streaming=streaming)
     serving = asyncio.create_task(server.serve())
     await asyncio.sleep(0)
     yield server.address
@@ -65,6 +65,29 @@ def test_large_read_only_arrays_go_beside_the_pickle_and_arrive_as_they_were(run
     assert all(np.array_equal(*pair) for pair in zip(sent, received, strict=True))
     assert received[0] is received[-1]
     assert received[1].flags.writeable
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_early_answers_from_a_thread_come_in_order_however_far_the_caller_is_behind(run):
+    messages, calls, has_sent = [bytes([number]) * 10 ** (number % 7) for number in range(50)], [], asyncio.Event()
+
+    async def stream(last, answer_early):
+        calls.append(answer_early)
+        await asyncio.to_thread(lambda: [answer_early(each) for each in messages])
+        has_sent.set()
+        return last
+
+    async def scenario():
+        async with shortcut_to(streaming=[stream]) as address, connect_local(address, "stream", ray_fallback) as call:
+            first = await call("end")
+            await has_sent.wait()
+            answers = [first] + [await call("unsent") for _ in messages]
+            assert await call("again") == messages[0]
+        return answers
+
+    assert run(asyncio.wait_for(scenario(), 60)) == [*messages, "end"]
+    assert len(calls) == 2
+    calls[0](b"The caller has gone, so this is dropped.")
 
 
 @on_a_loop

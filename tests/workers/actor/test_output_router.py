@@ -1,10 +1,12 @@
 import asyncio
+from operator import call
 
 import numpy as np
 import pytest
 
 from shardline.workers.actor.output_router import LEASE_SECONDS, LeaseExpired, OutputRouter, first_request_id
 from shardline.workers.requests import Finish, Output
+from tests.support.server.fake_replicas import on_a_loop
 
 NO_PREFIXES = np.empty(0, np.uint32)
 
@@ -18,7 +20,7 @@ def poll(router, session, cursor=0):
 
 
 def test_each_gateway_gets_its_own_tokens_in_order():
-    router = OutputRouter()
+    router = OutputRouter(call)
     left, right = router.open(), router.open()
     a, b = first_request_id(left) + 3, first_request_id(right) + 3
     router.deliver(step({a: 10, b: 20}))
@@ -29,7 +31,7 @@ def test_each_gateway_gets_its_own_tokens_in_order():
 
 
 def test_mail_comes_again_until_it_is_acknowledged():
-    router = OutputRouter()
+    router = OutputRouter(call)
     session = router.open()
     request = first_request_id(session)
     router.deliver(step({request: 1}))
@@ -43,7 +45,7 @@ def test_mail_comes_again_until_it_is_acknowledged():
 
 def test_a_waiting_poll_is_answered_by_its_first_token_and_by_no_other():
     async def scenario():
-        router = OutputRouter()
+        router = OutputRouter(call)
         session, other = router.open(), router.open()
         waiting = asyncio.create_task(router.poll(session, 0, 3600))
         await asyncio.sleep(0)
@@ -55,8 +57,23 @@ def test_a_waiting_poll_is_answered_by_its_first_token_and_by_no_other():
     assert asyncio.run(scenario()).output.token_ids.tolist() == [7]
 
 
+@on_a_loop
+async def test_tokens_are_pushed_only_when_none_are_pending_that_they_would_overtake():
+    router, pushed = OutputRouter(call), []
+    request = first_request_id(session := router.open())
+    router.deliver(step({request: 1}))
+    await router.poll(session, 0, 0, pushed.append)
+    router.deliver(step({request: 2}))
+    polled = await router.poll(session, 1, 0, pushed.append)
+    assert (polled.output.token_ids.tolist(), pushed) == ([2], [])
+    await router.poll(session, polled.cursor, 0, pushed.append)
+    router.deliver(step({request: 3, first_request_id(session + 1): 4}))
+    assert [(each.cursor, each.output.token_ids.tolist()) for each in pushed] == [(polled.cursor, [3])]
+    assert (await router.poll(session, polled.cursor, 0)).output.token_ids.tolist() == []
+
+
 def test_prefixes_reach_the_other_gateways_only():
-    router = OutputRouter()
+    router = OutputRouter(call)
     sender, other = router.open(), router.open()
     router.expect(sender, [first_request_id(sender)], np.array([4, 5], np.uint32))
     assert poll(router, sender).prefixes == ()
@@ -65,7 +82,7 @@ def test_prefixes_reach_the_other_gateways_only():
 
 def test_a_silent_gateway_loses_its_box_and_its_unfinished_requests():
     now = 0.0
-    router = OutputRouter(lambda: now)
+    router = OutputRouter(call, lambda: now)
     silent, polling = router.open(), router.open()
     ended, unfinished = first_request_id(silent), first_request_id(silent) + 1
     router.expect(silent, [ended, unfinished], NO_PREFIXES)
