@@ -34,6 +34,10 @@ class Buckets:
     def largest(self) -> int:
         return self.sizes[-1]
 
+    @property
+    def smallest_efficient(self) -> int:
+        return self._efficient[0]
+
     def pad(self, num_tokens: int) -> int:
         return self.sizes[bisect_left(self.sizes, num_tokens)]
 

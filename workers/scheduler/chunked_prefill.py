@@ -52,21 +52,36 @@ class Chunker:
         is_short = (pending <= self.buckets.largest) & (self._work_of(starts, pending) <= self._work)
         return int(pending[is_short].sum())
 
-    def cut(self, starts: Ints, pending: Ints, priority: NDArray[np.int64], num_decodes: int, pace_of: Pace) -> Ints:
-        """Returns how many tokens of each prompt to compute now."""
+    def cut(
+        self, starts: Ints, pending: Ints, priority: NDArray[np.int64], num_decodes: int, pace_of: Pace | None
+    ) -> Ints:
+        """Returns how many tokens of each prompt to compute now. `pace_of` is None if no request waits for a slot."""
         classes = _classes(priority, pending)
         wanted = np.minimum(pending, self.buckets.largest)
         work = self._work_of(starts, wanted)
         if work.sum() > self._work:
             wanted = np.ceil(wanted * (_share(work, classes, self._work) / np.maximum(work, 1))).astype(np.int32)
+        if pace_of is None and len(wanted) > 1 and wanted[0] == pending[0]:
+            is_short = (pending < self.buckets.smallest_efficient) & (priority == priority[0])
+            wanted = self._put_off_long(wanted, is_short, num_decodes)
         budget = int(wanted.sum())
-        if (pace := pace_of(priority.item(-1))) is not None:
+        if pace_of and (pace := pace_of(priority.item(-1))) is not None:
             # A lower class's queue slows no higher one. Nor does a higher one's prompt lift the lower class's pace.
             *higher, lowest = (first for first, _ in classes)
             paced_from = next((first for first in higher if pace_of(priority.item(first)) is not None), lowest)
             room = self.buckets.paced(num_decodes, pace) - num_decodes
             budget = min(budget, max(room, int(wanted[:paced_from].sum())))
         return _share(wanted, classes, self.buckets.fit(num_decodes, budget))
+
+    def _put_off_long(self, wanted: Ints, is_short: NDArray[np.bool_], num_decodes: int) -> Ints:
+        """Returns what is wanted of a step that can finish the first prompt, if the long ones only fill its padding.
+
+        Each of them makes an efficient step by itself. In this one, it would hold up the first tokens of the others.
+        """
+        buckets, kept = self.buckets, wanted * is_short
+        kept[0] = wanted[0]
+        num_tokens = min(num_decodes + int(kept.sum()), buckets.largest)
+        return kept + deal(wanted - kept, buckets.pad(max(num_tokens, buckets.smallest_efficient)) - num_tokens)
 
     def _work_of(self, starts: Ints, lengths: Ints) -> Ints:
         each = np.minimum(1 + (starts + lengths / 2) / self._break_even_context, DEAREST_TOKEN)

@@ -65,7 +65,7 @@ def test_a_lower_class_gets_only_what_is_left_of_a_step():
     run(scheduler, at(1, call(None, 1, 2000, 1)), 1)
     for each in [*call(None, 1, 300, 1), *call(None, 1, 100, 1)]:
         scheduler.add(each)
-    assert [scheduler.schedule().lengths.tolist() for _ in range(2)] == [[156, 100], [144, 112]]
+    assert [scheduler.schedule().lengths.tolist() for _ in range(3)] == [[156, 100], [144], [256]]
 
 
 def test_only_as_many_are_preempted_as_make_room_and_from_the_lowest_class():

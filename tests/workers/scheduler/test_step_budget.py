@@ -165,3 +165,20 @@ def test_a_huge_max_tokens_holds_nothing_back_until_answers_have_been_long():
 )
 def test_a_paced_step_is_of_an_efficient_size_with_room_for_prompts(num_decodes, pace, size):
     assert BUCKETS.paced(num_decodes, pace) == size
+
+
+@pytest.mark.parametrize(
+    ("prompts", "steps"),
+    [
+        ((700, 2000, 40), [[700, 28, 40], [1972]]),
+        ((100, 2000), [[100, 412], [1588]]),
+        ((300, 300, 400), [[300, 300, 400]]),
+        ((2048, 2048, 2048, 2048), [[2048, 2048], [2048], [2048]]),
+    ],
+    ids=["as padding", "up to an efficient step", "short ones", "a queue"],
+)
+def test_without_a_queue_a_long_prompt_does_not_hold_up_the_first_token_of_the_one_before(prompts, steps):
+    scheduler = scheduler_of()
+    for length in prompts:
+        add(scheduler, 1, length, 1)
+    assert [plan.lengths.tolist() for plan in plans_of(scheduler)] == steps
