@@ -159,6 +159,15 @@ class StepPlan:
         """Whether the step resolves starts, accepts guesses or drafts. It then leaves each slot's true length."""
         return self.num_guesses is not None or self.slack is not None or self.draft is not None
 
+    @property
+    def is_one_token_each(self) -> bool:
+        return len(self.token_ids) == len(self.slots)
+
+    @cached_property
+    def positions(self) -> Ints:
+        """The position of each token."""
+        return self.starts if self.is_one_token_each else runs(self.starts, self.lengths)
+
     @cached_property
     def lowest_starts(self) -> Ints:
         return self.starts if self.slack is None else self.starts - self.slack
@@ -168,9 +177,15 @@ class StepPlan:
         return self.starts + self.lengths
 
     @cached_property
+    def num_context_tokens(self) -> int:
+        """The tokens that the entries attend to, all together."""
+        return sum(self.ends.tolist())
+
+    @cached_property
     def first_rows(self) -> Ints:
         """Where each entry begins in `token_ids`."""
-        return np.cumsum(self.lengths, dtype=np.int32) - self.lengths
+        ends: Ints = self.lengths.cumsum(dtype=np.int32)
+        return ends - self.lengths
 
     @cached_property
     def num_draws(self) -> Ints:

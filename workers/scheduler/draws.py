@@ -26,7 +26,7 @@ class Draws(NamedTuple):
         return cls(indices, plan.draw_slots, plan.draw_positions, result.token_ids)
 
     def where(self, is_kept: NDArray[np.bool_]) -> "Draws":
-        return self if is_kept.all() else Draws(*(column[is_kept] for column in self))
+        return self if np.count_nonzero(is_kept) == len(is_kept) else Draws(*(column[is_kept] for column in self))
 
 
 class Ending(NamedTuple):

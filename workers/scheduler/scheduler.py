@@ -6,6 +6,7 @@ and recomputation after preemption are all that one difference, served from one 
 
 from collections import Counter
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -36,6 +37,9 @@ from shardline.workers.scheduler.slots import NO_LOGPROBS, Sequence, Slots
 from shardline.workers.scheduler.speculator import Speculator, StepSpeculation
 from shardline.workers.step_plan import IN_FLIGHT, PROMPT_SCORING_ROWS, StepPlan, StepResult
 
+_stats = lru_cache(maxsize=1)(EngineStats)
+"""The load is asked for twice a step, and seldom changes between steps of decodes."""
+
 
 class Scheduler:
     def __init__(
@@ -58,7 +62,7 @@ class Scheduler:
 
     def load(self) -> EngineStats:
         totals = {**self._totals, **self._speculator.totals} if self._speculator else self._totals
-        return EngineStats(len(self.slots.sequences), len(self._queue.waiting), self._cache.blocks_in_use, **totals)
+        return _stats(len(self.slots.sequences), len(self._queue.waiting), self._cache.blocks_in_use, **totals)
 
     def request_ids(self) -> list[int]:
         return [*self.slots.slot_of, *self._queue.waiting]
@@ -114,6 +118,8 @@ class Scheduler:
                 self._preempt(victim)
                 decodes = decodes[decodes != victim]
         widths = self._speculator.add_guesses(decodes) if self._speculator else np.ones(len(decodes), np.int32)
+        if 0 < len(decodes) == len(self.slots.active()):
+            return self._commit(decodes, widths, len(decodes))
         prefills, lengths = self._cut_prefills(widths)
         if not len(decodes) + len(prefills):
             # If this micro-batch was preempted whole, the next one has its turn.
@@ -185,7 +191,9 @@ class Scheduler:
     def _make_room(self, decodes: Ints) -> tuple[Ints, bool]:
         """Finds blocks for the decodes that need them. Returns those that can run, and whether blocks ran out."""
         slots, cache, is_starved = self.slots, self._cache, False
-        for slot in decodes[slots.num_scheduled[decodes] == cache.capacity[decodes]].tolist():
+        if not len(full := decodes[slots.num_scheduled[decodes] >= cache.capacity[decodes]]):
+            return decodes, is_starved
+        for slot in full[slots.num_scheduled[full] == cache.capacity[full]].tolist():
             while slots.is_running[slot] and not cache.grow(slot):
                 is_starved, owner = True, cache.owner_of(slot)
                 # These blocks come back soon, and waiting for them beats preempting.
@@ -216,7 +224,8 @@ class Scheduler:
             pending = np.minimum(pending, limits)
         if self._media:
             pending = self._media.limit(prefills, starts, pending)
-        lengths = self._chunker.cut(starts, pending, priorities, num_decodes, self._pace_of)
+        pace_of = self._pace_of if self._queue.waiting else None
+        lengths = self._chunker.cut(starts, pending, priorities, num_decodes, pace_of)
         lengths = np.minimum(lengths, self._cache.capacity[prefills] - starts)
         if self._media:
             lengths = self._media.keep_whole(prefills, starts, lengths, num_decodes)
@@ -228,16 +237,17 @@ class Scheduler:
     def _commit(self, rows: Ints, lengths: Ints, num_decodes: int) -> StepPlan:
         slots = self.slots
         starts = slots.num_scheduled[rows]
-        token_ids = slots.token_ids[rows.repeat(lengths), runs(starts, lengths)]
-        slots.num_scheduled[rows] += lengths
+        is_one_each = len(rows) == num_decodes and not self._speculator
+        token_ids = slots.token_ids[(rows, starts) if is_one_each else (rows.repeat(lengths), runs(starts, lengths))]
+        slots.num_scheduled[rows] = ends = starts + lengths
         slots.steps_in_flight[rows] += 1
         if len(rows) > num_decodes:
             self._totals["computed_prompt_tokens"] += int(np.clip(slots.prompt_length[rows] - starts, 0, lengths).sum())
-        sampled = (slots.pending(rows) == 0).nonzero()[0].astype(np.int32)
+        sampled = (slots.num_known[rows] == ends).nonzero()[0].astype(np.int32)
         sampling = rows[sampled]
         going_on = sampling[(slots.num_known[sampling] + 1 < slots.max_length[sampling]) & ~slots.hands_off[sampling]]
-        slots.token_ids[going_on, slots.num_known[going_on]] = IN_FLIGHT
-        slots.num_known[going_on] += 1
+        slots.token_ids[going_on, num_known := slots.num_known[going_on]] = IN_FLIGHT
+        slots.num_known[going_on] = num_known + 1
         speculator = self._speculator
         speculation = speculator.plan(rows, starts, lengths, num_decodes) if speculator else StepSpeculation()
         admissions = slots.take_admissions()
@@ -256,9 +266,9 @@ class Scheduler:
             slack=speculation.slack,
             draft=speculation.draft,
         )
-        if (slots.num_received[sampling] < slots.masked_until[sampling]).any():
+        if np.count_nonzero(slots.num_received[sampling] < slots.masked_until[sampling]):
             plan = replace(plan, masked=self._masker.masked_draws(plan))
-        if slots.num_logprobs[rows].max() != NO_LOGPROBS:
+        if np.count_nonzero(slots.num_logprobs[rows] != NO_LOGPROBS):
             plan = replace(plan, logprobs=plan_logprobs(slots, plan))
         return plan
 

@@ -1,7 +1,7 @@
 """The work lists of paged attention. Layers that have the same heads and the same window share them."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -147,8 +147,8 @@ class AttentionWork:
         return [(self.field(name), np.int32, shape) for name, shape in shapes.items()]
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
-        only_decodes, media = len(plan.token_ids) == len(plan.lengths), plan.media
-        positions = last_seen = plan.starts if only_decodes else runs(plan.starts, plan.lengths)
+        positions = last_seen = plan.positions
+        media = plan.media
         if self.shape.sees_ahead:
             last_seen = positions if media is None or media.last_seen is None else media.last_seen
             record[self.field("last_seen")][0, : len(positions)] = last_seen
@@ -157,13 +157,12 @@ class AttentionWork:
             record[self.field("rope_positions")][0, : len(positions)] = axes
         for name, columns in zip(("decode", "prefill"), self._items(plan, positions, last_seen), strict=True):
             record[self.field(f"num_{name}_items")] = len(columns[0]) if columns else 0
-            items = record[self.field(f"{name}_items")][0]
-            for index, column in enumerate(columns):
-                items[: len(column), index] = column
+            if columns:
+                record[self.field(f"{name}_items")][0, : len(columns[0])].T[:] = columns
 
     def _items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
         """The prefill kernel takes the first tokens of each run, and the decode kernel takes the rest one by one."""
-        if len(positions) == len(plan.lengths):
+        if plan.is_one_token_each:
             return self._decode_items(plan.first_rows, plan.slots, positions, last_seen + 1), ()
         num_dense = self._num_dense(plan)
         num_singles = plan.lengths - num_dense
@@ -187,15 +186,11 @@ class AttentionWork:
             ends = np.minimum(ends // size, indexer.budget // size) * size + ends % size
         firsts = self._first_visible(positions)
         bases = firsts & -PAGE
-        sizes = ends - bases
-        spans, order = decode_spans(sizes, int(sizes.sum()), self.decodes_at_once), np.argsort(-sizes)
-        splits = cdiv(sizes, spans)[order]
-        owners, index = np.repeat(order, splits), runs(np.zeros_like(splits), splits)
-        span = spans[owners]
-        begins = bases[owners] + index * span
-        ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + span, ends[owners])
-        first_splits = np.arange(len(index), dtype=np.int32) - index
-        return rows[owners], slots[owners], *ranges, first_splits, np.repeat(splits, splits)
+        sizes = (ends - bases + (DECODE_STRIDE - 1)) & -DECODE_STRIDE
+        owners, begins, spans, *merges = _decode_splits(tuple(sizes.tolist()), self.decodes_at_once)
+        begins = bases[owners] + begins
+        ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + spans, ends[owners])
+        return rows[owners], slots[owners], *ranges, *merges
 
     def _prefill_items(self, plan: StepPlan, lengths: Ints, last_seen: Ints) -> Columns:
         """Returns the items of each entry's first `lengths` tokens, longest first."""
@@ -229,7 +224,21 @@ class AttentionWork:
         return jobs, begins, np.minimum(begins + spans[jobs], ends[jobs]), first_splits, split, splits[jobs]
 
     def _first_visible(self, positions: Ints) -> Ints:
-        return np.maximum(positions + 1 - self.shape.window, 0) if self.shape.window else np.zeros_like(positions)
+        return np.maximum(positions + (1 - self.shape.window), 0) if self.shape.window else positions & 0
+
+
+@lru_cache(maxsize=4)
+def _decode_splits(rounded_sizes: tuple[int, ...], at_once: int) -> tuple[NDArray[np.intp], Ints, Ints, Ints, Ints]:
+    """Returns each split's context, its offset and size in that, its context's first split and number of splits.
+
+    The sizes are whole turns of the kernel, so most steps of a small batch find the result of the step before.
+    """
+    sizes = np.array(rounded_sizes, np.int32)
+    spans, order = decode_spans(sizes, sum(rounded_sizes), at_once), np.argsort(-sizes)
+    splits = cdiv(sizes, spans)[order]
+    ranks, index = pieces_of(splits)
+    owners = order[ranks]
+    return owners, index * spans[owners], spans[owners], np.arange(len(index), dtype=np.int32) - index, splits[ranks]
 
 
 def decode_spans(sizes: Ints, total: int, at_once: int) -> Ints:

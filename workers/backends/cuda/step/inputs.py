@@ -7,12 +7,12 @@ of prefill and decode.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import runs
 from shardline.models.nn.spec import AttentionSpec, layer_spec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.step.attention_work import AttentionShape, AttentionWork
@@ -59,7 +59,7 @@ class StepLayout:
             SpeculationWork(settings.num_slots) if settings.speculation else None,
         )
 
-    @property
+    @cached_property
     def _of_mixers(self) -> list[AttentionWork | LatentWork | IndexerWork | RecurrentWork | NgramWork]:
         lists = *self.attention.values(), self.latent, self.indexer, self.recurrent, self.ngrams
         return [each for each in lists if each]
@@ -96,18 +96,17 @@ class StepLayout:
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
         """Fill `record`, an array of one element of `dtype`."""
         masks = np.full(len(plan.draw_slots), -1, np.int32)
-        masks[plan.masked] = np.arange(len(plan.masked))
+        if len(plan.masked):
+            masks[plan.masked] = np.arange(len(plan.masked))
         lists = {
-            "tokens": (plan.token_ids, np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)),
+            "tokens": (plan.token_ids, plan.slots.repeat(plan.lengths), plan.positions),
             "head_rows": (plan.head_rows,),
             "sampled_rows": (plan.draw_slots, plan.draw_positions, masks),
             "entries": (plan.first_rows, plan.slots, plan.starts, plan.lengths),
         }
         record["counts"][0] = [len(columns[0]) for columns in lists.values()]
         for field, columns in lists.items():
-            rows = record[field][0]
-            for index, column in enumerate(columns):
-                rows[: len(column), index] = column
+            record[field][0, : len(columns[0])].T[:] = columns
         attended = self.own_rows.write(plan, record) if self.own_rows else plan
         for work in self._of_mixers:
             work.write(attended, record)
