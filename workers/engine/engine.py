@@ -85,6 +85,7 @@ class Engine:
         self._deliver = deliver
         is_idle = False
         while not self.commands.is_closed:
+            self._executor.wait_to_plan()
             self._read_commands(wait=is_idle)
             plan = self._scheduler.schedule()
             self._stopwatch.note_admissions(self._scheduler.take_started())

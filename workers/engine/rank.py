@@ -100,7 +100,7 @@ class Rank(RunningRank[Engine]):
                     part.add_tiers(stores)
             engine = Engine(
                 scheduler,
-                StepExecutor(self.runner, self._group),
+                StepExecutor(self.runner, self._group, buckets),
                 partial(Grammar, checkpoint),
                 partial(JobLeader, self._group, self._job_starters),
                 settings.lora.max_loaded if settings.lora else 0,

@@ -8,7 +8,9 @@ from shardline.models.arrays import Masks
 from shardline.workers.backends.runner import Runner, Step
 from shardline.workers.distributed.mpi_group import Channel, MpiGroup, wait_until
 from shardline.workers.distributed.rank_jobs import JobFollower, NumberedJob
+from shardline.workers.engine.step_forecast import StepForecast
 from shardline.workers.kv_transfer.transceiver import Transceiver
+from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.step_plan import StepPlan, StepResult
 
 RankCommand = Callable[[Transceiver], None]
@@ -24,8 +26,10 @@ def _last_stage(group: MpiGroup) -> range:
 class StepExecutor:
     """Rank 0's queue of steps in flight."""
 
-    def __init__(self, runner: Runner, group: MpiGroup) -> None:
-        self._runner, self._group = runner, group
+    def __init__(self, runner: Runner, group: MpiGroup, buckets: Buckets) -> None:
+        self._runner, self._group, self._forecast = runner, group, StepForecast(buckets)
+        self._planned_from: float | None = None
+        """When the plan that is being made was due to be begun, if it was put off."""
         self._steps: deque[tuple[StepPlan, Step]] = deque()
         self._began = 0.0
         """When the oldest step had its turn: at its launch, or when the one before it finished."""
@@ -38,12 +42,26 @@ class StepExecutor:
     def is_full(self) -> bool:
         return len(self._steps) >= self._runner.steps_in_flight
 
+    def wait_to_plan(self) -> None:
+        """Sleeps until the running step is about to end. With several stages, the first has room for a step now."""
+        self._planned_from = None
+        if not self._steps or not self.is_single_stage:
+            return
+        (plan, step), now = self._steps[0], time.perf_counter()
+        self._planned_from = max(self._began + self._forecast.spare_seconds(plan), now)
+        if self._planned_from > now:
+            time.sleep(self._planned_from - now)
+            if step.is_done():  # The whole wait then counts as a slow launch, so the next steps are planned earlier.
+                self._planned_from = now
+
     def forward(self, plan: StepPlan) -> None:
         """Launches the first half of a step. `sample` comes next, though older steps may be finished in between."""
         if not self._steps:
             self._began = time.perf_counter()
         self._tell_followers(plan)
         self._runner.forward(plan)
+        if self._planned_from is not None:
+            self._forecast.note_launch(time.perf_counter() - self._planned_from)
 
     def sample(self, plan: StepPlan, masks: Masks | None) -> None:
         if masks is not None:
@@ -56,6 +74,7 @@ class StepExecutor:
         plan, step = self._steps.popleft()
         result, began = self._wait_for(step), self._began
         self._began = time.perf_counter()
+        self._forecast.note_step(plan, self._began - began)
         return plan, result, self._began - began
 
     def send_command(self, command: RankCommand) -> None:
