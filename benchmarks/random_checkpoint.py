@@ -30,7 +30,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.weight_files import INDEX_FILE
+from shardline.models.config import ModelConfig
 from shardline.models.families.family import STACKED_ENDINGS
+from shardline.models.families.registry import find_family
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.weights import Source
 from shardline.models.quantization import fp8
@@ -60,6 +62,8 @@ LONG_PERIOD, SHORT_PERIOD = 4_000_037, 10_007
 NUM_FILES = 31
 NUM_THREADS = 16
 EOS_TOKEN = "<eos>"
+SCORE_DEVIATION = 5.0
+"""With attention's scores spread this widely, a few tokens have most of the weight even among 30,000."""
 
 
 @dataclass(frozen=True)
@@ -141,21 +145,46 @@ def packed_cycle(name: str, stored: StoredFormat, role: str, size: int, dtype: n
     return rotated(random_scales(scale, E8M0 if format == MXFP4 else dtype), name)
 
 
+def calm_spreads(config: ModelConfig) -> dict[str, tuple[float, float]]:
+    """Returns the means and deviations, by name, that keep a dense model from magnifying its rounding errors.
+
+    With one deviation for all weights, the first layers swamp the embedding and each layer magnifies the errors of
+    those before it, so that two correct servers disagree. Here the embedding is about as large as all that the layers
+    add. Attention that averaged over a long context would then count for nothing, and its faults would not show, so
+    the queries are larger too. A model with norms on its layers' outputs needs neither change.
+    """
+    names = find_family(config.architecture).names
+    if names.attention_output_norm:
+        return {}
+    variance = config.hidden_size * DEVIATION**2  # Of each output of a matrix that reads normalised states.
+    embedding = variance * math.sqrt((1 + config.intermediate_size * DEVIATION**2) * config.num_layers / 2)
+    spreads = {names.embedding: (0.0, embedding / config.embedding_scale)}
+    if config.tied_embeddings:  # These scales keep the logits' spread. Their signs stop a token predicting itself.
+        spreads[names.final_norm] = 0.0, DEVIATION * config.embedding_scale / embedding
+    for layer in map(names.layer.format, range(config.num_layers)):
+        if names.query_norm:
+            spreads[f"{layer}.{names.query_norm}"] = SCORE_DEVIATION, DEVIATION
+        elif names.query != names.key:
+            spreads[f"{layer}.{names.query}"] = 0.0, DEVIATION * SCORE_DEVIATION / variance
+    return {f"{name}.weight": spread for name, spread in spreads.items()}
+
+
 def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor with its name. A tensor that holds several sources comes with each."""
     config, declaration = checkpoint.config, checkpoint.quantization
     decoder, expected = Decoder(ModelShard.whole(config)), expected_formats(declaration)
     stacks_experts = Mxfp4Blocks() in declaration.stored
+    spreads = {} if config.experts or declaration.stored else calm_spreads(config)
     for weight, on_gpu in formats_on_gpu(decoder, "bfloat16", None, expected).items():
         is_plain = isinstance(on_gpu, Dense) or weight.is_on_host
         stored = None if is_plain else next(each for each in declaration.stored if each.format == expected(weight))
-        mean, deviation = random_spread(weight, config)
+        usual = random_spread(weight, config)
         for source in weight.sources:
             stack: Shape = ()
             if stacks_experts and config.experts and source.joined and source.expert is not None:
                 source, stack = source.joined, (config.experts.count,)
             if stored is None:
-                yield spelled(source.name, stack), plain_tensor(source, stack, mean, deviation)
+                yield spelled(source.name, stack), plain_tensor(source, stack, *spreads.get(source.name, usual))
                 continue
             for role, spec in stored.specs(*source.full_shape).items():
                 name, kind = stored_names(stored, source.name)[role], "F32" if "F32" in spec.dtypes else spec.dtypes[0]

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
+from transformers import LlamaForCausalLM
 
 from benchmarks import quantizers, random_checkpoint
 from shardline.models.checkpoint.checkpoint import Checkpoint
@@ -45,7 +47,8 @@ def test_quantised_matrices_are_near_the_originals(tmp_path, name):
     weights = quantized_weights(quantizers.write_quantized(name, plain, config, tensors, tmp_path / name))
     assert len(weights) == 7
     for key, values in weights.items():
-        assert np.std(values - tensors[key].astype(np.float32)) < 0.02 * (0.03 if "fp8" in name else 0.13)
+        original = tensors[key].astype(np.float32)
+        assert np.std(values - original) < original.std() * (0.03 if "fp8" in name else 0.13)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,17 @@ def test_fp8_configs_name_each_plain_matrix_in_full(name):
     tensors = random_checkpoint.tensors_of(checkpoint)
     plain = {key.removesuffix(".weight") for key, each in tensors if each.dtype == "BF16" and len(each.shape) == 2}
     assert plain - {"model.embed_tokens"} <= set(checkpoint.quantization.section["modules_to_not_convert"])
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_deep_dense_model_keeps_its_embedding_and_the_spread_of_its_logits(tmp_path, is_tied):
+    folder = write_random(tmp_path, LLAMA | {"num_hidden_layers": 16, "tie_word_embeddings": is_tied})
+    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    output = model(torch.arange(128)[None], output_hidden_states=True)
+    first, *_, last, _ = output.hidden_states
+    assert torch.cosine_similarity(first, last, dim=-1).mean() > 0.5
+    assert output.logits.std() == pytest.approx(0.02 * 128**0.5, rel=0.2)
+    assert abs(output.logits[0].diagonal().mean()) < output.logits.std()
 
 
 def test_the_tokens_of_one_prompt_spread_over_the_experts(tmp_path, monkeypatch):
