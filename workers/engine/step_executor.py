@@ -15,6 +15,8 @@ from shardline.workers.step_plan import StepPlan, StepResult
 
 RankCommand = Callable[[Transceiver], None]
 """Something that every rank does between the same two steps."""
+LONGEST_SLEEP_SECONDS = 0.005
+"""A forecast that is far too long, as when the device was shared while its buckets were timed, costs at most this."""
 
 
 def _last_stage(group: MpiGroup) -> range:
@@ -49,8 +51,8 @@ class StepExecutor:
             return
         (plan, step), now = self._steps[0], time.perf_counter()
         self._planned_from = max(self._began + self._forecast.spare_seconds(plan), now)
-        if self._planned_from > now:
-            time.sleep(self._planned_from - now)
+        while (left := self._planned_from - time.perf_counter()) > 0:
+            time.sleep(min(left, LONGEST_SLEEP_SECONDS))
             if step.is_done():  # The whole wait then counts as a slow launch, so the next steps are planned earlier.
                 self._planned_from = now
 

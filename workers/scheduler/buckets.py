@@ -11,6 +11,8 @@ prompts.
 """
 UNPADDED_STEP_OVERHEAD = 16
 """What reading the weights costs a backend that is not timed, in tokens."""
+UNTIMED_TOKEN_SECONDS = 2**-20
+"""A token takes no less there. The value is a power of two, so that sums of costs compare exactly."""
 
 
 class Buckets:
@@ -28,7 +30,7 @@ class Buckets:
     @classmethod
     def every_size(cls, largest: int) -> "Buckets":
         """Returns the buckets of a backend that needs no padding."""
-        return cls({size: float(UNPADDED_STEP_OVERHEAD + size) for size in range(1, largest + 1)})
+        return cls({size: (UNPADDED_STEP_OVERHEAD + size) * UNTIMED_TOKEN_SECONDS for size in range(1, largest + 1)})
 
     @property
     def largest(self) -> int:

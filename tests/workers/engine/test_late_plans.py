@@ -88,6 +88,10 @@ def test_buckets_that_were_timed_too_long_leave_the_device_idle_for_only_a_few_s
     assert leads[0] < 0 and (leads[5:] > 0).all()
 
 
+def test_a_long_step_that_ends_far_earlier_than_forecast_is_soon_noticed(leads_of):
+    assert min(leads_of([plan_of(0, 4096)] * 10, lambda _: 0.021)) > -0.006
+
+
 def test_what_guesses_add_to_a_step_is_not_expected_of_a_plain_one(leads_of):
     plans = [replace(plan_of(100), draft=Mock())] * 30 + [plan_of(100)] * 3
     assert min(leads_of(plans, lambda plan: usual_seconds(plan) + 0.004 * plan.speculates)) > 0
