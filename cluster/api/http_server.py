@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import ssl
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from shardline.cluster.api.middleware import headers_too_large
 BACKLOG = 4096
 STARTS_PER_TURN = 64
 """With fewer, a gateway that is busy writing tokens would let requests in more slowly than a replica takes them."""
+ACCEPTS_PER_TURN = 32
 
 
 class _ReadQueue:
@@ -112,6 +114,15 @@ def http_server(app: ASGIApp, limits: Callable[[], ApiLimits], tls: ssl.SSLConte
     config.load()
     config.ssl = tls  # uvicorn's own settings take files, which it reads only once.
     return uvicorn.Server(config)
+
+
+def copies_to_accept_on(listener: socket.socket) -> list[socket.socket]:
+    """Returns the sockets to serve on, which all share the listener's backlog.
+
+    uvloop accepts one connection on each in a turn. A turn that writes to a thousand streams takes tens of
+    milliseconds, so on one socket a busy gateway would take only a few dozen connections a second.
+    """
+    return [listener, *(listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))]
 
 
 class SilentProtocol(asyncio.Protocol):

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardline.cluster.api.app import create_app
-from shardline.cluster.api.http_server import http_server
+from shardline.cluster.api.http_server import copies_to_accept_on, http_server
 from shardline.cluster.api.limits import ApiLimits
 from shardline.cluster.api.response_store import ResponseStore
 from shardline.cluster.control.state_store import StateStore
@@ -96,7 +96,7 @@ class Gateway:
                 self._tasks.append(asyncio.ensure_future(renewed.keep_renewing()))
                 tls = renewed.listening
             server = http_server(self._app, lambda: self._limits, tls)
-            task = asyncio.create_task(server.serve([self._endpoint.shared_socket()]))
+            task = asyncio.create_task(server.serve(copies_to_accept_on(self._endpoint.shared_socket())))
             self._tasks.append(task)
             self._listening = server, task
         return self._app

@@ -9,12 +9,13 @@ from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
 import pytest
+import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline.cluster.api.app import ALL_ROUTES, ROUTES
 from shardline.cluster.api.errors import ApiError
-from shardline.cluster.api.http_server import STARTS_PER_TURN, http_server
+from shardline.cluster.api.http_server import ACCEPTS_PER_TURN, STARTS_PER_TURN, copies_to_accept_on, http_server
 from shardline.cluster.api.json_body import read_json
 from shardline.cluster.api.limits import ApiLimits
 from tests.support.server.fake_models import KEY, ScriptedModel, serving, wait_until
@@ -228,3 +229,22 @@ def test_the_head_of_a_burst_reaches_the_model_before_its_tail_is_parsed_and_all
     asyncio.run(burst())
     assert parsed == list(range(count))
     assert parsed_at_submission[0] <= 4 * STARTS_PER_TURN
+
+
+def test_a_few_turns_of_a_busy_loop_accept_a_whole_burst_of_connections():
+    async def num_accepted(listener):
+        server = http_server(None, ApiLimits)
+        serving = asyncio.create_task(server.serve(copies_to_accept_on(listener)))
+        while not server.started:
+            await asyncio.sleep(0)
+        with ExitStack() as clients:
+            for _ in range(3 * ACCEPTS_PER_TURN):
+                clients.enter_context(socket.create_connection(listener.getsockname()))
+            for _ in range(6):
+                await asyncio.sleep(0)
+            count, server.should_exit = len(server.server_state.connections), True
+            await serving
+        return count
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert uvloop.run(num_accepted(listener)) == 3 * ACCEPTS_PER_TURN

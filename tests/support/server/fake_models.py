@@ -16,7 +16,7 @@ import openai
 from ray.exceptions import RayError
 
 from shardline.cluster.api.app import create_app
-from shardline.cluster.api.http_server import http_server
+from shardline.cluster.api.http_server import copies_to_accept_on, http_server
 from shardline.cluster.api.params.text_model import load_text_model
 from shardline.cluster.api.response_store import ResponseStore
 from shardline.cluster.keyring import Keyring, given_digests
@@ -220,7 +220,7 @@ def serving(models, limits, store=None, tls=None):
         app = create_app(scripted, scripted.keyring, lambda: scripted.limits, responses)
         server = http_server(app, lambda: scripted.limits, tls)
         server.config.timeout_graceful_shutdown = 2
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread = threading.Thread(target=server.run, args=(copies_to_accept_on(listener),), daemon=True)
         thread.start()
         try:
             wait_until(lambda: server.started)
