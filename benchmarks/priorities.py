@@ -3,7 +3,7 @@
     python benchmarks/priorities.py [MODEL] [--flood 2048] [--tokens 1000] [--urgent 100] [--device cuda]
 
 The engine runs in this process, on random weights. The flood is more than the replica can run, and is kept topped up.
-The urgent requests go one at a time, and each takes three or four of the flood's steps.
+The urgent requests go one at a time, and each takes two or three of the flood's steps.
 """
 
 import argparse
@@ -36,9 +36,11 @@ class Client:
         self._flood |= {self._submit(self._flood_tokens, FLOOD_ANSWER_TOKENS, priority=1) for _ in range(requests)}
 
     def urgent_seconds(self) -> float:
-        """Under a flood, the request is sent just as a step has ended and the next is queued, so it waits longest."""
+        """Under a flood, the request is sent at a random moment of a step. Some then just miss the next one's plan."""
         if self._flood:
+            began = time.perf_counter()
             self._read()
+            time.sleep(self._chance.uniform(0, time.perf_counter() - began))
         began, urgent = time.perf_counter(), self._submit(URGENT_TOKENS, 1, priority=0)
         while urgent not in self._read():
             pass
