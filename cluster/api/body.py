@@ -16,6 +16,8 @@ PIECE_BYTES = 2**12
 """Smaller chunks are joined, since each object has an overhead."""
 OBJECT_BYTES = 512
 """About what a JSON object takes once it has been validated."""
+PLAIN_BYTE_WORK, MARK_WORK = 1 / 32, 4
+"""In the terms of `offload`, what parsing costs for a byte of text or numbers, and for a quote or a bracket."""
 
 
 @dataclass
@@ -36,6 +38,13 @@ class RawBody:
             self.pieces[-1] += chunk
         else:
             self.pieces.append(chunk)
+
+    def json_work(self) -> int:
+        """Returns how costly the body is to parse, for `offload`. A long prompt among few items needs no thread."""
+        if self.size > SMALL_BYTES:
+            return self.size
+        num_marks = sum(piece.count(mark) for piece in self.pieces for mark in b'"[{')
+        return min(self.size, int(PLAIN_BYTE_WORK * self.size) + MARK_WORK * num_marks)
 
     def take(self) -> bytes:
         """Returns the whole body, and lets go of the pieces."""

@@ -85,7 +85,8 @@ class ApiRoute(Generic[Body, Reply]):
         limits, record = state.limits(), current_record()
         ignored = IgnoredFields(is_strict=limits.unknown_parameters == "refuse")
         async with self.receive(state, request, limits) as raw:
-            body = await offload(raw.size, lambda: ignored.during(lambda: self.read(request, raw, limits)))
+            work = raw.json_work() if self.MEDIA_TYPE == ApiRoute.MEDIA_TYPE else raw.size
+            body = await offload(work, lambda: ignored.during(lambda: self.read(request, raw, limits)))
             tenant, base = TENANT.get(), self.find_model(state.models(), body.model)
             record.model = body.model
             record.priority = priority = ignored.during(lambda: granted_priority(tenant, body.priority))

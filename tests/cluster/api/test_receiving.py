@@ -14,10 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline.cluster.api.app import ALL_ROUTES, ROUTES
+from shardline.cluster.api.body import RawBody
 from shardline.cluster.api.errors import ApiError
 from shardline.cluster.api.http_server import ACCEPTS_PER_TURN, STARTS_PER_TURN, copies_to_accept_on, http_server
 from shardline.cluster.api.json_body import read_json
 from shardline.cluster.api.limits import ApiLimits
+from shardline.cluster.api.offload import INLINE_BYTES
 from tests.support.server.fake_models import KEY, ScriptedModel, serving, wait_until
 
 REQUEST = {"model": "smol", "prompt": "Hello"}
@@ -113,7 +115,9 @@ def test_a_connection_that_waits_for_its_answer_is_not_idle(api, model, connect,
 
 def test_the_oldest_idle_connections_make_room_for_new_ones(api, connect, limit):
     limit(idle_connections=3)
-    connections = [connect(post("content-length: 9")), *(connect() for _ in range(4))]
+    connections = [connect(post("content-length: 9\r\nexpect: 100-continue"))]
+    assert b"100 Continue" in connections[0].recv(100)  # Its first bytes count as news, so they are read first.
+    connections += [connect() for _ in range(4)]
     assert [read_until_closed(connection) for connection in connections[:2]] == [b"", b""]
     assert not readable(connections[2:])
     assert api.ask("/v1/completions", REQUEST)[0] == 200
@@ -208,6 +212,23 @@ def test_items_are_counted_exactly_whatever_their_strings_hold(value):
         assert read_json(raw, ApiLimits(json_items=count), list) == document
         with pytest.raises(ApiError, match="strings, arrays and objects"):
             read_json(raw, ApiLimits(json_items=count - 1), list)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_inline"),
+    [
+        ("a " * 20_000, True),
+        ([12345] * 4000, True),
+        ("a " * 50_000, False),
+        ([[]] * 600, False),
+        ([""] * 600, False),
+    ],
+    ids=["text", "token ids", "a long text", "many arrays", "many strings"],
+)
+def test_only_a_body_that_is_quick_to_parse_is_parsed_between_the_streams(prompt, is_inline):
+    raw = RawBody(timeout=None)
+    raw.add(json.dumps({**REQUEST, "prompt": prompt}).encode())
+    assert (raw.json_work() <= INLINE_BYTES) == is_inline
 
 
 def test_the_head_of_a_burst_reaches_the_model_before_its_tail_is_parsed_and_all_of_it_runs_at_once():
