@@ -28,6 +28,11 @@ def round_up(count: int, multiple: int) -> int:
     return cdiv(count, multiple) * multiple
 
 
+def as_index(values: Ints) -> NDArray[np.intp]:
+    """Returns the values for repeated indexing. NumPy would cast them at each use, which costs five small look-ups."""
+    return values.astype(np.intp)
+
+
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """Returns range(start, start + length) for each pair, end to end."""
     ends = lengths.cumsum(dtype=np.int32)

@@ -132,7 +132,7 @@ class StepPlan:
     token_ids: Ints
     """The entries' tokens, end to end."""
     sampled: Ints
-    """The entries that reach their last known token, and so sample the next."""
+    """The entries that reach their last known token, and so sample the next, in rising order."""
     bucket: int
     """The token count to pad to."""
     admissions: tuple[Admission, ...]
@@ -184,6 +184,8 @@ class StepPlan:
     @cached_property
     def first_rows(self) -> Ints:
         """Where each entry begins in `token_ids`."""
+        if self.is_one_token_each:
+            return np.arange(len(self.slots), dtype=np.int32)
         ends: Ints = self.lengths.cumsum(dtype=np.int32)
         return ends - self.lengths
 
@@ -199,7 +201,7 @@ class StepPlan:
 
     @cached_property
     def draw_slots(self) -> Ints:
-        slots = self.slots[self.sampled]
+        slots = self._of_sampled(self.slots)
         return slots if self.num_guesses is None else slots.repeat(self.num_draws)
 
     @cached_property
@@ -210,7 +212,7 @@ class StepPlan:
     @cached_property
     def head_rows(self) -> Ints:
         """The tokens of the step that need logits: first those that draw."""
-        drawing = self._of_draws(self.first_rows + self.lengths - 1)
+        drawing = self._of_draws(self.first_rows if self.is_one_token_each else self.first_rows + self.lengths - 1)
         return np.concatenate([drawing, self.logprobs.prompt_rows]) if self.logprobs else drawing
 
     def made_exact(self, starts: Ints, token_ids: Ints) -> "StepPlan":
@@ -237,10 +239,13 @@ class StepPlan:
             *entries, self.sampled[:0], self.bucket, (), self.new_blocks[:0], num_guesses=num_guesses, slack=slack
         )
 
+    def _of_sampled(self, of_entries: Ints) -> Ints:
+        return of_entries if len(self.sampled) == len(self.slots) else of_entries[self.sampled]
+
     def _of_draws(self, of_last_rows: Ints) -> Ints:
         """Returns for each draw a number that rises by one a row, given its value in each entry's last row."""
         if self.num_guesses is None:
-            return of_last_rows[self.sampled]
+            return self._of_sampled(of_last_rows)
         return runs((of_last_rows - self.num_guesses)[self.sampled], self.num_draws)
 
 

@@ -160,9 +160,8 @@ class KVCacheManager:
         if not self._prefix_cache:
             return
         num_full = num_computed // self._block_size
-        fuller = num_full > self._num_offered[slots]
-        for slot, end in zip(slots[fuller].tolist(), num_full[fuller].tolist(), strict=True):
-            self._offer(slot, token_ids[slot], end)
+        for entry in (num_full > self._num_offered[slots]).nonzero()[0].tolist():
+            self._offer(slot := slots.item(entry), token_ids[slot], num_full.item(entry))
 
     def slide_windows(self, slots: Ints, num_computed: Ints) -> list[int]:
         """Trades the blocks that no token from `num_computed` on will read for those that the slot is still owed.

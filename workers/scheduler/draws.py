@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Ints
+from shardline.models.arrays import Ints, as_index
 from shardline.workers.requests import FinishReason, Request
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NON_FINITE, StepPlan, StepResult
@@ -52,7 +52,8 @@ class Receiver:
     def receive(self, draws: Draws) -> tuple[Draws, dict[int, Ending]]:
         """Returns the draws to deliver, and the slots that they end. Nothing follows the token that ends a request."""
         slots, endings = self._slots, dict[int, Ending]()
-        _, rows, positions, tokens = draws = draws.where(slots.is_running[draws.slots])
+        draws = draws.where(slots.is_running[draws.slots])
+        rows, positions, tokens = as_index(draws.slots), draws.positions, draws.token_ids
         lengths = positions + 1
         slots.token_ids[rows, positions], slots.num_received[rows] = tokens, lengths
         is_notable = (lengths >= slots.max_length[rows]) | (positions < slots.masked_until[rows])

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardline.models.arrays import Ints, Masks, cdiv, runs
+from shardline.models.arrays import Ints, Masks, as_index, cdiv, runs
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.requests import (
     EngineStats,
@@ -145,14 +145,15 @@ class Scheduler:
             self._cache.finish_copies()
         starved = self._cache.slide_windows(plan.slots, num_computed)
         finishes += [self._end(slot, *ending) for slot, ending in endings.items() if ending is not BROKEN]
-        for slot in draws.slots[slots.hands_off[draws.slots]].tolist():
+        drawing = as_index(draws.slots)
+        for slot in drawing[slots.hands_off[drawing]].tolist():
             if slots.is_running[slot]:
                 slots.hold(slot)
         for slot in starved:
             if slots.is_running[slot]:
                 self._preempt(slot)
         slots.on_step_retired(plan.slots)
-        return Output(slots.request_ids[draws.slots], draws.token_ids, tuple(finishes), tuple(extras))
+        return Output(slots.request_ids[drawing], draws.token_ids, tuple(finishes), tuple(extras))
 
     def finish_pull(self, pull: Pull, has_arrived: bool) -> None:
         """Ends a pull.
@@ -177,21 +178,23 @@ class Scheduler:
 
     def _ready_decodes(self) -> Ints:
         slots = self.slots
-        decoding = slots.active()
-        decoding = decoding[slots.num_scheduled[decoding] >= slots.num_admitted[decoding]]
-        ready: Ints = decoding[self.slots.pending(decoding) == 1]
+        index = as_index(active := slots.active())
+        num_scheduled = slots.num_scheduled[index]
+        is_decoding = num_scheduled >= slots.num_admitted[index]
+        ready: Ints = active[is_decoding & (slots.num_known[index] - num_scheduled == 1)]
         if self._num_stages > 1:
             # The last stage samples and the first embeds, so a request sits out until its token has come back.
             # Taking an equal share each step keeps one micro-batch in every stage.
             ready = ready[slots.num_known[ready] == slots.num_received[ready]]
-            ready = ready[: cdiv(len(decoding), self._num_stages)]
+            ready = ready[: cdiv(int(is_decoding.sum()), self._num_stages)]
         largest = self._buckets.largest
         return ready if len(ready) <= largest else self._policy.in_order(ready)[:largest]
 
     def _make_room(self, decodes: Ints) -> tuple[Ints, bool]:
         """Finds blocks for the decodes that need them. Returns those that can run, and whether blocks ran out."""
         slots, cache, is_starved = self.slots, self._cache, False
-        if not len(full := decodes[slots.num_scheduled[decodes] >= cache.capacity[decodes]]):
+        index = as_index(decodes)
+        if not len(full := decodes[slots.num_scheduled[index] >= cache.capacity[index]]):
             return decodes, is_starved
         for slot in full[slots.num_scheduled[full] == cache.capacity[full]].tolist():
             while slots.is_running[slot] and not cache.grow(slot):
@@ -235,20 +238,19 @@ class Scheduler:
         return self._pacer.pace(self._queue.num_waiting_from(priority))
 
     def _commit(self, rows: Ints, lengths: Ints, num_decodes: int) -> StepPlan:
-        slots = self.slots
-        starts = slots.num_scheduled[rows]
-        is_one_each = len(rows) == num_decodes and not self._speculator
-        token_ids = slots.token_ids[(rows, starts) if is_one_each else (rows.repeat(lengths), runs(starts, lengths))]
-        slots.num_scheduled[rows] = ends = starts + lengths
-        slots.steps_in_flight[rows] += 1
+        slots, speculator, index = self.slots, self._speculator, as_index(rows)
+        starts = slots.num_scheduled[index]
+        is_one_each = len(rows) == num_decodes and not speculator
+        token_ids = slots.token_ids[(index, starts) if is_one_each else (index.repeat(lengths), runs(starts, lengths))]
+        slots.num_scheduled[index] = ends = starts + lengths
+        slots.steps_in_flight[index] += 1
         if len(rows) > num_decodes:
             self._totals["computed_prompt_tokens"] += int(np.clip(slots.prompt_length[rows] - starts, 0, lengths).sum())
-        sampled = (slots.num_known[rows] == ends).nonzero()[0].astype(np.int32)
-        sampling = rows[sampled]
+        sampled = (slots.num_known[index] == ends).nonzero()[0]
+        sampling = index[sampled]
         going_on = sampling[(slots.num_known[sampling] + 1 < slots.max_length[sampling]) & ~slots.hands_off[sampling]]
         slots.token_ids[going_on, num_known := slots.num_known[going_on]] = IN_FLIGHT
         slots.num_known[going_on] = num_known + 1
-        speculator = self._speculator
         speculation = speculator.plan(rows, starts, lengths, num_decodes) if speculator else StepSpeculation()
         admissions = slots.take_admissions()
         plan = StepPlan(
@@ -256,7 +258,7 @@ class Scheduler:
             starts=starts,
             lengths=lengths,
             token_ids=token_ids,
-            sampled=sampled,
+            sampled=sampled.astype(np.int32),
             bucket=self._buckets.pad(len(token_ids)),
             admissions=admissions,
             new_blocks=self._cache.take_changes(),
@@ -268,7 +270,7 @@ class Scheduler:
         )
         if np.count_nonzero(slots.num_received[sampling] < slots.masked_until[sampling]):
             plan = replace(plan, masked=self._masker.masked_draws(plan))
-        if np.count_nonzero(slots.num_logprobs[rows] != NO_LOGPROBS):
+        if np.count_nonzero(slots.num_logprobs[index] != NO_LOGPROBS):
             plan = replace(plan, logprobs=plan_logprobs(slots, plan))
         return plan
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardline.models.arrays import Ints, Masks
+from shardline.models.arrays import Ints, Masks, as_index
 from shardline.workers.kv_cache.data_parallel import CacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.media.items import MediaItem
@@ -190,7 +190,7 @@ class Slots:
 
     def on_step_retired(self, slots: Ints) -> None:
         """Counts a step of these slots as retired, and vacates those that waited only for that."""
-        self.steps_in_flight[slots] -= 1
+        self.steps_in_flight[as_index(slots)] -= 1
         for slot in [slot for slot in self.leaving if not self.steps_in_flight[slot]]:
             self.leaving.remove(slot)
             self._vacate(slot)

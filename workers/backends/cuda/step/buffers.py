@@ -41,6 +41,8 @@ class GpuStep:
         self._sampled_ids = gpu.pinned(layout.num_slots, np.int32)
         self._reports = gpu.pinned(layout.max_head_rows, REPORT)
         self._rounds = gpu.pinned(layout.num_slots, state.slots.round_dtype)
+        # `ctypes.data` makes several objects, which is too slow for each step.
+        self._inputs_at, self._sampled_ids_at = self._inputs.ctypes.data, self._sampled_ids.ctypes.data
         self._finished = Event(gpu)
         self._answered: StepPlan | None = None
 
@@ -48,7 +50,7 @@ class GpuStep:
         self._answered = None
         self._state.slots.update(plan, self._patches)
         self._state.layout.write(plan, self._inputs)
-        self._stream.copy(self._state.inputs, self._inputs.ctypes.data, self._inputs.nbytes)
+        self._stream.copy(self._state.inputs, self._inputs_at, self._inputs.nbytes)
 
     def send_masks(self, masks: Masks) -> None:
         self._masks[: len(masks)] = masks
@@ -57,7 +59,7 @@ class GpuStep:
     def fetch_result(self, plan: StepPlan, report_logprobs: Callable[[Address, int, int], None]) -> None:
         """Follows the sampling. `report_logprobs` is given the reports' address and number, and the top to list."""
         self._answered = plan
-        self._stream.copy(self._sampled_ids.ctypes.data, self._state.sampled_ids, 4 * len(plan.draw_slots))
+        self._stream.copy(self._sampled_ids_at, self._state.sampled_ids, 4 * len(plan.draw_slots))
         if logprobs := plan.logprobs:
             reports = self._reports[: len(logprobs.logit_rows)]
             reports["row"], reports["id"] = logprobs.logit_rows, logprobs.token_ids
