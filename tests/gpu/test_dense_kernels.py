@@ -9,7 +9,8 @@ from shardline.models.nn.ops import Projection
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.kernel_table import lower
+from shardline.workers.backends.cuda.kernel_table import lower, select
+from shardline.workers.backends.cuda.kernels.gemm import tiled
 from shardline.workers.backends.cuda.programs import programs_of
 from tests.gpu.kernel_harness import KernelHarness
 from tests.support.checkpoints.decoders import decoder_of
@@ -106,6 +107,55 @@ def test_products_of_small_integers_are_exact_and_stay_in_their_rows(each_genera
             got = harness.read(result, size + 1)
             assert (got[:size] == expected[:size]).all(), (size, outputs, width)
             assert np.isnan(got[size]).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_fp8", "tile_rows", "activation", "terms"),
+    [
+        ("bfloat16", False, 256, None, ["addend"]),
+        ("float16", False, 192, "gelu", ["bias"]),
+        ("float16", True, 224, None, ["bias addend"]),
+        ("bfloat16", True, 256, "silu", ["", ""]),
+        ("bfloat16", False, 224, "gelu_tanh", ["bias", "addend"]),
+        ("float16", True, 192, "silu", ["addend", "bias addend"]),
+    ],
+)
+def test_the_tiled_gemm_matches_numpy_in_every_element(
+    stream, monkeypatch, dtype, is_fp8, tile_rows, activation, terms
+):
+    """The shapes end inside a tile. On an H100 the larger takes several waves, and two sweeps of the rows."""
+    if stream.gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(tiled, "TILE_ROWS", (tile_rows,))
+    for limit in ("LEAST_GATED_EFFICIENCY", "LEAST_EFFICIENCY", "FEWEST_UNGATED_TOKENS"):
+        monkeypatch.setattr(tiled, limit, 0)
+    harness, name = KernelHarness(stream, shard_of(), dtype), "gated_linear" if len(terms) == 2 else "linear"
+
+    def integers(rows, width):
+        """FP8 holds these exactly. The rows differ in size."""
+        return (harness.random.integers(-2, 3, (rows, width)) * 0.5 ** harness.random.integers(2, 6, (rows, 1))).astype(
+            "f"
+        )
+
+    for size, outputs, width in [(130, 264, 3088), (2390, 3608, 3216)]:
+        x, on_host, on_device = integers(size, width), [], []
+        for own in terms:
+            values = integers(outputs, width)
+            parts = dict(zip(("data", "scale"), fp8.quantize(values), strict=True))
+            weight = harness.weight_of(FP8_PER_ROW, parts) if is_fp8 else harness.weight(values)
+            bias = harness.weight(harness.normal(outputs)) if "bias" in own else None
+            addend = harness.normal(size, outputs) if "addend" in own else None
+            on_host.append(Projection(weight, bias, addend))
+            on_device.append(Projection(weight, bias, None if addend is None else harness.value(addend)))
+        result = harness.value(np.full((size + 1, outputs), np.nan))
+        operation = Operation(name, (harness.value(x), *on_device, activation), result)
+        assert select(operation, harness.context.target, size) is tiled.TiledWgmma
+        harness.bind(operation, size)()
+        got, expected = harness.read(result, size + 1), getattr(harness.numpy, name)(x, *on_host, activation)
+        tolerance = 0.05 if is_fp8 else 2 * harness.tolerance  # FP8 tensor cores keep fewer bits of their sums.
+        largest = np.abs(expected).max(axis=1, keepdims=True)
+        assert (np.abs(got[:size] - expected) <= tolerance * (np.abs(expected) + largest / 4)).all(), size
+        assert np.isnan(got[size]).all()
 
 
 @pytest.mark.parametrize("width", [8, 1048, 16_392, 32_768])

@@ -24,6 +24,7 @@ from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm
 from shardline.workers.backends.cuda.kernels.gemm.operands import format_of
 from shardline.workers.backends.cuda.kernels.gemm.skinny import choose_cluster
 from shardline.workers.backends.cuda.kernels.gemm.stream_k import StreamK
+from shardline.workers.backends.cuda.kernels.gemm.tiled import TiledWgmma
 from shardline.workers.backends.cuda.kernels.row_pass.launch import RowPass
 from shardline.workers.backends.cuda.programs import programs_of
 from shardline.workers.backends.cuda.runtime.signature import SIGNATURE, KernelSignature
@@ -64,6 +65,20 @@ def test_the_summary_says_who_multiplies_at_each_size(settings, capability, tens
     """In FP8 the head stays in 16 bits, so two rows share the size of 32."""
     summary = selection_of(decoder_of("llama"), settings, capability, tensorrt_sizes).summary()
     assert summary.startswith(f"matmuls: {matmuls}; norms: row pass")
+
+
+@pytest.mark.parametrize("settings", [ON_GPU, IN_FP8], ids=["16 bits", "fp8"])
+def test_the_tiled_gemm_takes_the_matmuls_whose_tiles_fill_the_gpu(settings):
+    """A layer's matmuls are the attention's output, the gate, the way down, and the next layer's QKV."""
+    decoder = Decoder(ModelShard.whole(LLAMA_8B))
+    layer = max(programs_of(settings, decoder).base.forward.program.subgraphs, key=lambda each: len(each.operations))
+
+    def tile_rows(size, capability=90):
+        launches = lower(layer, Target(decoder.shard, settings, capability), size).launches
+        return [each.tile_rows for each in launches if isinstance(each, TiledWgmma)]
+
+    assert [tile_rows(size) for size in (128, 384, 512, 1024, 4096)] == [[], [], [224], [256, 256, 256, 192], [256] * 4]
+    assert tile_rows(4096, capability=89) == []
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm, Wi
 from shardline.workers.backends.cuda.kernels.gemm.operands import mark_last
 from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
 from shardline.workers.backends.cuda.kernels.gemm.stream_k import BlockFp8Wgmma, WeightOnlyWgmma
+from shardline.workers.backends.cuda.kernels.gemm.tiled import TiledWgmma
 from shardline.workers.backends.cuda.kernels.indexer.launch import IndexerLaunch
 from shardline.workers.backends.cuda.kernels.latent.launch import LatentAttentionLaunch
 from shardline.workers.backends.cuda.kernels.lora.launch import LoraLaunch
@@ -53,7 +54,7 @@ from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt
 Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
-GEMMS: Sequence[Row] = (SkinnyMma, SkinnyWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
+GEMMS: Sequence[Row] = (SkinnyMma, SkinnyWgmma, TiledWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
     # The dense operations.
     "linear": (RowPass, *GEMMS, TENSORRT),

@@ -137,6 +137,18 @@ __device__ inline float quad_sum(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
+// Gives lane t of the four their words t, in the order of the lanes. Neighbours trade first, and then pairs.
+__device__ inline uint4 quad_transpose(u32 (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const int step = 1 + i / 2, low = i < 2 ? 2 * i : i - 2, high = low + step;
+    const bool is_later = threadIdx.x & step;
+    const u32 taken = __shfl_xor_sync(ALL_LANES, is_later ? words[low] : words[high], step);
+    words[low] = is_later ? taken : words[low], words[high] = is_later ? words[high] : taken;
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

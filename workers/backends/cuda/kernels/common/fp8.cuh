@@ -2,6 +2,9 @@
 #pragma once
 #include "common/common.cuh"
 
+// An FP8 product that lacks its scales is divided by this, so that it fits float16. See SHRINK in runtime/cublaslt.py.
+constexpr float UNSHRINK = 1 << 18;
+
 // Returns the scale that takes the largest of some magnitudes to the largest e4m3. It is never 0.
 __device__ inline float e4m3_scale(float largest) { return fmaxf(largest / 448, 1e-30f); }
 

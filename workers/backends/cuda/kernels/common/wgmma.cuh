@@ -36,6 +36,8 @@ struct Barrier {
   }
 };
 
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // Two warpgroups take turns through the block's barriers 1 and 2.
 __device__ inline void await_turn(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
 __device__ inline void pass_turn(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }

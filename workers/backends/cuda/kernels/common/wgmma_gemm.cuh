@@ -39,14 +39,16 @@ struct alignas(64) Matrix {
 #define NAMES_192                                                                              \
   NAMES_128 ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
             ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
-#define NAMES_256                                                                                            \
-  NAMES_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
-            ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+#define NAMES_224 \
+  NAMES_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
+#define NAMES_256 \
+  NAMES_224 ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 #define SUMS_16(i) FOUR(i), FOUR(i + 1)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
 #define SUMS_192(i) SUMS_128(i), SUMS_64(i + 16)
+#define SUMS_224(i) SUMS_192(i), SUMS_32(i + 24)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 16)
 
 #if IS_FP8
@@ -63,7 +65,7 @@ struct alignas(64) Matrix {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n PRODUCT_TYPES " {" NAMES_##n "}, %0, %1, " PRODUCT_FLAGS ";" \
                  : "+l"(a), "+l"(b), SUMS_##n(0));                                                             \
   }
-START_PRODUCT(32) START_PRODUCT(64) START_PRODUCT(128) START_PRODUCT(256)
+START_PRODUCT(32) START_PRODUCT(64) START_PRODUCT(128) START_PRODUCT(192) START_PRODUCT(224) START_PRODUCT(256)
 
 // The same in 16 bits with `a` in registers, as a warp's 16 rows of an mma. Its registers must keep their values until
 // the product has been awaited. The operands after the sums have the numbers in `a_names`.

@@ -68,18 +68,12 @@ __device__ inline void multiply(float (&c)[PASSES * SUMS][4], u32 turns, StageRi
   }
 }
 
-// Takes one token's sums in four tiles of 8 columns from `c` on, and returns all 8 of tile t, rounded to Elements.
-__device__ inline uint4 gather_tile(const float (*c)[4], int token, int t) {
+// Takes one token's sums in four tiles of 8 columns from `c` on, and gives lane t of a quad all 8 of tile t, as Elements.
+__device__ inline uint4 gather_tile(const float (*c)[4], int token) {
   u32 words[4];
 #pragma unroll
   for (int i = 0; i < 4; i++) words[i] = pack(c[i][2 * token], c[i][2 * token + 1]);
-#pragma unroll
-  for (int i = 0; i < 4; i++) {  // A transposition over four lanes: first of neighbours, then of pairs.
-    const int step = 1 + i / 2, low = i < 2 ? 2 * i : i - 2, high = low + step;
-    const u32 taken = __shfl_xor_sync(ALL_LANES, t & step ? words[low] : words[high], step);
-    words[low] = t & step ? taken : words[low], words[high] = t & step ? words[high] : taken;
-  }
-  return {words[0], words[1], words[2], words[3]};
+  return quad_transpose(words);
 }
 
 // What is added to a product. Either may be null.
@@ -107,8 +101,8 @@ __device__ inline void finish(const float (&c)[PASSES * SUMS][4], Element* outpu
 #pragma unroll
     for (int i = 0; i < VECTORS; i++) {
       float values[VECTOR], factors[VECTOR];
-      unpack(gather_tile(c + pass * SUMS + i % RUNS * 4, i / RUNS, lane % 4), values);
-      if (IS_GATED) unpack(gather_tile(c + pass * SUMS + SUMS / 2 + i % RUNS * 4, i / RUNS, lane % 4), factors);
+      unpack(gather_tile(c + pass * SUMS + i % RUNS * 4, i / RUNS), values);
+      if (IS_GATED) unpack(gather_tile(c + pass * SUMS + SUMS / 2 + i % RUNS * 4, i / RUNS), factors);
       if (!is_valid(i)) continue;
       terms.add_to(values, column(i), addends[i]);
       if (IS_GATED) up_terms.add_to(factors, column(i), up_terms.addend ? load(up_terms.addend + at(i)) : uint4{});

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from shardline.models.arrays import cdiv
+from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, WeightFormat
 from shardline.models.quantization.gpu_formats import Gpu4Bit
 from shardline.models.quantization.policy import MIN_FP8_COMPUTE_CAPABILITY
@@ -20,10 +20,14 @@ from shardline.workers.backends.cuda.graph.launch import (
 )
 from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
+from shardline.workers.backends.cuda.runtime.signature import Argument
+from shardline.workers.backends.cuda.runtime.tma import tensor_map
 
 Fp8Form = Literal["fp8", "fp8_groups"]
 RUN_COLUMNS = 128 * ALIGNMENT
 """A block of act_order.cu or widen.cu takes this many columns."""
+MULTIPROCESSORS = 132
+"""The size of a tile is chosen without a GPU, for this many."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,32 @@ class OwnGemm(OperationLaunch):
     def source(self, file: str, **defines: int) -> KernelSource:
         is_gated, activation = self.operation.name == "gated_linear", ACTIVATIONS.index(self.operation.arguments[-1])
         return self.target.source(f"gemm/{file}", IS_GATED=is_gated, ACTIVATION=activation, **defines)
+
+
+class PanelGemm(OwnGemm):
+    """One that has TMA bring both operands to Hopper's tensor cores just as they are stored."""
+
+    @classmethod
+    def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
+        if target.capability != 90:
+            return "it needs Hopper"
+        if needs_decoding(operation, target):
+            return "it takes 16-bit weights, or FP8 with a scale for each row"
+        return tiled_refusal(operation, target)
+
+    @classmethod
+    def fp8_form(cls, operation: Operation, target: Target) -> Fp8Form | None:
+        return "fp8" if is_fp8(operation, target) else None
+
+    def operands(self, at: Addresses, box_tokens: int, box_rows: int) -> list[Argument]:
+        """Returns the kernel's first arguments: the output, the three tensor maps, and what completes the products."""
+        x, *projections, _ = self.operation.arguments
+        both = projections[0], projections[-1]  # They are the same unless the operation is gated.
+        element_bytes = 1 if x.form == "fp8" else ELEMENT_BYTES
+        tokens = tensor_map(at(x), (self.num_tokens, x.width), box_tokens, element_bytes)
+        weights = (tensor_map(at(each.weight), each.weight.shape, box_rows, element_bytes) for each in both)
+        terms = (term for each in both for term in (at(each.weight, "scale"), at(each.bias), at(each.addend)))
+        return [at(self.operation.result), tokens, *weights, at(x, "scale"), *terms]
 
 
 def mark_last(launches: list[Launch]) -> list[Launch]:

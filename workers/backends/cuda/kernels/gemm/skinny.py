@@ -11,18 +11,17 @@ from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
-    Fp8Form,
     OwnGemm,
+    PanelGemm,
     format_of,
     format_refusal,
     is_fp8,
     needs_decoding,
     num_rows_of,
-    tiled_refusal,
 )
 from shardline.workers.backends.cuda.runtime.driver import Blocks
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
-from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_map
+from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES
 
 MMA_BANDS = {8: 1, 16: 1, 32: 2}
 """The bands of a block, by the tokens that the kernel covers. Every block reads all tokens, so more want more bands."""
@@ -77,25 +76,17 @@ class SkinnyMma(OwnGemm):
         return partial(kernel, context.stream, grid, *pointers, self.num_tokens, result.width, x.width)
 
 
-class SkinnyWgmma(OwnGemm):
+class SkinnyWgmma(PanelGemm):
     name = "skinny wgmma GEMM"
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
-        if target.capability != 90:
-            return "it needs Hopper"
-        if needs_decoding(operation, target):
-            return "it takes 16-bit weights, or FP8 with a scale for each row"
+        if refusal := super().refusal(operation, target, num_tokens):
+            return refusal
         if _is_narrow(operation):
             return "it takes matrices of many rows"
-        if refusal := tiled_refusal(operation, target):
-            return refusal
         most = 64 if is_fp8(operation, target) else WGMMA_TOKENS[-1]  # Beyond these, cuBLASLt is as fast or faster.
         return f"it takes at most {most} tokens" if num_tokens > most else None
-
-    @classmethod
-    def fp8_form(cls, operation: Operation, target: Target) -> Fp8Form | None:
-        return "fp8" if is_fp8(operation, target) else None
 
     @property
     def _covered(self) -> int:
@@ -106,20 +97,15 @@ class SkinnyWgmma(OwnGemm):
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (x, *projections, _), result = self.operation.arguments, self.operation.result
-        first, last = projections[0], projections[-1]  # They are the same unless the operation is gated.
         kernel = context.kernel(self.sources()[0], "skinny_gemm", pdl=True)
         tiles = cdiv(result.width, 2 * WGMMA_BAND // len(projections))
         resident = {size: kernel.resident_clusters(size) for size in range(1, MAX_CLUSTER + 1)}
         element_bytes = 1 if x.form == "fp8" else ELEMENT_BYTES
         splits, sharers = cluster = choose_cluster(tiles, x.width * element_bytes, resident)
-        tokens = tensor_map(at(x), (self.num_tokens, x.width), self._covered // sharers, element_bytes)
-        bands = (tensor_map(at(each.weight), each.weight.shape, WGMMA_BAND, element_bytes) for each in (first, last))
-        terms = [at(x, "scale")]
-        for each in (first, last):
-            terms += at(each.weight, "scale"), at(each.bias), at(each.addend)
+        operands = self.operands(at, self._covered // sharers, WGMMA_BAND)
         numbers = (self.num_tokens, result.width, x.width, sharers, self.ends_subgraph)
         grid = (splits, round_up(tiles, sharers))
-        return partial(kernel, context.stream, grid, at(result), tokens, *bands, *terms, *numbers, cluster=cluster)
+        return partial(kernel, context.stream, grid, *operands, *numbers, cluster=cluster)
 
 
 def choose_cluster(tiles: int, row_bytes: int, resident: Mapping[int, int]) -> Blocks:

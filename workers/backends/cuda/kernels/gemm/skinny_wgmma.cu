@@ -33,8 +33,6 @@ struct Stage {
   __device__ Barrier emptied() const { return {filled().address + 8}; }
 };
 
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // Adds eight sums, from the same place in the shared memory of block `owner` of the cluster.
 __device__ inline void add_sums(float (&values)[VECTOR], const float* place, int owner) {
   const float4* from;

@@ -6,7 +6,7 @@
 // block ends, and it last adds those that earlier blocks have left, in their order. It never waits for a later block.
 // In practice blocks start in order, so the kernel ends even if they are not all resident, as where ranks share a GPU.
 #pragma once
-#include "common/wgmma.cuh"
+#include "gemm/persistent.cuh"
 
 // The turns of one tile that a block computes.
 struct Segment {
@@ -36,13 +36,7 @@ struct StreamK {
     }
   }
 
-  // Returns a tile's place among the rows, as x, and among the tokens. A few tiles of tokens sweep the rows together.
-  __device__ uint2 place(u32 tile) const {
-    constexpr u32 TOGETHER = 4;
-    const u32 first = tile / (TOGETHER * row_tiles) * TOGETHER, within = tile - first * row_tiles;
-    const u32 together = min(TOGETHER, token_tiles - first);
-    return {within / together, first + within % together};
-  }
+  __device__ uint2 place(u32 tile) const { return place_of<4>(tile, row_tiles, token_tiles); }
 
   // Returns whether `c` now holds the whole tile's sums. Every computing thread calls it after each segment.
   //
@@ -96,35 +90,5 @@ struct StreamK {
     uint4 v;
     asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
     return v;
-  }
-};
-
-// A warp's place in a ring of stages in shared memory. Each stage has a pair of barriers, from `barriers` on.
-template <int STAGES>
-struct Ring {
-  static constexpr int BARRIER_BYTES = 16 * STAGES;
-  u32 barriers, stage = 0, lap = 0;
-
-  __device__ Barrier filled() const { return {barriers + 16 * stage}; }
-  __device__ Barrier emptied() const { return {barriers + 16 * stage + 8}; }
-  __device__ void await_filled() const { filled().await(lap); }
-  __device__ void await_emptied() const { emptied().await(lap - 1); }
-
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, lap++;
-  }
-
-  // The block's first threads call it, and the block then synchronises.
-  __device__ void open(int fillers, int emptiers) const {
-    if (threadIdx.x >= STAGES) return;
-    const Ring own{barriers, threadIdx.x};
-    own.filled().open(fillers), own.emptied().open(emptiers);
-    publish_to_products();
-  }
-
-  // Counts the whole warp as one of the emptiers.
-  __device__ void release() const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) emptied().arrive();
   }
 };

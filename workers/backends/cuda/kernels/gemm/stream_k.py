@@ -12,6 +12,7 @@ from shardline.workers.backends.cuda.graph.ir import FP8_GROUP, Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
+    MULTIPROCESSORS,
     Fp8Form,
     OwnGemm,
     format_of,
@@ -25,8 +26,6 @@ from shardline.workers.backends.cuda.runtime.signature import Argument
 from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_map
 
 TILE_ROWS, MOST_TILE_TOKENS = 128, 256
-MULTIPROCESSORS = 132
-"""The size of a tile is chosen without a GPU, for this many."""
 FEWEST_PAID_TOKENS, TILE_COST = 80, 8
 """Decoding a turn's weights takes as long as multiplying by the first number of tokens, and adds the second to more."""
 START_TURNS, SPLIT_TURNS = 5, 4

@@ -7,7 +7,6 @@
 #include "common/activation.cuh"
 #include "common/fp8.cuh"
 
-constexpr float UNSHRINK = 1 << 18;  // See SHRINK in runtime/cublaslt.py.
 constexpr float LEAST_MATCH = 1e-6f;
 
 // A thread's share of a row.
