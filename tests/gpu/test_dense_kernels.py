@@ -120,22 +120,19 @@ def test_products_of_small_integers_are_exact_and_stay_in_their_rows(each_genera
         ("float16", True, 192, "silu", ["addend", "bias addend"]),
     ],
 )
-def test_the_tiled_gemm_matches_numpy_in_every_element(
-    stream, monkeypatch, dtype, is_fp8, tile_rows, activation, terms
-):
+def test_the_tiled_gemm_is_right_in_every_element(stream, monkeypatch, dtype, is_fp8, tile_rows, activation, terms):
     """The shapes end inside a tile. On an H100 the larger takes several waves, and two sweeps of the rows."""
     if stream.gpu.capability != 90:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(tiled, "TILE_ROWS", (tile_rows,))
-    for limit in ("LEAST_GATED_EFFICIENCY", "LEAST_EFFICIENCY", "FEWEST_UNGATED_TOKENS"):
-        monkeypatch.setattr(tiled, limit, 0)
+    monkeypatch.setattr(tiled, "FEWEST_UNGATED_TOKENS", 0)
+    monkeypatch.setattr(tiled.TiledWgmma, "_least_efficiency", 0)
     harness, name = KernelHarness(stream, shard_of(), dtype), "gated_linear" if len(terms) == 2 else "linear"
 
     def integers(rows, width):
         """FP8 holds these exactly. The rows differ in size."""
-        return (harness.random.integers(-2, 3, (rows, width)) * 0.5 ** harness.random.integers(2, 6, (rows, 1))).astype(
-            "f"
-        )
+        sizes = 0.5 ** harness.random.integers(2, 6, (rows, 1))
+        return (harness.random.integers(-2, 3, (rows, width)) * sizes).astype(np.float32)
 
     for size, outputs, width in [(130, 264, 3088), (2390, 3608, 3216)]:
         x, on_host, on_device = integers(size, width), [], []

@@ -17,9 +17,9 @@ TILE_ROWS = (256, 224, 192)
 TILE_COST = 32
 """A tile takes as long as if it had this many more rows."""
 SLICE_OUTPUTS, PREPARING_TURNS = 16, 8
-LEAST_GATED_EFFICIENCY, LEAST_EFFICIENCY = 0.85, 0.9
-"""Below these, cuBLASLt wins by its greater choice of tiles. A gate saves a whole pass, and so makes up for more."""
+"""Each of a tile's first turns finishes so many outputs of the tile before, and so many last turns prepare its own."""
 FEWEST_UNGATED_TOKENS = 1024
+"""With fewer, its tiles are too few or too small to beat cuBLASLt."""
 
 
 class TiledWgmma(PanelGemm):
@@ -34,7 +34,7 @@ class TiledWgmma(PanelGemm):
             return f"it takes at least {fewest} tokens"
         if gemm._turns < gemm.tile_rows // (1 + is_gated) // SLICE_OUTPUTS + PREPARING_TURNS:
             return f"an input of {operation.arguments[0].width} is too narrow to hide the work on its outputs"
-        if gemm._efficiency(gemm.tile_rows) < (LEAST_GATED_EFFICIENCY if is_gated else LEAST_EFFICIENCY):
+        if gemm._efficiency(gemm.tile_rows) < gemm._least_efficiency:
             return "its tiles would leave too much of the GPU idle"
         return None
 
@@ -52,6 +52,14 @@ class TiledWgmma(PanelGemm):
         full_tiles = num_rows / largest * max(self.num_tokens / CLUSTER_TOKENS, 1)
         paid = round_up(tiles, MULTIPROCESSORS // CLUSTER) * (tile_rows + TILE_COST)
         return full_tiles * (largest + TILE_COST) / paid
+
+    @property
+    def _least_efficiency(self) -> float:
+        """Below this, cuBLASLt wins by its greater choice of tiles. The more a row pass would move, the lower it is."""
+        _, first, *up, activation = self.operation.arguments
+        if up:
+            return 0.85
+        return 0.9 if activation or first.addend or is_fp8(self.operation, self.target) else 0.95
 
     @property
     def _turns(self) -> int:
