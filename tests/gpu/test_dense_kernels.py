@@ -17,6 +17,8 @@ from tests.support.checkpoints.shapes import shard_of
 
 SIZES = (1, 3, 8, 13, 16, 21, 32, 40, 64, 100, 128, 130, 300)
 WIDE, SMALL = {"hidden_size": 2096, "intermediate_size": 4400}, {"hidden_size": 80, "intermediate_size": 224}
+TALL = {"hidden_size": 784, "intermediate_size": 8464}
+"""Its gate has more tiles than an H100 has multiprocessors, and an odd number of them."""
 
 
 def random_weight(harness, parameter):
@@ -66,6 +68,7 @@ def check_every_dense_subgraph(stream, decoder, dtype, sizes, quantization=None)
         ("biases", 2, "float16", {"hidden_size": 72, "intermediate_size": 208}),
         ("gpt2", 1, "float16", SMALL),
         ("gemma-adapters", 1, "bfloat16", SMALL),
+        ("biases", 1, "bfloat16", TALL),
     ],
 )
 def test_every_subgraph_matches_numpy(each_generation, stream, variant, tp, dtype, shape):
@@ -80,11 +83,12 @@ def test_every_subgraph_matches_numpy(each_generation, stream, variant, tp, dtyp
         ("gpt2", 1, "bfloat16", SMALL),
         ("gemma", 1, "bfloat16", WIDE),
         ("gemma-adapters", 1, "bfloat16", SMALL),
+        ("biases", 1, "bfloat16", TALL),
     ],
 )
 def test_every_fp8_subgraph_matches_numpy(stream, variant, tp, dtype, shape):
     check_every_dense_subgraph(
-        stream, decoder_of(variant, tp, **shape), dtype, (1, 3, 8, 13, 16, 21, 45, 64, 320), "fp8"
+        stream, decoder_of(variant, tp, **shape), dtype, (1, 3, 8, 13, 16, 21, 45, 64, 100, 320), "fp8"
     )
 
 

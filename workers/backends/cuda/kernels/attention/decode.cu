@@ -20,6 +20,9 @@ constexpr int WIDTH = HEAD_SIZE / WARPS_PER_PAGE;  // The dimensions of one warp
 constexpr int KEY_TURNS = (WIDTH - 1) / (4 * CELLS) + 1, VALUE_TURNS = (WIDTH - 1) / (8 * CELLS) + 1;
 // The blocks on a multiprocessor, which bound the registers. Bands take a few more than heads of 128 leave with four.
 constexpr int RESIDENT = HEAD_SIZE > 128 ? 2 : HEAD_SIZE == 128 && BANDS > 1 ? 3 : 4;
+// Memory is nearly idle while the kernel before ends. So each warp of the first blocks prefetches the keys and values of
+// its first page then, up to 8 MB in all. More than that would delay the kernel before.
+constexpr int PAGE_BYTES = PAGE * HEAD_SIZE * sizeof(Cell), EARLY_BLOCKS = (8 << 20) / (2 * PAGES * PAGE_BYTES);
 
 // Other warps of the block may want the same cells. They then pass through L1.
 __device__ inline uint4 load_cells(const Cell* from) {
@@ -129,6 +132,8 @@ decode_attention(const int* num_items, const DecodeItem* items, Partial* partial
   const int new_block = caches ? cache.block_of(slot, new_position) : 0;
   if (APPENDS && threadIdx.x == 0) prefetch(arrivals + item.first_split * BANDS * gridDim.x + blockIdx.x);
   if (threadIdx.x == 0 && layer.sinks) prefetch(layer.sinks + first_head);
+  if (!IS_SPARSE && blockIdx.y * gridDim.x < EARLY_BLOCKS && lane < 2 && at < end)
+    prefetch_run(cache.key(page.block, kv_head, at) + lane * KEY_TO_VALUE, PAGE_BYTES);
   await_previous_kernel();
   __shared__ Partial of_page[PAGES][HEADS_PER_BLOCK];
   Cell* place = caches ? cache.key(new_block, 0, new_position) : nullptr;

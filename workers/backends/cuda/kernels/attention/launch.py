@@ -39,8 +39,6 @@ NO_WINDOW = 1 << 30
 SPARE_PREFILL_BLOCKS = 8
 """The mma kernel's grid has this many blocks beyond a bucket's full tiles, for each run's part-filled last tile."""
 ROPE_THREADS = 384
-APPENDING_HEAD_SIZES = (64, 256, 512)
-"""With these, a step of one token is faster if the decode kernel does the work of the RoPE kernel too."""
 
 CacheEnqueue = Callable[[bytes], None]
 """It is given the `struct PagedCache`, as the pool does not exist yet when a launch is bound."""
@@ -138,7 +136,7 @@ class PagedAttentionLaunch(OperationLaunch):
         """The kernels that a step of this size needs, in their order."""
         (_, spec, weights, selected), source = self.operation.arguments, self._source
         rotation, is_sparse = rotation_defines(spec, weights), selected is not None
-        appends = self.num_tokens == 1 and spec.head_size in APPENDING_HEAD_SIZES and not is_sparse
+        appends = self.num_tokens == 1 and not is_sparse
         sources = {} if appends else {"rope": source("attention/rope.cu", **rotation)}
         speculates = self.target.settings.speculation is not None
         item_tokens = self._shape.item_tokens if speculates and self.num_tokens > 1 else 1

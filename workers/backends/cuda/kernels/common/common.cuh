@@ -107,12 +107,30 @@ __device__ inline void store(void* to, const uint4& vector) { *static_cast<uint4
 // It may come before the previous kernel has ended, since what that kernel writes will be in L2 too.
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+// The same for a run of whole vectors, on GPUs that can do it in one instruction.
+__device__ inline void prefetch_run(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // For data that is read once: it goes around L1.
 __device__ inline uint4 load_once(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(from));
+  return v;
+}
+
+// For weights that a step streams. L2 drops them first too, and so keeps the code, the tables and the activations.
+__device__ inline uint4 load_streamed(const void* from) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from), "l"(policy));
   return v;
 }
 

@@ -145,15 +145,19 @@ struct PackedMatrix {
 
   // Streams a chunk from global memory. It lies `ahead` of `column`, whose bytes are at `from`, and may be past the
   // row's end. Both are multiples of LOADED. Chunks that are a constant `ahead` share the work of finding them.
+  template <uint4 LOAD(const void*) = load_streamed>
   __device__ Chunk fetch_ahead(const unsigned char* from, int row, int column, int ahead) const {
     const bool is_valid = column + ahead < width;
     const unsigned char* scales = record(row, column + ahead % GROUP_COLUMNS) + ahead / GROUP_COLUMNS * RECORD_BYTES;
-    Chunk chunk{is_valid ? load_once(from + bytes_of(ahead)) : uint4{}};
+    Chunk chunk{is_valid ? LOAD(from + bytes_of(ahead)) : uint4{}};
 #pragma unroll
     for (int i = 0; i < Chunk::SCALES; i++)
       if (is_valid) chunk.scales[i] = read_scale(scales + i * RECORD_BYTES, row);
     return chunk;
   }
 
-  __device__ Chunk fetch(int row, int column) const { return fetch_ahead(row_data(row) + bytes_of(column), row, column, 0); }
+  // Fetches a chunk that other blocks may want from L2 later.
+  __device__ Chunk fetch(int row, int column) const {
+    return fetch_ahead<load_once>(row_data(row) + bytes_of(column), row, column, 0);
+  }
 };

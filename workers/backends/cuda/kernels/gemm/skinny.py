@@ -20,6 +20,7 @@ from shardline.workers.backends.cuda.kernels.gemm.operands import (
     num_rows_of,
     tiled_refusal,
 )
+from shardline.workers.backends.cuda.kernels.gemm.stream_k import MULTIPROCESSORS
 from shardline.workers.backends.cuda.runtime.driver import Blocks
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 from shardline.workers.backends.cuda.runtime.tma import BOX_ROW_BYTES, tensor_map
@@ -90,7 +91,7 @@ class SkinnyWgmma(OwnGemm):
             return "it takes matrices of many rows"
         if refusal := tiled_refusal(operation, target):
             return refusal
-        most = 64 if is_fp8(operation, target) else WGMMA_TOKENS[-1]  # Beyond these, cuBLASLt is as fast or faster.
+        most = WGMMA_TOKENS[-1]  # Beyond it, cuBLASLt is as fast or faster.
         return f"it takes at most {most} tokens" if num_tokens > most else None
 
     @classmethod
@@ -101,24 +102,28 @@ class SkinnyWgmma(OwnGemm):
     def _covered(self) -> int:
         return min(size for size in WGMMA_TOKENS if size >= self.num_tokens)
 
+    @property
+    def _tiles(self) -> int:
+        return cdiv(num_rows_of(self.operation), 2 * WGMMA_BAND)
+
     def sources(self) -> list[KernelSource]:
-        return [self.source("skinny_wgmma.cu", TOKENS=self._covered, IS_FP8=is_fp8(self.operation, self.target))]
+        defines = {"RESIDENT": 2 if self._tiles > MULTIPROCESSORS else 1, "IS_FP8": is_fp8(self.operation, self.target)}
+        return [self.source("skinny_wgmma.cu", TOKENS=self._covered, **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
         (x, *projections, _), result = self.operation.arguments, self.operation.result
         first, last = projections[0], projections[-1]  # They are the same unless the operation is gated.
         kernel = context.kernel(self.sources()[0], "skinny_gemm", pdl=True)
-        tiles = cdiv(result.width, 2 * WGMMA_BAND // len(projections))
         resident = {size: kernel.resident_clusters(size) for size in range(1, MAX_CLUSTER + 1)}
         element_bytes = 1 if x.form == "fp8" else ELEMENT_BYTES
-        splits, sharers = cluster = choose_cluster(tiles, x.width * element_bytes, resident)
+        splits, sharers = cluster = choose_cluster(self._tiles, x.width * element_bytes, resident)
         tokens = tensor_map(at(x), (self.num_tokens, x.width), self._covered // sharers, element_bytes)
         bands = (tensor_map(at(each.weight), each.weight.shape, WGMMA_BAND, element_bytes) for each in (first, last))
         terms = [at(x, "scale")]
         for each in (first, last):
             terms += at(each.weight, "scale"), at(each.bias), at(each.addend)
         numbers = (self.num_tokens, result.width, x.width, sharers, self.ends_subgraph)
-        grid = (splits, round_up(tiles, sharers))
+        grid = (splits, round_up(self._tiles, sharers))
         return partial(kernel, context.stream, grid, at(result), tokens, *bands, *terms, *numbers, cluster=cluster)
 
 

@@ -13,11 +13,11 @@
 using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, TILES = TOKENS / 8, LOADED = Weights::LOADED, PARTS = Weights::PARTS;
-// A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches. 4-bit weights
+// A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches. Packed weights
 // take so long to decode that more blocks serve them better than more depth.
-constexpr bool IS_SHALLOW = PARTS == 4 && TOKENS == 8;
-constexpr int DEPTH = TOKENS == 32 || IS_SHALLOW ? 2 : PARTS == 1 && TOKENS == 8 ? 8 : 4;
-constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS == 2 ? 4 / TILES : 1;
+constexpr bool IS_SHALLOW = PARTS > 1 && TOKENS == 8;
+constexpr int DEPTH = TOKENS == 32 ? 2 : TOKENS == 16 ? 4 : 8 / PARTS;
+constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS == 2 && TOKENS < 32 ? 2 : 1;
 constexpr int RESIDENT = IS_SHALLOW ? 3 : PARTS * TILES > 8 ? 1 : 2;
 
 // Computes activate(x weight^T + bias + addend). A gated one multiplies that by the same of `up`, with no activation,

@@ -7,13 +7,18 @@
 // Along x, the blocks of a cluster split the columns, and sum up through shared memory: that fills the GPU when there
 // are few bands. Along y, they share the tokens, each fetching a part for all: that spares L2.
 //
-// The compiler defines TOKENS, IS_FP8, IS_GATED and ACTIVATION.
+// With more blocks than multiprocessors, two are RESIDENT on each, with half of the stages. The weights then keep coming
+// while one of them starts or ends.
+//
+// The compiler defines TOKENS, RESIDENT, IS_FP8, IS_GATED and ACTIVATION.
 #include "common/activation.cuh"
 #include "common/wgmma_gemm.cuh"
 
-constexpr int BAND = 64, COMPUTING_WARPS = 8, THREADS = 32 * (COMPUTING_WARPS + 1), MAX_SPLITS = 8;
+constexpr int BAND = 64, OUTPUTS = IS_GATED ? BAND : 2 * BAND;
+constexpr int COMPUTING_WARPS = 8, COMPUTING_THREADS = 32 * COMPUTING_WARPS, THREADS = COMPUTING_THREADS + 32;
 constexpr int COLUMNS = IS_FP8 ? 128 : 64;
-constexpr int STAGES = TOKENS == 32 ? 10 : TOKENS == 64 ? 8 : 6;
+constexpr int STAGES = (TOKENS == 32 ? 10 : TOKENS == 64 ? 8 : 6) / RESIDENT;
+constexpr bool FETCHES_EARLY = TOKENS * RESIDENT <= 128;  // Otherwise the sums leave no registers for the epilogue's terms.
 constexpr int BAND_BYTES = BAND * PANEL_ROW_BYTES;
 constexpr int SUMS_STRIDE = 2 * BAND + 4;  // Padded, so that a warp's stores meet no bank conflict.
 
@@ -33,7 +38,12 @@ struct Stage {
   __device__ Barrier emptied() const { return {filled().address + 8}; }
 };
 
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// The cluster's barrier. An arrival orders no writes: by default it would wait until all of them had reached L2.
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Has the next arrival order the thread's writes to its own block's shared memory.
+__device__ inline void publish_to_cluster() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
 
 // Adds eight sums, from the same place in the shared memory of block `owner` of the cluster.
 __device__ inline void add_sums(float (&values)[VECTOR], const float* place, int owner) {
@@ -51,36 +61,79 @@ struct Terms {
   const Element *bias, *addend;
 };
 
-// The blocks of a cluster take turns at the tokens. `sums` is [token][row of both bands].
-__device__ inline void finish(Element* output, const float* sums, const float* token_scales, Terms terms, Terms up_terms,
-                              int num_tokens, int num_outputs, int sharers) {
-  constexpr int OUTPUTS = IS_GATED ? BAND : 2 * BAND, VECTORS = OUTPUTS / VECTOR;
-  const int row = threadIdx.x % VECTORS * VECTOR, column = blockIdx.y * OUTPUTS + row;
-  if (column >= num_outputs) return;
-  for (int token = threadIdx.x / VECTORS * gridDim.x + blockIdx.x; token < num_tokens; token += THREADS / VECTORS * gridDim.x) {
-    const u64 at = u64(token) * num_outputs + column;
-    const uint4 added = terms.addend ? load(terms.addend + at) : uint4{};
-    float values[VECTOR] = {}, factors[VECTOR] = {};
+// The scales and the bias of a vector of outputs.
+struct ColumnTerms {
+  alignas(16) float scales[VECTOR];
+  uint4 bias;
+
+  __device__ void fetch(const Terms& terms, int column) {
 #pragma unroll
-    for (int split = 0; split < MAX_SPLITS; split++) {
-      const u32 owner = rank_of(split, blockIdx.y % sharers);
-      if (split < gridDim.x) add_sums(values, sums + token * SUMS_STRIDE + row, owner);
-      if (split < gridDim.x && IS_GATED) add_sums(factors, sums + token * SUMS_STRIDE + BAND + row, owner);
-    }
-    if (IS_FP8) scale_product(values, token_scales[token], terms.scales + column);
-    if (IS_FP8 && IS_GATED) scale_product(factors, token_scales[token], up_terms.scales + column);
-    add_vector(values, added);
-    if (terms.bias) add_vector(values, load(terms.bias + column));
-    if (IS_GATED && up_terms.bias) add_vector(factors, load(up_terms.bias + column));
-    if (IS_GATED && up_terms.addend) add_vector(factors, load(up_terms.addend + at));
-#pragma unroll
-    for (int i = 0; i < VECTOR; i++) values[i] = activate(values[i]) * (IS_GATED ? factors[i] : 1.f);
-    store(output + at, pack(values));
+    for (int i = 0; IS_FP8 && i < VECTOR; i += 4) store(scales + i, load(terms.scales + column + i));
+    bias = terms.bias ? load(terms.bias + column) : uint4{};
   }
-}
+
+  __device__ void apply(float (&values)[VECTOR], float token_scale) const {
+    if (IS_FP8) scale_product(values, token_scale, scales);
+    add_vector(values, bias);
+  }
+};
+
+// A computing thread finishes one vector of outputs for some of the tokens, at which the splits take turns. The next
+// GEMM cannot start until that is done, so what it needs from global memory is fetched ahead.
+struct Epilogue {
+  static constexpr int VECTORS = OUTPUTS / VECTOR, SPLITS_AT_ONCE = RESIDENT == 1 ? 4 : 1;
+  Terms terms, up_terms;
+  const float* token_scales;
+  int num_tokens, num_outputs;
+  int row = threadIdx.x % VECTORS * VECTOR, column = blockIdx.y * OUTPUTS + row;
+  int first_token = column < num_outputs ? threadIdx.x / VECTORS * gridDim.x + blockIdx.x : num_tokens;
+  ColumnTerms of_columns, of_up_columns;
+  uint4 next_addend;
+  float next_scale;
+
+  __device__ void fetch() {
+    if (first_token >= num_tokens) return;
+    of_columns.fetch(terms, column), fetch_token(first_token);
+    if (IS_GATED) of_up_columns.fetch(up_terms, column);
+  }
+
+  // `sums` is [token][row of both bands].
+  __device__ void finish(Element* output, const float* sums, int sharers) {
+    const int step = COMPUTING_THREADS / VECTORS * gridDim.x;
+#pragma unroll 1
+    for (int token = first_token; token < num_tokens; token += step) {
+      const uint4 addend = next_addend;
+      const float token_scale = next_scale;
+      if (token + step < num_tokens) fetch_token(token + step);
+      float values[VECTOR] = {}, factors[VECTOR] = {};
+#pragma unroll 1
+      for (u32 first = 0; first < gridDim.x; first += SPLITS_AT_ONCE)
+#pragma unroll
+        for (int i = 0; i < SPLITS_AT_ONCE; i++) {
+          const u32 split = first + i, owner = rank_of(split, blockIdx.y % sharers);
+          if (split < gridDim.x) add_sums(values, sums + token * SUMS_STRIDE + row, owner);
+          if (split < gridDim.x && IS_GATED) add_sums(factors, sums + token * SUMS_STRIDE + BAND + row, owner);
+        }
+      of_columns.apply(values, token_scale), add_vector(values, addend);
+      if (IS_GATED) of_up_columns.apply(factors, token_scale);
+      if (IS_GATED && up_terms.addend) add_vector(factors, load(up_terms.addend + place(token)));
+#pragma unroll
+      for (int i = 0; i < VECTOR; i++) values[i] = activate(values[i]) * (IS_GATED ? factors[i] : 1.f);
+      store(output + place(token), pack(values));
+    }
+  }
+
+ private:
+  __device__ u64 place(int token) const { return u64(token) * num_outputs + column; }
+
+  __device__ void fetch_token(int token) {
+    next_addend = terms.addend ? load(terms.addend + place(token)) : uint4{};
+    next_scale = IS_FP8 ? token_scales[token] : 1.f;
+  }
+};
 
 // A gated one has a band of `weight` and one of `up`. Otherwise `up` is `weight` again.
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_constant__ Matrix weight,
             const __grid_constant__ Matrix up, const float* token_scales, const float* scales, const Element* bias,
             const Element* addend, const float* up_scales, const Element* up_bias, const Element* up_addend,
@@ -89,15 +142,33 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
   if (!ends_subgraph) let_next_kernel_start();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const u32 all_turns = (width + COLUMNS - 1) / COLUMNS, first_turn = all_turns * blockIdx.x / gridDim.x;
-  const u32 turns = all_turns * (blockIdx.x + 1) / gridDim.x - first_turn;
-  if (threadIdx.x < STAGES) {
-    Stage{threadIdx.x}.filled().open(1), Stage{threadIdx.x}.emptied().open(COMPUTING_WARPS * sharers);
-    publish_to_products();
-  }
-  sync_cluster();
+  const u32 turns = all_turns * (blockIdx.x + 1) / gridDim.x - first_turn, early = min(turns, u32(STAGES));
+  const int first_row = blockIdx.y * OUTPUTS, second_row = first_row + (IS_GATED ? 0 : BAND);
+  auto column = [&](u32 n) { return (first_turn + n) * COLUMNS; };
+  auto copy_weights = [&](Stage stage) {
+    stage.filled().arrive_expecting(Stage::BYTES);
+    weight.stream_box(stage.part(0), first_row, column(stage.n), stage.filled());
+    up.stream_box(stage.part(1), second_row, column(stage.n), stage.filled());
+  };
 
+  // The first weights wait for neither the cluster nor the kernel before.
+  const bool is_copier = threadIdx.x == COMPUTING_THREADS;
+  if (is_copier) {
+    weight.prefetch_map(), up.prefetch_map(), x.prefetch_map();
+    for (u32 n = 0; n < STAGES; n++) Stage{n}.filled().open(1), Stage{n}.emptied().open(COMPUTING_WARPS * sharers);
+    publish_to_products();
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  arrive_in_cluster();
+  for (u32 n = 0; is_copier && n < early; n++) copy_weights({n});
+  __syncwarp();
+  await_cluster();
+  await_previous_kernel();
+
+  Epilogue epilogue{{scales, bias, addend}, {up_scales, up_bias, up_addend}, token_scales, num_tokens, num_outputs};
   float c[TOKENS / 8][4] = {};
   if (warp < COMPUTING_WARPS) {
+    if (FETCHES_EARLY) epilogue.fetch();
     for (u32 n = 0; n < turns; n++) {
       const Stage stage{n};
       stage.filled().await(n / STAGES);
@@ -106,20 +177,10 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
       await_product<0>(c);
       if (lane < sharers) stage.emptied().arrive_in(rank_of(blockIdx.x, lane));
     }
-  } else if (lane == 0) {
-    const int first_row = blockIdx.y * (IS_GATED ? BAND : 2 * BAND), second_row = first_row + (IS_GATED ? 0 : BAND);
+  } else if (is_copier) {
     const int first_token = blockIdx.y % sharers * (TOKENS / sharers);
     u32 ranks = 0;
     for (int sharer = 0; sharer < sharers; sharer++) ranks |= 1 << rank_of(blockIdx.x, sharer);
-    auto column = [&](u32 n) { return (first_turn + n) * COLUMNS; };
-    auto copy_weights = [&](Stage stage) {
-      stage.filled().arrive_expecting(Stage::BYTES);
-      weight.stream_box(stage.part(0), first_row, column(stage.n), stage.filled());
-      up.stream_box(stage.part(1), second_row, column(stage.n), stage.filled());
-    };
-    const u32 early = min(turns, u32(STAGES));
-    for (u32 n = 0; n < early; n++) copy_weights({n});
-    await_previous_kernel();
     for (u32 n = 0; n < turns; n++) {
       const Stage stage{n};
       if (n >= early) stage.emptied().await(n / STAGES - 1), copy_weights(stage);
@@ -127,7 +188,6 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
     }
   }
   __syncwarp();
-  await_previous_kernel();
   __syncthreads();
 
   float* sums = reinterpret_cast<float*>(shared);
@@ -136,8 +196,10 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
     for (int i = 0; i < TOKENS / 2; i++)
       sums[(i / 4 * 8 + lane % 4 * 2 + i % 2) * SUMS_STRIDE + 16 * warp + i % 4 / 2 * 8 + lane / 4] = c[i / 4][i % 4];
   }
-  sync_cluster();
-  finish(output, sums, token_scales, {scales, bias, addend}, {up_scales, up_bias, up_addend}, num_tokens, num_outputs, sharers);
-  sync_cluster();  // No block may leave while another reads its sums.
+  publish_to_cluster(), arrive_in_cluster();
+  if (!FETCHES_EARLY && warp < COMPUTING_WARPS) epilogue.fetch();
+  await_cluster();
+  if (warp < COMPUTING_WARPS) epilogue.finish(output, sums, sharers);
+  arrive_in_cluster(), await_cluster();  // No block may leave while another reads its sums.
 }
 EXPORT(skinny_gemm, THREADS, STAGES * (Stage::BYTES + 16))
