@@ -3,6 +3,7 @@
 Ray is imported inside the functions, because a private cluster must set its environment before that import.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ HEAD_RESOURCE = "node:__internal_head__"
 """A resource that only the head node has."""
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Ray would find its own address by opening a socket towards a public server. This variable makes it use loopback."""
+REGISTRATION_SECONDS = 10.0
+"""A node that takes longer than this to register is left to Ray's own wait, which reports its failure."""
 
 
 class KvStore:
@@ -74,6 +77,9 @@ def lean_start(meanwhile: Callable[[], object]) -> Iterator[None]:
     def start_and_work(node: Node) -> None:
         start_ray_processes(node)
         meanwhile()
+        deadline = time.monotonic() + REGISTRATION_SECONDS
+        while not node.get_gcs_client().get_all_node_info(REGISTRATION_SECONDS) and time.monotonic() < deadline:
+            time.sleep(0.02)  # Ray would look only once a second.
 
     with (
         patch.multiple(Node, start_monitor=DEFAULT, start_log_monitor=DEFAULT, start_api_server=DEFAULT),

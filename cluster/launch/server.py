@@ -4,8 +4,10 @@ Modules that import Ray are imported late, for the sake of `private_ray`, and th
 """
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -127,10 +129,22 @@ def _desired_states(topology: Topology, devices: Mapping[str, Device]) -> list[D
 @contextmanager
 def _private(topology: Topology, endpoint: Endpoint) -> Iterator[_Cluster]:
     devices = preflight.check_this_machine(topology)
+    desired_states: Future[list[DesiredState]] = Future()
+
+    def digest_files() -> None:
+        try:
+            desired_states.set_result(_desired_states(topology, devices))
+        except Exception as error:
+            desired_states.set_exception(error)
+
+    def meanwhile() -> None:
+        threading.Thread(target=digest_files, daemon=True).start()  # A slow disk must not hold up Ctrl-C.
+        import_module("ray.serve")
+
     with endpoint.hold():
         console.say("Starting Ray")
-        with private_ray(devices.values(), meanwhile=lambda: import_module("ray.serve")):
-            yield _Cluster(_desired_states(topology, devices), preflight.check_this_machine)
+        with private_ray(devices.values(), meanwhile):
+            yield _Cluster(desired_states.result(), preflight.check_this_machine)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Counts, Ints, round_up
+from shardline.models.arrays import Ints, round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.draft_files import match_draft
 from shardline.models.checkpoint.matching import (
@@ -17,6 +17,7 @@ from shardline.models.checkpoint.matching import (
     unexpected_tensors,
     wrong_constants,
 )
+from shardline.models.checkpoint.pieces import Piece, own_rows, own_slices
 from shardline.models.checkpoint.safetensors_file import StoredTensor
 from shardline.models.checkpoint.weight_files import INDEX_FILE, WeightFiles, has_both_tables
 from shardline.models.config import DType, ModelConfig
@@ -54,29 +55,6 @@ def weight_files(checkpoint: Checkpoint, names: set[str]) -> list[str]:
     return checkpoint.weight_files().holding(names)
 
 
-def own_slices(shard: ModelShard, source: Source) -> tuple[slice, ...]:
-    """Returns where a rank's part lies in the whole tensor, with the axes in the order of `source.axes`.
-
-    Where bands take turns, the slice of rows includes those of the other bands, and `own_rows` picks from it.
-    """
-    first, *rest = (shard.span(axis) for axis in source.axes)
-    rows = slice(_stored_row(source, first.start), _stored_row(source, first.stop - 1) + 1)
-    return rows, *(slice(span.start, span.stop) for span in rest)
-
-
-def own_rows(shard: ModelShard, source: Source) -> slice | Ints:
-    if source.rounds == 1:
-        return slice(None)
-    rows: Ints = _stored_row(source, np.array(shard.span(source.axes[0]), np.int32))
-    rows -= rows[0]
-    return rows
-
-
-def _stored_row(source: Source, row: Counts) -> Counts:
-    each_round, above = source.axes[0].size // source.rounds, sum(axis.size for axis in source.above)
-    return row // each_round * (source.full_shape[0] // source.rounds) + above // source.rounds + row % each_round
-
-
 class WeightReader:
     """Reads a rank's weights. It first checks that no tensor is missing, misshapen or left over.
 
@@ -111,13 +89,17 @@ class WeightReader:
             self._stored, self.draft_token_ids = self._stored | draft.weights, draft.token_ids
 
     def read(self, weight: Weight, dtype: DType) -> NDArray[np.generic]:
-        result = np.zeros(weight.shape(self._shard), NUMPY_DTYPES[dtype])
-        row = 0
-        for source in weight.sources:
-            if (count := len(self._shard.span(source.axes[0]))) and not source.is_blank:
-                self._read_into(result[row : row + count], source)
-            row += self._shard.width(source.axes[0])
+        piece = Piece.whole(self._shard, weight)
+        self.read_into(result := np.empty(piece.shape, NUMPY_DTYPES[dtype]), piece)
         return result
+
+    def read_into(self, result: NDArray[Any], piece: Piece) -> None:
+        """Fills all of `result` with a piece, converted to the type of `result`."""
+        filled = 0
+        for source, of_source, of_piece in piece.contents:
+            result[filled : of_piece.start], filled = 0, of_piece.stop
+            self._read_rows(result[of_piece], source, of_source)
+        result[filled:] = 0
 
     def is_quantized(self, weight: Weight) -> bool:
         """Returns whether any of a weight is stored in a quantised format. An adapter's only shares its sources."""
@@ -136,18 +118,18 @@ class WeightReader:
         has_order = isinstance(first, Int4) and first.has_order
         return None if has_order and len({each.tensors["group"].read().tobytes() for each in stored}) > 1 else first
 
-    def read_parts(self, weight: Weight, group_size: int | None = None) -> Parts:
-        """Returns a weight in its `quantized_format`, with the very values that are stored.
+    def read_parts(self, piece: Piece, group_size: int | None = None) -> Parts:
+        """Returns a piece in its weight's `quantized_format`, with the very values that are stored.
 
         The rank's columns must start at a group, or else at a smaller `group_size`, for which the scales are repeated.
         With act-order they must be all columns.
         """
-        (num_rows, width), row = weight.shape(self._shard), 0
+        num_rows, width = piece.shape
         parts: dict[str, NDArray[Any]] = {}
-        for source in weight.sources:
+        for source, of_source, of_piece in piece.contents:
             stored = self._stored[source.name]
-            rows, columns = own_slices(self._shard, place := stored.joined or source)
-            band = dict(rows_of(_parts(stored, rows, columns), own_rows(self._shard, place)))
+            rows, columns = own_slices(self._shard, place := stored.joined or source, of_source)
+            band = dict(rows_of(_parts(stored, rows, columns), own_rows(self._shard, place, of_source)))
             assert stored.quantized is not None
             if group_size and isinstance(format := stored.quantized.format, Fp8Block | Int4):
                 groups = (columns.start % format.group_size + np.arange(0, width, group_size)) // format.group_size
@@ -156,8 +138,7 @@ class WeightReader:
                 if role not in parts:
                     parts[role] = part if role == "order" else np.zeros((num_rows, part.shape[1]), part.dtype)
                 if role != "order":
-                    parts[role][row : row + len(part)] = part
-            row += self._shard.width(source.axes[0])
+                    parts[role][of_piece] = part
         return parts
 
     def are_copies(self, embedding: Weight, head: Weight) -> bool:
@@ -193,16 +174,16 @@ class WeightReader:
             digests[name] = blake2b(each.read_bytes(), digest_size=8).hexdigest()
         return digests
 
-    def _read_into(self, result: NDArray[Any], source: Source) -> None:
+    def _read_rows(self, result: NDArray[Any], source: Source, rows: slice) -> None:
         stored = self._stored[source.name]
         place = stored.joined or source
-        slices = own_slices(self._shard, place)
+        slices = own_slices(self._shard, place, rows)
         if place.rounds == 1:
             _read_slices(result, stored, place, slices)
         else:
             with_others = np.empty((slices[0].stop - slices[0].start, *result.shape[1:]), result.dtype)
             _read_slices(with_others, stored, place, slices)
-            result[:] = with_others[own_rows(self._shard, place)]
+            result[:] = with_others[own_rows(self._shard, place, rows)]
 
 
 def _read_slices(result: NDArray[Any], stored: StoredWeight, source: Source, slices: tuple[slice, ...]) -> None:

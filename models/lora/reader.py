@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.checkpoint.reader import own_rows, own_slices
+from shardline.models.checkpoint.pieces import own_rows, own_slices
 from shardline.models.checkpoint.safetensors_file import StoredTensor
 from shardline.models.config import DType
 from shardline.models.errors import InputError

@@ -17,8 +17,14 @@ IMPORTED = {
     for alias in node.names
 }
 MEMBERS = {
-    "ray._raylet:InnerGcsClient": [f"async_internal_kv_{verb}" for verb in ("get", "multi_get", "keys", "put", "del")],
-    "ray._private.node:Node": ["start_ray_processes", "start_monitor", "start_log_monitor", "start_api_server"],
+    "ray._raylet:InnerGcsClient": [
+        "get_all_node_info",
+        *(f"async_internal_kv_{verb}" for verb in ("get", "multi_get", "keys", "put", "del")),
+    ],
+    "ray._private.node:Node": [
+        "get_gcs_client",
+        *(f"start_{process}" for process in ("ray_processes", "monitor", "log_monitor", "api_server")),
+    ],
     "ray._private.utils": ["get_dashboard_dependency_error"],
     "ray._private.worker:global_worker": ["get_err_file_path"],
     "ray.serve._private.application_state:StatusOverview": ["from_proto"],

@@ -55,6 +55,16 @@ def count_gpus() -> int:
     return count
 
 
+def start_context(ordinal: int) -> None:
+    """Starts the driver and a GPU's context ahead of their use, which then meets any failure again and reports it.
+
+    That takes long, and needs neither the interpreter nor any import.
+    """
+    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), ordinal)):
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
+
+
 def _has_device_files() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
 

@@ -1,9 +1,11 @@
 """Makes the kind of rank that a model calls for."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from shardline.models.families.registry import check_same_plugin
 from shardline.models.sharding import RankMapping
+from shardline.workers.backends.devices import start_context
 from shardline.workers.backends.gpu_support import check_gpu_support
 from shardline.workers.engine.pooling_rank import EncoderRank
 from shardline.workers.engine.rank import Rank
@@ -16,8 +18,10 @@ def make_rank(
     settings: ReplicaSettings, mapping: RankMapping, placement: RankPlacement, progress: Callable[[str], None]
 ) -> AnyRank:
     config = settings.open_checkpoint().config
-    if settings.device == "cuda":
-        check_gpu_support(settings, mapping)
-    if placement.plugins is not None:
-        check_same_plugin(config.architecture, placement.plugins)
-    return (Rank if config.task == "generate" else EncoderRank)(settings, mapping, placement, progress)
+    with ThreadPoolExecutor(1) as background:
+        if settings.device == "cuda":
+            background.submit(start_context, placement.gpu)
+            check_gpu_support(settings, mapping)
+        if placement.plugins is not None:
+            check_same_plugin(config.architecture, placement.plugins)
+        return (Rank if config.task == "generate" else EncoderRank)(settings, mapping, placement, progress)

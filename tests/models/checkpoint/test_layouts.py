@@ -8,6 +8,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.pieces import Piece
 from shardline.models.checkpoint.reader import tensor_names, weight_files
 from shardline.models.errors import InputError
 from shardline.models.sharding import Layout
@@ -32,6 +33,17 @@ def assert_same_weights(folder, original):
         (decoder, reader, _), (expected, plain, _) = (open_rank(each, layout, rank) for each in (folder, original))
         for weight, same in zip(decoder.weights(), expected.weights(), strict=True):
             np.testing.assert_allclose(reader.read(weight, "float32"), plain.read(same, "float32"), rtol=1e-6)
+            np.testing.assert_array_equal(read_in_pieces(reader, decoder.shard, weight), reader.read(weight, "float32"))
+
+
+def read_in_pieces(reader, shard, weight):
+    """The pieces are cut at odd rows, and are read into memory that is not blank."""
+    result = np.zeros(weight.shape(shard), np.float32)
+    for piece in Piece.cut(shard, weight, len(result) // 3 + 1):
+        rows = result[piece.first_row :][: piece.shape[0]]
+        rows.fill(np.nan)
+        reader.read_into(rows, piece)
+    return result
 
 
 def rewritten(original, folder, tensors, **changes):

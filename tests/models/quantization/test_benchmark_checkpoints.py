@@ -1,6 +1,5 @@
 """The benchmarks write what the reader, which outside libraries have checked, takes for the values that they mean."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.nn.weights import Weight
 from shardline.workers.backends.cpu import experts
 from shardline.workers.settings import ReplicaSettings
-from tests.support.checkpoints.saved import open_rank
+from tests.support.checkpoints.saved import open_rank, write_random
 from tests.support.engine.in_process import Driver, request
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -24,13 +23,6 @@ GPT_OSS = {
     "num_local_experts": 4,
     "quantization_config": {"quant_method": "mxfp4"},
 }
-
-
-def write_random(folder, config):
-    (folder / "config").mkdir(parents=True)
-    (folder / "config" / "config.json").write_text(json.dumps(config))
-    random_checkpoint.write_checkpoint(folder / "config", folder / "random")
-    return folder / "random"
 
 
 def quantized_weights(folder):

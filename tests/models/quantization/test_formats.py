@@ -10,6 +10,7 @@ import torch
 from shardline.cluster.commands.build_bundle import build_bundle
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
+from shardline.models.checkpoint.pieces import Piece
 from shardline.models.checkpoint.reader import weight_files
 from shardline.models.errors import InputError
 from shardline.models.quantization.formats import FP8_PER_ROW, NVFP4, Dense, PartSpec
@@ -73,7 +74,8 @@ def test_parts_lie_as_their_format_says(pair):
     quantized = [each for each in decoder.weights() if len(each.sources) == 1 and reader.quantized_format(each)]
     assert quantized
     for weight in quantized:
-        parts = {role: PartSpec(part.shape, part.dtype) for role, part in reader.read_parts(weight).items()}
+        read = reader.read_parts(Piece.whole(decoder.shard, weight))
+        parts = {role: PartSpec(part.shape, part.dtype) for role, part in read.items()}
         assert parts == reader.quantized_format(weight).parts(weight.shape(decoder.shard))
 
 

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file as load_arrays
 
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.copying import copy_checkpoint
+from shardline.models.checkpoint.pieces import Piece
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.checkpoint.safetensors_file import read_header
 from shardline.models.checkpoint.weight_files import INDEX_FILE
@@ -72,7 +73,7 @@ def test_a_gpu_gets_the_stored_bytes_with_a_scale_for_each_row(originals, tmp_pa
         assert held
         for weight in held:
             expected = reader.read(weight, "float32")
-            parts = reader.read_parts(weight)
+            parts = reader.read_parts(Piece.whole(ModelShard.of(checkpoint.config, mapping), weight))
             assert {role: PartSpec(part.shape, part.dtype) for role, part in parts.items()} == FP8_PER_ROW.parts(
                 expected.shape
             )

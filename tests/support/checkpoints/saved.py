@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file, save_model
 
+from benchmarks import random_checkpoint
 from shardline.models import hub
 from shardline.models.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE
 from shardline.models.sharding import Layout
@@ -23,6 +24,13 @@ SHARD_SIZE = "30KB"
 
 def write(folder, **options):
     return reference.write_llama(folder, **SMALL | options)
+
+
+def write_random(folder, config):
+    (folder / "config").mkdir(parents=True)
+    (folder / "config" / "config.json").write_text(json.dumps(config))
+    random_checkpoint.write_checkpoint(folder / "config", folder / "random")
+    return folder / "random"
 
 
 def edit_json(path, change):

@@ -2,21 +2,21 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Lock
-from typing import NamedTuple
 
 import numpy as np
 
-from shardline.models.arrays import ELEMENT_BYTES
+from shardline.models.arrays import cdiv, round_up
+from shardline.models.checkpoint.pieces import Piece
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.errors import InputError
 from shardline.models.nn.weights import Weight
 from shardline.models.quantization import fp8
-from shardline.models.quantization.formats import FP8_PER_ROW, Dense, Parts, Shape, WeightFormat
-from shardline.models.quantization.gpu_formats import CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
+from shardline.models.quantization.formats import FP8_PER_ROW, NUMPY_DTYPES, Dense, Parts, Shape, WeightFormat
+from shardline.models.quantization.gpu_formats import BLOCK_ROWS, CHUNK_COLUMNS, Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.policy import MIN_FP8_COMPUTE_CAPABILITY, Formats
 from shardline.models.quantization.random_weights import random_parts, random_spread
 from shardline.models.sharding import ModelShard
@@ -26,59 +26,66 @@ from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, Row
 from shardline.workers.backends.cuda.runtime.driver import Address, CudaError, Gpu
 from shardline.workers.backends.cuda.runtime.packing import Packing
 from shardline.workers.backends.cuda.runtime.signature import Argument
+from shardline.workers.backends.cuda.runtime.upload import Uploader
 
-READERS = 4
-"""Each holds one weight in host memory at a time."""
+READERS = 16
+PIECE_ELEMENTS = 4 << 20
+"""Each reader holds a piece of about this size at a time, however large the weight is."""
 REPEATED_ROWS = 16
-
-
-class _Piece(NamedTuple):
-    weight: Weight
-    format: WeightFormat
-    tensor: DeviceTensor
 
 
 def load_weights(context: LaunchContext, formats: Formats, reader: WeightReader | None) -> dict[Weight, DeviceTensor]:
     """Without a reader the weights are random, and made on the device. Quantising happens there too, if it has FP8."""
-    gpu, target = context.gpu, context.target
-    shapes = {weight: weight.shape(target.shard) for weight in formats}
-    tensors, on_the_stream = _allocate(gpu, formats, shapes), Lock()
+    shard = context.target.shard
+    shapes = {weight: weight.shape(shard) for weight in formats}
+    tensors = _allocate(context.gpu, formats, shapes)
     if reader is None:
         for weight, format in formats.items():
             seed = zlib.crc32(weight.sources[0].name.encode())
-            make_up(context, tensors[weight], format, shapes[weight], seed, *random_spread(weight, target.shard.config))
-        context.stream.wait()
-        return tensors
-    pieces = [piece for weight in formats for piece in _pieces(target.shard, weight, formats[weight], tensors[weight])]
-    in_fp8 = (piece.weight for piece in pieces if piece.format == FP8_PER_ROW)
-    to_quantize = {weight for weight in in_fp8 if reader.quantized_format(weight) != FP8_PER_ROW}
-
-    def load(piece: _Piece) -> None:
-        weight, format, tensor = piece
-        if isinstance(format, Dense):
-            gpu.write(tensor["data"], reader.read(weight, format.dtype))
-        elif weight in to_quantize and target.capability < MIN_FP8_COMPUTE_CAPABILITY:
-            data, scale = fp8.quantize(reader.read(weight, target.dtype))
-            _write(gpu, tensor, {"data": data, "scale": scale})
-        elif weight in to_quantize:
-            matrix = reader.read(weight, target.dtype)
-            with on_the_stream:
-                gpu.write(staging, matrix)
-                quantize_rows(context, tensor, staging, *matrix.shape)
-                context.stream.wait()
-        elif isinstance(format, GpuFp8Block | Gpu4Bit):
-            _write(gpu, tensor, format.arrange(reader.read_parts(weight, format.group_size)))
-        else:
-            _write(gpu, tensor, reader.read_parts(weight))
-
-    with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
-        largest = max((math.prod(weight.shape(target.shard)) for weight in to_quantize), default=0)
-        staging = scope.allocate(largest * ELEMENT_BYTES)
-        list(pool.map(load, pieces))
-    for weight in (weight for weight, format in formats.items() if isinstance(format, Gpu4Bit)):
-        interleave(context, tensors[weight]["data"], math.prod(shapes[weight]))
+            make_up(context, tensors[weight], format, shapes[weight], seed, *random_spread(weight, shard.config))
+    else:
+        _read_weights(context, formats, reader, tensors)
+        for weight in (weight for weight, format in formats.items() if isinstance(format, Gpu4Bit)):
+            interleave(context, tensors[weight]["data"], math.prod(shapes[weight]))
     context.stream.wait()
     return tensors
+
+
+def _read_weights(
+    context: LaunchContext, formats: Formats, reader: WeightReader, tensors: Mapping[Weight, DeviceTensor]
+) -> None:
+    """16-bit rows go from the file straight into pinned memory, and from there to the device."""
+    gpu, target, using_staging = context.gpu, context.target, Lock()
+    pieces = [(weight, piece) for weight in formats for piece in _pieces(target.shard, weight)]
+    in_fp8 = (weight for weight, format in formats.items() if format == FP8_PER_ROW)
+    to_quantize = {weight for weight in in_fp8 if reader.quantized_format(weight) != FP8_PER_ROW}
+
+    def as_read(weight: Weight) -> WeightFormat:
+        return Dense(target.dtype) if weight in to_quantize else formats[weight]
+
+    def load(weight: Weight, piece: Piece) -> None:
+        format, tensor = as_read(weight), _from_row(tensors[weight], formats[weight], piece)
+        if not isinstance(format, Dense):
+            return write(tensor, _packed_parts(reader, piece, format))
+        if weight in to_quantize and target.capability < MIN_FP8_COMPUTE_CAPABILITY:
+            reader.read_into(matrix := np.empty(piece.shape, NUMPY_DTYPES[target.dtype]), piece)
+            return write(tensor, dict(zip(("data", "scale"), fp8.quantize(matrix), strict=True)))
+        with uploader.borrow(format.parts(piece.shape)["data"]) as rows:
+            reader.read_into(rows, piece)
+            if weight not in to_quantize:
+                return uploader.send(tensor["data"], rows)
+            with using_staging:
+                uploader.send(staging, rows)
+                return quantize_rows(context, tensor, staging, *piece.shape)
+
+    def write(tensor: DeviceTensor, parts: Parts) -> None:
+        for role, part in parts.items():
+            uploader.write(tensor[role], part)
+
+    largest = max(spec.num_bytes for weight, piece in pieces for spec in as_read(weight).parts(piece.shape).values())
+    with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
+        uploader, staging = Uploader(scope, context.stream, READERS, largest), scope.allocate(largest)
+        list(pool.map(lambda each: load(*each), pieces))
 
 
 def make_up(
@@ -138,18 +145,21 @@ def _allocate(gpu: Gpu, formats: Formats, shapes: Mapping[Weight, Shape]) -> dic
     return tensors
 
 
-def _pieces(shard: ModelShard, weight: Weight, format: WeightFormat, tensor: DeviceTensor) -> Iterator[_Piece]:
-    """Yields what is read at one time. A table of several tensors may take tens of gigabytes, so each is a piece."""
-    (_, *rest), row = weight.shape(shard), 0
-    for piece in (Weight((source,)) for source in weight.sources) if weight.sources[0].is_table else [weight]:
-        above = format.parts((row, *rest)) if row else {}
-        yield _Piece(piece, format, {**tensor, **{role: tensor[role] + spec.num_bytes for role, spec in above.items()}})
-        row += piece.shape(shard)[0]
+def _pieces(shard: ModelShard, weight: Weight) -> list[Piece]:
+    _, *row = weight.shape(shard)
+    return Piece.cut(shard, weight, round_up(cdiv(PIECE_ELEMENTS, math.prod(row)), BLOCK_ROWS))
 
 
-def _write(gpu: Gpu, tensor: DeviceTensor, parts: Parts) -> None:
-    for role, part in parts.items():
-        gpu.write(tensor[role], part)
+def _from_row(tensor: DeviceTensor, format: WeightFormat, piece: Piece) -> DeviceTensor:
+    """Returns where the parts of a piece lie within those of its weight."""
+    above = format.parts((piece.first_row, *piece.shape[1:]))
+    return {role: tensor[role] + (0 if role == "order" else spec.num_bytes) for role, spec in above.items()}
+
+
+def _packed_parts(reader: WeightReader, piece: Piece, format: WeightFormat) -> Parts:
+    if isinstance(format, GpuFp8Block | Gpu4Bit):
+        return format.arrange(reader.read_parts(piece, format.group_size))
+    return reader.read_parts(piece)
 
 
 def _over_all(context: LaunchContext, file: str, name: str, *arguments: Argument) -> None:
