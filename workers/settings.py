@@ -13,7 +13,7 @@ from shardline.models.families.registry import Claims
 from shardline.models.hub import open_checkpoint
 from shardline.models.sharding import Layout
 from shardline.workers.requests import AdapterSettings as AdapterSettings
-from shardline.workers.step_plan import PROMPT_SCORING_ROWS
+from shardline.workers.step_plan import LOOKUP_WINDOW, PROMPT_SCORING_ROWS
 
 Device = Literal["cuda", "cpu"]
 Quantization = Literal["fp8", "none"]
@@ -153,6 +153,11 @@ class ReplicaSettings:
     @property
     def max_head_rows(self) -> int:
         return min(self.num_slots + PROMPT_SCORING_ROWS, self.step_tokens)
+
+    def lookup_width(self, config: ModelConfig) -> int:
+        """Returns how many of each slot's latest tokens a GPU keeps to look guesses up in. It is 0 without lookup."""
+        looks_up = self.speculation and self.speculation.method == "lookup"
+        return min(LOOKUP_WINDOW, self.max_seq_len or config.max_positions) if looks_up else 0
 
     def check_quantization(self, config: ModelConfig) -> None:
         if self.quantization != "fp8":

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shardline.cluster.topology.spec import ModelSpec, Role, Transfer
+from shardline.models.errors import ShardlineError
 from shardline.workers.settings import Device, ReplicaSettings
 
 NAMESPACE = "shardline"
@@ -69,19 +71,29 @@ class ReplicaPlan:
         return {self.role, other.role} == {"prefill", "decode"} and self.version == other.version
 
 
-def model_version(model: ModelSpec, device: Device, files: str | None = None) -> str:
-    """Return the version, within which requests and KV blocks stay. `files` is a digest of the model's folders."""
+def model_version(model: ModelSpec, device: Device, files: str | None = None, max_guesses: int = 0) -> str:
+    """Return the version, within which requests and KV blocks stay. The last two arguments are a DesiredState's."""
     keys = model.at_start.model_dump(mode="json", exclude=SAME_VERSION, exclude_defaults=True)
     if model.speculation and model.speculation.head:  # Its weights are in the fingerprint, and its KV in each block.
         keys["draft_head"] = model.speculation.model_dump(include={"method", "draft", "draft_revision"})
     if files:
         keys["files"] = files
+    if max_guesses:
+        keys["max_guesses"] = max_guesses
     # The section is there, though empty, if only its excluded keys were set.
     return _digest_keys({"kv_cache": {}, **keys, "device": device})
 
 
-def plan_pools(model: ModelSpec, device: Device, files: str | None = None) -> dict[Role, ReplicaPlan]:
-    """Return the first replica of each pool."""
+def exchanged_guesses(model: ModelSpec) -> int:
+    """Return the room for guesses in the recurrent states that the model's pools exchange, or 0 if there are none."""
+    if model.speculation and model.prefill:
+        with suppress(ShardlineError, OSError):  # The ranks report what is wrong.
+            return model.open_with_speculation().config.max_guesses
+    return 0
+
+
+def plan_pools(model: ModelSpec, device: Device, version: str | None = None) -> dict[Role, ReplicaPlan]:
+    """Return the first replica of each pool. By default their version follows from the model's keys alone."""
     transfer = model.transfer.model_copy(update={"local_prefill_below": 0})  # Only gateways read that.
     return {
         role: ReplicaPlan(
@@ -89,7 +101,7 @@ def plan_pools(model: ModelSpec, device: Device, files: str | None = None) -> di
             role,
             0,
             model.replica_settings(role, device),
-            model_version(model, device, files),
+            version or model_version(model, device),
             tuple(sorted(pool.node_labels.items())),
             transfer if role == "prefill" else None,
         )
@@ -97,11 +109,11 @@ def plan_pools(model: ModelSpec, device: Device, files: str | None = None) -> di
     }
 
 
-def plan_replicas(model: ModelSpec, device: Device, files: str | None = None) -> tuple[ReplicaPlan, ...]:
+def plan_replicas(model: ModelSpec, device: Device, version: str | None = None) -> tuple[ReplicaPlan, ...]:
     """Return the replicas that the model starts with."""
     return tuple(
         replace(kind, index=index)
-        for role, kind in plan_pools(model, device, files).items()
+        for role, kind in plan_pools(model, device, version).items()
         for index in range(model.pools()[role].min_replicas)
     )
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardline.cluster.control.plan import ReplicaPlan, model_version, plan_pools, plan_replicas
+from shardline.cluster.control.plan import ReplicaPlan, exchanged_guesses, model_version, plan_pools, plan_replicas
 from shardline.cluster.control.stored_files import files_digest, tokenizer_digest
 from shardline.cluster.ray_compat import KvStore
 from shardline.cluster.topology.spec import ModelSpec, Role
@@ -38,23 +38,26 @@ class DesiredState:
     """A digest of what the model's folders held when it was asked for."""
     tokenizer: str | None = None
     """A digest of the tokenizer among those files, which gateways must find as it was."""
+    max_guesses: int = 0
+    """The room for guesses in the states that its pools exchange. Only its config tells whether it has states."""
 
     @classmethod
     def as_stored(cls, spec: ModelSpec, device: Device) -> "DesiredState":
         """Return the state that asks for the model with the files that its folders hold now."""
-        return cls(spec, device, files=files_digest(spec, device), tokenizer=tokenizer_digest(Path(spec.checkpoint)))
+        files, tokenizer = files_digest(spec, device), tokenizer_digest(Path(spec.checkpoint))
+        return cls(spec, device, files=files, tokenizer=tokenizer, max_guesses=exchanged_guesses(spec))
 
     @property
     def version(self) -> str:
-        return model_version(self.spec, self.device, self.files)
+        return model_version(self.spec, self.device, self.files, self.max_guesses)
 
     @property
     def pools(self) -> dict[Role, ReplicaPlan]:
-        return plan_pools(self.spec, self.device, self.files)
+        return plan_pools(self.spec, self.device, self.version)
 
     @property
     def replicas(self) -> tuple[ReplicaPlan, ...]:
-        return plan_replicas(self.spec, self.device, self.files)
+        return plan_replicas(self.spec, self.device, self.version)
 
 
 @dataclass(frozen=True)

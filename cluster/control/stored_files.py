@@ -35,18 +35,12 @@ def tokenizer_digest(folder: Path) -> str | None:
 
 
 def files_digest(spec: ModelSpec, device: Device) -> str | None:
-    """Return a digest of what only the model's files tell of its version, or None if there is nothing.
-
-    That is the content of its folders, an EAGLE-3 draft's among them, and the room for guesses in the states that its
-    pools exchange.
-    """
-    digest, of_speculation = _folders_digest(spec, device), []
-    with suppress(ShardlineError, OSError):  # The ranks report what is wrong.
-        if (asked := spec.speculation) and asked.head and asked.draft and Path(asked.draft).is_dir():
-            of_speculation.append(_draft_digest(open_checkpoint(asked.draft)))
-        if asked and spec.prefill and (max_guesses := spec.open_with_speculation().config.max_guesses):
-            of_speculation.append(str(max_guesses))
-    return sha256(repr((digest, of_speculation)).encode()).hexdigest()[:16] if of_speculation else digest
+    """Return a digest of the model's folders, an EAGLE-3 draft's among them, or None if it has none."""
+    digest, asked = _folders_digest(spec, device), spec.speculation
+    if asked and asked.head and asked.draft and Path(asked.draft).is_dir():
+        with suppress(ShardlineError, OSError):  # The ranks report what is wrong.
+            return sha256(repr((digest, [_draft_digest(open_checkpoint(asked.draft))])).encode()).hexdigest()[:16]
+    return digest
 
 
 def _draft_digest(draft: Checkpoint) -> str:

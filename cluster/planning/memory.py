@@ -39,7 +39,6 @@ from shardline.workers.kv_cache.sizing import (
     tokens_for_context,
 )
 from shardline.workers.settings import ReplicaSettings
-from shardline.workers.step_plan import LOOKUP_WINDOW
 
 ID_BYTES = 4
 RESERVED_BYTES = 2_500_000_000
@@ -107,11 +106,8 @@ class RankMemory:
     @property
     def lookup_bytes(self) -> int:
         """The size of the requests' tokens that a GPU keeps, to look guesses up in."""
-        settings = self.settings
-        if not (settings.speculation and settings.speculation.method == "lookup" and self.shard.mapping.is_last_stage):
-            return 0
-        width = min(LOOKUP_WINDOW, settings.max_seq_len or self.shard.config.max_positions)
-        return settings.num_slots * width * ID_BYTES
+        width = self.settings.lookup_width(self.shard.config) if self.shard.mapping.is_last_stage else 0
+        return self.settings.num_slots * width * ID_BYTES
 
     @cached_property
     def _tower(self) -> Tower | None:

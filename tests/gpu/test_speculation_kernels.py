@@ -64,7 +64,7 @@ def test_each_row_draws_under_its_own_mask(stream):
 @pytest.mark.parametrize("window", [50, 3000])
 def test_lookup_follows_requests_beyond_its_window(stream, monkeypatch, window):
     """There are more requests than blocks. With 2 to 30 tokens to choose from, matches have every length."""
-    monkeypatch.setattr("shardline.workers.backends.cuda.step.slot_state.LOOKUP_WINDOW", window)
+    monkeypatch.setattr("shardline.workers.settings.LOOKUP_WINDOW", window)
     monkeypatch.setattr(stream.gpu, "num_multiprocessors", 4)
     steps, random, found = GuessingSteps(trial_of(stream)), np.random.default_rng(0), []
     texts = [random.integers(size, size=2 * window, dtype=np.int32) for size in (2, 2, 3, 5, 12, 30)]

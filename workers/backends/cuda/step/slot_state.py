@@ -16,7 +16,7 @@ from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.media.rope_runs import MAX_RUNS
 from shardline.workers.sampling.penalties import penalty_state
 from shardline.workers.settings import ReplicaSettings
-from shardline.workers.step_plan import LOOKUP_WINDOW, MAX_STOP_IDS, Admission, CatchUp, StepPlan
+from shardline.workers.step_plan import MAX_STOP_IDS, Admission, CatchUp, StepPlan
 
 # Mirrors `struct Sampling` in draw.cuh.
 SAMPLING = np.dtype(
@@ -72,9 +72,8 @@ class SlotState:
         self.round_dtype = round_dtype(settings)
         self.rounds = gpu.allocate(num_slots * self.round_dtype.itemsize) if speculation else 0
         self.stop_ids = gpu.allocate(num_slots * MAX_STOP_IDS * 4) if speculation else 0
-        self.history_width = min(LOOKUP_WINDOW, settings.max_seq_len or config.max_positions)
-        looks_up = speculation and speculation.method == "lookup"
-        self.histories = gpu.allocate(num_slots * self.history_width * 4) if looks_up else 0
+        self.history_width = settings.lookup_width(config)
+        self.histories = gpu.allocate(num_slots * self.history_width * 4) if self.history_width else 0
         """Each slot's latest tokens, for lookup. Position p lies at p modulo the width."""
 
     def block_table(self, key: CacheKey | int) -> Address:
