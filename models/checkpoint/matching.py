@@ -78,8 +78,12 @@ def match_weight(name: str, shape: Shape, declaration: Declaration, found: Mappi
         has_other_data = "data" in tensors and tensors["data"].dtype not in specs["data"].dtypes
         return has_other_data, len(problems), StoredWeight(quantized, tensors, problems)
 
-    candidates = [*(declaration.stored if len(shape) == 2 else ()), None]
-    return min(map(match, candidates), key=lambda matched: matched[:2])[2]
+    matches = []
+    for candidate in (*(declaration.stored if len(shape) == 2 else ()), None):
+        matches.append(match(candidate))
+        if not matches[-1][2].problems:
+            break
+    return min(matches, key=lambda matched: matched[:2])[2]
 
 
 def unexpected_tensors(

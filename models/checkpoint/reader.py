@@ -1,6 +1,7 @@
 """Reads a rank's slices from safetensors files. Several threads may read at once."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
 from typing import Any
 
@@ -36,8 +37,9 @@ DIGEST_COLUMNS = 32
 """A digest takes this many elements from every row of a table."""
 DIGEST_BYTES = 1 << 16
 """A digest takes the whole of a matrix of scales up to this size."""
-COMPARED_ROWS = 2048
-"""Two tables are compared this many rows at a time."""
+TABLE_ROWS = 512
+"""A table is digested, or compared with another, this many rows at a time."""
+TABLE_READERS = 16
 BAND_ROWS = 64
 """A weight is dequantised this many rows at a time, so that its float32 values stay in the processor's cache."""
 QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_blocks", ".weight_scale", ".weight_scale_inv")
@@ -148,7 +150,7 @@ class WeightReader:
             return False
         first, second = (self._stored[name].tensors["data"] for name in names)
         own = self._shard.vocabulary
-        bands = (slice(start, min(start + COMPARED_ROWS, own.stop)) for start in own[::COMPARED_ROWS])
+        bands = (slice(start, min(start + TABLE_ROWS, own.stop)) for start in own[::TABLE_ROWS])
         return first.dtype == second.dtype and all(
             first.read(band).tobytes() == second.read(band).tobytes() for band in bands
         )
@@ -163,9 +165,9 @@ class WeightReader:
         for name in sorted(self._stored):
             source, (stored, *others) = self._sources[name], self._stored[name].tensors.values()
             digest = blake2b(repr((stored.dtype, stored.shape)).encode(), digest_size=8)
-            digest.update(_sample(stored) if len(stored.shape) == 2 else stored.read_bytes())
+            digest.update(_sample(stored) if len(source.axes) == 2 else stored.read_bytes())
             if len(stored.shape) == 2 and source.is_table and not source.is_on_host:
-                digest.update(stored.read(slice(None), slice(DIGEST_COLUMNS)).tobytes())
+                digest.update(_starts_of_rows(stored))
             for each in others:
                 is_large = each.size > DIGEST_BYTES and math.prod(each.shape[1:]) > 1
                 digest.update(_sample(each) if is_large else each.read_bytes())
@@ -214,7 +216,17 @@ def _parts(stored: StoredWeight, rows: slice, columns: slice) -> Parts:
 
 def _sample(stored: StoredTensor) -> bytes:
     rows = stored.shape[0]
-    return stored.read_rows([0, rows // 3, 2 * rows // 3, rows - 1]).tobytes()
+    return stored.read_rows([0, rows // 3, 2 * rows // 3, rows - 1])
+
+
+def _starts_of_rows(table: StoredTensor) -> bytes:
+    """It reads the whole table, since a read for each row would be slower."""
+
+    def read(first: int) -> bytes:
+        return table.read(slice(first, first + TABLE_ROWS), slice(DIGEST_COLUMNS)).tobytes()
+
+    with ThreadPoolExecutor(TABLE_READERS) as pool:
+        return b"".join(pool.map(read, range(0, table.shape[0], TABLE_ROWS)))
 
 
 def _check_files(checkpoint: Checkpoint, files: WeightFiles, shard: ModelShard) -> None:

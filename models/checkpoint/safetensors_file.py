@@ -1,17 +1,17 @@
 """Finds the tensors of a safetensors file, and reads them.
 
-They are read in large pieces and never mapped, because on a network disk each page fault is a round trip.
+They are read in large pieces and never mapped, because on a network disk each page fault is a round trip. They are not
+buffered either. Python's buffer has the file system's block size, which may be megabytes, and any read fills it.
 """
 
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,43 +58,46 @@ class StoredTensor:
         """
         first, row_shape, dtype = rows.start or 0, self.shape[1:], STORED_DTYPES[self.dtype]
         row_bytes = math.prod(row_shape) * dtype.itemsize
+        offset = self.offset + first * row_bytes
         with self._open() as file:
-            file.seek(self.offset + first * row_bytes)
             if result.dtype == dtype and result.shape[1:] == row_shape and result.flags.c_contiguous:
-                _fill(result, file)
+                _fill(result, file, offset)
                 return
             step = max(1, BAND_BYTES // row_bytes)
             buffer = np.empty((min(step, len(result)), *row_shape), dtype)
             for start in range(0, len(result), step):
-                _fill(band := buffer[: len(result) - start], file)
+                _fill(band := buffer[: len(result) - start], file, offset + start * row_bytes)
                 result[start : start + step] = band[:, *others]
 
-    def read_rows(self, rows: Sequence[int]) -> NDArray[Any]:
-        """Returns a few rows that lie far apart."""
-        result = np.empty((len(rows), *self.shape[1:]), STORED_DTYPES[self.dtype])
+    def read_rows(self, rows: Iterable[int]) -> bytes:
+        """Returns a few rows that lie far apart, as they are stored."""
+        row_bytes = self.size // self.shape[0]
         with self._open() as file:
-            for row, values in zip(rows, result, strict=True):
-                file.seek(self.offset + row * values.nbytes)
-                _fill(values, file)
-        return result
+            return b"".join(os.pread(file, row_bytes, self.offset + row * row_bytes) for row in rows)
 
     def read_bytes(self) -> bytes:
         """Returns the tensor as it is stored, whatever its type."""
         with self._open() as file:
-            file.seek(self.offset)
-            return file.read(self.size)
+            _fill(content := np.empty(self.size, np.uint8), file, self.offset)
+        return content.tobytes()
 
     @contextmanager
-    def _open(self) -> Iterator[BufferedReader]:
+    def _open(self) -> Iterator[int]:
         """Opens the file for one thread. If it has changed, the rank would hold a mixture under the old digests."""
-        with self.path.open("rb") as file:
+        file = os.open(self.path, os.O_RDONLY)
+        try:
             yield file
             if state_of(file) != self.file_state:
                 raise ShardlineError(f"{self.path} changed while it was being read. Start again once it is written.")
+        finally:
+            os.close(file)
 
 
-def _fill(array: NDArray[Any], file: BufferedReader) -> None:
-    file.readinto(array.reshape(-1).view(np.uint8).data)
+def _fill(array: NDArray[Any], file: int, offset: int) -> None:
+    """One call reads 2 GB at most. A file that ends too early has changed, which `_open` reports."""
+    rest = array.reshape(-1).view(np.uint8).data
+    while rest and (count := os.preadv(file, [rest], offset)):
+        rest, offset = rest[count:], offset + count
 
 
 def refuse_broken_link(path: Path) -> None:
@@ -103,8 +106,8 @@ def refuse_broken_link(path: Path) -> None:
         raise InputError(f"{path} is a link to {path.readlink()}, which is missing. Copy the folder with `cp -rL`.")
 
 
-def state_of(file: BinaryIO) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
+def state_of(file: int) -> tuple[int, int]:
+    status = os.fstat(file)
     return status.st_size, status.st_mtime_ns
 
 
@@ -115,7 +118,7 @@ def read_header(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # The library checks the header against the file.
             header = json.loads(file.read(int.from_bytes(file.read(LENGTH_BYTES), "little")))
-            start, state = file.tell(), state_of(file)
+            start, state = file.tell(), state_of(file.fileno())
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Download or export it again, or in a git clone run `git lfs pull`."

@@ -91,4 +91,4 @@ def _locate(path: Path, file: BinaryIO, name: str, view: _View, members: dict[st
         raise ValueError(f"{name} is not stored as one run of bytes")
     file.seek(member.header_offset)
     start = member.header_offset + MEMBER_HEADER.size + sum(MEMBER_HEADER.unpack(file.read(MEMBER_HEADER.size)))
-    return StoredTensor(path, str(name), dtype.name, tuple(view.shape), start + first, size, state_of(file))
+    return StoredTensor(path, str(name), dtype.name, tuple(view.shape), start + first, size, state_of(file.fileno()))

@@ -26,7 +26,6 @@ from shardline.models.quantization.stored import (
     StoredFp8PerRow,
     StoredMxfp4,
     StoredNvfp4,
-    stored_names,
 )
 
 MODELOPT_FILE = "hf_quant_config.json"
@@ -81,8 +80,11 @@ class Declaration:
 
     def tensor_names(self, names: set[str]) -> set[str]:
         """Returns the name of every tensor that could be a part of these weights."""
-        by_names = {tuple(each.names.values()): each for each in self.stored}
-        return names.union(*(stored_names(each, name).values() for each in by_names.values() for name in names))
+        return names | {f"{name.removesuffix('.weight')}.{each}" for each in self._names_in_module for name in names}
+
+    @cached_property
+    def _names_in_module(self) -> set[str]:
+        return {name for each in self.stored for name in each.names.values()}
 
 
 def savings_note(names: Iterable[str]) -> str:

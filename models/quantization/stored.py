@@ -45,6 +45,7 @@ DATA_NAMES = ("weight", "weight_packed", "qweight")
 """What the main tensor of a weight may be called within its module."""
 WORD = 8
 """The 4-bit values in an int32."""
+LOW_NIBBLES = 0x0F0F0F0F
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in its word AWQ puts each of eight consecutive rows."""
 
@@ -166,11 +167,11 @@ class Awq:
 
     def read(self, tensors: Tensors, rows: slice, columns: slice) -> Parts:
         groups, words = _cover(columns, self.format.group_size), _cover(rows, WORD)
-        values, zeros = (
-            _unpack_rows(tensors[role].read(each, words).T, AWQ_PLACES)[within_cover(rows, WORD)]
-            for role, each in (("data", columns), ("zero", groups))
-        )
-        return {"data": _pack(values), "scale": tensors["scale"].read(groups, rows).T.copy(), "zero": zeros}
+        return {
+            "data": _awq_data(tensors["data"].read(columns, words))[within_cover(rows, WORD)],
+            "scale": tensors["scale"].read(groups, rows).T.copy(),
+            "zero": _unpack_rows(tensors["zero"].read(groups, words).T, AWQ_PLACES)[within_cover(rows, WORD)],
+        }
 
 
 @dataclass(frozen=True)
@@ -333,6 +334,22 @@ def _int4_data(format: Int4, words: NDArray[Any], tensors: Tensors, columns: sli
         return {"data": data}
     values = data.take(order // 2, axis=1) >> (order % 2 * 4).astype(np.uint8) & 15
     return {"data": _pack(values), "order": order.astype(np.int32)[None]}
+
+
+def _awq_data(words: NDArray[Any]) -> NDArray[np.uint8]:
+    """Returns [8 * rows, columns / 2] bytes from [columns, rows] words.
+
+    Neighbouring columns are paired while they are still in words, which is far quicker than unpacking each value.
+    """
+    whole = np.pad(words, ((0, 1), (0, 0))) if len(words) % 2 else words
+    even, odd = whole[::2].view(np.uint32), whole[1::2].view(np.uint32)
+    data = np.empty((words.shape[1], WORD, len(even)), np.uint8)
+    for half in range(2):
+        pairs = even >> 4 * half & LOW_NIBBLES | (odd >> 4 * half & LOW_NIBBLES) << 4
+        octets = pairs.T.copy().view(np.uint8)
+        for octet in range(4):
+            data[:, AWQ_PLACES.index(2 * octet + half)] = octets[:, octet::4]
+    return data.reshape(-1, len(even))
 
 
 def _unpack_rows(words: NDArray[Any], places: Sequence[int] = range(WORD)) -> NDArray[np.uint8]:

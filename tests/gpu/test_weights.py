@@ -19,7 +19,7 @@ CONFIG = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 3, "mlp_only_
 
 def assert_loads(stream, monkeypatch, folder, layout, quantization, tolerance):
     """Returns the names of the formats on the GPU."""
-    monkeypatch.setattr(weights, "PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(weights, "PIECE_BYTES", 1)
     decoder, reader, _ = open_rank(folder, layout, layout.size - 1)
     formats = formats_on_gpu(decoder, "bfloat16", quantization, reader.quantized_format)
     context = LaunchContext(stream, decoder.shard, ReplicaSettings(str(folder), "cuda", dtype="bfloat16"))

@@ -29,7 +29,7 @@ from shardline.workers.backends.cuda.runtime.signature import Argument
 from shardline.workers.backends.cuda.runtime.upload import Uploader
 
 READERS = 16
-PIECE_ELEMENTS = 4 << 20
+PIECE_BYTES = 16 << 20
 """Each reader holds a piece of about this size at a time, however large the weight is."""
 REPEATED_ROWS = 16
 
@@ -56,7 +56,6 @@ def _read_weights(
 ) -> None:
     """16-bit rows go from the file straight into pinned memory, and from there to the device."""
     gpu, target, using_staging = context.gpu, context.target, Lock()
-    pieces = [(weight, piece) for weight in formats for piece in _pieces(target.shard, weight)]
     in_fp8 = (weight for weight, format in formats.items() if format == FP8_PER_ROW)
     to_quantize = {weight for weight in in_fp8 if reader.quantized_format(weight) != FP8_PER_ROW}
 
@@ -82,6 +81,7 @@ def _read_weights(
         for role, part in parts.items():
             uploader.write(tensor[role], part)
 
+    pieces = [(weight, piece) for weight in formats for piece in _pieces(target.shard, weight, as_read(weight))]
     largest = max(spec.num_bytes for weight, piece in pieces for spec in as_read(weight).parts(piece.shape).values())
     with closing(gpu.scope()) as scope, ThreadPoolExecutor(READERS, initializer=gpu.activate) as pool:
         uploader, staging = Uploader(scope, context.stream, READERS, largest), scope.allocate(largest)
@@ -145,9 +145,9 @@ def _allocate(gpu: Gpu, formats: Formats, shapes: Mapping[Weight, Shape]) -> dic
     return tensors
 
 
-def _pieces(shard: ModelShard, weight: Weight) -> list[Piece]:
-    _, *row = weight.shape(shard)
-    return Piece.cut(shard, weight, round_up(cdiv(PIECE_ELEMENTS, math.prod(row)), BLOCK_ROWS))
+def _pieces(shard: ModelShard, weight: Weight, format: WeightFormat) -> list[Piece]:
+    row_bytes = format.parts((1, *weight.shape(shard)[1:]))["data"].num_bytes
+    return Piece.cut(shard, weight, round_up(cdiv(PIECE_BYTES, row_bytes), BLOCK_ROWS))
 
 
 def _from_row(tensor: DeviceTensor, format: WeightFormat, piece: Piece) -> DeviceTensor:

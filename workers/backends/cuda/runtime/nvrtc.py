@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -60,10 +61,14 @@ def compile_kernels(sources: Iterable[KernelSource], capability: int) -> dict[Ke
 
 
 def compile_kernel(source: KernelSource, capability: int) -> bytes:
-    includable = [path.read_bytes() for path in sorted(KERNELS.rglob("*.cuh"))]
     code = (KERNELS / source.file).read_text(encoding="utf-8") + source.appendix
-    entry = CacheEntry("kernels", code, includable, source.defines, capability, OUTPUT, nvrtc.nvrtcVersion())
+    entry = CacheEntry("kernels", code, _headers(KERNELS), source.defines, capability, OUTPUT, nvrtc.nvrtcVersion())
     return entry.read_or_make(lambda: _compile(source, code, capability))
+
+
+@cache
+def _headers(folder: Path) -> list[bytes]:
+    return [path.read_bytes() for path in sorted(folder.rglob("*.cuh"))]
 
 
 def _compile(source: KernelSource, code: str, capability: int) -> bytes:
