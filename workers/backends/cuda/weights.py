@@ -73,7 +73,7 @@ def _read_weights(
             reader.read_into(rows, piece)
             if weight not in to_quantize:
                 return uploader.send(tensor["data"], rows)
-            with using_staging:
+            with using_staging:  # The stream then has each copy just ahead of the kernel that reads it.
                 uploader.send(staging, rows)
                 return quantize_rows(context, tensor, staging, *piece.shape)
 
