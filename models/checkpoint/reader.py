@@ -1,13 +1,14 @@
 """Reads a rank's slices from safetensors files. Several threads may read at once."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Counts, Ints, round_up
+from shardline.models.arrays import Ints, round_up
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.checkpoint.draft_files import match_draft
 from shardline.models.checkpoint.matching import (
@@ -17,6 +18,7 @@ from shardline.models.checkpoint.matching import (
     unexpected_tensors,
     wrong_constants,
 )
+from shardline.models.checkpoint.pieces import Piece, own_rows, own_slices
 from shardline.models.checkpoint.safetensors_file import StoredTensor
 from shardline.models.checkpoint.weight_files import INDEX_FILE, WeightFiles, has_both_tables
 from shardline.models.config import DType, ModelConfig
@@ -35,8 +37,9 @@ DIGEST_COLUMNS = 32
 """A digest takes this many elements from every row of a table."""
 DIGEST_BYTES = 1 << 16
 """A digest takes the whole of a matrix of scales up to this size."""
-COMPARED_ROWS = 2048
-"""Two tables are compared this many rows at a time."""
+TABLE_ROWS = 512
+"""A table is digested, or compared with another, this many rows at a time."""
+TABLE_READERS = 16
 BAND_ROWS = 64
 """A weight is dequantised this many rows at a time, so that its float32 values stay in the processor's cache."""
 QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_blocks", ".weight_scale", ".weight_scale_inv")
@@ -52,29 +55,6 @@ def tensor_names(network: Network) -> set[str]:
 def weight_files(checkpoint: Checkpoint, names: set[str]) -> list[str]:
     """Returns the files that hold these weights, in whichever format they are stored."""
     return checkpoint.weight_files().holding(names)
-
-
-def own_slices(shard: ModelShard, source: Source) -> tuple[slice, ...]:
-    """Returns where a rank's part lies in the whole tensor, with the axes in the order of `source.axes`.
-
-    Where bands take turns, the slice of rows includes those of the other bands, and `own_rows` picks from it.
-    """
-    first, *rest = (shard.span(axis) for axis in source.axes)
-    rows = slice(_stored_row(source, first.start), _stored_row(source, first.stop - 1) + 1)
-    return rows, *(slice(span.start, span.stop) for span in rest)
-
-
-def own_rows(shard: ModelShard, source: Source) -> slice | Ints:
-    if source.rounds == 1:
-        return slice(None)
-    rows: Ints = _stored_row(source, np.array(shard.span(source.axes[0]), np.int32))
-    rows -= rows[0]
-    return rows
-
-
-def _stored_row(source: Source, row: Counts) -> Counts:
-    each_round, above = source.axes[0].size // source.rounds, sum(axis.size for axis in source.above)
-    return row // each_round * (source.full_shape[0] // source.rounds) + above // source.rounds + row % each_round
 
 
 class WeightReader:
@@ -111,13 +91,17 @@ class WeightReader:
             self._stored, self.draft_token_ids = self._stored | draft.weights, draft.token_ids
 
     def read(self, weight: Weight, dtype: DType) -> NDArray[np.generic]:
-        result = np.zeros(weight.shape(self._shard), NUMPY_DTYPES[dtype])
-        row = 0
-        for source in weight.sources:
-            if (count := len(self._shard.span(source.axes[0]))) and not source.is_blank:
-                self._read_into(result[row : row + count], source)
-            row += self._shard.width(source.axes[0])
+        piece = Piece.whole(self._shard, weight)
+        self.read_into(result := np.empty(piece.shape, NUMPY_DTYPES[dtype]), piece)
         return result
+
+    def read_into(self, result: NDArray[Any], piece: Piece) -> None:
+        """Fills all of `result` with a piece, converted to the type of `result`."""
+        filled = 0
+        for source, of_source, of_piece in piece.contents:
+            result[filled : of_piece.start], filled = 0, of_piece.stop
+            self._read_rows(result[of_piece], source, of_source)
+        result[filled:] = 0
 
     def is_quantized(self, weight: Weight) -> bool:
         """Returns whether any of a weight is stored in a quantised format. An adapter's only shares its sources."""
@@ -136,18 +120,18 @@ class WeightReader:
         has_order = isinstance(first, Int4) and first.has_order
         return None if has_order and len({each.tensors["group"].read().tobytes() for each in stored}) > 1 else first
 
-    def read_parts(self, weight: Weight, group_size: int | None = None) -> Parts:
-        """Returns a weight in its `quantized_format`, with the very values that are stored.
+    def read_parts(self, piece: Piece, group_size: int | None = None) -> Parts:
+        """Returns a piece in its weight's `quantized_format`, with the very values that are stored.
 
         The rank's columns must start at a group, or else at a smaller `group_size`, for which the scales are repeated.
         With act-order they must be all columns.
         """
-        (num_rows, width), row = weight.shape(self._shard), 0
+        num_rows, width = piece.shape
         parts: dict[str, NDArray[Any]] = {}
-        for source in weight.sources:
+        for source, of_source, of_piece in piece.contents:
             stored = self._stored[source.name]
-            rows, columns = own_slices(self._shard, place := stored.joined or source)
-            band = dict(rows_of(_parts(stored, rows, columns), own_rows(self._shard, place)))
+            rows, columns = own_slices(self._shard, place := stored.joined or source, of_source)
+            band = dict(rows_of(_parts(stored, rows, columns), own_rows(self._shard, place, of_source)))
             assert stored.quantized is not None
             if group_size and isinstance(format := stored.quantized.format, Fp8Block | Int4):
                 groups = (columns.start % format.group_size + np.arange(0, width, group_size)) // format.group_size
@@ -156,8 +140,7 @@ class WeightReader:
                 if role not in parts:
                     parts[role] = part if role == "order" else np.zeros((num_rows, part.shape[1]), part.dtype)
                 if role != "order":
-                    parts[role][row : row + len(part)] = part
-            row += self._shard.width(source.axes[0])
+                    parts[role][of_piece] = part
         return parts
 
     def are_copies(self, embedding: Weight, head: Weight) -> bool:
@@ -167,7 +150,7 @@ class WeightReader:
             return False
         first, second = (self._stored[name].tensors["data"] for name in names)
         own = self._shard.vocabulary
-        bands = (slice(start, min(start + COMPARED_ROWS, own.stop)) for start in own[::COMPARED_ROWS])
+        bands = (slice(start, min(start + TABLE_ROWS, own.stop)) for start in own[::TABLE_ROWS])
         return first.dtype == second.dtype and all(
             first.read(band).tobytes() == second.read(band).tobytes() for band in bands
         )
@@ -182,9 +165,9 @@ class WeightReader:
         for name in sorted(self._stored):
             source, (stored, *others) = self._sources[name], self._stored[name].tensors.values()
             digest = blake2b(repr((stored.dtype, stored.shape)).encode(), digest_size=8)
-            digest.update(_sample(stored) if len(stored.shape) == 2 else stored.read_bytes())
+            digest.update(_sample(stored) if len(source.axes) == 2 else stored.read_bytes())
             if len(stored.shape) == 2 and source.is_table and not source.is_on_host:
-                digest.update(stored.read(slice(None), slice(DIGEST_COLUMNS)).tobytes())
+                digest.update(_starts_of_rows(stored))
             for each in others:
                 is_large = each.size > DIGEST_BYTES and math.prod(each.shape[1:]) > 1
                 digest.update(_sample(each) if is_large else each.read_bytes())
@@ -193,16 +176,16 @@ class WeightReader:
             digests[name] = blake2b(each.read_bytes(), digest_size=8).hexdigest()
         return digests
 
-    def _read_into(self, result: NDArray[Any], source: Source) -> None:
+    def _read_rows(self, result: NDArray[Any], source: Source, rows: slice) -> None:
         stored = self._stored[source.name]
         place = stored.joined or source
-        slices = own_slices(self._shard, place)
+        slices = own_slices(self._shard, place, rows)
         if place.rounds == 1:
             _read_slices(result, stored, place, slices)
         else:
             with_others = np.empty((slices[0].stop - slices[0].start, *result.shape[1:]), result.dtype)
             _read_slices(with_others, stored, place, slices)
-            result[:] = with_others[own_rows(self._shard, place)]
+            result[:] = with_others[own_rows(self._shard, place, rows)]
 
 
 def _read_slices(result: NDArray[Any], stored: StoredWeight, source: Source, slices: tuple[slice, ...]) -> None:
@@ -233,7 +216,17 @@ def _parts(stored: StoredWeight, rows: slice, columns: slice) -> Parts:
 
 def _sample(stored: StoredTensor) -> bytes:
     rows = stored.shape[0]
-    return stored.read_rows([0, rows // 3, 2 * rows // 3, rows - 1]).tobytes()
+    return stored.read_rows([0, rows // 3, 2 * rows // 3, rows - 1])
+
+
+def _starts_of_rows(table: StoredTensor) -> bytes:
+    """It reads the whole table, since a read for each row would be slower."""
+
+    def read(first: int) -> bytes:
+        return table.read(slice(first, first + TABLE_ROWS), slice(DIGEST_COLUMNS)).tobytes()
+
+    with ThreadPoolExecutor(TABLE_READERS) as pool:
+        return b"".join(pool.map(read, range(0, table.shape[0], TABLE_ROWS)))
 
 
 def _check_files(checkpoint: Checkpoint, files: WeightFiles, shard: ModelShard) -> None:
