@@ -11,6 +11,7 @@ from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
+    MULTIPROCESSORS,
     OwnGemm,
     PanelGemm,
     format_of,
@@ -85,26 +86,30 @@ class SkinnyWgmma(PanelGemm):
             return refusal
         if _is_narrow(operation):
             return "it takes matrices of many rows"
-        most = 64 if is_fp8(operation, target) else WGMMA_TOKENS[-1]  # Beyond these, cuBLASLt is as fast or faster.
+        most = WGMMA_TOKENS[-1]  # Beyond it, later rows are as fast or faster.
         return f"it takes at most {most} tokens" if num_tokens > most else None
 
     @property
     def _covered(self) -> int:
         return min(size for size in WGMMA_TOKENS if size >= self.num_tokens)
 
+    @property
+    def _tiles(self) -> int:
+        return cdiv(num_rows_of(self.operation), 2 * WGMMA_BAND)
+
     def sources(self) -> list[KernelSource]:
-        return [self.source("skinny_wgmma.cu", TOKENS=self._covered, IS_FP8=is_fp8(self.operation, self.target))]
+        defines = {"RESIDENT": 2 if self._tiles > MULTIPROCESSORS else 1, "IS_FP8": is_fp8(self.operation, self.target)}
+        return [self.source("skinny_wgmma.cu", TOKENS=self._covered, **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (x, *projections, _), result = self.operation.arguments, self.operation.result
+        x, result = self.operation.arguments[0], self.operation.result
         kernel = context.kernel(self.sources()[0], "skinny_gemm", pdl=True)
-        tiles = cdiv(result.width, 2 * WGMMA_BAND // len(projections))
         resident = {size: kernel.resident_clusters(size) for size in range(1, MAX_CLUSTER + 1)}
         element_bytes = 1 if x.form == "fp8" else ELEMENT_BYTES
-        splits, sharers = cluster = choose_cluster(tiles, x.width * element_bytes, resident)
+        splits, sharers = cluster = choose_cluster(self._tiles, x.width * element_bytes, resident)
         operands = self.operands(at, self._covered // sharers, WGMMA_BAND)
         numbers = (self.num_tokens, result.width, x.width, sharers, self.ends_subgraph)
-        grid = (splits, round_up(tiles, sharers))
+        grid = (splits, round_up(self._tiles, sharers))
         return partial(kernel, context.stream, grid, *operands, *numbers, cluster=cluster)
 
 

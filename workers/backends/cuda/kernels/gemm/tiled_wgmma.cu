@@ -105,7 +105,7 @@ tiled_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_const
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const StageRing ring{shared_address(BARRIERS_AT)};
   ring.open(2, CLUSTER * WARPS);
-  sync_cluster();
+  publish_to_cluster(), arrive_in_cluster(), await_cluster();
 
   if (warp >= WARPS) {
     lower_registers<40>();
@@ -123,14 +123,14 @@ tiled_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_const
       });
     }
     __syncwarp();
-    sync_cluster();
+    arrive_in_cluster(), await_cluster();
   } else {
     raise_registers<232>();
     await_previous_kernel();
     RowTerms& of_rows = reinterpret_cast<RowTerms*>(shared + TERMS_AT)[warp];
     const Terms terms{scales, bias, addend}, up_terms{up_scales, up_bias, up_addend};
     compute(tiles, ring, {output, token_scales, terms, up_terms, num_tokens, num_outputs, of_rows}, warp, lane);
-    sync_cluster();  // No block may leave while the other still arrives at its barriers.
+    arrive_in_cluster(), await_cluster();  // No block may leave while the other still arrives at its barriers.
   }
 }
 EXPORT(tiled_gemm, THREADS, BARRIERS_AT + StageRing::BARRIER_BYTES)
