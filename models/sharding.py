@@ -109,6 +109,8 @@ class Axis:
     num_heads: int = 1
     num_kv_heads: int = 1
     """Heads go to the ranks that hold the KV head that they read."""
+    padding: int = 0
+    """So many zeros follow a rank's part in its memory."""
 
     @classmethod
     def heads(cls, num_heads: int, head_size: int, num_kv_heads: int | None = None) -> "Axis":
@@ -211,7 +213,9 @@ class ModelShard:
 
     def width(self, axis: Axis) -> int:
         """The size of `axis` in this rank's memory, padding included."""
-        return _vocabulary_stride(axis.size, self.mapping) if axis.split is Split.VOCABULARY else len(self.span(axis))
+        if axis.split is Split.VOCABULARY:
+            return _vocabulary_stride(axis.size, self.mapping)
+        return len(self.span(axis)) + axis.padding
 
 
 def check_layout(config: ModelConfig, layout: Layout) -> None:

@@ -100,7 +100,11 @@ class WeightReader:
         filled = 0
         for source, of_source, of_piece in piece.contents:
             result[filled : of_piece.start], filled = 0, of_piece.stop
-            self._read_rows(result[of_piece], source, of_source)
+            rows = result[of_piece]
+            if rows.ndim > 1 and (padding := source.axes[-1].padding):
+                rows[..., -padding:] = 0
+                rows = rows[..., :-padding]
+            self._read_rows(rows, source, of_source)
         result[filled:] = 0
 
     def is_quantized(self, weight: Weight) -> bool:

@@ -144,7 +144,7 @@ class Mlp(Layer):
 
     def __init__(self, scope: Scope, spec: MlpSpec, names: MlpNames | None = None) -> None:
         names = names or MlpNames(scope.names.gate, scope.names.up, scope.names.down)
-        inner = Axis(spec.intermediate_size, Split.INTERMEDIATE)
+        inner = Axis(spec.intermediate_size, Split.INTERMEDIATE, padding=spec.padding)
         *gate, up = scope.bands([Band(name, inner) for name in (names.gate, names.up) if name], scope.hidden)
         self.activation = spec.activation
         self.gate_proj = scope.fused(gate, spec.has_bias) if gate else None

@@ -141,6 +141,8 @@ class MlpSpec:
     activation: Activation
     intermediate_size: int
     has_bias: bool = False
+    padding: int = 0
+    """The weights are widened by so many zeros, which change no result."""
 
 
 @dataclass(frozen=True)

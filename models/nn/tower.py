@@ -5,6 +5,7 @@ Its body has a row for each patch. Its head has one for each token, and reads th
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from shardline.models.config import ModelConfig
@@ -16,6 +17,9 @@ from shardline.models.nn.residual import Residual
 from shardline.models.nn.spec import AttentionSpec, attention_spec, mlp_spec
 from shardline.models.nn.weights import Source, Weight
 from shardline.models.sharding import Axis, ModelShard
+
+MLP_ALIGNMENT = 64
+"""Towers have MLPs of odd widths, such as 3,420. A GPU's matmuls are far faster on rows of whole cache lines."""
 
 
 class DenseTowerOps(Protocol[Tensor]):
@@ -87,7 +91,8 @@ class PlainLayer(TowerLayer):
         bands = scope.bands([Band(name, hidden) for name in (names.query, names.key, names.value)], hidden)
         self.qkv = scope.fused(bands, has_bias=True)
         self.output = scope.linear(names.attention_output, hidden, hidden, has_bias=True)
-        self.mlp = Mlp(scope, mlp_spec(scope.config, layer))
+        spec = mlp_spec(scope.config, layer)
+        self.mlp = Mlp(scope, replace(spec, padding=-spec.intermediate_size % MLP_ALIGNMENT))
 
     def __call__(self, ops: TowerOps[Tensor], hidden: Tensor) -> Tensor:
         def attention(_: object, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -78,7 +78,8 @@ def test_a_tower_counts_on_the_first_stage_unless_it_is_left_out(tmp_path):
     variants = keys, keys | {"images": False}, keys | {"workers": {"pp": 2}}
     whole, blind, staged = (each["pools"][0] for each in plan(topology(tmp_path, *variants))["models"])
     weights = [sum(rank["weight_bytes"] for rank in each["ranks"]) // 2 for each in (whole, blind, staged)]
-    assert weights == [8_767_123_696, 8_190_735_360, 8_767_123_696]  # The sizes of Qwen3-VL-8B and of Qwen3-8B.
+    with_tower = 8_767_123_696 + 27 * 48 * (2 * 1152 + 1)  # It is Qwen3-VL-8B's size, and the padding of its MLPs.
+    assert weights == [with_tower, 8_190_735_360, with_tower]  # The other is Qwen3-8B's.
     lost_bytes = (blind["estimated_kv_tokens"] - whole["estimated_kv_tokens"]) * whole["ranks"][0]["kv_bytes_per_token"]
     assert lost_bytes > 2 * (weights[0] - weights[1]) + 2**29  # The cache of its outputs takes 512 MiB.
 
