@@ -10,6 +10,8 @@ from shardline.models.families.towers import qwen
 from shardline.models.families.towers.reading import VisionSources
 from shardline.models.nn.tower import Tower
 from shardline.models.sharding import Layout
+from shardline.models.vision.patches import PatchOrder
+from shardline.workers.backends.cpu.tower import NumpyTowerOps
 from shardline.workers.settings import ReplicaSettings
 from tests.gpu.logits_check import answer_on, layout_id, settings_for
 from tests.support.checkpoints.gpu_shapes import GEMMA4, SPARSE_DELTA_NET
@@ -27,31 +29,68 @@ CHANGES = {
     "gemma4-e": (GEMMA4, {"head_dim": 64}),
     "qwen4": (SPARSE_DELTA_NET | mrope(3, 3, 2), {}),
 }
+BUCKET = 1536
 
 
-@pytest.mark.parametrize(("head_size", "max_tokens"), [(64, 64), (64, 4096), (72, 4096), (80, 4096)])
-def test_the_kernels_agree_with_numpy(stream, each_generation, head_size, max_tokens):
+def context_and_tower(stream, head_size, dtype="bfloat16"):
     from shardline.workers.backends.cuda.graph.launch import LaunchContext
+
+    keys = {"depth": 2, "hidden_size": 3 * head_size, "num_heads": 3, "patch_size": 4, "num_position_embeddings": 25}
+    decoder, raw = shard_of().config, RawConfig({"vision_config": keys})
+    vision = qwen.read_qwen3_5(VisionSources(decoder, raw, RawConfig({}), 64))
+    tower = Tower(replace(vision, window=3, full_layers=(1,)), decoder)
+    return LaunchContext(stream, tower.shard, ReplicaSettings("", "cuda", dtype=dtype)), tower
+
+
+@pytest.mark.parametrize("head_size", [64, 72, 80])
+def test_the_kernels_agree_with_numpy(stream, each_generation, head_size):
     from shardline.workers.backends.cuda.kernel_table import select_kernels
     from shardline.workers.backends.cuda.programs import programs_of
     from shardline.workers.backends.cuda.self_check.tower import check_tower_kernels
 
-    keys = {"depth": 2, "hidden_size": 3 * head_size, "num_heads": 3, "patch_size": 4, "num_position_embeddings": 25}
-    decoder, raw = shard_of().config, RawConfig({"vision_config": keys})
-    vision = replace(
-        qwen.read_qwen3_5(VisionSources(decoder, raw, RawConfig({}), max_tokens)), window=3, full_layers=(1,)
-    )
-    tower, settings = Tower(vision, decoder), ReplicaSettings("", "cuda")
-    context = LaunchContext(stream, tower.shard, settings)
-    selection = select_kernels(programs_of(settings, tower).bucketed, context.target, range(1000))
+    context, tower = context_and_tower(stream, head_size)
+    selection = select_kernels(programs_of(context.target.settings, tower).bucketed, context.target, range(1000))
     assert ("wgmma" in selection.summary()) == (stream.gpu.capability == 90)
-    check_tower_kernels(context, selection, vision)
+    check_tower_kernels(context, selection, tower.vision)
+
+
+@pytest.mark.parametrize(("head_size", "dtype"), [(72, "bfloat16"), (64, "float16"), (80, "float16")])
+def test_attention_follows_scores_that_outgrow_the_first_ones_and_reads_no_padding(stream, head_size, dtype):
+    from shardline.workers.backends.cuda.kernels.tower.inputs import PictureInputs, bytes_per_token
+    from shardline.workers.backends.cuda.self_check.trial import Trial
+    from shardline.workers.backends.cuda.step.staging import StepStaging
+
+    context, tower = context_and_tower(stream, head_size, dtype)
+    trial, picture, vision, spec = Trial(context), context.shared(PictureInputs), tower.vision, tower.blocks[0].spec
+    picture.allocate(vision, BUCKET)
+    for rows, columns in [(1, 1), (4, 4), (1, 17), (8, 8), (13, 23)]:
+        pixels = np.zeros((rows * vision.token_side, columns * vision.token_side, 3), np.uint8)
+        order = PatchOrder.of(vision, *pixels.shape[:2])
+        picture.send(StepStaging(stream, BUCKET * sum(bytes_per_token(vision).values())), pixels, order, order.tokens)
+        qkv = trial.normal(length := len(order.places), 3, 3 * head_size)
+        qkv[:, 1] *= 2 ** (6 * np.arange(length) // length)[:, None]  # The largest scores end near 100.
+        padded = np.pad(qkv.reshape(length, -1), ((0, BUCKET - length), (0, 0)), constant_values=np.nan)
+        got = trial.run("patch_attention", (BUCKET, 3 * head_size), trial.value(padded), spec, False)
+        expected = NumpyTowerOps({}, pixels, order).patch_attention(padded[:length], spec, False)
+        trial.compare("attention", got, expected, tolerance=0.01 if dtype == "bfloat16" else 0.002)
 
 
 @pytest.mark.parametrize(
     ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=layout_id
 )
 def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, layout):
+    check_logits(tmp_path, num_gpus, name, layout)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3", "smolvlm"])
+def test_logits_are_as_good_from_a_tower_that_tensorrt_yields(tmp_path, monkeypatch, stream, name):
+    from shardline.workers.backends.cuda import autotune
+
+    monkeypatch.setattr(autotune, "NARROWEST_YIELDED_TOWER", {(stream.gpu.name, autotune.LIBRARY): 0})
+    check_logits(tmp_path, 1, name, Layout())
+
+
+def check_logits(tmp_path, num_gpus, name, layout):
     folder = write_vision_family(tmp_path, name, *CHANGES[name])
     prompts = [(5, drawing(0), 3, drawing(1, 37, 70), 6), (30,), (40, drawing(2, 9, 5), 2), (1, drawing(0), 9)]
     options = {"max_tokens": 10, "logit_bias": ((IMAGE_ID, -100),)}

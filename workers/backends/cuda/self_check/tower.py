@@ -22,17 +22,15 @@ from shardline.workers.backends.cuda.self_check.trial import Trial
 from shardline.workers.backends.cuda.step.staging import StepStaging
 from shardline.workers.step_plan import NO_MEDIA, MediaPlan
 
-PATCHES_A_SIDE = (14, 22)
-"""They make several stages of attention, of which the last is part full."""
+PATCHES_A_SIDE = (22, 30)
+"""They make more tiles of attention than its ring has stages, and one is part full."""
 
 
 def check_tower_kernels(serving: LaunchContext, selection: KernelSelection, vision: Vision) -> None:
     """It leaves nothing behind on the GPU."""
     height, width = (max(1, count // vision.merge) * vision.token_side for count in PATCHES_A_SIDE)
     order = PatchOrder.of(vision, height, width)
-    # A bucket's size chooses among the variants of a kernel, so each variant is tried at a size that has it.
-    others = (each for each in reversed([*selection.schedules.values()]) if not each.subgraph.is_dense)
-    variants = {(each.subgraph, *each.launches[0].sources()): each for each in others}
+    subgraphs = dict.fromkeys(subgraph for subgraph, _ in selection.schedules if not subgraph.is_dense)
     with closing(serving.gpu.scope()) as scope:
         trial = Trial(serving.on(scope, serving.target.shard, serving.target.settings))
         pixels = trial.random.integers(0, 256, (height, width, 3), np.uint8)
@@ -40,20 +38,19 @@ def check_tower_kernels(serving: LaunchContext, selection: KernelSelection, visi
         staging = StepStaging(trial.context.stream, len(order.tokens) * sum(bytes_per_token(vision).values()))
         picture.send(staging, pixels, order, order.tokens)
         numpy = NumpyTowerOps(trial.host_weights, pixels, order)
-        for each in variants.values():
-            _check(trial, numpy, each.subgraph.operations[0], each.num_tokens)
+        for subgraph in subgraphs:
+            _check(trial, numpy, subgraph.operations[0])
 
 
-def _check(trial: Trial, numpy: NumpyTowerOps, operation: Operation, bucket: int) -> None:
+def _check(trial: Trial, numpy: NumpyTowerOps, operation: Operation) -> None:
     (first, *rest), num_patches = operation.arguments, len(numpy.order.places)
-    bucket = max(bucket, num_patches)
     on_host = on_device = first
     if isinstance(first, Value):
         on_device = trial.value(on_host := trial.normal(num_patches, first.width, spread=0.5))
     elif isinstance(first, Parameter):
         on_host = on_device = trial.weight(trial.normal(int(numpy.order.taps.max()) + 1, 24))
     expected = getattr(numpy, operation.name)(on_host, *rest)
-    trial.compare(operation.name, trial.run(operation.name, (bucket, expected.shape[1]), on_device, *rest), expected)
+    trial.compare(operation.name, trial.run(operation.name, expected.shape, on_device, *rest), expected)
 
 
 def check_merge_media(trial: StepTrial, operation: Operation) -> None:

@@ -24,7 +24,6 @@ from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
 FULL_HEAD_SIZES = (64, 72, 80)
 QUERIES_PER_WARPGROUP = 64
-FILLING_BLOCKS = 100
 
 
 def _width_refusal(what: str, width: int) -> str | None:
@@ -46,8 +45,8 @@ class PatchLaunch(OperationLaunch):
         defines = {"NUM_HEADS": config.num_heads, "HEAD_SIZE": config.head_size, "NUM_TAPS": NUM_TAPS}
         return [self.target.source("tower/patches.cu", **defines)]
 
-    def launch(self, context: LaunchContext, at: Addresses) -> Callable[..., None]:
-        kernel = context.kernel(self.sources()[0], self.operation.name)
+    def launch(self, context: LaunchContext, at: Addresses, pdl: bool = False) -> Callable[..., None]:
+        kernel = context.kernel(self.sources()[0], self.operation.name, pdl)
         return partial(kernel, context.stream, (self.num_tokens, 1), at(self.operation.result))
 
 
@@ -79,7 +78,7 @@ class RotateByPlace(PatchLaunch):
         (qkv, rope, head_size), picture = self.operation.arguments, context.shared(PictureInputs)
         *indices, frequencies = rotated_pairs(rope, head_size)
         turns = picture.constant(np.column_stack([*indices, frequencies.view(np.int32)]))
-        return partial(self.launch(context, at), at(qkv), turns, picture.at["counts"], picture.at["places"])
+        return partial(self.launch(context, at, pdl=True), at(qkv), turns, picture.at["counts"], picture.at["places"])
 
 
 class FullAttention(OperationLaunch):
@@ -101,15 +100,15 @@ class FullAttention(OperationLaunch):
         qkv, spec, _ = self.operation.arguments
         grid = cdiv(self.num_tokens, QUERIES_PER_WARPGROUP * self._warpgroups), len(self.target.shard.heads)
         arguments = at(self.operation.result), at(qkv), spec.scale * math.log2(math.e), self.num_rows(context)
-        return partial(context.kernel(self.sources()[0], "full_attention"), context.stream, grid, *arguments)
+        return partial(context.kernel(self.sources()[0], "full_attention", pdl=True), context.stream, grid, *arguments)
 
     def num_rows(self, context: LaunchContext) -> Address:
         return context.shared(PictureInputs).at["num_patches"]
 
     @property
     def _warpgroups(self) -> int:
-        """More queries in a block share the cost of fetching the keys, once there are blocks enough to fill a GPU."""
-        return 4 if self.num_tokens * len(self.target.shard.heads) >= FILLING_BLOCKS * 4 * QUERIES_PER_WARPGROUP else 2
+        """They share the cost of loading the keys. With heads of 80, a block has registers for only three."""
+        return 4 if self.target.shard.config.head_size < 80 else 3
 
 
 class WindowAttention(OperationLaunch):

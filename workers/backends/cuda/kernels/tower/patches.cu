@@ -49,35 +49,37 @@ extern "C" __global__ void look_up_places(Element* output, int width, const Elem
 }
 EXPORT(look_up_places, 128, 0)
 
-// Rotates queries and keys, and copies values. A pair's two dimensions are seldom in one vector, so the row's queries
-// and keys pass through shared memory. Each dimension has its partner, its cosine and its signed sine there too.
+// Rotates queries and keys, and copies values. Two neighbouring pairs of a head lie in two words. A thread turns the
+// same two words of every HEADS_AT_ONCE-th head, so it needs only two angles. It reads all before it writes any.
+constexpr int HEADS_AT_ONCE = 8, THREADS_PER_HEAD = HEAD_SIZE / 4, ROTATING_THREADS = HEADS_AT_ONCE * THREADS_PER_HEAD;
+
 extern "C" __global__ void rotate_by_place(Element* output, const Element* qkv, const Turn* turns,
                                            const Picture* picture, const Place* places) {
-  constexpr int WIDTH = NUM_HEADS * HEAD_SIZE;
-  __shared__ __align__(16) Element turning[2 * WIDTH];
-  __shared__ float cosines[HEAD_SIZE], sines[HEAD_SIZE];
-  __shared__ int partners[HEAD_SIZE];
-  if (blockIdx.x >= picture->num_patches) return;
-  const u64 row = u64(blockIdx.x) * 3 * WIDTH;
-  for (int i = threadIdx.x * VECTOR; i < 3 * WIDTH; i += blockDim.x * VECTOR)
-    store(i < 2 * WIDTH ? turning + i : output + row + i, load(qkv + row + i));
-  if (threadIdx.x < HEAD_SIZE / 2) {
-    const Turn turn = turns[threadIdx.x];
-    float sine, cosine;
-    sincosf(places[blockIdx.x].along[turn.axis] * turn.frequency, &sine, &cosine);
-    cosines[turn.first] = cosines[turn.second] = cosine;
-    sines[turn.first] = -sine, sines[turn.second] = sine;
-    partners[turn.first] = turn.second, partners[turn.second] = turn.first;
-  }
-  __syncthreads();
-  for (int i = threadIdx.x * VECTOR; i < 2 * WIDTH; i += blockDim.x * VECTOR) {
-    const int dim = i % HEAD_SIZE;
-    float x[VECTOR];
-    unpack(load(turning + i), x);
+  constexpr int WIDTH = NUM_HEADS * HEAD_SIZE, ROUNDS = (2 * NUM_HEADS + HEADS_AT_ONCE - 1) / HEADS_AT_ONCE;
+  if (leaves_early(blockIdx.x < picture->num_patches)) return;
+  const Turn* own = turns + threadIdx.x % THREADS_PER_HEAD * 2;
+  const int first = own->first, second = own->second, first_head = threadIdx.x / THREADS_PER_HEAD;
+  const int along = places[blockIdx.x].along[own->axis];
+  float2 sine, cosine;
+  sincosf(along * own[0].frequency, &sine.x, &cosine.x), sincosf(along * own[1].frequency, &sine.y, &cosine.y);
+  output += u64(blockIdx.x) * 3 * WIDTH, qkv += u64(blockIdx.x) * 3 * WIDTH;
+  await_previous_kernel();
+
+  Pair firsts[ROUNDS], seconds[ROUNDS];
 #pragma unroll
-    for (int j = 0; j < VECTOR; j++)
-      x[j] = x[j] * cosines[dim + j] + float(turning[i - dim + partners[dim + j]]) * sines[dim + j];
-    store(output + row + i, pack(x));
+  for (int i = 0; i < ROUNDS; i++) {
+    const Element* head = qkv + min(first_head + i * HEADS_AT_ONCE, 2 * NUM_HEADS - 1) * HEAD_SIZE;
+    firsts[i] = *reinterpret_cast<const Pair*>(head + first), seconds[i] = *reinterpret_cast<const Pair*>(head + second);
+  }
+  for (int i = 2 * WIDTH + threadIdx.x * VECTOR; i < 3 * WIDTH; i += ROTATING_THREADS * VECTOR)
+    store(output + i, load(qkv + i));
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) {
+    if (first_head + i * HEADS_AT_ONCE >= 2 * NUM_HEADS) break;
+    Element* head = output + (first_head + i * HEADS_AT_ONCE) * HEAD_SIZE;
+    const float2 a = to_floats(firsts[i]), b = to_floats(seconds[i]);
+    *reinterpret_cast<Pair*>(head + first) = to_pair(a.x * cosine.x - b.x * sine.x, a.y * cosine.y - b.y * sine.y);
+    *reinterpret_cast<Pair*>(head + second) = to_pair(b.x * cosine.x + a.x * sine.x, b.y * cosine.y + a.y * sine.y);
   }
 }
-EXPORT(rotate_by_place, 160, 0)
+EXPORT(rotate_by_place, ROTATING_THREADS, 0)
