@@ -9,7 +9,8 @@ from shardline.models.nn.ops import Projection
 from shardline.models.quantization import fp8
 from shardline.models.quantization.formats import FP8_PER_ROW
 from shardline.workers.backends.cuda.graph.ir import Operation
-from shardline.workers.backends.cuda.kernel_table import lower
+from shardline.workers.backends.cuda.kernel_table import lower, select
+from shardline.workers.backends.cuda.kernels.gemm import tiled
 from shardline.workers.backends.cuda.programs import programs_of
 from tests.gpu.kernel_harness import KernelHarness
 from tests.support.checkpoints.decoders import decoder_of
@@ -17,6 +18,8 @@ from tests.support.checkpoints.shapes import shard_of
 
 SIZES = (1, 3, 8, 13, 16, 21, 32, 40, 64, 100, 128, 130, 300)
 WIDE, SMALL = {"hidden_size": 2096, "intermediate_size": 4400}, {"hidden_size": 80, "intermediate_size": 224}
+TALL = {"hidden_size": 784, "intermediate_size": 8464}
+"""Its gate has more tiles than an H100 has multiprocessors, and an odd number of them."""
 
 
 def random_weight(harness, parameter):
@@ -66,6 +69,7 @@ def check_every_dense_subgraph(stream, decoder, dtype, sizes, quantization=None)
         ("biases", 2, "float16", {"hidden_size": 72, "intermediate_size": 208}),
         ("gpt2", 1, "float16", SMALL),
         ("gemma-adapters", 1, "bfloat16", SMALL),
+        ("biases", 1, "bfloat16", TALL),
     ],
 )
 def test_every_subgraph_matches_numpy(each_generation, stream, variant, tp, dtype, shape):
@@ -80,11 +84,12 @@ def test_every_subgraph_matches_numpy(each_generation, stream, variant, tp, dtyp
         ("gpt2", 1, "bfloat16", SMALL),
         ("gemma", 1, "bfloat16", WIDE),
         ("gemma-adapters", 1, "bfloat16", SMALL),
+        ("biases", 1, "bfloat16", TALL),
     ],
 )
 def test_every_fp8_subgraph_matches_numpy(stream, variant, tp, dtype, shape):
     check_every_dense_subgraph(
-        stream, decoder_of(variant, tp, **shape), dtype, (1, 3, 8, 13, 16, 21, 45, 64, 320), "fp8"
+        stream, decoder_of(variant, tp, **shape), dtype, (1, 3, 8, 13, 16, 21, 45, 64, 100, 320), "fp8"
     )
 
 
@@ -106,6 +111,52 @@ def test_products_of_small_integers_are_exact_and_stay_in_their_rows(each_genera
             got = harness.read(result, size + 1)
             assert (got[:size] == expected[:size]).all(), (size, outputs, width)
             assert np.isnan(got[size]).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_fp8", "tile_rows", "activation", "terms"),
+    [
+        ("bfloat16", False, 256, None, ["addend"]),
+        ("float16", False, 192, "gelu", ["bias"]),
+        ("float16", True, 224, None, ["bias addend"]),
+        ("bfloat16", True, 256, "silu", ["", ""]),
+        ("bfloat16", False, 224, "gelu_tanh", ["bias", "addend"]),
+        ("float16", True, 192, "silu", ["addend", "bias addend"]),
+    ],
+)
+def test_the_tiled_gemm_is_right_in_every_element(stream, monkeypatch, dtype, is_fp8, tile_rows, activation, terms):
+    """The shapes end inside a tile. On an H100 the larger takes several waves, and two sweeps of the rows."""
+    if stream.gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(tiled, "TILE_ROWS", (tile_rows,))
+    monkeypatch.setattr(tiled, "FEWEST_UNGATED_TOKENS", 0)
+    monkeypatch.setattr(tiled.TiledWgmma, "_least_efficiency", 0)
+    harness, name = KernelHarness(stream, shard_of(), dtype), "gated_linear" if len(terms) == 2 else "linear"
+
+    def integers(rows, width):
+        """FP8 holds these exactly. The rows differ in size."""
+        sizes = 0.5 ** harness.random.integers(2, 6, (rows, 1))
+        return (harness.random.integers(-2, 3, (rows, width)) * sizes).astype(np.float32)
+
+    for size, outputs, width in [(130, 264, 3088), (2390, 3608, 3216)]:
+        x, on_host, on_device = integers(size, width), [], []
+        for own in terms:
+            values = integers(outputs, width)
+            parts = dict(zip(("data", "scale"), fp8.quantize(values), strict=True))
+            weight = harness.weight_of(FP8_PER_ROW, parts) if is_fp8 else harness.weight(values)
+            bias = harness.weight(harness.normal(outputs)) if "bias" in own else None
+            addend = harness.normal(size, outputs) if "addend" in own else None
+            on_host.append(Projection(weight, bias, addend))
+            on_device.append(Projection(weight, bias, None if addend is None else harness.value(addend)))
+        result = harness.value(np.full((size + 1, outputs), np.nan))
+        operation = Operation(name, (harness.value(x), *on_device, activation), result)
+        assert select(operation, harness.context.target, size) is tiled.TiledWgmma
+        harness.bind(operation, size)()
+        got, expected = harness.read(result, size + 1), getattr(harness.numpy, name)(x, *on_host, activation)
+        tolerance = 0.05 if is_fp8 else 2 * harness.tolerance  # FP8 tensor cores keep fewer bits of their sums.
+        largest = np.abs(expected).max(axis=1, keepdims=True)
+        assert (np.abs(got[:size] - expected) <= tolerance * (np.abs(expected) + largest / 4)).all(), size
+        assert np.isnan(got[size]).all()
 
 
 @pytest.mark.parametrize("width", [8, 1048, 16_392, 32_768])

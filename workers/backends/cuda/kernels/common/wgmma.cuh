@@ -36,6 +36,13 @@ struct Barrier {
   }
 };
 
+// The cluster's barrier. An arrival orders no writes: by default it would wait until all of them had reached L2.
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Has the next arrival order the thread's writes to its own block's shared memory.
+__device__ inline void publish_to_cluster() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
+
 // Two warpgroups take turns through the block's barriers 1 and 2.
 __device__ inline void await_turn(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
 __device__ inline void pass_turn(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }
