@@ -7,7 +7,7 @@ buffered either. Python's buffer has the file system's block size, which may be 
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -69,11 +69,13 @@ class StoredTensor:
                 _fill(band := buffer[: len(result) - start], file, offset + start * row_bytes)
                 result[start : start + step] = band[:, *others]
 
-    def read_rows(self, rows: Iterable[int]) -> bytes:
+    def read_rows(self, rows: Sequence[int]) -> bytes:
         """Returns a few rows that lie far apart, as they are stored."""
-        row_bytes = self.size // self.shape[0]
+        content = np.empty((len(rows), self.size // self.shape[0]), np.uint8)
         with self._open() as file:
-            return b"".join(os.pread(file, row_bytes, self.offset + row * row_bytes) for row in rows)
+            for row, values in zip(rows, content, strict=True):
+                _fill(values, file, self.offset + row * values.nbytes)
+        return content.tobytes()
 
     def read_bytes(self) -> bytes:
         """Returns the tensor as it is stored, whatever its type."""
@@ -84,19 +86,24 @@ class StoredTensor:
     @contextmanager
     def _open(self) -> Iterator[int]:
         """Opens the file for one thread. If it has changed, the rank would hold a mixture under the old digests."""
-        file = os.open(self.path, os.O_RDONLY)
         try:
-            yield file
-            if state_of(file) != self.file_state:
-                raise ShardlineError(f"{self.path} changed while it was being read. Start again once it is written.")
-        finally:
-            os.close(file)
+            with self.path.open("rb", buffering=0) as file:
+                yield file.fileno()
+                has_changed = state_of(file.fileno()) != self.file_state
+        except EOFError:  # A network disk may go on reporting the old size for a while.
+            has_changed = True
+        except OSError as error:
+            raise ShardlineError(f"{self.path} cannot be read: {error.strerror}. Check it and its disk.") from None
+        if has_changed:
+            raise ShardlineError(f"{self.path} changed while it was being read. Start again once it is written.")
 
 
 def _fill(array: NDArray[Any], file: int, offset: int) -> None:
-    """One call reads 2 GB at most. A file that ends too early has changed, which `_open` reports."""
+    """One call may return fewer bytes than were asked for, and never returns more than 2 GB."""
     rest = array.reshape(-1).view(np.uint8).data
-    while rest and (count := os.preadv(file, [rest], offset)):
+    while rest:
+        if not (count := os.preadv(file, [rest], offset)):
+            raise EOFError
         rest, offset = rest[count:], offset + count
 
 

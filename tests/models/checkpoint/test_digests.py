@@ -1,5 +1,10 @@
 """What the digests of a rank's weights show."""
 
+import errno
+import os
+from unittest.mock import Mock
+
+import numpy as np
 import pytest
 
 from shardline.models.checkpoint.weight_files import SINGLE_FILE
@@ -35,4 +40,25 @@ def test_a_file_that_is_replaced_while_a_rank_loads_stops_it(tmp_path):
     decoder, reader, _ = open_rank(write(tmp_path / "old"))
     (write(tmp_path / "new", initializer_range=0.2) / SINGLE_FILE).rename(tmp_path / "old" / SINGLE_FILE)
     with pytest.raises(ShardlineError, match="changed while it was being read"):
+        reader.read(decoder.embedding, "float32")
+
+
+def test_a_file_system_may_return_a_few_bytes_at_a_time(tmp_path, monkeypatch):
+    decoder, reader, _ = open_rank(write(tmp_path))
+    digests, embedding, preadv = reader.digests(), reader.read(decoder.embedding, "float32"), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, buffers, offset: preadv(file, [buffers[0][:13]], offset))
+    assert reader.digests() == digests
+    np.testing.assert_array_equal(reader.read(decoder.embedding, "float32"), embedding)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause"),
+    [(0, "changed while it was being read"), (OSError(errno.EIO, "Input/output error"), "cannot be read: Input")],
+    ids=["an early end", "an error"],
+)
+def test_a_read_that_fails_names_the_file_even_if_its_status_is_as_before(tmp_path, monkeypatch, outcome, cause):
+    """A network disk may still report the old size of a file that another node has cut short."""
+    decoder, reader, _ = open_rank(write(tmp_path))
+    monkeypatch.setattr(os, "preadv", Mock(side_effect=[outcome]))
+    with pytest.raises(ShardlineError, match=f"{SINGLE_FILE} {cause}"):
         reader.read(decoder.embedding, "float32")
