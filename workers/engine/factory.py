@@ -20,7 +20,9 @@ def make_rank(
     config = settings.open_checkpoint().config
     with ThreadPoolExecutor(1) as background:
         if settings.device == "cuda":
-            background.submit(start_context, placement.gpu)
+            # MPI's start changes the environment, which may crash a thread in which the driver is reading it.
+            if placement.rendezvous is None:
+                background.submit(start_context, placement.gpu)
             check_gpu_support(settings, mapping)
         if placement.plugins is not None:
             check_same_plugin(config.architecture, placement.plugins)
