@@ -49,12 +49,13 @@ class StepExecutor:
         self._planned_from = None
         if not self._steps or not self.is_single_stage:
             return
+        self._group.flush()  # A large plan or mask would not move while this rank sleeps.
         (plan, step), now = self._steps[0], time.perf_counter()
-        self._planned_from = max(self._began + self._forecast.spare_seconds(plan), now)
-        while (left := self._planned_from - time.perf_counter()) > 0:
+        due = max(self._began + self._forecast.spare_seconds(plan), now)
+        while not (has_ended := step.is_done()) and (left := due - time.perf_counter()) > 0:
             time.sleep(min(left, LONGEST_SLEEP_SECONDS))
-            if step.is_done():  # The whole wait then counts as a slow launch, so the next steps are planned earlier.
-                self._planned_from = now
+        # A wait that outlasted the step counts as part of a slow launch, so the next steps are planned earlier.
+        self._planned_from = now if has_ended else due
 
     def forward(self, plan: StepPlan) -> None:
         """Launches the first half of a step. `sample` comes next, though older steps may be finished in between."""

@@ -97,5 +97,28 @@ def test_what_guesses_add_to_a_step_is_not_expected_of_a_plain_one(leads_of):
     assert min(leads_of(plans, lambda plan: usual_seconds(plan) + 0.004 * plan.speculates)) > 0
 
 
+def test_a_large_plan_has_reached_the_other_ranks_before_their_leader_sleeps(monkeypatch):
+    monkeypatch.setattr(step_executor, "time", device := Device(usual_seconds))
+    flushed_at = []
+    group = Mock(mapping=Layout(tp=2).ranks()[0], flush=lambda: flushed_at.append(device.now))
+    executor, plan = StepExecutor(device, group, BUCKETS), plan_of(0, 4096)
+    executor.forward(plan)
+    executor.sample(plan, None)
+    executor.wait_to_plan()
+    assert flushed_at == [0.0] and device.now > 0
+
+
+def test_a_host_that_was_held_up_until_both_steps_had_ended_does_not_sleep(monkeypatch):
+    monkeypatch.setattr(step_executor, "time", device := Device(usual_seconds))
+    executor = StepExecutor(device, Mock(mapping=Layout().ranks()[0]), BUCKETS)
+    for plan in [plan_of(100)] * 2:
+        executor.forward(plan)
+        executor.sample(plan, None)
+    device.now = 1.0
+    executor.finish_oldest()
+    executor.wait_to_plan()
+    assert device.now == 1.0
+
+
 def test_a_pipeline_plans_at_once(leads_of):
     assert next(leads_of([plan_of(100)] * 2, pp=2)) == pytest.approx(usual_seconds(plan_of(100)) - PLANNING_SECONDS)
