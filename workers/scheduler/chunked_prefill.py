@@ -53,19 +53,28 @@ class Chunker:
         return int(pending[is_short].sum())
 
     def cut(
-        self, starts: Ints, pending: Ints, priority: NDArray[np.int64], num_decodes: int, pace_of: Pace | None
+        self,
+        starts: Ints,
+        pending: Ints,
+        priority: NDArray[np.int64],
+        num_decodes: int,
+        pace_of: Pace,
+        hurries_first: bool,
     ) -> Ints:
-        """Returns how many tokens of each prompt to compute now. `pace_of` is None if no request waits for a slot."""
+        """Returns how many tokens of each prompt to compute now.
+
+        With `hurries_first`, a step that has room for all of the first prompt puts off the long ones.
+        """
         classes = _classes(priority, pending)
         wanted = np.minimum(pending, self.buckets.largest)
         work = self._work_of(starts, wanted)
         if work.sum() > self._work:
             wanted = np.ceil(wanted * (_share(work, classes, self._work) / np.maximum(work, 1))).astype(np.int32)
-        if pace_of is None and len(wanted) > 1 and wanted[0] == pending[0]:
+        if hurries_first and len(wanted) > 1 and wanted[0] == pending[0]:
             is_short = (pending < self.buckets.smallest_efficient) & (priority == priority[0])
             wanted = self._put_off_long(wanted, is_short, num_decodes)
         budget = int(wanted.sum())
-        if pace_of and (pace := pace_of(priority.item(-1))) is not None:
+        if (pace := pace_of(priority.item(-1))) is not None:
             # A lower class's queue slows no higher one. Nor does a higher one's prompt lift the lower class's pace.
             *higher, lowest = (first for first, _ in classes)
             paced_from = next((first for first in higher if pace_of(priority.item(first)) is not None), lowest)

@@ -227,8 +227,9 @@ class Scheduler:
             pending = np.minimum(pending, limits)
         if self._media:
             pending = self._media.limit(prefills, starts, pending)
-        pace_of = self._pace_of if self._queue.waiting else None
-        lengths = self._chunker.cut(starts, pending, priorities, num_decodes, pace_of)
+        # A prompt that was cut short above does not end in this step, and would hold up the others for many more.
+        hurries_first = not self._queue.waiting and pending[0] == self.slots.pending(prefills[:1])[0]
+        lengths = self._chunker.cut(starts, pending, priorities, num_decodes, self._pace_of, hurries_first)
         lengths = np.minimum(lengths, self._cache.capacity[prefills] - starts)
         if self._media:
             lengths = self._media.keep_whole(prefills, starts, lengths, num_decodes)

@@ -182,3 +182,10 @@ def test_without_a_queue_a_long_prompt_does_not_hold_up_the_first_token_of_the_o
     for length in prompts:
         add(scheduler, 1, length, 1)
     assert [plan.lengths.tolist() for plan in plans_of(scheduler)] == steps
+
+
+def test_a_prompt_that_is_scored_a_few_rows_at_a_time_does_not_starve_a_long_one():
+    scheduler = scheduler_of()
+    scheduler.add(request(np.full(4000, OTHER), 1, prompt_logprobs=True, num_logprobs=0))
+    add(scheduler, 1, 3840, 1)
+    assert scheduler.schedule().lengths.tolist() == [256, 3840]
