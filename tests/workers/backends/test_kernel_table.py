@@ -57,8 +57,8 @@ def selection_of(decoder, settings=ON_GPU, capability=90, tensorrt_sizes=()):
         (
             IN_FP8,
             89,
-            (2560, 3072, 4096),
-            "skinny mma GEMM at 1 to 32 tokens, cuBLASLt at 32 to 2048 tokens, TensorRT at 2560 to 4096 tokens",
+            (3072, 4096),
+            "skinny mma GEMM at 1 to 32 tokens, cuBLASLt at 32 to 2048 tokens, TensorRT at 3072 to 4096 tokens",
         ),
     ],
 )

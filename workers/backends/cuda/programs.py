@@ -24,7 +24,7 @@ from shardline.workers.backends.cuda.runtime.nccl import MessageSizes
 from shardline.workers.pooling.capacity import settle_capacity
 from shardline.workers.settings import ReplicaSettings
 
-TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1536, 2048, 2560, 3072, 4096)
+TOKEN_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1536, 2048, 3072, 4096)
 ENCODER_BUCKETS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096)
 PICTURE_BUCKETS = (256, 512, 1024, 2048, 3072, 4096)
 ROW_BUCKETS = (1, 8, 16, 32, 128, 256, 512, 1024)
