@@ -79,18 +79,6 @@ def test_attention_follows_scores_that_outgrow_the_first_ones_and_reads_no_paddi
     ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=layout_id
 )
 def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, layout):
-    check_logits(tmp_path, num_gpus, name, layout)
-
-
-@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3", "smolvlm"])
-def test_logits_are_as_good_from_a_tower_that_tensorrt_yields(tmp_path, monkeypatch, stream, name):
-    from shardline.workers.backends.cuda import autotune
-
-    monkeypatch.setattr(autotune, "NARROWEST_YIELDED_TOWER", {(stream.gpu.name, autotune.LIBRARY): 0})
-    check_logits(tmp_path, 1, name, Layout())
-
-
-def check_logits(tmp_path, num_gpus, name, layout):
     folder = write_vision_family(tmp_path, name, *CHANGES[name])
     prompts = [(5, drawing(0), 3, drawing(1, 37, 70), 6), (30,), (40, drawing(2, 9, 5), 2), (1, drawing(0), 9)]
     options = {"max_tokens": 10, "logit_bias": ((IMAGE_ID, -100),)}

@@ -12,7 +12,6 @@ from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.errors import InputError
 from shardline.models.layer_configs import Experts
 from shardline.models.nn.decoder import Decoder
-from shardline.models.nn.tower import Tower
 from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.policy import formats_on_gpu, projections, weight_bytes
 from shardline.models.sharding import Layout, ModelShard
@@ -124,7 +123,7 @@ def test_an_operation_that_our_kernels_refuse_goes_to_tensorrt_alone():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_tensorrt_can_take_every_dense_operation_as_one_engine_for_each_subgraph(variant):
     settings, decoder = replace(ON_GPU, tensorrt_only=True), decoder_of(variant, 2)
-    sizes = autotune.known_sizes(settings, decoder, programs_of(settings, decoder), "any GPU")
+    sizes = autotune.known_sizes(settings, decoder.shard, programs_of(settings, decoder), "any GPU")
     selection = selection_of(decoder, settings, 90, sizes)
     assert selection.engines == [key for key in selection.schedules if key[0].is_dense]
 
@@ -132,44 +131,21 @@ def test_tensorrt_can_take_every_dense_operation_as_one_engine_for_each_subgraph
 def test_a_first_stage_gives_tensorrt_the_sizes_that_only_the_last_has():
     settings, decoder = replace(ON_GPU, tensorrt_only=True, max_running=77), decoder_of("llama")
     first_stage = replace((programs := programs_of(settings, decoder)), base=replace(programs.base, head=None))
-    assert programs.base.head.buckets[-1] in autotune.known_sizes(settings, decoder, first_stage, "any GPU")
+    assert programs.base.head.buckets[-1] in autotune.known_sizes(settings, decoder.shard, first_stage, "any GPU")
 
 
 def test_only_a_pair_of_gpu_and_library_with_no_rule_is_timed(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(autotune, "MEASURED", {("A", LIBRARY): frozenset({512}), ("B", "TensorRT 0"): frozenset()})
     programs = programs_of(ON_GPU, decoder := decoder_of("llama"))
-    assert [autotune.known_sizes(ON_GPU, decoder, programs, gpu) for gpu in "AB"] == [{512}, None]
+    assert [autotune.known_sizes(ON_GPU, decoder.shard, programs, gpu) for gpu in "AB"] == [{512}, None]
     assert [autotune.DenseSeconds(tensorrt, 100).tensorrt_keeps for tensorrt in (90, 102, 104)] == [True, True, False]
-
-
-@pytest.mark.parametrize(
-    ("gpu", "tensorrt_only", "changes", "is_tensorrts"),
-    [
-        ("A", False, {}, False),
-        ("A", True, {}, True),
-        ("B", False, {}, True),
-        ("A", False, {"hidden_size": 768}, True),
-        ("A", False, {"activation": "gelu"}, True),
-    ],
-)
-def test_tensorrt_yields_only_the_towers_that_it_was_measured_to_lose(
-    monkeypatch, gpu, tensorrt_only, changes, is_tensorrts
-):
-    monkeypatch.setattr(autotune, "NARROWEST_YIELDED_TOWER", {("A", LIBRARY): 1152})
-    checkpoint, settings = Checkpoint(BENCHMARKS / "qwen3-vl-8b"), replace(ON_GPU, tensorrt_only=tensorrt_only)
-    tower = Tower(replace(checkpoint.vision, tower=replace(checkpoint.vision.tower, **changes)), checkpoint.config)
-    selection = selection_of(
-        tower, settings, 90, autotune.known_sizes(settings, tower, programs_of(settings, tower), gpu)
-    )
-    assert selection.engines == [key for key in selection.schedules if key[0].is_dense and is_tensorrts]
 
 
 def interpret(launch, ops, values):
     """Does with NumPy what a launch does. A value's FP8 form stands for the value itself."""
     if isinstance(launch, CublasGemm):
-        product = ops.add(ops.matmul(values[launch.x], launch.weight), None, launch.bias)
-        values[launch.product] = ops.activate(product, "gelu_tanh") if launch.has_gelu else product
+        values[launch.product] = ops.add(ops.matmul(values[launch.x], launch.weight), None, launch.bias)
         return
     held = {each: values[each] for each in launch.reads if isinstance(each, Value)}
     for operation in launch.operations if isinstance(launch, RowPass) else [launch.operation]:

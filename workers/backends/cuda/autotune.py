@@ -5,16 +5,13 @@ that has been measured, the result is a rule. Any other pair is timed at its fir
 """
 
 import json
-import math
 import statistics
 import sys
 from collections.abc import Callable, Container, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
-from shardline.models.families.towers.spec import Vision
-from shardline.models.nn.network import Network
-from shardline.models.nn.tower import Tower
+from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
 from shardline.workers.backends.cuda.kernel_table import select_kernels
@@ -33,13 +30,6 @@ MEASURED: Mapping[tuple[str, str], frozenset[int]] = {
     ("NVIDIA H100 80GB HBM3", "TensorRT-RTX 1.6.1.120"): frozenset(),
 }
 """The sizes that TensorRT keeps, by GPU and library, as benchmarks/kernel_choice.py finds them."""
-NARROWEST_YIELDED_TOWER: Mapping[tuple[str, str], int] = {
-    ("NVIDIA H100 80GB HBM3", "TensorRT-RTX 1.6.1.120"): 1152,
-}
-"""From this width on, the other rows are faster in a tower whose MLP has only a GELU, which cuBLASLt applies itself.
-
-TensorRT keeps every other tower, and all towers on a pair that is not here.
-"""
 TIMED_CALLS = 8
 """Several layers are timed together, so that no weight is found in L2."""
 ROUNDS = 7
@@ -57,14 +47,10 @@ class DenseSeconds(NamedTuple):
 
 
 def known_sizes(
-    settings: ReplicaSettings, network: Network, programs: RankPrograms, gpu_name: str
+    settings: ReplicaSettings, shard: ModelShard, programs: RankPrograms, gpu_name: str
 ) -> Container[int] | None:
     """Returns the sizes that are TensorRT's, or None if they have to be timed."""
-    if settings.tensorrt_only:
-        return EVERY_SIZE
-    if isinstance(network, Tower):
-        return EVERY_SIZE if _keeps_tower(network.vision, gpu_name) else frozenset()
-    if network.shard.config.task != "generate" and not network.shard.config.is_pooled_decoder:
+    if settings.tensorrt_only or (shard.config.task != "generate" and not shard.config.is_pooled_decoder):
         return EVERY_SIZE
     if (rule := MEASURED.get((gpu_name, LIBRARY))) is not None:
         return rule
@@ -117,11 +103,6 @@ def time_dense_operations(
             return DenseSeconds(*map(statistics.median, zip(*times, strict=True)))
 
         return {size: time_both(size) for size in sample.buckets}
-
-
-def _keeps_tower(vision: Vision, gpu_name: str) -> bool:
-    is_plain = vision.names.gate is None and vision.tower.activation == "gelu_tanh"
-    return not is_plain or vision.tower.hidden_size < NARROWEST_YIELDED_TOWER.get((gpu_name, LIBRARY), math.inf)
 
 
 def _sample(programs: RankPrograms) -> Bucketed:

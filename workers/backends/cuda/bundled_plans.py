@@ -91,7 +91,7 @@ def _engines_for(
     settings: ReplicaSettings, network: Network, reader: WeightReader | None, gpu: Gpu | None
 ) -> list[EngineKey]:
     programs = programs_of(settings, network, reader)
-    if gpu is None or (sizes := known_sizes(settings, network, programs, gpu.name)) is None:
+    if gpu is None or (sizes := known_sizes(settings, network.shard, programs, gpu.name)) is None:
         dense = (
             (each, bucketed.buckets)
             for bucketed in programs.bucketed

@@ -57,7 +57,7 @@ class LoadedNetwork:
         if settings.symmetric_memory and group.mapping.layout.tp > 1:
             self._notes.append(context.collectives.try_symmetric_memory())
 
-        selection = self._select(network, group)
+        selection = self._select(group)
         with ThreadPoolExecutor(2, initializer=gpu.activate) as background:
             building = [
                 background.submit(self._load_engines, selection),
@@ -75,10 +75,10 @@ class LoadedNetwork:
         progress("checking kernels")
         check_subgraphs(self.kernels, programs.bucketed)
 
-    def _select(self, network: Network, group: MpiGroup) -> KernelSelection:
+    def _select(self, group: MpiGroup) -> KernelSelection:
         """Rank 0 decides for its replica at which sizes TensorRT goes first."""
         context, programs, target = self.context, self.programs, self.context.target
-        sizes = group.gather(known_sizes(target.settings, network, programs, context.gpu.name))[0]
+        sizes = group.gather(known_sizes(target.settings, target.shard, programs, context.gpu.name))[0]
         if sizes is None:
             select_kernels(programs.bucketed, target, frozenset())  # It refuses at once what no kernel can run.
             tuned = tune(context, programs, self._progress) if group.mapping.rank == 0 else frozenset[int]()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.families.towers.sizing import AreaRange
-from shardline.models.families.towers.spec import Averager
 from shardline.models.nn.decoder import Decoder
 from shardline.models.nn.draft_heads import DraftHead
 from shardline.models.nn.encoder import Encoder
@@ -151,5 +150,4 @@ def _tower_programs(settings: ReplicaSettings, tower: Tower) -> RankPrograms:
     )
     body, head = trace_tower(tower, formats)
     patches = [size * vision.merge**2 for size in sizes]
-    averages = isinstance(vision.connector, Averager)  # Only TensorRT has a row for that.
-    return RankPrograms(formats, StagePrograms(Bucketed(body, patches), Bucketed(head, sizes, tensorrt_first=averages)))
+    return RankPrograms(formats, StagePrograms(Bucketed(body, patches), Bucketed(head, sizes)))

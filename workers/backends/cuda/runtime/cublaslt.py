@@ -19,7 +19,7 @@ FLOAT32, E4M3, ELEMENTS = 0, 28, {"float16": 2, "bfloat16": 14}
 COMPUTE_FLOAT32, TRANSPOSE = 68, 1
 TRANSPOSES_A, ACCUMULATES_FAST, MOST_WORKSPACE, REDUCTION_SCHEMES = 3, 25, 1, 3
 REDUCES_IN_FLOAT32 = 2
-EPILOGUE, BIAS_POINTER, ADDS_BIAS, APPLIES_GELU = 7, 8, 4, 32
+EPILOGUE, BIAS_POINTER, ADDS_BIAS = 7, 8, 4
 Algorithm = c_uint64 * 12
 """A cublasLtMatmulHeuristicResult_t, which begins with the algorithm."""
 
@@ -50,24 +50,17 @@ class Cublas:
         self.matmul = cache(self._plan)
 
     def _plan(
-        self,
-        num_tokens: int,
-        num_outputs: int,
-        width: int,
-        is_fp8: bool,
-        has_bias: bool,
-        has_gelu: bool = False,
-        all_outputs: int = 0,
+        self, num_tokens: int, num_outputs: int, width: int, is_fp8: bool, has_bias: bool, all_outputs: int = 0
     ) -> Matmul:
         """Plans x @ weight.T with a 16-bit result, which may be some columns of rows that have `all_outputs`.
 
-        cuBLAS goes by columns, so it is asked for the transpose of that. Its GELU is the approximation with tanh.
+        cuBLAS goes by columns, so it is asked for the transpose of that.
         """
         operation, preference = self._create("MatmulDesc", COMPUTE_FLOAT32, FLOAT32), self._create("MatmulPreference")
         self._set("MatmulDesc", operation, TRANSPOSES_A, c_int32(TRANSPOSE))
         self._set("MatmulPreference", preference, MOST_WORKSPACE, c_uint64(WORKSPACE_BYTES))
-        if epilogue := ADDS_BIAS * has_bias | APPLIES_GELU * has_gelu:
-            self._set("MatmulDesc", operation, EPILOGUE, c_int32(epilogue))
+        if has_bias:
+            self._set("MatmulDesc", operation, EPILOGUE, c_int32(ADDS_BIAS))
         if is_fp8:
             self._set("MatmulDesc", operation, ACCUMULATES_FAST, c_int8(1))
         else:  # Left alone, a split-K algorithm may add its parts up in 16 bits.

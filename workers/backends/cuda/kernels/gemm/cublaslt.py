@@ -1,4 +1,4 @@
-"""Large GEMMs: cuBLASLt multiplies, and row passes do what it cannot before and after.
+"""Large GEMMs: cuBLASLt multiplies, and row passes do all that comes before and after.
 
 The passes also apply FP8's scales, so that cuBLASLt needs no feature of one GPU.
 """
@@ -26,8 +26,6 @@ from shardline.workers.backends.cuda.runtime.cublaslt import Cublas
 from shardline.workers.backends.cuda.runtime.driver import Address
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
-OWN_ACTIVATIONS = (None, "gelu_tanh")
-"""cuBLASLt applies these and a bias itself. It could add a residual too, but the next pass does that as fast."""
 MOST_WIDENED_BYTES = 192 << 20
 """A larger weight, such as a head, is widened in slabs of rows."""
 WIDENED_ROWS = 8
@@ -36,7 +34,7 @@ WIDENED_ROWS = 8
 
 @dataclass(frozen=True)
 class CublasGemm(Launch):
-    """One product, `x @ weight.T + bias`, which GELU may follow. The class is a row of the kernel table."""
+    """One product, `x @ weight.T + bias`. The class is a row of the kernel table."""
 
     name: ClassVar[str] = "cuBLASLt"
     target: Target
@@ -45,7 +43,6 @@ class CublasGemm(Launch):
     weight: Parameter
     product: Value
     bias: Parameter | None = None
-    has_gelu: bool = False
 
     @staticmethod
     def refusal(operation: Operation, target: Target, num_tokens: int) -> str | None:
@@ -63,9 +60,8 @@ class CublasGemm(Launch):
             RowTerm(product, each.bias, each.addend, each.weight if fp8_input else None)
             for each, product in zip(projections, products, strict=False)
         ]
-        (weight, bias, addend), *others = projections
-        if activation in OWN_ACTIVATIONS and not (fp8_input or addend or others):
-            return [*launches, product_of(weight, result, bias, has_gelu=bool(activation))]
+        if not (activation or fp8_input or projections[0].addend):  # A bias alone is not worth a pass.
+            return [*launches, product_of(projections[0].weight, result, projections[0].bias)]
         launches += [product_of(each.weight, term.value) for each, term in zip(projections, terms, strict=True)]
         return [*launches, RowPass.epilogue(target, num_tokens, terms, fp8_input, activation, result)]
 
@@ -78,8 +74,8 @@ class CublasGemm(Launch):
         return (self.product,)
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        cublas, is_in_fp8 = context.shared(_open_cublas), self.x.form == "fp8"
-        matmul = cublas.matmul(self.num_tokens, *self.weight.shape, is_in_fp8, bool(self.bias), self.has_gelu)
+        cublas = context.shared(_open_cublas)
+        matmul = cublas.matmul(self.num_tokens, *self.weight.shape, self.x.form == "fp8", bool(self.bias))
         return partial(matmul, at(self.product), at(self.x), at(self.weight), at(self.bias))
 
 
@@ -100,11 +96,10 @@ class WidenedGemm(CublasGemm):
         num_slabs = cdiv(num_rows * width * ELEMENT_BYTES, MOST_WIDENED_BYTES)
         slab_rows = min(round_up(cdiv(num_rows, num_slabs), BLOCK_ROWS), num_rows)
         wide, steps = context.shared(WidenedWeights).room(slab_rows * width * ELEMENT_BYTES), list[Enqueue]()
-        cublas = context.shared(_open_cublas)
         for first in range(0, num_rows, slab_rows):
             rows = min(slab_rows, num_rows - first)
             grid = rows // WIDENED_ROWS, cdiv(width, RUN_COLUMNS)
-            matmul = cublas.matmul(self.num_tokens, rows, width, False, bool(self.bias), self.has_gelu, num_rows)
+            matmul = context.shared(_open_cublas).matmul(self.num_tokens, rows, width, False, bool(self.bias), num_rows)
             steps.append(partial(widen, context.stream, grid, wide, *packed_pointers(at, self.weight), first, width))
             product, bias = (at(each) + first * ELEMENT_BYTES if each else 0 for each in (self.product, self.bias))
             steps.append(partial(matmul, product, at(self.x), wide, bias))
