@@ -145,7 +145,7 @@ struct PackedMatrix {
 
   // Streams a chunk from global memory. It lies `ahead` of `column`, whose bytes are at `from`, and may be past the
   // row's end. Both are multiples of LOADED. Chunks that are a constant `ahead` share the work of finding them.
-  template <uint4 LOAD(const void*) = load_streamed>
+  template <uint4 LOAD(const void*) = load_once>
   __device__ Chunk fetch_ahead(const unsigned char* from, int row, int column, int ahead) const {
     const bool is_valid = column + ahead < width;
     const unsigned char* scales = record(row, column + ahead % GROUP_COLUMNS) + ahead / GROUP_COLUMNS * RECORD_BYTES;
@@ -156,8 +156,5 @@ struct PackedMatrix {
     return chunk;
   }
 
-  // Fetches a chunk that other blocks may want from L2 later.
-  __device__ Chunk fetch(int row, int column) const {
-    return fetch_ahead<load_once>(row_data(row) + bytes_of(column), row, column, 0);
-  }
+  __device__ Chunk fetch(int row, int column) const { return fetch_ahead(row_data(row) + bytes_of(column), row, column, 0); }
 };

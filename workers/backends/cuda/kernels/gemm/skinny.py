@@ -98,7 +98,8 @@ class SkinnyWgmma(PanelGemm):
         return cdiv(num_rows_of(self.operation), 2 * WGMMA_BAND)
 
     def sources(self) -> list[KernelSource]:
-        defines = {"RESIDENT": 2 if self._tiles > MULTIPROCESSORS else 1, "IS_FP8": is_fp8(self.operation, self.target)}
+        resident = 2 if self._covered == WGMMA_TOKENS[0] and self._tiles > MULTIPROCESSORS else 1
+        defines = {"RESIDENT": resident, "IS_FP8": is_fp8(self.operation, self.target)}
         return [self.source("skinny_wgmma.cu", TOKENS=self._covered, **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:

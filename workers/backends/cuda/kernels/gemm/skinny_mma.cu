@@ -13,11 +13,11 @@
 using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, TILES = TOKENS / 8, LOADED = Weights::LOADED, PARTS = Weights::PARTS;
-// A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches. Packed weights
-// take so long to decode that more blocks serve them better than more depth.
-constexpr bool IS_SHALLOW = PARTS > 1 && TOKENS == 8;
+// A warp keeps DEPTH turns of weights in flight, and AHEAD turns of tokens, which come from the caches. More blocks serve
+// 4-bit weights, and FP8 with a scale for each row, better than more depth.
+constexpr bool IS_SHALLOW = TOKENS == 8 && (PARTS == 4 || WEIGHT_FORMAT == FP8_ROWS);
 constexpr int DEPTH = TOKENS == 32 ? 2 : TOKENS == 16 ? 4 : 8 / PARTS;
-constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS == 2 && TOKENS < 32 ? 2 : 1;
+constexpr int AHEAD = PARTS == 1 ? DEPTH : PARTS == 4 ? 1 : IS_SHALLOW ? 2 : 4 / TILES;
 constexpr int RESIDENT = IS_SHALLOW ? 3 : PARTS * TILES > 8 ? 1 : 2;
 
 // Computes activate(x weight^T + bias + addend). A gated one multiplies that by the same of `up`, with no activation,
@@ -53,7 +53,7 @@ skinny_gemm(Element* output, const Element* x, const unsigned char* data, const 
   auto fetch_weights = [&](int i, int ahead) {
 #pragma unroll
     for (int j = 0; j < 2 * BANDS; j++)
-      ws[i][j / 2][j % 2] = matrix_of(j).fetch_ahead(in_rows[j], rows[j], column, ahead);
+      ws[i][j / 2][j % 2] = matrix_of(j).fetch_ahead<load_streamed>(in_rows[j], rows[j], column, ahead);
   };
   auto fetch_tokens = [&](int i, int ahead) {
 #pragma unroll

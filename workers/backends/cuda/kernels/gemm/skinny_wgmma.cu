@@ -7,8 +7,8 @@
 // Along x, the blocks of a cluster split the columns, and sum up through shared memory: that fills the GPU when there
 // are few bands. Along y, they share the tokens, each fetching a part for all: that spares L2.
 //
-// With more blocks than multiprocessors, two are RESIDENT on each, with half of the stages. The weights then keep coming
-// while one of them starts or ends.
+// With 32 tokens and more blocks than multiprocessors, two are RESIDENT on each, with half of the stages. The weights then
+// keep coming while one of them starts or ends.
 //
 // The compiler defines TOKENS, RESIDENT, IS_FP8, IS_GATED and ACTIVATION.
 #include "common/activation.cuh"
@@ -17,8 +17,7 @@
 constexpr int BAND = 64, OUTPUTS = IS_GATED ? BAND : 2 * BAND;
 constexpr int COMPUTING_WARPS = 8, COMPUTING_THREADS = 32 * COMPUTING_WARPS, THREADS = COMPUTING_THREADS + 32;
 constexpr int COLUMNS = IS_FP8 ? 128 : 64;
-constexpr int STAGES = (TOKENS == 32 ? 10 : TOKENS == 64 ? 8 : 6) / RESIDENT;
-constexpr bool FETCHES_EARLY = TOKENS * RESIDENT <= 128;  // Otherwise the sums leave no registers for the epilogue's terms.
+constexpr int STAGES = TOKENS == 32 ? 10 / RESIDENT : TOKENS == 64 ? 8 : 6;
 constexpr int BAND_BYTES = BAND * PANEL_ROW_BYTES;
 constexpr int SUMS_STRIDE = 2 * BAND + 4;  // Padded, so that a warp's stores meet no bank conflict.
 
@@ -161,7 +160,7 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
   Epilogue epilogue{{scales, bias, addend}, {up_scales, up_bias, up_addend}, token_scales, num_tokens, num_outputs};
   float c[TOKENS / 8][4] = {};
   if (warp < COMPUTING_WARPS) {
-    if (FETCHES_EARLY) epilogue.fetch();
+    epilogue.fetch();
     for (u32 n = 0; n < turns; n++) {
       const Stage stage{n};
       stage.filled().await(n / STAGES);
@@ -189,9 +188,7 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
     for (int i = 0; i < TOKENS / 2; i++)
       sums[(i / 4 * 8 + lane % 4 * 2 + i % 2) * SUMS_STRIDE + 16 * warp + i % 4 / 2 * 8 + lane / 4] = c[i / 4][i % 4];
   }
-  publish_to_cluster(), arrive_in_cluster();
-  if (!FETCHES_EARLY && warp < COMPUTING_WARPS) epilogue.fetch();
-  await_cluster();
+  publish_to_cluster(), arrive_in_cluster(), await_cluster();
   if (warp < COMPUTING_WARPS) epilogue.finish(output, sums, sharers);
   arrive_in_cluster(), await_cluster();  // No block may leave while another reads its sums.
 }
