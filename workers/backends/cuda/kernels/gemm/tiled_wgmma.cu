@@ -25,6 +25,9 @@ using StageRing = Ring<STAGES>;
 extern __shared__ __align__(1024) unsigned char shared[];
 __device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
+// Unlike arrive_in_cluster, it also orders the arrivals that a thread has sent to the other block's barriers.
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // The tiles of tokens are those of whole clusters.
 struct Tiles {
   u32 row_tiles, token_tiles, turns;
@@ -105,7 +108,7 @@ tiled_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_const
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const StageRing ring{shared_address(BARRIERS_AT)};
   ring.open(2, CLUSTER * WARPS);
-  publish_to_cluster(), arrive_in_cluster(), await_cluster();
+  sync_cluster();
 
   if (warp >= WARPS) {
     lower_registers<40>();
@@ -123,14 +126,14 @@ tiled_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_const
       });
     }
     __syncwarp();
-    arrive_in_cluster(), await_cluster();
+    sync_cluster();
   } else {
     raise_registers<232>();
     await_previous_kernel();
     RowTerms& of_rows = reinterpret_cast<RowTerms*>(shared + TERMS_AT)[warp];
     const Terms terms{scales, bias, addend}, up_terms{up_scales, up_bias, up_addend};
     compute(tiles, ring, {output, token_scales, terms, up_terms, num_tokens, num_outputs, of_rows}, warp, lane);
-    arrive_in_cluster(), await_cluster();  // No block may leave while the other still arrives at its barriers.
+    sync_cluster();  // No block may leave while the other still arrives at its barriers.
   }
 }
 EXPORT(tiled_gemm, THREADS, BARRIERS_AT + StageRing::BARRIER_BYTES)
