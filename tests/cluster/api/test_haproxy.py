@@ -19,12 +19,12 @@ def proxy_port(api, tmp_path):
     defaults = HAPROXY_CONFIG_TEMPLATE.partition("\ndefaults\n")[2].partition("balance")[0]
     options = [line for line in defaults.splitlines() if line.startswith("    option ")]
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        ends = [f"    bind fd@{listener.fileno()}", f"    server gateway 127.0.0.1:{api.port}"]
+        ends = ["    bind fd@0", f"    server gateway 127.0.0.1:{api.port}"]
         (config := tmp_path / "haproxy.cfg").write_text("\n".join(["listen api", "    mode http", *options, *ends, ""]))
         with subprocess.Popen(
             [sys.executable, "-m", "shardline.cluster.launch.haproxy", "-db", "-n", "16", "-f", config],
             env={**os.environ, "RAY_SERVE_HAPROXY_BINARY_PATH": "/the/wrapper"},
-            pass_fds=[listener.fileno()],
+            stdin=listener,  # HAProxy refuses a descriptor whose number is high.
         ) as proxy:
             yield listener.getsockname()[1]
             proxy.kill()
