@@ -3,6 +3,12 @@
 #pragma once
 #include "common/wgmma.cuh"
 
+// What turns a product into a projection. Only FP8 has scales, and the other two may be null.
+struct Terms {
+  const float* scales;
+  const Element *bias, *addend;
+};
+
 // A CUtensorMap of a matrix, whose boxes have rows of 128 bytes and land swizzled as a panel of wgmma.cuh.
 struct alignas(64) Matrix {
   u64 opaque[16];

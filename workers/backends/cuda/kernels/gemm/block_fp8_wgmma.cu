@@ -77,7 +77,7 @@ __device__ inline uint4 gather_tile(const float (*c)[4], int token) {
 }
 
 // What is added to a product. Either may be null.
-struct Terms {
+struct Summands {
   const Element *bias, *addend;
 
   __device__ void add_to(float (&values)[VECTOR], int column, const uint4& of_addend) const {
@@ -86,7 +86,7 @@ struct Terms {
   }
 };
 
-__device__ inline void finish(const float (&c)[PASSES * SUMS][4], Element* output, Terms terms, Terms up_terms, uint2 place,
+__device__ inline void finish(const float (&c)[PASSES * SUMS][4], Element* output, Summands terms, Summands up_terms, uint2 place,
                               int num_tokens, int num_outputs, int warp, int lane) {
   constexpr int RUNS = OUTPUTS / 32, VECTORS = 2 * RUNS;
 #pragma unroll

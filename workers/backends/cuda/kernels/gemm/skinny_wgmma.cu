@@ -47,12 +47,6 @@ __device__ inline void add_sums(float (&values)[VECTOR], const float* place, int
   for (int i = 0; i < VECTOR; i++) values[i] += sums[i];
 }
 
-// What turns a product into a projection. Only FP8 has scales, and the other two may be null.
-struct Terms {
-  const float* scales;
-  const Element *bias, *addend;
-};
-
 // The scales and the bias of a vector of outputs.
 struct ColumnTerms {
   alignas(16) float scales[VECTOR];

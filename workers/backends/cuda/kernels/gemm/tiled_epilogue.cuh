@@ -6,6 +6,7 @@
 #include "common/activation.cuh"
 #include "common/fp8.cuh"
 #include "common/tiles.cuh"
+#include "common/wgmma_gemm.cuh"
 
 constexpr int OUTPUTS = IS_GATED ? ROWS / 2 : ROWS, SLICES = OUTPUTS / 16, SUMS = ROWS / 8;
 constexpr float SHRINK = IS_FP8 && !IS_BF16 ? 1 / UNSHRINK : 1;
@@ -13,12 +14,6 @@ constexpr float SHRINK = IS_FP8 && !IS_BF16 ? 1 / UNSHRINK : 1;
 // The first output and the first token of a tile.
 struct Corner {
   int output, token;
-};
-
-// What turns a product into a projection. Only FP8 has scales, and the other two may be null.
-struct Terms {
-  const float* scales;
-  const Element *bias, *addend;
 };
 
 // A warp's own copy in shared memory, by the tile's rows.
