@@ -85,7 +85,7 @@ class ApiRoute(Generic[Body, Reply]):
         limits, record = state.limits(), current_record()
         ignored = IgnoredFields(is_strict=limits.unknown_parameters == "refuse")
         async with self.receive(state, request, limits) as raw:
-            work = raw.json_work() if self.MEDIA_TYPE == ApiRoute.MEDIA_TYPE else raw.size
+            work = self.work_to_read(raw)
             body = await offload(work, lambda: ignored.during(lambda: self.read(request, raw, limits)))
             tenant, base = TENANT.get(), self.find_model(state.models(), body.model)
             record.model = body.model
@@ -105,6 +105,10 @@ class ApiRoute(Generic[Body, Reply]):
 
     def receive(self, state: ApiState, request: Request, limits: ApiLimits) -> AbstractAsyncContextManager[RawBody]:
         return state.bodies.receive(request, limits)
+
+    def work_to_read(self, raw: RawBody) -> int:
+        """Returns how costly `read` is, for `offload`."""
+        return raw.json_work()
 
     def read(self, request: Request, raw: RawBody, limits: ApiLimits) -> Body:
         return read_json(raw.take(), limits, self.schema.read)

@@ -224,7 +224,7 @@ def _sample(stored: StoredTensor) -> bytes:
 
 
 def _starts_of_rows(table: StoredTensor) -> bytes:
-    """It reads the whole table, since a read for each row would be slower."""
+    """Returns the first elements of every row. It reads the whole table, since a read for each row would be slower."""
 
     def read(first: int) -> bytes:
         return table.read(slice(first, first + TABLE_ROWS), slice(DIGEST_COLUMNS)).tobytes()

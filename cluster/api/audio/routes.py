@@ -106,6 +106,9 @@ class AudioRoute(ApiRoute[AudioRequest, TranscriptReply]):
         sizes = {"body_bytes": limits.audio_bytes, "receiving_bytes": UPLOADS_AT_ONCE * limits.audio_bytes}
         return state.uploads.receive(request, limits.model_copy(update=sizes))
 
+    def work_to_read(self, raw: RawBody) -> int:
+        return raw.size
+
     def read(self, request: Request, raw: RawBody, limits: ApiLimits) -> AudioRequest:
         from shardline.cluster.api.audio.form import read_form
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardline.models.arrays import Ints, runs
+from shardline.models.arrays import Ints
 from shardline.models.checkpoint.reader import WeightReader
 from shardline.models.nn.decoder import Decoder
 from shardline.workers.backends.cpu.attention import PagedAttention
@@ -41,7 +41,7 @@ class CpuNetwork:
         shard, owner = self._shard, self._shard.mapping.owner
         cache = StepCache(self.pool.views, self._block_tables, plan.entries_of(owner), self._kv_scales)
         attention = PagedAttention(shard, cache, self._settings.max_seq_len, plan.media, self.rope_runs)
-        positions, own_rows = runs(plan.starts, plan.lengths), plan.rows_of(owner)
+        positions, own_rows = plan.positions, plan.rows_of(owner)
         return NumpyOps(
             self.weights, shard, plan.token_ids, {"position": positions}, attention, self._group, own_rows=own_rows
         )

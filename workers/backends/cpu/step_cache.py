@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Floats, Ints, cdiv, runs
+from shardline.models.arrays import Floats, Ints, cdiv
 from shardline.models.nn.cache_spec import CacheKey, CacheSpec, PagedSpec
 from shardline.models.quantization.kv_scales import KvScales
 from shardline.workers.kv_cache.dtype import from_kv_dtype, to_kv_dtype
@@ -42,7 +42,7 @@ class StepCache:
     ) -> None:
         """The tables are [groups, slots, width]."""
         self._views, self._tables, self._kv_scales = views, block_tables, kv_scales
-        self.slots, self.positions = np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)
+        self.slots, self.positions = np.repeat(plan.slots, plan.lengths), plan.positions
         guesses = np.zeros_like(plan.slots) if plan.num_guesses is None else plan.num_guesses
         columns = np.stack([plan.first_rows, plan.slots, plan.starts, plan.lengths, guesses], axis=1)
         self.entries = [

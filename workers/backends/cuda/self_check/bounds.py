@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardline.models.arrays import Ints, runs
+from shardline.models.arrays import Ints
 from shardline.workers.backends.cuda.graph.launch import LaunchContext
 from shardline.workers.backends.cuda.step.buffers import GpuStep
 from shardline.workers.step_plan import StepPlan
@@ -15,5 +15,5 @@ def send_with_bounds(context: LaunchContext, step: GpuStep, plan: StepPlan, exce
     context.stream.wait()
     step.send_inputs(replace(plan, starts=plan.starts + excess))
     context.stream.wait()
-    tokens = plan.token_ids, np.repeat(plan.slots, plan.lengths), runs(plan.starts, plan.lengths)
+    tokens = plan.token_ids, np.repeat(plan.slots, plan.lengths), plan.positions
     context.gpu.write(context.step.at["tokens"], np.stack(tokens, axis=1))

@@ -1,6 +1,5 @@
 """Compares the look-ups of a decoder with NumPy at start."""
 
-from shardline.models.arrays import runs
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.self_check.step import BUCKET, MAX_CONTEXT, Checks, StepTrial
 
@@ -13,8 +12,7 @@ def check_embed(trial: StepTrial, operation: Operation) -> None:
 
 def check_look_up(trial: StepTrial, operation: Operation) -> None:
     _, key = operation.arguments
-    plan, table = trial.plan, trial.normal(MAX_CONTEXT, 24)
-    rows = runs(plan.starts, plan.lengths)
+    rows, table = trial.plan.positions, trial.normal(MAX_CONTEXT, 24)
     trial.compare(f"look-up by {key}", trial.run("look_up", (BUCKET, 24), trial.weight(table), key), table[rows])
 
 

@@ -224,7 +224,8 @@ class AttentionWork:
         return jobs, begins, np.minimum(begins + spans[jobs], ends[jobs]), first_splits, split, splits[jobs]
 
     def _first_visible(self, positions: Ints) -> Ints:
-        return np.maximum(positions + (1 - self.shape.window), 0) if self.shape.window else positions & 0
+        window = self.shape.window
+        return np.maximum(positions + (1 - window), 0) if window else np.zeros(len(positions), np.int32)
 
 
 @lru_cache(maxsize=4)

@@ -52,7 +52,7 @@ class OwnGemm(OperationLaunch):
 
 
 class PanelGemm(OwnGemm):
-    """One that has TMA bring both operands to Hopper's tensor cores just as they are stored."""
+    """A wgmma GEMM whose weights need no decoding: TMA copies them and the tokens to shared memory as they are."""
 
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
@@ -66,13 +66,17 @@ class PanelGemm(OwnGemm):
     def fp8_form(cls, operation: Operation, target: Target) -> Fp8Form | None:
         return "fp8" if is_fp8(operation, target) else None
 
+    @property
+    def element_bytes(self) -> int:
+        """The size of a weight, and of an input."""
+        return 1 if is_fp8(self.operation, self.target) else ELEMENT_BYTES
+
     def operands(self, at: Addresses, box_tokens: int, box_rows: int) -> list[Argument]:
         """Returns the kernel's first arguments: the output, the three tensor maps, and what completes the products."""
         x, *projections, _ = self.operation.arguments
         both = projections[0], projections[-1]  # They are the same unless the operation is gated.
-        element_bytes = 1 if x.form == "fp8" else ELEMENT_BYTES
-        tokens = tensor_map(at(x), (self.num_tokens, x.width), box_tokens, element_bytes)
-        weights = (tensor_map(at(each.weight), each.weight.shape, box_rows, element_bytes) for each in both)
+        tokens = tensor_map(at(x), (self.num_tokens, x.width), box_tokens, self.element_bytes)
+        weights = (tensor_map(at(each.weight), each.weight.shape, box_rows, self.element_bytes) for each in both)
         terms = (term for each in both for term in (at(each.weight, "scale"), at(each.bias), at(each.addend)))
         return [at(self.operation.result), tokens, *weights, at(x, "scale"), *terms]
 

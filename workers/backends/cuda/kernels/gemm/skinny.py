@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from shardline.models.arrays import ELEMENT_BYTES, cdiv, round_up
+from shardline.models.arrays import cdiv, round_up
 from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.gpu_formats import Gpu4Bit
 from shardline.models.sharding import ALIGNMENT
@@ -106,8 +106,7 @@ class SkinnyWgmma(PanelGemm):
         x, result = self.operation.arguments[0], self.operation.result
         kernel = context.kernel(self.sources()[0], "skinny_gemm", pdl=True)
         resident = {size: kernel.resident_clusters(size) for size in range(1, MAX_CLUSTER + 1)}
-        element_bytes = 1 if x.form == "fp8" else ELEMENT_BYTES
-        splits, sharers = cluster = choose_cluster(self._tiles, x.width * element_bytes, resident)
+        splits, sharers = cluster = choose_cluster(self._tiles, x.width * self.element_bytes, resident)
         operands = self.operands(at, self._covered // sharers, WGMMA_BAND)
         numbers = (self.num_tokens, result.width, x.width, sharers, self.ends_subgraph)
         grid = (splits, round_up(self._tiles, sharers))

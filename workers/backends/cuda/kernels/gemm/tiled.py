@@ -3,7 +3,7 @@
 import struct
 from functools import partial
 
-from shardline.models.arrays import ELEMENT_BYTES, cdiv, round_up
+from shardline.models.arrays import cdiv, round_up
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
 from shardline.workers.backends.cuda.kernels.gemm.operands import MULTIPROCESSORS, PanelGemm, is_fp8, num_rows_of
@@ -64,7 +64,7 @@ class TiledWgmma(PanelGemm):
     @property
     def _turns(self) -> int:
         width: int = self.operation.arguments[0].width
-        return cdiv(width * (1 if is_fp8(self.operation, self.target) else ELEMENT_BYTES), BOX_ROW_BYTES)
+        return cdiv(width * self.element_bytes, BOX_ROW_BYTES)
 
     def sources(self) -> list[KernelSource]:
         _, *projections, _ = self.operation.arguments

@@ -17,12 +17,8 @@ struct Span {
 
   // Has L2 fetch one of its equal parts.
   __device__ void prefetch(int expert, int part, int parts) const {
-#if __CUDA_ARCH__ >= 900
     const int each = (bytes / 16 + parts - 1) / parts * 16, first = part * each;
-    if (first < bytes)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                   ::"l"(start + u64(expert) * stride + first), "r"(min(each, bytes - first)) : "memory");
-#endif
+    if (first < bytes) prefetch_run(start + u64(expert) * stride + first, min(each, bytes - first));
   }
 };
 
