@@ -161,7 +161,8 @@ skinny_gemm(Element* output, const __grid_constant__ Matrix x, const __grid_cons
       pin(c);
       start_panel_product(c, stage.part(warp / 4), stage.part(2));
       await_product<0>(c);
-      if (lane < sharers) stage.emptied().arrive_in(rank_of(blockIdx.x, lane));
+      // An arrival that no copier awaits could reach the other block after it has left, which is a fault.
+      if (lane < sharers && n + STAGES < turns) stage.emptied().arrive_in(rank_of(blockIdx.x, lane));
     }
   } else if (is_copier) {
     const int first_token = blockIdx.y % sharers * (TOKENS / sharers);
