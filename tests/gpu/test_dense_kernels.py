@@ -113,6 +113,17 @@ def test_products_of_small_integers_are_exact_and_stay_in_their_rows(each_genera
             assert np.isnan(got[size]).all()
 
 
+def test_no_block_of_a_cluster_leaves_while_the_other_still_signals_it(stream):
+    """It is a race, which an H100 loses within a few hundred launches when two blocks share each multiprocessor."""
+    harness = KernelHarness(stream, shard_of(), "float16")
+    x, rows = (harness.random.integers(-2, 3, (count, 2048)).astype(np.float32) for count in (32, 8))
+    weight, result = np.tile(rows, (4385, 1)), harness.value(np.zeros((32, 35_080), harness.element))
+    arguments = harness.value(x), Projection(harness.weight(weight)), None
+    enqueue = harness.bind(Operation("linear", arguments, result), 32)
+    stream.capture(lambda: [enqueue() for _ in range(2000)])()
+    assert (harness.read(result, 32) == x @ weight.T).all()
+
+
 @pytest.mark.parametrize(
     ("dtype", "is_fp8", "tile_rows", "activation", "terms"),
     [
