@@ -1,11 +1,13 @@
 """The array types and the integer arithmetic that every package uses."""
 
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+Index = NDArray[np.intp]
 Floats = NDArray[np.float32]
 Pixels = NDArray[np.uint8]
 """A picture of shape [height, width, 3], in RGB."""
@@ -28,9 +30,26 @@ def round_up(count: int, multiple: int) -> int:
     return cdiv(count, multiple) * multiple
 
 
-def as_index(values: Ints) -> NDArray[np.intp]:
+def as_index(values: Ints) -> Index:
     """Returns the values for repeated indexing. NumPy would cast them at each use, which costs five small look-ups."""
     return values.astype(np.intp)
+
+
+@lru_cache(maxsize=16)
+def repeated(value: int, count: int) -> Ints:
+    """Returns `count` times the value. The array is shared, since each step would otherwise make it anew."""
+    return _read_only(np.full(count, value, np.int32))
+
+
+@lru_cache(maxsize=16)
+def ascending(count: int) -> Ints:
+    """Returns range(count), in an array that is shared."""
+    return _read_only(np.arange(count, dtype=np.int32))
+
+
+def _read_only(values: Ints) -> Ints:
+    values.flags.writeable = False
+    return values
 
 
 def runs(starts: Ints, lengths: Ints) -> Ints:

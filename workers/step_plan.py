@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Ints, runs
+from shardline.models.arrays import Ints, ascending, runs
 from shardline.models.sharding import Owner
 from shardline.workers.media.rope_runs import ALL_TEXT
 from shardline.workers.requests import SamplingParams
@@ -18,6 +18,7 @@ As its (1 + j)th, it stands for the jth guess that was drafted after that token.
 NON_FINITE = -2
 """This sampled id means that the logits held NaN or infinity."""
 NO_MEDIA = -1
+NO_NEW_BLOCKS = np.empty((0, 4), np.int32)
 PROMPT_SCORING_ROWS = 256
 """Rows of logits that a step may make for prompt logprobs, beyond one for each slot."""
 MAX_STOP_IDS = 8
@@ -138,7 +139,7 @@ class StepPlan:
     admissions: tuple[Admission, ...]
     new_blocks: Ints
     """[n, 4]: cache group, slot, index in the slot's block table of that group, block."""
-    masked: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    masked: Ints = field(default_factory=lambda: ascending(0))
     """Indices of the draws that are made under a mask. The masks follow the plan."""
     logprobs: LogprobsPlan | None = None
     block_copies: Ints | None = None
@@ -185,7 +186,7 @@ class StepPlan:
     def first_rows(self) -> Ints:
         """Where each entry begins in `token_ids`."""
         if self.is_one_token_each:
-            return np.arange(len(self.slots), dtype=np.int32)
+            return ascending(len(self.slots))
         ends: Ints = self.lengths.cumsum(dtype=np.int32)
         return ends - self.lengths
 

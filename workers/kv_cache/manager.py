@@ -21,6 +21,7 @@ from shardline.workers.kv_cache.block_pool import NO_BLOCK, BlockPool
 from shardline.workers.kv_cache.geometry import CacheGeometry
 from shardline.workers.kv_cache.offload import KeyedBlock, OffloadQueue
 from shardline.workers.kv_cache.prefix import BlockHashes, BlockKey, PrefixHit, PrefixSearch
+from shardline.workers.step_plan import NO_NEW_BLOCKS
 
 
 @dataclass(eq=False)
@@ -160,7 +161,7 @@ class KVCacheManager:
         if not self._prefix_cache:
             return
         num_full = num_computed // self._block_size
-        for entry in (num_full > self._num_offered[slots]).nonzero()[0].tolist():
+        for entry in (num_full > self._num_offered.take(slots)).nonzero()[0].tolist():
             self._offer(slot := slots.item(entry), token_ids[slot], num_full.item(entry))
 
     def slide_windows(self, slots: Ints, num_computed: Ints) -> list[int]:
@@ -215,6 +216,8 @@ class KVCacheManager:
     def take_changes(self) -> Ints:
         """Returns the table entries that the ranks have not been told of, as `StepPlan.new_blocks` has them."""
         changes, self._changes = self._changes, {}
+        if not changes:
+            return NO_NEW_BLOCKS
         return np.fromiter(chain.from_iterable(changes.values()), np.int32).reshape(-1, 4)
 
     def audit(self, occupied: Collection[int]) -> None:

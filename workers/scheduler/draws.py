@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Ints, as_index
+from shardline.models.arrays import Index, Ints, as_index, ascending
 from shardline.workers.requests import FinishReason, Request
 from shardline.workers.scheduler.slots import Slots
 from shardline.workers.step_plan import NON_FINITE, StepPlan, StepResult
@@ -15,18 +15,17 @@ class Draws(NamedTuple):
     """Some of a step's draws, in order, at their true positions."""
 
     indices: Ints
-    slots: Ints
+    slots: Index
     positions: Ints
     token_ids: Ints
 
     @classmethod
     def of(cls, plan: StepPlan, result: StepResult) -> "Draws":
         """Returns all draws of a step without guesses or slack."""
-        indices = np.arange(len(plan.sampled), dtype=np.int32)
-        return cls(indices, plan.draw_slots, plan.draw_positions, result.token_ids)
+        return cls(ascending(len(plan.sampled)), as_index(plan.draw_slots), plan.draw_positions, result.token_ids)
 
     def where(self, is_kept: NDArray[np.bool_]) -> "Draws":
-        return self if np.count_nonzero(is_kept) == len(is_kept) else Draws(*(column[is_kept] for column in self))
+        return Draws(self.indices[is_kept], self.slots[is_kept], self.positions[is_kept], self.token_ids[is_kept])
 
 
 class Ending(NamedTuple):
@@ -51,13 +50,14 @@ class Receiver:
 
     def receive(self, draws: Draws) -> tuple[Draws, dict[int, Ending]]:
         """Returns the draws to deliver, and the slots that they end. Nothing follows the token that ends a request."""
-        slots, endings = self._slots, dict[int, Ending]()
-        draws = draws.where(slots.is_running[draws.slots])
-        rows, positions, tokens = as_index(draws.slots), draws.positions, draws.token_ids
+        slots = self._slots
+        if slots.leaving:
+            draws = draws.where(slots.is_running[draws.slots])
+        _, rows, positions, tokens = draws
         lengths = positions + 1
         slots.token_ids[rows, positions], slots.num_received[rows] = tokens, lengths
-        is_notable = (lengths >= slots.max_length[rows]) | (positions < slots.masked_until[rows])
-        for index in (is_notable | self._may_end[tokens]).nonzero()[0].tolist():
+        endings: dict[int, Ending] = {}
+        for index in ((lengths >= slots.watched_from[rows]) | self._may_end.take(tokens)).nonzero()[0].tolist():
             slot, length = rows.item(index), lengths.item(index)
             if slot not in endings and (ending := self._ending(slot, tokens.item(index), length)):
                 endings[slot], slots.num_received[slot] = ending, length - (ending is BROKEN)

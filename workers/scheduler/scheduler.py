@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardline.models.arrays import Ints, Masks, as_index, cdiv, runs
+from shardline.models.arrays import Ints, Masks, as_index, cdiv, repeated, runs
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.requests import (
     EngineStats,
@@ -111,13 +111,13 @@ class Scheduler:
                 if (victim := self._policy.outranked_by(blocked.request)) is not None:
                     # Blocks come free only as their steps retire. With none in flight, one pass finds all the room
                     # that the request needs, and preempts no more than that.
-                    if self.slots.steps_in_flight[victim] or self.slots.leaving:
+                    if self.slots.steps_to_wait(victim) or self.slots.leaving:
                         return None
                 elif (victim := self._policy.over_its_share(blocked.request)) is None:
                     break
                 self._preempt(victim)
                 decodes = decodes[decodes != victim]
-        widths = self._speculator.add_guesses(decodes) if self._speculator else np.ones(len(decodes), np.int32)
+        widths = self._speculator.add_guesses(decodes) if self._speculator else repeated(1, len(decodes))
         if 0 < len(decodes) == len(self.slots.active()):
             return self._commit(decodes, widths, len(decodes))
         prefills, lengths = self._cut_prefills(widths)
@@ -139,21 +139,21 @@ class Scheduler:
         extras: list[OutputExtra] = [*self._admitter.take_hits()]
         if plan.logprobs and result.scores:
             extras += report_logprobs(slots, plan.logprobs, result.scores, draws)
-        num_computed = ends * slots.is_running[plan.slots]  # It is 0 for a request that has left, or is broken.
+        # It is 0 for a request that has left, or is broken.
+        num_computed = ends * slots.is_running[plan.slots] if slots.leaving else ends
         self._cache.cache_blocks(plan.slots, num_computed, slots.token_ids)
         if plan.block_copies is not None:
             self._cache.finish_copies()
         starved = self._cache.slide_windows(plan.slots, num_computed)
         finishes += [self._end(slot, *ending) for slot, ending in endings.items() if ending is not BROKEN]
-        drawing = as_index(draws.slots)
-        for slot in drawing[slots.hands_off[drawing]].tolist():
+        for slot in draws.slots[slots.hands_off[draws.slots]].tolist():
             if slots.is_running[slot]:
                 slots.hold(slot)
         for slot in starved:
             if slots.is_running[slot]:
                 self._preempt(slot)
-        slots.on_step_retired(plan.slots)
-        return Output(slots.request_ids[drawing], draws.token_ids, tuple(finishes), tuple(extras))
+        slots.on_step_retired()
+        return Output(slots.request_ids[draws.slots], draws.token_ids, tuple(finishes), tuple(extras))
 
     def finish_pull(self, pull: Pull, has_arrived: bool) -> None:
         """Ends a pull.
@@ -181,7 +181,7 @@ class Scheduler:
         index = as_index(active := slots.active())
         num_scheduled = slots.num_scheduled[index]
         is_decoding = num_scheduled >= slots.num_admitted[index]
-        ready: Ints = active[is_decoding & (slots.num_known[index] - num_scheduled == 1)]
+        ready: Ints = active[is_decoding & (num_scheduled < slots.num_known[index])]
         if self._num_stages > 1:
             # The last stage samples and the first embeds, so a request sits out until its token has come back.
             # Taking an equal share each step keeps one micro-batch in every stage.
@@ -244,12 +244,12 @@ class Scheduler:
         is_one_each = len(rows) == num_decodes and not speculator
         token_ids = slots.token_ids[(index, starts) if is_one_each else (index.repeat(lengths), runs(starts, lengths))]
         slots.num_scheduled[index] = ends = starts + lengths
-        slots.steps_in_flight[index] += 1
+        slots.on_step_planned(index)
         if len(rows) > num_decodes:
             self._totals["computed_prompt_tokens"] += int(np.clip(slots.prompt_length[rows] - starts, 0, lengths).sum())
         sampled = (slots.num_known[index] == ends).nonzero()[0]
         sampling = index[sampled]
-        going_on = sampling[(slots.num_known[sampling] + 1 < slots.max_length[sampling]) & ~slots.hands_off[sampling]]
+        going_on = sampling[slots.num_known[sampling] < slots.max_known[sampling]]
         slots.token_ids[going_on, num_known := slots.num_known[going_on]] = IN_FLIGHT
         slots.num_known[going_on] = num_known + 1
         speculation = speculator.plan(rows, starts, lengths, num_decodes) if speculator else StepSpeculation()
@@ -269,9 +269,14 @@ class Scheduler:
             slack=speculation.slack,
             draft=speculation.draft,
         )
+        return self._with_options(plan) if np.count_nonzero(slots.has_options[index]) else plan
+
+    def _with_options(self, plan: StepPlan) -> StepPlan:
+        """Returns the plan with the masks and the logprobs that its requests need in this step."""
+        slots, sampling = self.slots, plan.slots[plan.sampled]
         if np.count_nonzero(slots.num_received[sampling] < slots.masked_until[sampling]):
             plan = replace(plan, masked=self._masker.masked_draws(plan))
-        if np.count_nonzero(slots.num_logprobs[index] != NO_LOGPROBS):
+        if np.count_nonzero(slots.num_logprobs[plan.slots] != NO_LOGPROBS):
             plan = replace(plan, logprobs=plan_logprobs(slots, plan))
         return plan
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardline.models.arrays import Ints, Masks, as_index
+from shardline.models.arrays import Index, Ints, Masks
 from shardline.workers.kv_cache.data_parallel import CacheManager
 from shardline.workers.kv_cache.prefix import BlockHashes
 from shardline.workers.media.items import MediaItem
@@ -68,23 +68,31 @@ class Slots:
         self.num_scheduled = np.zeros(count, np.int32)
         """Tokens whose KV exists, or will once the steps in flight have run."""
         self.max_length = np.zeros(count, np.int32)
+        self.max_known = np.zeros(count, np.int32)
+        """The limit of `num_known`. The last token is never computed, nor any after a prompt that is handed off."""
+        self.watched_from = np.zeros(count, np.int32)
+        """From this length on, any token may end it. That is its `max_length`, unless it has a grammar."""
         self.may_stop = np.zeros(count, np.bool_)
         """Whether a token can end it before `max_length`."""
-        self.steps_in_flight = np.zeros(count, np.int32)
         self.masked_until = np.zeros(count, np.int32)
         """Tokens at earlier positions are drawn under a mask."""
         self.num_logprobs = np.zeros(count, np.int32)
+        self.has_options = np.zeros(count, np.bool_)
+        """Whether it needs masks or logprobs at any position."""
         self.scores_prompt = np.zeros(count, np.bool_)
         self.hands_off = np.zeros(count, np.bool_)
         self.is_fallback = np.zeros(count, np.bool_)
         self._is_parked = np.zeros(count, np.bool_)
         """Whether its blocks are being received, or held for another replica to pull."""
+        self._last_step = np.zeros(count, np.int64)
+        """The latest step that it is part of. Steps are counted from 1, and retire in order."""
+        self._num_planned_steps = self._num_retired_steps = 0
         self.sequences: dict[int, Sequence] = {}
         """The request in each running slot, oldest first."""
         self.slot_of: dict[int, int] = {}
         """The slot of each running request, by its id."""
         self.leaving: set[int] = set()
-        """Slots that wait only for a step to retire."""
+        """Slots that wait only for a step to retire. All others in the steps in flight are running."""
         self.receiving: set[int] = set()
         """Slots whose blocks are being pulled from another replica, or loaded from the tiers."""
         self.leases: dict[int, Held] = {}
@@ -116,6 +124,10 @@ class Slots:
     def pending(self, slots: Ints) -> Ints:
         """Returns how many tokens of each slot are known and not yet scheduled."""
         return self.num_known[slots] - self.num_scheduled[slots]
+
+    def steps_to_wait(self, slot: int) -> int:
+        """Returns how many steps have to retire before none uses the slot."""
+        return max(self._last_step.item(slot) - self._num_retired_steps, 0)
 
     def admit(self, sequence: Sequence) -> int | None:
         """Gives a request a slot and blocks, or returns None if they do not fit. Its penalty row must be free."""
@@ -182,16 +194,20 @@ class Slots:
         if sequence.request.lease is not None:
             self.leases.pop(sequence.request.lease, None)
         self.is_running[slot], self._active = False, None
-        if self.steps_in_flight[slot]:
+        if self.steps_to_wait(slot):
             self.leaving.add(slot)
         elif slot not in self.receiving:
             self._vacate(slot)
         return sequence
 
-    def on_step_retired(self, slots: Ints) -> None:
-        """Counts a step of these slots as retired, and vacates those that waited only for that."""
-        self.steps_in_flight[as_index(slots)] -= 1
-        for slot in [slot for slot in self.leaving if not self.steps_in_flight[slot]]:
+    def on_step_planned(self, slots: Index) -> None:
+        self._num_planned_steps += 1
+        self._last_step[slots] = self._num_planned_steps
+
+    def on_step_retired(self) -> None:
+        """Counts the oldest step as retired, and vacates the slots that waited only for that."""
+        self._num_retired_steps += 1
+        for slot in [slot for slot in self.leaving if not self.steps_to_wait(slot)]:
             self.leaving.remove(slot)
             self._vacate(slot)
 
@@ -218,11 +234,14 @@ class Slots:
         self.token_ids[slot, :length] = request.token_ids
         self.num_admitted[slot] = self.num_received[slot] = self.num_known[slot] = length
         self.max_length[slot] = end = min(start + request.max_tokens, self.max_seq_len)
+        self.max_known[slot] = end - 1 if request.lease is None else length
+        self.watched_from[slot] = 0 if sequence.grammar else end
         self.may_stop[slot] = bool(request.stop_token_ids or sequence.grammar)
         self.masked_until[slot] = (
             end if sequence.grammar or sampling.restricts_tokens else min(start + sampling.min_tokens, end)
         )
         self.num_logprobs[slot] = NO_LOGPROBS if sampling.num_logprobs is None else sampling.num_logprobs
+        self.has_options[slot] = self.masked_until[slot] > length or sampling.num_logprobs is not None
         self.scores_prompt[slot], self.hands_off[slot] = request.scores_prompt, request.lease is not None
         history = request.token_ids if sampling.has_penalties else request.token_ids[:0]
         if sampling.adjusts_logits:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardline.models.arrays import Ints
+from shardline.models.arrays import Ints, as_index
 from shardline.workers.scheduler.buckets import Buckets
 from shardline.workers.scheduler.drafters import Decode, Drafter
 from shardline.workers.scheduler.draws import Draws
@@ -125,7 +125,8 @@ class Speculator:
             if num_guessed:
                 self._take_back(slot, num_guessed, num_held)
         slots.cache.note_accepted(plan.slots, accepted)
-        return Draws(*np.array(counted, np.int32).T), np.array(ends, np.int32)
+        indices, draw_slots, positions, token_ids = np.array(counted, np.int32).T
+        return Draws(indices, as_index(draw_slots), positions, token_ids), np.array(ends, np.int32)
 
     def _take_back(self, slot: int, num_guessed: int, num_accepted: int) -> None:
         slots = self._slots
@@ -146,7 +147,7 @@ class Speculator:
             slot = plan.slots.item(entry)
             ahead = slots.token_ids[slot, ends.item(entry) + 1 :][: draft.count]
             ahead[:] = result.guesses[row, : len(ahead)]
-            if slots.steps_in_flight.item(slot) > 1:
+            if slots.steps_to_wait(slot) > 1:
                 slots.token_ids[slot, slots.num_scheduled.item(slot)] = IN_FLIGHT
             elif result.num_found is not None:
                 self._num_drafted[slot] = result.num_found.item(row)

@@ -3,9 +3,7 @@
 import numpy as np
 
 from shardline.models.arrays import Ints
-from shardline.workers.step_plan import NO_MEDIA, CatchUp, MediaPlan, StepPlan
-
-NO_BLOCKS = np.empty((0, 4), np.int32)
+from shardline.workers.step_plan import NO_MEDIA, NO_NEW_BLOCKS, CatchUp, MediaPlan, StepPlan
 
 
 def next_token_ids(plan: StepPlan, drawn: Ints) -> Ints:
@@ -20,7 +18,7 @@ def next_token_ids(plan: StepPlan, drawn: Ints) -> Ints:
 
 def catch_up_plan(catch_up: CatchUp, bucket: int) -> StepPlan:
     entries = catch_up.slots, catch_up.starts, catch_up.lengths, catch_up.token_ids
-    return StepPlan(*entries, catch_up.slots[:0], bucket, (), NO_BLOCKS)
+    return StepPlan(*entries, catch_up.slots[:0], bucket, (), NO_NEW_BLOCKS)
 
 
 def pass_plan(plan: StepPlan, starts: Ints, token_ids: Ints, bucket: int) -> StepPlan:
@@ -36,5 +34,5 @@ def pass_plan(plan: StepPlan, starts: Ints, token_ids: Ints, bucket: int) -> Ste
         media = MediaPlan((), np.full_like(entries, NO_MEDIA), axes, None)
     lengths, sampled = np.full_like(entries, length), np.arange(num_entries, dtype=np.int32)
     return StepPlan(
-        plan.slots[entries], starts, lengths, token_ids.ravel(), sampled, bucket, (), NO_BLOCKS, media=media
+        plan.slots[entries], starts, lengths, token_ids.ravel(), sampled, bucket, (), NO_NEW_BLOCKS, media=media
     )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline.models.arrays import Ints, cdiv, runs
+from shardline.models.arrays import Index, Ints, cdiv, runs
 from shardline.models.layer_configs import Indexer
 from shardline.models.nn.spec import AttentionSpec
 from shardline.models.sharding import Axis, ModelShard
@@ -37,6 +37,8 @@ MASKED_BUDGETS = 16
 
 Columns = tuple[Ints, ...]
 """A list of items, field by field. An empty list may have no columns."""
+DecodeSplits = tuple[Index, Ints, Ints, Ints, Ints]
+"""Each split's context, its begin and its furthest end in that, and its context's first split and number of splits."""
 
 
 class AttentionShape(NamedTuple):
@@ -155,10 +157,14 @@ class AttentionWork:
         if self.shape.has_axes:
             axes = positions[:, None] if media is None or media.rope_positions is None else media.rope_positions
             record[self.field("rope_positions")][0, : len(positions)] = axes
-        for name, columns in zip(("decode", "prefill"), self._items(plan, positions, last_seen), strict=True):
-            record[self.field(f"num_{name}_items")] = len(columns[0]) if columns else 0
-            if columns:
-                record[self.field(f"{name}_items")][0, : len(columns[0])].T[:] = columns
+        decodes, prefills = self._items(plan, positions, last_seen)
+        self._write_list("decode_items", decodes, record)
+        self._write_list("prefill_items", prefills, record)
+
+    def _write_list(self, name: str, columns: Columns, record: NDArray[Any]) -> None:
+        record[self.field(f"num_{name}")][0, 0] = count = len(columns[0]) if columns else 0
+        if count:
+            record[self.field(name)][0, :count].T[:] = columns
 
     def _items(self, plan: StepPlan, positions: Ints, last_seen: Ints) -> tuple[Columns, Columns]:
         """The prefill kernel takes the first tokens of each run, and the decode kernel takes the rest one by one."""
@@ -184,13 +190,18 @@ class AttentionWork:
         if indexer := self.shape.indexer:
             size = indexer.block_size
             ends = np.minimum(ends // size, indexer.budget // size) * size + ends % size
-        firsts = self._first_visible(positions)
-        bases = firsts & -PAGE
-        sizes = (ends - bases + (DECODE_STRIDE - 1)) & -DECODE_STRIDE
-        owners, begins, spans, *merges = _decode_splits(tuple(sizes.tolist()), self.decodes_at_once)
-        begins = bases[owners] + begins
-        ranges = np.maximum(begins, firsts[owners]), np.minimum(begins + spans, ends[owners])
-        return rows[owners], slots[owners], *ranges, *merges
+        if self.shape.window:
+            firsts = self._first_visible(positions)
+            bases = firsts & -PAGE
+            owners, begins, limits, *merges = self._split_decodes(ends - bases)
+            begins, limits = np.maximum(bases[owners] + begins, firsts[owners]), bases[owners] + limits
+        else:
+            owners, begins, limits, *merges = self._split_decodes(ends)
+        return rows[owners], slots[owners], begins, np.minimum(limits, ends[owners]), *merges
+
+    def _split_decodes(self, sizes: Ints) -> DecodeSplits:
+        rounded = (sizes + (DECODE_STRIDE - 1)) & -DECODE_STRIDE
+        return _decode_splits(tuple(rounded.tolist()), self.decodes_at_once)
 
     def _prefill_items(self, plan: StepPlan, lengths: Ints, last_seen: Ints) -> Columns:
         """Returns the items of each entry's first `lengths` tokens, longest first."""
@@ -229,17 +240,15 @@ class AttentionWork:
 
 
 @lru_cache(maxsize=4)
-def _decode_splits(rounded_sizes: tuple[int, ...], at_once: int) -> tuple[NDArray[np.intp], Ints, Ints, Ints, Ints]:
-    """Returns each split's context, its offset and size in that, its context's first split and number of splits.
-
-    The sizes are whole turns of the kernel, so most steps of a small batch find the result of the step before.
-    """
+def _decode_splits(rounded_sizes: tuple[int, ...], at_once: int) -> DecodeSplits:
+    """The sizes are whole turns of the kernel, so most steps of a small batch find the result of the step before."""
     sizes = np.array(rounded_sizes, np.int32)
     spans, order = decode_spans(sizes, sum(rounded_sizes), at_once), np.argsort(-sizes)
     splits = cdiv(sizes, spans)[order]
     ranks, index = pieces_of(splits)
     owners = order[ranks]
-    return owners, index * spans[owners], spans[owners], np.arange(len(index), dtype=np.int32) - index, splits[ranks]
+    begins = index * spans[owners]
+    return owners, begins, begins + spans[owners], np.arange(len(index), dtype=np.int32) - index, splits[ranks]
 
 
 def decode_spans(sizes: Ints, total: int, at_once: int) -> Ints:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline.models.arrays import repeated
 from shardline.models.nn.spec import AttentionSpec, layer_spec
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.step.attention_work import AttentionShape, AttentionWork
@@ -95,8 +96,9 @@ class StepLayout:
 
     def write(self, plan: StepPlan, record: NDArray[Any]) -> None:
         """Fill `record`, an array of one element of `dtype`."""
-        masks = np.full(len(plan.draw_slots), -1, np.int32)
+        masks = repeated(-1, len(plan.draw_slots))
         if len(plan.masked):
+            masks = masks.copy()
             masks[plan.masked] = np.arange(len(plan.masked))
         lists = {
             "tokens": (plan.token_ids, plan.slots.repeat(plan.lengths), plan.positions),
