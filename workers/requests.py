@@ -1,9 +1,8 @@
 """What goes into an engine and what comes out. Engines know token ids only; text is the gateway's business."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -217,15 +216,6 @@ class Output:
     @classmethod
     def of_finishes(cls, *finishes: Finish) -> "Output":
         return cls(np.empty(0, np.int64), np.empty(0, np.int32), finishes)
-
-    def __reduce__(self) -> tuple[Callable[..., "Output"], tuple[object, ...]]:
-        """Pickles the arrays as bytes. NumPy's own way takes longer than all else in a step's delivery."""
-        arrays = self.request_ids.astype(np.int64, copy=False), self.token_ids.astype(np.int32, copy=False)
-        return _unpickle_output, (*(each.tobytes() for each in arrays), self.finishes, self.extras, self.timings)
-
-
-def _unpickle_output(request_ids: bytes, token_ids: bytes, *rest: Any) -> Output:
-    return Output(np.frombuffer(request_ids, np.int64), np.frombuffer(token_ids, np.int32), *rest)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from shardline.cluster.topology.kv_cache import KvCache
 from shardline.cluster.topology.spec import POOL_KEYS, ModelSpec
 from shardline.models.errors import ShardlineError
 from shardline.workers.actor.output_router import first_request_id
+from shardline.workers.actor.poll_answer import unpack_answer
 from shardline.workers.backends.collective_timing import CollectiveSpeeds
 from shardline.workers.settings import Device
 
@@ -156,7 +157,7 @@ async def _score(replica: Replica) -> Scores:
     await leader.send.remote(session, [question(first_request_id(session))], np.empty(0, np.uint32), [])
     while not scores.is_complete:
         try:
-            result, _ = await leader.poll.remote(session, cursor)
+            result, _ = unpack_answer(await leader.poll.remote(session, cursor))
         finally:
             await replica.check()  # It names the rank and the cause, which a failed poll does not.
         scores.take(result.output)

@@ -16,6 +16,7 @@ from shardline.cluster.gateway.request import InflightRequest
 from shardline.models.arrays import Ints
 from shardline.workers.actor.local_rpc import Method, connect_local
 from shardline.workers.actor.output_router import LEASE_SECONDS, PollResult, PrefixKeys, first_request_id
+from shardline.workers.actor.poll_answer import unpack_answer
 from shardline.workers.media.items import MediaItem
 from shardline.workers.requests import EngineStats, KvSource, Output, Request
 
@@ -168,11 +169,11 @@ class ReplicaClient:
         async with asyncio.timeout(LEASE_SECONDS):
             while True:
                 try:
-                    answer: tuple[PollResult, EngineStats] = await poll(self._session_id, cursor)
+                    answer = await poll(self._session_id, cursor)
                 except ActorUnavailableError:
                     await asyncio.sleep(RETRY_SECONDS)
                 else:
-                    result, self.load = answer
+                    result, self.load = unpack_answer(answer)
                     self._note_load(self.load)
                     self._others_requests = max(0, self.load.running + self.load.waiting - len(self.inflight_requests))
                     return result

@@ -95,15 +95,13 @@ class OutputRouter:
                 self._post(session, prefixes)
 
     def deliver(self, output: Output) -> None:
-        owners = output.request_ids >> SESSION_SHIFT
+        request_ids = output.request_ids.tolist() + [each.request_id for each in output.finishes + output.extras]
+        recipients = {request_id >> SESSION_SHIFT for request_id in request_ids}
         for session_id, session in self._sessions.copy().items():
-            own = owners == session_id
-            finishes = tuple(finish for finish in output.finishes if finish.request_id >> SESSION_SHIFT == session_id)
-            extras = tuple(extra for extra in output.extras if extra.request_id >> SESSION_SHIFT == session_id)
-            if finishes or extras or np.count_nonzero(own):
-                session.unfinished.difference_update(finish.request_id for finish in finishes)
-                timings = tuple(each for each in output.timings if each.request_id >> SESSION_SHIFT == session_id)
-                part = Output(output.request_ids[own], output.token_ids[own], finishes, extras, timings)
+            if session_id in recipients:
+                part = output if len(recipients) == 1 else _part_of(output, session_id)
+                for finish in part.finishes:
+                    session.unfinished.discard(finish.request_id)
                 if not session.pending and session.push:
                     session.push(PollResult(session.acknowledged, part, ()))
                 else:
@@ -147,6 +145,17 @@ class OutputRouter:
         if session_id not in self._sessions:
             raise LeaseExpired(f"The gateway was silent for more than {LEASE_SECONDS:.0f} s.")
         return self._sessions[session_id]
+
+
+def _part_of(output: Output, session_id: int) -> Output:
+    own = output.request_ids >> SESSION_SHIFT == session_id
+    return Output(
+        output.request_ids[own],
+        output.token_ids[own],
+        tuple(finish for finish in output.finishes if finish.request_id >> SESSION_SHIFT == session_id),
+        tuple(extra for extra in output.extras if extra.request_id >> SESSION_SHIFT == session_id),
+        tuple(timing for timing in output.timings if timing.request_id >> SESSION_SHIFT == session_id),
+    )
 
 
 def _joined(outputs: list[Output]) -> Output:

@@ -20,6 +20,7 @@ from shardline.models.sharding import RankMapping
 from shardline.workers.actor.identity import load_rank
 from shardline.workers.actor.local_rpc import LocalRpcServer
 from shardline.workers.actor.output_router import OutputRouter, PollResult, PrefixKeys
+from shardline.workers.actor.poll_answer import PollAnswer, pack_answer
 from shardline.workers.backends.collective_timing import CollectiveSpeeds, time_collectives
 from shardline.workers.distributed.pmi_server import PmiServer
 from shardline.workers.distributed.stall import TRACKER, CollectivePosition
@@ -156,7 +157,7 @@ class ShardActor:
 
     async def poll(
         self, session_id: int, cursor: int, answer_early: Callable[[object], None] | None = None
-    ) -> tuple[PollResult, EngineStats]:
+    ) -> PollAnswer:
         push = partial(self._push, answer_early) if answer_early else None
         return self._with_load(await self._router.poll(session_id, cursor, POLL_SECONDS, push))
 
@@ -176,9 +177,9 @@ class ShardActor:
             raise RankFailed("The rank is not running.")
         return self._rank
 
-    def _with_load(self, result: PollResult) -> tuple[PollResult, EngineStats]:
+    def _with_load(self, result: PollResult) -> PollAnswer:
         """A rank that fails ends its requests with errors. They are withheld, so that the gateway resumes them."""
-        return result, self._working_rank().load()
+        return pack_answer(result, self._working_rank().load())
 
     def _push(self, answer_early: Callable[[object], None], result: PollResult) -> None:
         try:

@@ -16,6 +16,7 @@ from shardline.cluster.served_model import Prompt
 from shardline.cluster.topology.pool import Pool
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.workers.actor.output_router import OutputRouter
+from shardline.workers.actor.poll_answer import pack_answer
 from shardline.workers.requests import EngineStats, Finish, Output, SamplingParams, Timing
 from shardline.workers.settings import RankReport
 
@@ -78,7 +79,7 @@ class Leader:
         if self.answers_to_lose and mail.cursor > cursor:
             self.answers_to_lose -= 1
             raise ActorUnavailableError("lost", None)
-        return mail, self.load
+        return pack_answer(mail, self.load)
 
 
 class Store(dict):

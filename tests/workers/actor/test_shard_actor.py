@@ -5,8 +5,9 @@ import pytest
 
 from shardline.models.sharding import Layout
 from shardline.workers.actor import shard_actor
+from shardline.workers.actor.poll_answer import unpack_answer
 from shardline.workers.actor.shard_actor import RankFailed, ShardActor, gpu_ordinal
-from shardline.workers.requests import Finish, Output
+from shardline.workers.requests import EngineStats, Finish, Output
 from tests.support.server.fake_replicas import on_a_loop
 
 
@@ -47,7 +48,7 @@ async def test_a_ray_without_the_private_log_path_fails_no_start(monkeypatch):
 
 @on_a_loop
 async def test_the_errors_with_which_a_failed_rank_ends_its_requests_are_not_pushed(monkeypatch):
-    rank, answers = Mock(failure=None), []
+    rank, answers = Mock(failure=None, load=EngineStats), []
     for name, value in {"load_rank": lambda *_: (rank, {}), "gc": Mock(), "POLL_SECONDS": 0}.items():
         monkeypatch.setattr(shard_actor, name, value)
     shard = ShardActor("application", *Layout().ranks())
@@ -59,5 +60,6 @@ async def test_the_errors_with_which_a_failed_rank_ends_its_requests_are_not_pus
     deliver(Output.of_finishes(stop := Finish(0, "stop")))
     rank.failure = "A bug."
     deliver(Output.of_finishes(Finish(1, "error")))
-    (result, _), refusal = answers
+    answer, refusal = answers
+    result, _ = unpack_answer(answer)
     assert result.output.finishes == (stop,) and isinstance(refusal, RankFailed)
