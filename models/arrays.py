@@ -37,13 +37,13 @@ def as_index(values: Ints) -> Index:
 
 @lru_cache(maxsize=16)
 def repeated(value: int, count: int) -> Ints:
-    """Returns `count` times the value. The array is shared, since each step would otherwise make it anew."""
+    """Returns `count` times the value. The array is shared and read-only, so that no step makes it anew."""
     return _read_only(np.full(count, value, np.int32))
 
 
 @lru_cache(maxsize=16)
 def ascending(count: int) -> Ints:
-    """Returns range(count), in an array that is shared."""
+    """Returns range(count), in an array that is shared and read-only."""
     return _read_only(np.arange(count, dtype=np.int32))
 
 

@@ -139,7 +139,7 @@ class Scheduler:
         extras: list[OutputExtra] = [*self._admitter.take_hits()]
         if plan.logprobs and result.scores:
             extras += report_logprobs(slots, plan.logprobs, result.scores, draws)
-        # It is 0 for a request that has left, or is broken.
+        # A request that has left, or is broken, counts as having computed nothing.
         num_computed = ends * slots.is_running[plan.slots] if slots.leaving else ends
         self._cache.cache_blocks(plan.slots, num_computed, slots.token_ids)
         if plan.block_copies is not None:
