@@ -164,6 +164,11 @@ class StepPlan:
     def is_one_token_each(self) -> bool:
         return len(self.token_ids) == len(self.slots)
 
+    @property
+    def token_slots(self) -> Ints:
+        """The slot of each token."""
+        return self.slots.repeat(self.lengths)
+
     @cached_property
     def positions(self) -> Ints:
         """The position of each token."""
@@ -237,7 +242,7 @@ class StepPlan:
         entries = self.slots[own], self.starts[own], self.lengths[own], self.token_ids[self.rows_of(owner)]
         num_guesses, slack = (None if each is None else each[own] for each in (self.num_guesses, self.slack))
         return StepPlan(
-            *entries, self.sampled[:0], self.bucket, (), self.new_blocks[:0], num_guesses=num_guesses, slack=slack
+            *entries, self.sampled[:0], self.bucket, (), NO_NEW_BLOCKS, num_guesses=num_guesses, slack=slack
         )
 
     def _of_sampled(self, of_entries: Ints) -> Ints:

@@ -57,7 +57,7 @@ class Receiver:
         lengths = positions + 1
         slots.token_ids[rows, positions], slots.num_received[rows] = tokens, lengths
         endings: dict[int, Ending] = {}
-        for index in ((lengths >= slots.watched_from[rows]) | self._may_end.take(tokens)).nonzero()[0].tolist():
+        for index in ((lengths >= slots.may_end_from[rows]) | self._may_end.take(tokens)).nonzero()[0].tolist():
             slot, length = rows.item(index), lengths.item(index)
             if slot not in endings and (ending := self._ending(slot, tokens.item(index), length)):
                 endings[slot], slots.num_received[slot] = ending, length - (ending is BROKEN)

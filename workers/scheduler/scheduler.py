@@ -269,10 +269,9 @@ class Scheduler:
             slack=speculation.slack,
             draft=speculation.draft,
         )
-        return self._with_options(plan) if np.count_nonzero(slots.has_options[index]) else plan
+        return self._with_masks_and_logprobs(plan) if np.count_nonzero(slots.needs_masks_or_logprobs[index]) else plan
 
-    def _with_options(self, plan: StepPlan) -> StepPlan:
-        """Returns the plan with the masks and the logprobs that its requests need in this step."""
+    def _with_masks_and_logprobs(self, plan: StepPlan) -> StepPlan:
         slots, sampling = self.slots, plan.slots[plan.sampled]
         if np.count_nonzero(slots.num_received[sampling] < slots.masked_until[sampling]):
             plan = replace(plan, masked=self._masker.masked_draws(plan))

@@ -70,15 +70,14 @@ class Slots:
         self.max_length = np.zeros(count, np.int32)
         self.max_known = np.zeros(count, np.int32)
         """The limit of `num_known`. The last token is never computed, nor any after a prompt that is handed off."""
-        self.watched_from = np.zeros(count, np.int32)
+        self.may_end_from = np.zeros(count, np.int32)
         """From this length on, any token may end it. That is its `max_length`, unless it has a grammar."""
         self.may_stop = np.zeros(count, np.bool_)
         """Whether a token can end it before `max_length`."""
         self.masked_until = np.zeros(count, np.int32)
         """Tokens at earlier positions are drawn under a mask."""
         self.num_logprobs = np.zeros(count, np.int32)
-        self.has_options = np.zeros(count, np.bool_)
-        """Whether it needs masks or logprobs at any position."""
+        self.needs_masks_or_logprobs = np.zeros(count, np.bool_)
         self.scores_prompt = np.zeros(count, np.bool_)
         self.hands_off = np.zeros(count, np.bool_)
         self.is_fallback = np.zeros(count, np.bool_)
@@ -235,13 +234,13 @@ class Slots:
         self.num_admitted[slot] = self.num_received[slot] = self.num_known[slot] = length
         self.max_length[slot] = end = min(start + request.max_tokens, self.max_seq_len)
         self.max_known[slot] = end - 1 if request.lease is None else length
-        self.watched_from[slot] = 0 if sequence.grammar else end
+        self.may_end_from[slot] = 0 if sequence.grammar else end
         self.may_stop[slot] = bool(request.stop_token_ids or sequence.grammar)
         self.masked_until[slot] = (
             end if sequence.grammar or sampling.restricts_tokens else min(start + sampling.min_tokens, end)
         )
         self.num_logprobs[slot] = NO_LOGPROBS if sampling.num_logprobs is None else sampling.num_logprobs
-        self.has_options[slot] = self.masked_until[slot] > length or sampling.num_logprobs is not None
+        self.needs_masks_or_logprobs[slot] = self.masked_until[slot] > length or sampling.num_logprobs is not None
         self.scores_prompt[slot], self.hands_off[slot] = request.scores_prompt, request.lease is not None
         history = request.token_ids if sampling.has_penalties else request.token_ids[:0]
         if sampling.adjusts_logits:

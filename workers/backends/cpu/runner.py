@@ -105,7 +105,7 @@ class CpuRunner:
     def forward(self, plan: StepPlan) -> None:
         self._apply_changes(plan)
         self._exact = plan = self._slots.resolve(plan)
-        shard, group, numbers = self._shard, self._group, self._adapters[np.repeat(plan.slots, plan.lengths)]
+        shard, group, numbers = self._shard, self._group, self._adapters[plan.token_slots]
         rows = {number: np.flatnonzero(numbers == number) for number in np.unique(numbers).tolist() if number}
         media = self._tower.run(plan.media) if self._tower and plan.media else None
         if self._cross_cache and plan.media:

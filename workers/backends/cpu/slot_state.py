@@ -28,7 +28,7 @@ class CpuSlotState:
         """Returns the plan with its true starts and ids."""
         starts = plan.starts if plan.slack is None else np.where(plan.slack, self._lengths[plan.slots], plan.starts)
         token_ids, unknown = plan.token_ids.copy(), plan.token_ids == IN_FLIGHT
-        slots, offsets = plan.slots.repeat(plan.lengths), runs(np.zeros_like(starts), plan.lengths)
+        slots, offsets = plan.token_slots, runs(np.zeros_like(starts), plan.lengths)
         token_ids[unknown] = self._next_tokens[slots[unknown], offsets[unknown]]
         return plan.made_exact(starts, token_ids)
 

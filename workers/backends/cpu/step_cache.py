@@ -42,7 +42,7 @@ class StepCache:
     ) -> None:
         """The tables are [groups, slots, width]."""
         self._views, self._tables, self._kv_scales = views, block_tables, kv_scales
-        self.slots, self.positions = np.repeat(plan.slots, plan.lengths), plan.positions
+        self.slots, self.positions = plan.token_slots, plan.positions
         guesses = np.zeros_like(plan.slots) if plan.num_guesses is None else plan.num_guesses
         columns = np.stack([plan.first_rows, plan.slots, plan.starts, plan.lengths, guesses], axis=1)
         self.entries = [

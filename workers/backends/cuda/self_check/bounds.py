@@ -15,5 +15,5 @@ def send_with_bounds(context: LaunchContext, step: GpuStep, plan: StepPlan, exce
     context.stream.wait()
     step.send_inputs(replace(plan, starts=plan.starts + excess))
     context.stream.wait()
-    tokens = plan.token_ids, np.repeat(plan.slots, plan.lengths), plan.positions
+    tokens = plan.token_ids, plan.token_slots, plan.positions
     context.gpu.write(context.step.at["tokens"], np.stack(tokens, axis=1))

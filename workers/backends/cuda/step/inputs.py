@@ -101,7 +101,7 @@ class StepLayout:
             masks = masks.copy()
             masks[plan.masked] = np.arange(len(plan.masked))
         lists = {
-            "tokens": (plan.token_ids, plan.slots.repeat(plan.lengths), plan.positions),
+            "tokens": (plan.token_ids, plan.token_slots, plan.positions),
             "head_rows": (plan.head_rows,),
             "sampled_rows": (plan.draw_slots, plan.draw_positions, masks),
             "entries": (plan.first_rows, plan.slots, plan.starts, plan.lengths),

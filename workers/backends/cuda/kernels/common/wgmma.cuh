@@ -37,6 +37,7 @@ struct Barrier {
 };
 
 // The cluster's barrier. An arrival orders no writes: by default it would wait until all of them had reached L2.
+// Nor does it order an `arrive_in`, so the other block must await each of those before it leaves.
 __device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
