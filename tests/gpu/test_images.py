@@ -14,10 +14,22 @@ from shardline.models.vision.patches import PatchOrder
 from shardline.workers.backends.cpu.tower import NumpyTowerOps
 from shardline.workers.settings import ReplicaSettings
 from tests.gpu.logits_check import answer_on, layout_id, settings_for
+from tests.gpu.recorded_model import serving_recorded
 from tests.support.checkpoints.gpu_shapes import GEMMA4, SPARSE_DELTA_NET
 from tests.support.checkpoints.shapes import shard_of
-from tests.support.checkpoints.vision import IMAGE_ID, Reference, drawing, mrope, question, write_vision_family
+from tests.support.checkpoints.vision import (
+    ABOUT_A_SQUARE,
+    IMAGE_ID,
+    Question,
+    Reference,
+    drawing,
+    mrope,
+    question,
+    square,
+    write_vision_family,
+)
 from tests.support.engine.in_process import logits_behind
+from tests.support.server.pictures import chat
 
 # By family: what gives the decoder heads that the kernels take, and the tower the heads of a published one.
 CHANGES = {
@@ -75,6 +87,16 @@ def test_attention_follows_scores_that_outgrow_the_first_ones_and_reads_no_paddi
         trial.compare("attention", got, expected, tolerance=0.01 if dtype == "bfloat16" else 0.002)
 
 
+def assert_within_twice_the_error_of_transformers(folder, recorded, questions, answers, summarise=np.linalg.norm):
+    exact, rounded = Reference(folder), Reference(folder, "bfloat16")
+    for asked, answer in zip(questions, answers, strict=True):
+        wanted = exact.logits_for(asked, answer)
+        ours, theirs = logits_behind(recorded, asked.request, answer), rounded.logits_for(asked, answer)
+        ratio = np.divide(*(summarise(np.linalg.norm(each - wanted, axis=1)) for each in (ours, theirs)))
+        print(f"error against float32: {ratio:.2f} times transformers' own")
+        assert ratio < 2
+
+
 @pytest.mark.parametrize(
     ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=layout_id
 )
@@ -85,12 +107,19 @@ def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name
     questions = [question(folder, parts, seed=seed, **options) for seed, parts in enumerate(prompts)]
     settings = settings_for(folder, dtype="bfloat16", layout=layout)
     recorded, answers = answer_on(settings, num_gpus, [each.request for each in questions])
-    exact, rounded = Reference(folder), Reference(folder, "bfloat16")
-    for asked, answer in zip(questions, answers, strict=True):
-        wanted = exact.logits_for(asked, answer)
-        ours, theirs = logits_behind(recorded, asked.request, answer), rounded.logits_for(asked, answer)
-        # Rounding changes the odd choice of experts or keys, and one such token would decide a sum.
-        summarise = np.median if name == "qwen4" else np.linalg.norm
-        ratio = np.divide(*(summarise(np.linalg.norm(each - wanted, axis=1)) for each in (ours, theirs)))
-        print(f"{name}: {ratio:.2f} times transformers' own error")
-        assert ratio < 2
+    # Rounding changes the odd choice of experts or keys, and one such token would decide a sum.
+    summarise = np.median if name == "qwen4" else np.linalg.norm
+    assert_within_twice_the_error_of_transformers(folder, recorded, questions, answers, summarise)
+
+
+def test_the_real_smolvlm_tells_two_pictures_apart_and_caches_one(smolvlm):
+    """Each picture is cut into four tiles, and a small copy of the whole follows them."""
+    pictures = [square(colour, width=320) for colour in ("red", "blue", "red")]
+    with serving_recorded(str(smolvlm.folder)) as (model, client):
+        bodies = (chat(picture, ABOUT_A_SQUARE, model="real", max_tokens=16, temperature=0) for picture in pictures)
+        replies = [client.chat.completions.create(**body) for body in bodies]
+    print(texts := [reply.choices[0].message.content.lower() for reply in replies])
+    assert "red" in texts[0] and "blue" in texts[1] and "red" in texts[2]
+    assert [reply.usage.prompt_tokens_details.cached_tokens > 5 * 64 for reply in replies] == [False, False, True]
+    questions = [Question(asked, [picture]) for asked, picture in zip(model.requests, pictures, strict=True)]
+    assert_within_twice_the_error_of_transformers(smolvlm.folder, model.logits, questions, model.answers)

@@ -14,6 +14,8 @@ from shardline.models.speech.spectrogram import SAMPLE_RATE
 
 CODECS = {"wav": "pcm_s16le", "mp3": "libmp3lame", "flac": "flac", "ogg": "libopus", "mp4": "aac", "webm": "libopus"}
 CODECS["adts"] = "aac"
+FIRST, SECOND = "Hello, this is a test of speech recognition.", "Thank you very much for listening."
+FRENCH = "Bonjour, je voudrais un café et un verre de vin rouge, s'il vous plaît."
 
 
 @cache

@@ -8,7 +8,6 @@ import threading
 import zlib
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from io import BytesIO
 
 import numpy as np
 import pytest
@@ -24,38 +23,15 @@ from shardline.cluster.served_model import served_as
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.checkpoint.checkpoint import Checkpoint
 from shardline.models.vision.pictures import Picture
-from tests.support.checkpoints.vision import drawing
+from tests.support.checkpoints.vision import ABOUT_A_SQUARE, drawing, square
 from tests.support.reference.transformers import continue_greedily
 from tests.support.server.fake_models import ScriptedModel, serving, wait_until
+from tests.support.server.pictures import chat, data_url, file_of, link, part
 from tests.support.shared_data import shared_data
 
 CHAT = "/v1/chat/completions"
 WIDE, TALL = drawing(0), drawing(1, 37, 70)
 TOOL = {"name": "look", "input_schema": {"type": "object"}}
-
-
-def file_of(image, kind="PNG", **options):
-    image.save(file := BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def data_url(file):
-    return "data:image/png;base64," + base64.b64encode(file).decode()
-
-
-def part(item):
-    if isinstance(item, str):
-        return {"type": "text", "text": item}
-    return link(data_url(item if isinstance(item, bytes) else file_of(item)))
-
-
-def link(url):
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def chat(*parts, model="eyes", **fields):
-    content = [each if isinstance(each, dict) else part(each) for each in parts]
-    return {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 1} | fields
 
 
 def for_transformers(*items):
@@ -109,10 +85,7 @@ def test_real_weights_give_the_greedy_text_of_transformers_and_a_picture_is_cach
     import torch
     from transformers import AutoModelForImageTextToText
 
-    question, pictures = "What color is the square? Describe it.", []
-    for colour in ("red", "blue"):
-        pictures.append(Image.new("RGB", (96, 80), "white"))
-        pictures[-1].paste(colour, (20, 12, 76, 68))
+    question, pictures = ABOUT_A_SQUARE, [square("red"), square("blue")]
     exact, expected = AutoModelForImageTextToText.from_pretrained(smolvlm.folder, dtype=torch.float32), []
     for picture in pictures:
         inputs = inputs_for(processor, picture, question, size={"longest_edge": 512})

@@ -13,12 +13,10 @@ from shardline.cluster.batch.local import LocalModel
 from shardline.cluster.topology.spec import ModelSpec
 from shardline.models.speech.spectrogram import SAMPLE_RATE
 from tests.support.checkpoints import encoder_decoders
+from tests.support.checkpoints.encoder_decoders import T5, T5_PROMPTS, WHISPER
 from tests.support.server.fake_models import KEY, ScriptedModel, serving, wait_until
-from tests.support.speech import file_of, silence, spoken
+from tests.support.speech import FIRST, FRENCH, SECOND, file_of, silence, spoken
 
-WHISPER = "openai/whisper-tiny"
-FIRST, SECOND = "Hello, this is a test of speech recognition.", "Thank you very much for listening."
-FRENCH = "Bonjour, je voudrais un café et un verre de vin rouge, s'il vous plaît."
 END, FIRST_TIMESTAMP = 50257, 50364
 
 
@@ -29,7 +27,7 @@ def shared_server():
 
     with (
         local("whisper", WHISPER) as whisper,
-        local("t5", "google/flan-t5-small") as t5,
+        local("t5", T5) as t5,
         serving([whisper, t5, ScriptedModel("scripted", whisper.checkpoint, 448)], None) as server,
     ):
         yield server
@@ -215,10 +213,9 @@ def test_t5_completes_with_the_greedy_text_of_transformers(server):
 
     folder = server.served["t5"].checkpoint.folder
     model, tokenizer = encoder_decoders.load(folder), AutoTokenizer.from_pretrained(folder)
-    prompts = ["Translate to German: The house is very old.", "Answer the question: what colour is the sky?"]
-    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    inputs = tokenizer(T5_PROMPTS, padding=True, return_tensors="pt")
     expected = tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=16), skip_special_tokens=True)
-    _, answer = server.ask("/v1/completions", {"model": "t5", "prompt": prompts, "temperature": 0})
+    _, answer = server.ask("/v1/completions", {"model": "t5", "prompt": T5_PROMPTS, "temperature": 0})
     assert [each["text"] for each in answer["choices"]] == expected and "Haus" in expected[0]
     assert answer["usage"]["prompt_tokens"] == inputs.attention_mask.sum()
     cut = {"model": "t5", "prompt": "a b " * 600, "truncate_prompt_tokens": -1, "max_tokens": 2}

@@ -1,4 +1,4 @@
-"""Small random Whisper and T5 checkpoints, requests for them, and what transformers makes of those."""
+"""Whisper and T5 checkpoints, real and random, requests for them, and what transformers makes of those."""
 
 from dataclasses import replace
 
@@ -8,6 +8,8 @@ from shardline.models.speech.rules import TranscriptRules
 from shardline.workers.media.items import MediaItem
 from tests.support.engine.in_process import request
 
+WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
+T5_PROMPTS = ["Translate to German: The house is very old.", "Answer the question: what colour is the sky?"]
 ROWS, MEL_BINS, VOCAB = 150, 16, 301
 END, START, NO_TIMESTAMPS, FIRST_TIMESTAMP = 140, 141, 149, 150
 RULES = TranscriptRules((3, 64, *range(START, FIRST_TIMESTAMP)), (5, END), END, FIRST_TIMESTAMP, True, 160)

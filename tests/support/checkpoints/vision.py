@@ -24,6 +24,7 @@ from tests.support.checkpoints.recent_families import (
 from tests.support.engine.in_process import request
 
 IMAGE_ID = 505
+ABOUT_A_SQUARE = "What color is the square? Describe it."
 TOWER = {"hidden_size": 48, "intermediate_size": 80, "initializer_range": 0.1}
 SIGLIP = TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 48, "patch_size": 4}
 QWEN_TOWER = TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4}
@@ -134,6 +135,12 @@ def drawing(seed, width=90, height=61):
     return image
 
 
+def square(colour, width=96):
+    image = Image.new("RGB", (width, 80), "white")
+    image.paste(colour, (20, 12, 76, 68))
+    return image
+
+
 @dataclass(frozen=True)
 class Question:
     request: object
@@ -171,14 +178,15 @@ class Reference:
         """[generated tokens, vocabulary]: those from which transformers would have drawn each token of the answer."""
         import torch
 
+        image_id = self.model.config.image_token_id
         token_ids = torch.tensor([[*asked.request.token_ids.tolist(), *answer.token_ids[:-1]]])
         for item in asked.request.media:
-            token_ids[0, item.offset : item.end] = IMAGE_ID
+            token_ids[0, item.offset : item.end] = image_id
         inputs = {"input_ids": token_ids}
         if asked.images:
             inputs |= self.processor([asked.images], return_tensors="pt")
             marks = {"gemma3": "token_type_ids", "idefics3": "unused"}.get(self.model.config.model_type)
-            inputs[marks or "mm_token_type_ids"] = (token_ids == IMAGE_ID).long()
+            inputs[marks or "mm_token_type_ids"] = (token_ids == image_id).long()
         others = ("unused", "num_crops", "num_soft_tokens_per_image")
         with torch.no_grad():
             output = self.model(**{key: each for key, each in inputs.items() if key not in others})

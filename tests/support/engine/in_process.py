@@ -92,26 +92,30 @@ class Driver:
             self._answers[finish.request_id].finish = finish
 
     def record_logits(self):
-        """From now on, keep the logits behind each sampled token, by (its request's seed, its position)."""
-        runner, seeds, true_ends = self.rank.runner, {}, {}
-        self.recorded = recorded = {}
-        sample = partial(type(runner).sample, runner)
+        self.recorded = record_logits(self.rank.runner)
+        return self.recorded
 
-        def sample_and_record(plan, masks):
-            seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
-            step = sample(plan, masks)
-            if len(plan.sampled):
-                logits, accepted = runner.logits(len(plan.head_rows)), step.result().num_accepted
-                for index, (entry, first) in enumerate(zip(plan.sampled, plan.first_draws, strict=True)):
-                    slot, has_slack = plan.slots[entry], plan.slack is not None and plan.slack[entry]
-                    position = true_ends[slot] + 1 if has_slack else int(plan.draw_positions[first])
-                    for each in range(1 + (0 if accepted is None else accepted[index])):
-                        recorded[seeds[slot], position + each] = logits[first + each].copy()
-                        true_ends[slot] = position + each
-            return step
 
-        runner.sample = sample_and_record
-        return recorded
+def record_logits(runner):
+    """From now on, keep the logits behind each sampled token, by (its request's seed, its position)."""
+    recorded, seeds, true_ends = {}, {}, {}
+    sample = partial(type(runner).sample, runner)
+
+    def sample_and_record(plan, masks):
+        seeds.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
+        step = sample(plan, masks)
+        if len(plan.sampled):
+            logits, accepted = runner.logits(len(plan.head_rows)), step.result().num_accepted
+            for index, (entry, first) in enumerate(zip(plan.sampled, plan.first_draws, strict=True)):
+                slot, has_slack = plan.slots[entry], plan.slack is not None and plan.slack[entry]
+                position = true_ends[slot] + 1 if has_slack else int(plan.draw_positions[first])
+                for each in range(1 + (0 if accepted is None else accepted[index])):
+                    recorded[seeds[slot], position + each] = logits[first + each].copy()
+                    true_ends[slot] = position + each
+        return step
+
+    runner.sample = sample_and_record
+    return recorded
 
 
 def logits_behind(recorded, asked, answer):
