@@ -9,8 +9,10 @@ from shardline.models.quantization.formats import FP8_PER_ROW, MXFP4, NVFP4, WHO
 from shardline.models.quantization.fp8 import E4M3
 from shardline.models.quantization.gpu_formats import Gpu4Bit, GpuFp8Block
 from shardline.models.quantization.random_weights import random_parts
+from shardline.workers.backends.cuda import kernel_table
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.kernels.gemm import cublaslt, skinny
+from shardline.workers.backends.cuda.kernels.gemm.gemv import PersistentGemv
 from shardline.workers.backends.cuda.kernels.gemm.stream_k import WeightOnlyWgmma
 from shardline.workers.backends.cuda.weights import interleave, make_up
 from tests.gpu.kernel_harness import KernelHarness
@@ -93,6 +95,29 @@ def test_blocks_share_tiles_in_every_way(stream, monkeypatch, as_if_large, name,
     """Few blocks make several waves of small matrices, with tiles that are whole, or cut once, or cut several times."""
     monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
     check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (5, 21, 650))
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "is_gated"),
+    [
+        (Dense("bfloat16"), "bfloat16", True),
+        (Dense("float16"), "float16", False),
+        (FP8_PER_ROW, "bfloat16", False),
+        (FP8_PER_ROW, "float16", True),
+        (GpuFp8Block(128, 128), "bfloat16", True),
+        (GpuFp8Block(16, 64), "float16", False),
+    ],
+    ids=str,
+)
+def test_the_persistent_gemv_matches_numpy(stream, monkeypatch, format, dtype, is_gated):
+    """Rows end inside a stage. Many blocks have one narrow band each, and few go round their rings many times."""
+    if stream.gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(kernel_table, "KERNEL_TABLE", dict.fromkeys(("linear", "gated_linear"), (PersistentGemv,)))
+    harness = KernelHarness(stream, shard_of(), dtype)
+    for num_blocks, width, sizes in [(132, 2048, (1, 13)), (5, 4240, (8, 16))]:
+        monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
+        check(harness, format, (1096, width), sizes, is_gated)
 
 
 def test_blocks_split_the_tokens_of_a_narrow_matrix(stream):

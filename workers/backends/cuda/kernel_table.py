@@ -25,6 +25,7 @@ from shardline.workers.backends.cuda.kernels.encoder_decoder.encoder import (
     WgmmaInputAttention,
 )
 from shardline.workers.backends.cuda.kernels.gemm.cublaslt import CublasGemm, WidenedGemm
+from shardline.workers.backends.cuda.kernels.gemm.gemv import PersistentGemv
 from shardline.workers.backends.cuda.kernels.gemm.operands import mark_last
 from shardline.workers.backends.cuda.kernels.gemm.skinny import SkinnyMma, SkinnyWgmma
 from shardline.workers.backends.cuda.kernels.gemm.stream_k import BlockFp8Wgmma, WeightOnlyWgmma
@@ -54,7 +55,7 @@ from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt
 Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
-GEMMS: Sequence[Row] = (SkinnyMma, SkinnyWgmma, TiledWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
+GEMMS: Sequence[Row] = (PersistentGemv, SkinnyMma, SkinnyWgmma, TiledWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
     # The dense operations.
     "linear": (RowPass, *GEMMS, TENSORRT),

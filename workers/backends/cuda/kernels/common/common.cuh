@@ -123,14 +123,18 @@ __device__ inline uint4 load_once(const void* from) {
   return v;
 }
 
-// For weights that a step streams. L2 drops them first too, and so keeps the code, the tables and the activations.
-__device__ inline uint4 load_streamed(const void* from) {
+// The cache policy for weights that a step streams. L2 drops them first, and so keeps code, tables and activations.
+__device__ inline u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint4 load_streamed(const void* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(from), "l"(policy));
+               : "l"(from), "l"(evict_first()));
   return v;
 }
 

@@ -22,10 +22,9 @@ struct alignas(64) Matrix {
 
   // The box is read once, so L2 drops it first.
   __device__ void stream_box(u32 to, int row, int column, Barrier filled) const {
-    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
-                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1, {%2, %3}], [%4], policy; }"
-                 ::"r"(to), "l"(this), "r"(column), "r"(row), "r"(filled.address) : "memory");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(this), "r"(column), "r"(row), "r"(filled.address), "l"(evict_first()) : "memory");
   }
 
   // To the same place and barrier in every block whose rank has a bit in `ranks`.
