@@ -68,6 +68,7 @@ def sources_for_every_kernel():
         (decoder_of("llama", head_size=128), 90, (4,), {"speculation": SpeculationSettings()}, "attention/decode"),
         (decoder_of("streams"), 90, (1,), {}, "ngrams"),
         (decoder_of("llama"), 90, (32,), {"quantization": "fp8"}, "gemm"),
+        (decoder_of("llama", hidden_size=1024, intermediate_size=1024), 90, (1,), {}, "gemm/gemv"),
     ]:
         target = Target(decoder.shard, settings := ReplicaSettings("", "cuda", **options), capability)
         forward = programs_of(settings, decoder).bucketed[-2]

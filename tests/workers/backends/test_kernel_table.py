@@ -81,12 +81,25 @@ def test_the_tiled_gemm_takes_the_matmuls_whose_tiles_fill_the_gpu(settings):
     assert tile_rows(4096, capability=89) == []
 
 
+@pytest.mark.parametrize("settings", [ON_GPU, IN_FP8], ids=["16 bits", "fp8"])
+def test_the_persistent_gemv_takes_a_few_tokens_of_every_matrix_but_the_head(settings):
+    decoder = Decoder(ModelShard.whole(LLAMA_8B))
+    *_, last = programs_of(settings, decoder).base.head.program.subgraphs
+
+    def matmuls(size, capability=90):
+        rows = lower(last, Target(decoder.shard, settings, capability), size).rows
+        return [row for row in rows if row != "row pass"]
+
+    assert matmuls(1) == matmuls(16) == [*["persistent GEMV"] * 3, "skinny mma GEMM"]
+    assert "persistent GEMV" not in matmuls(32) + matmuls(1, capability=89)
+
+
 @pytest.mark.parametrize(
     ("model", "capability", "packed_rows"),
     [
         ("qwen3-14b-awq", 90, {"skinny mma GEMM", "weight-only wgmma GEMM"}),
         ("qwen3-14b-awq", 80, {"skinny mma GEMM", "widening for cuBLASLt"}),
-        ("qwen3.8-27b-fp8", 90, {"skinny mma GEMM", "weight-only wgmma GEMM", "block FP8 wgmma GEMM"}),
+        ("qwen3.8-27b-fp8", 90, {"persistent GEMV", "weight-only wgmma GEMM", "block FP8 wgmma GEMM"}),
     ],
 )
 def test_packed_weights_have_kernels_at_every_size(model, capability, packed_rows):

@@ -55,7 +55,8 @@ from shardline.workers.backends.cuda.tensorrt.engines import EngineKey, TensorRt
 Row = KernelChoice | TensorRt
 TENSORRT = TensorRt()
 
-GEMMS: Sequence[Row] = (PersistentGemv, SkinnyMma, SkinnyWgmma, TiledWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
+SMALL_STEP_GEMMS = PersistentGemv, SkinnyMma, SkinnyWgmma
+GEMMS: Sequence[Row] = (*SMALL_STEP_GEMMS, TiledWgmma, BlockFp8Wgmma, WeightOnlyWgmma, CublasGemm, WidenedGemm)
 KERNEL_TABLE: Mapping[str, Sequence[Row]] = {
     # The dense operations.
     "linear": (RowPass, *GEMMS, TENSORRT),
