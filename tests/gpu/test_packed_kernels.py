@@ -115,7 +115,8 @@ def test_the_persistent_gemv_matches_numpy(stream, monkeypatch, format, dtype, i
         pytest.skip("needs Hopper")
     monkeypatch.setattr(kernel_table, "KERNEL_TABLE", dict.fromkeys(("linear", "gated_linear"), (PersistentGemv,)))
     harness = KernelHarness(stream, shard_of(), dtype)
-    for num_blocks, width, sizes in [(132, 2048, (1, 13)), (5, 4240, (8, 16))]:
+    most_tokens = 16 if isinstance(format, Dense) else 8
+    for num_blocks, width, sizes in [(132, 2048, (1, most_tokens - 3)), (5, 4240, (most_tokens,))]:
         monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
         check(harness, format, (1096, width), sizes, is_gated)
 

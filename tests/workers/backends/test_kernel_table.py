@@ -81,8 +81,8 @@ def test_the_tiled_gemm_takes_the_matmuls_whose_tiles_fill_the_gpu(settings):
     assert tile_rows(4096, capability=89) == []
 
 
-@pytest.mark.parametrize("settings", [ON_GPU, IN_FP8], ids=["16 bits", "fp8"])
-def test_the_persistent_gemv_takes_a_few_tokens_of_every_matrix_but_the_head(settings):
+@pytest.mark.parametrize(("settings", "most"), [(ON_GPU, 16), (IN_FP8, 8)], ids=["16 bits", "fp8"])
+def test_the_persistent_gemv_takes_a_few_tokens_of_every_matrix_but_the_head(settings, most):
     decoder = Decoder(ModelShard.whole(LLAMA_8B))
     *_, last = programs_of(settings, decoder).base.head.program.subgraphs
 
@@ -90,8 +90,8 @@ def test_the_persistent_gemv_takes_a_few_tokens_of_every_matrix_but_the_head(set
         rows = lower(last, Target(decoder.shard, settings, capability), size).rows
         return [row for row in rows if row != "row pass"]
 
-    assert matmuls(1) == matmuls(16) == [*["persistent GEMV"] * 3, "skinny mma GEMM"]
-    assert "persistent GEMV" not in matmuls(32) + matmuls(1, capability=89)
+    assert matmuls(1) == matmuls(most) == [*["persistent GEMV"] * 3, "skinny mma GEMM"]
+    assert "persistent GEMV" not in matmuls(2 * most) + matmuls(1, capability=89)
 
 
 @pytest.mark.parametrize(

@@ -66,11 +66,11 @@ __device__ inline void copy_weights(Place place, const Weights& weight, const We
     const u32 to = __cvta_generic_to_shared(shared) + ring.stage * STAGE_BYTES, at = Weights::bytes_of(place.column);
     const u32 bytes = Weights::bytes_of(min(TURN, place.width - place.column));
     ring.filled().arrive_expecting((1 + IS_GATED) * place.outputs() * bytes);
-#pragma unroll
-    for (int row = 0; row < 16; row++) {
-      const int own = IS_GATED ? row % 8 : row;
-      const unsigned char* from = (own == row ? weight : up).row_data(place.first + own) + at;
-      if (own < place.outputs()) stream_run(to + row * ROW_STRIDE, from, bytes, ring.filled());
+    for (int half = 0; half <= IS_GATED; half++) {
+      const unsigned char* from = (half ? up : weight).row_data(place.first) + at;
+#pragma unroll 4
+      for (int row = 0; row < place.outputs(); row++, from += Weights::bytes_of(place.width))
+        stream_run(to + (8 * half + row) * ROW_STRIDE, from, bytes, ring.filled());
     }
   }
 }

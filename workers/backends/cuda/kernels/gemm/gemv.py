@@ -18,6 +18,8 @@ from shardline.workers.backends.cuda.kernels.gemm.operands import (
 from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
 TOKENS = (8, 16)
+MOST_FP8_TOKENS = 8
+"""Beyond it, the GEMV no longer keeps up with memory, and later rows are faster."""
 STAGE_ROWS, STAGE_ROW_BYTES = 16, 2048
 FEWEST_ROWS = MULTIPROCESSORS * STAGE_ROWS // 2
 """With fewer or shorter rows, a block has too little in flight to keep memory busy."""
@@ -31,13 +33,14 @@ class PersistentGemv(OwnGemm):
     @classmethod
     def refusal(cls, operation: Operation, target: Target, num_tokens: int) -> str | None:
         format, rows = format_of(operation), num_rows_of(operation)
-        row_bytes = operation.arguments[0].width * (ELEMENT_BYTES if isinstance(format, Dense) else 1)
+        weight_bytes, most_tokens = (ELEMENT_BYTES, max(TOKENS)) if isinstance(format, Dense) else (1, MOST_FP8_TOKENS)
+        row_bytes = operation.arguments[0].width * weight_bytes
         if target.capability != 90:
             return "it needs Hopper"
-        if num_tokens > TOKENS[-1]:
-            return f"it takes at most {TOKENS[-1]} tokens"
         if isinstance(format, Gpu4Bit):
             return "it takes 16-bit or FP8 weights"
+        if num_tokens > most_tokens:
+            return f"it takes at most {most_tokens} tokens"
         if rows < FEWEST_ROWS or row_bytes < STAGE_ROW_BYTES or row_bytes % 16 or rows * row_bytes > MOST_BYTES:
             return f"it does not take {rows} rows of {row_bytes} bytes"
         return format_refusal(operation, target)
