@@ -56,12 +56,15 @@ def test_weights_stay_as_small_as_their_file(tmp_path, format, name, step_tokens
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_real_model_keeps_its_perplexity(smol, tmp_path, monkeypatch, format):
-    """Every step is padded to one size, which spares compiling the kernels of the others."""
+    """It reads most of the manual, so that an edit there hardly moves the result.
+
+    Every step is padded to one size, which spares compiling the kernels of the others.
+    """
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import perplexity
 
     for buckets in ("TOKEN_BUCKETS", "ROW_BUCKETS"):
         monkeypatch.setattr(programs, buckets, (256,))
-    windows = perplexity.cut_windows(Tokenizer(smol).encode(perplexity.prose_of_docs(), add_special_tokens=False), 16)
+    windows = perplexity.cut_windows(Tokenizer(smol).encode(perplexity.prose_of_docs(), add_special_tokens=False), 48)
     wide, packed, share_of_file = perplexity.measure_packed(smol, format, windows, tmp_path)
     assert abs(np.mean(packed) - np.mean(wide)) < 0.01 and share_of_file < 1.05
