@@ -7,6 +7,7 @@
 #pragma once
 #include "attention/prefill.cuh"
 #include "attention/products.cuh"
+#include "common/shared_memory.cuh"
 
 constexpr int KEYS = 0, VALUES = 1;
 // With heads of 128, FP8 keys are multiplied as they are. FP8 values are always widened: wgmma cannot transpose them,
@@ -21,10 +22,6 @@ constexpr int TILE_PANEL_BYTES = TILE * PANEL_ROW_BYTES;
 constexpr int KEY_PANELS = HEAD_SIZE / (MULTIPLIES_FP8 ? 128 : 64), VALUE_PANELS = VALUE_SIZE / 64;
 constexpr int STAGE_BYTES = (KEY_PANELS + VALUE_PANELS) * TILE_PANEL_BYTES, QUERIES_AT = STAGES * STAGE_BYTES;
 constexpr int BARRIERS_AT = QUERIES_AT + ITEM_ROWS * HEAD_SIZE * sizeof(Element), SHARED_BYTES = BARRIERS_AT + 32 * STAGES;
-
-extern __shared__ __align__(1024) char shared[];
-
-__device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
 // The place of the block's nth tile of keys or of values, counted over all of its tasks.
 struct Buffer {

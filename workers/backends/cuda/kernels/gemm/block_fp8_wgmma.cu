@@ -10,6 +10,7 @@
 #define IS_FP8 1
 #include "common/activation.cuh"
 #include "common/formats.cuh"
+#include "common/shared_memory.cuh"
 #include "common/tiles.cuh"
 #include "common/wgmma_gemm.cuh"
 #include "gemm/stream_k.cuh"
@@ -24,9 +25,6 @@ static_assert(WEIGHT_GROUP == COLUMNS && WEIGHT_BLOCK_ROWS % HALF == 0);
 constexpr int WEIGHT_BYTES = ROWS * COLUMNS, STAGE_BYTES = WEIGHT_BYTES + TOKENS * COLUMNS, SCALES = TOKENS + 2;
 constexpr int SCALES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = SCALES_AT + STAGES * SCALES * sizeof(float);
 using StageRing = Ring<STAGES>;
-
-extern __shared__ __align__(1024) unsigned char shared[];
-__device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
 // Starts c = a b^T, as one group of products.
 __device__ inline void start_fresh_product(float (&c)[SUMS][4], u32 a, u32 b) {

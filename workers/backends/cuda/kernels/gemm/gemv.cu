@@ -12,6 +12,7 @@
 // The compiler defines TOKENS, IS_GATED, ACTIVATION and the format of the weights.
 #include "common/activation.cuh"
 #include "common/formats.cuh"
+#include "common/shared_memory.cuh"
 #include "gemm/persistent.cuh"
 
 using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
@@ -22,10 +23,8 @@ constexpr int STAGES = 4, STAGE_BYTES = 16 * ROW_STRIDE, SHARED_BYTES = STAGES *
 // A thread reads CHUNKS vectors from each of two rows of a stage. TURN is the stage's columns.
 constexpr int CHUNKS = ROW_BYTES / (64 * WARPS), TURN = ROW_BYTES / 16 * Weights::LOADED;
 
-extern __shared__ __align__(128) char shared[];
-
 __device__ inline Ring<STAGES> ring_at(u32 turn) {
-  return {u32(__cvta_generic_to_shared(shared)) + STAGES * STAGE_BYTES, turn % STAGES, turn / STAGES};
+  return {shared_address(STAGES * STAGE_BYTES), turn % STAGES, turn / STAGES};
 }
 
 // The first output and the first column of one of the block's turns. A band may have fewer outputs than a stage holds.
@@ -63,7 +62,7 @@ __device__ inline void copy_weights(Place place, const Weights& weight, const We
     const Ring<STAGES> ring = ring_at(turn);
     ring.await_emptied();
     if (!is_elected()) continue;
-    const u32 to = __cvta_generic_to_shared(shared) + ring.stage * STAGE_BYTES, at = Weights::bytes_of(place.column);
+    const u32 to = shared_address(ring.stage * STAGE_BYTES), at = Weights::bytes_of(place.column);
     const u32 bytes = Weights::bytes_of(min(TURN, place.width - place.column));
     ring.filled().arrive_expecting((1 + IS_GATED) * place.outputs() * bytes);
     for (int half = 0; half <= IS_GATED; half++) {

@@ -12,6 +12,7 @@
 //
 // The compiler defines TOKENS, RESIDENT, IS_FP8, IS_GATED and ACTIVATION.
 #include "common/activation.cuh"
+#include "common/shared_memory.cuh"
 #include "common/wgmma_gemm.cuh"
 
 constexpr int BAND = 64, OUTPUTS = IS_GATED ? BAND : 2 * BAND;
@@ -20,8 +21,6 @@ constexpr int COLUMNS = IS_FP8 ? 128 : 64;
 constexpr int STAGES = TOKENS == 32 ? 10 / RESIDENT : TOKENS == 64 ? 8 : 6;
 constexpr int BAND_BYTES = BAND * PANEL_ROW_BYTES;
 constexpr int SUMS_STRIDE = 2 * BAND + 4;  // Padded, so that a warp's stores meet no bank conflict.
-
-extern __shared__ __align__(1024) char shared[];
 
 // The rank in the cluster of the block at (split, sharer).
 __device__ inline u32 rank_of(u32 split, u32 sharer) { return sharer * gridDim.x + split; }
@@ -32,8 +31,8 @@ struct Stage {
   static_assert(TOKENS * SUMS_STRIDE * sizeof(float) <= STAGES * BYTES);
   u32 n;
 
-  __device__ u32 part(int i) const { return __cvta_generic_to_shared(shared) + n % STAGES * BYTES + i * BAND_BYTES; }
-  __device__ Barrier filled() const { return {u32(__cvta_generic_to_shared(shared)) + STAGES * BYTES + n % STAGES * 16}; }
+  __device__ u32 part(int i) const { return shared_address(n % STAGES * BYTES + i * BAND_BYTES); }
+  __device__ Barrier filled() const { return {shared_address(STAGES * BYTES + n % STAGES * 16)}; }
   __device__ Barrier emptied() const { return {filled().address + 8}; }
 };
 

@@ -9,6 +9,7 @@
 //
 // The compiler defines ROWS, IS_FP8, IS_GATED, ACTIVATION, HAS_BIAS, HAS_ADDEND and PREPARING_TURNS. A tile has at least
 // that many turns after those of the slices.
+#include "common/shared_memory.cuh"
 #include "common/wgmma_gemm.cuh"
 #include "gemm/persistent.cuh"
 #include "gemm/tiled_epilogue.cuh"
@@ -21,9 +22,6 @@ constexpr int ADDENDS_AHEAD = 2;  // An addend is fetched this many slices befor
 constexpr int WEIGHT_BYTES = ROWS * PANEL_ROW_BYTES, STAGE_BYTES = WEIGHT_BYTES + TOKENS * PANEL_ROW_BYTES;
 constexpr int STAGES = ROWS > 192 ? 4 : 5, TERMS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = TERMS_AT + WARPS * sizeof(RowTerms);
 using StageRing = Ring<STAGES>;
-
-extern __shared__ __align__(1024) unsigned char shared[];
-__device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
 // Unlike arrive_in_cluster, it also orders the arrivals that a thread has sent to the other block's barriers.
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

@@ -13,6 +13,7 @@
 #define IS_FP8 0
 #include "common/activation.cuh"
 #include "common/formats.cuh"
+#include "common/shared_memory.cuh"
 #include "common/tiles.cuh"
 #include "common/wgmma_gemm.cuh"
 #include "gemm/stream_k.cuh"
@@ -38,9 +39,6 @@ constexpr int BARRIERS_AT = RECORDS_AT + WEIGHT_STAGES * RECORDS_BYTES;
 static_assert(BARRIERS_AT > 114 * 1024);
 using WeightRing = Ring<WEIGHT_STAGES>;
 using TokenRing = Ring<TOKEN_STAGES>;
-
-extern __shared__ __align__(1024) unsigned char shared[];
-__device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
 // One of the operation's projections. The bias and the addend may be null.
 struct Projection {
@@ -79,7 +77,7 @@ struct Panel {
 #pragma unroll
     for (int i = 0; i < 2 * SCALES; i++) {
       const int row = rows[i % 2], record = row / 16 * RECORDS + panel * PANEL / WEIGHT_GROUP + i / 2;
-      const unsigned char* records = shared + RECORDS_AT + stage * RECORDS_BYTES;
+      const auto* records = reinterpret_cast<const unsigned char*>(shared + RECORDS_AT + stage * RECORDS_BYTES);
       scales[i / 2][i % 2] = Weights::read_scale(records + record * Weights::RECORD_BYTES, row);
     }
   }

@@ -11,6 +11,7 @@
 // may hold NaN. One more panel has the rotated part of the queries.
 //
 // With a `budget`, the context of a token from that position on is the list of `selected` positions.
+#include "common/shared_memory.cuh"
 #if USES_WGMMA
 #include "latent/attend_wgmma.cuh"
 #else
@@ -21,9 +22,7 @@ constexpr int SCORERS = 128, MIXERS = 256, STAGES = 3, LATENT_PANELS = MIXED_WID
 constexpr int LAST_PANEL = LATENT_PANELS * CELL_PANEL_BYTES, STAGE_BYTES = LAST_PANEL + CELL_PANEL_BYTES;
 constexpr int ROTATED_AT = STAGES * STAGE_BYTES, SHRINKS_AT = ROTATED_AT + QUERY_BYTES;
 
-extern __shared__ __align__(1024) char shared[];
-
-__device__ inline u32 address_of(int stage) { return __cvta_generic_to_shared(shared) + stage * STAGE_BYTES; }
+__device__ inline u32 address_of(int stage) { return shared_address(stage * STAGE_BYTES); }
 __device__ inline int after(int stage) { return stage == STAGES - 1 ? 0 : stage + 1; }
 
 // With each tile's weights come the factors for the results so far, of rows g and g + 8.

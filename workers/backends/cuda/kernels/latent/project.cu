@@ -4,6 +4,7 @@
 // A block keeps the weights for 64 columns of one head's result in shared memory, and fetches them while the kernel
 // before is still running. Its warps take bands of 16 tokens, which go from global memory straight into mma fragments.
 // The weights' rows are stored in fragment order, which both converts into that order and back out of it.
+#include "common/shared_memory.cuh"
 #include "latent/turn.cuh"
 #include "latent/work.cuh"
 
@@ -11,13 +12,11 @@ constexpr int WARPS = 4, COLUMNS = 64, HEAD_SIZE = KEY_SIZE + ROPE_SIZE, UP_ROWS
 constexpr int KEY_TURNS = (KEY_SIZE + 31) / 32, LATENT_TURNS = (KV_RANK + 31) / 32;  // A turn is a vector for each lane.
 constexpr int LATENT_SLICES = (KV_RANK + COLUMNS - 1) / COLUMNS, VALUE_SLICES = (VALUE_SIZE + COLUMNS - 1) / COLUMNS;
 
-extern __shared__ __align__(1024) char shared[];
-
 // Fills a tile of shared memory from the corner of `up` that is given, with zeros past `num_rows` and `num_columns`.
 template <int TILE_ROWS, int TILE_COLUMNS>
 __device__ inline u32 fetch_weights(const Element* corner, int num_rows, int num_columns) {
   constexpr int CHUNKS = TILE_COLUMNS / VECTOR;
-  const u32 tile = __cvta_generic_to_shared(shared);
+  const u32 tile = shared_address(0);
   for (int i = threadIdx.x; i < TILE_ROWS * CHUNKS; i += 32 * WARPS) {
     const int row = fragment_order(i / CHUNKS), column = i % CHUNKS * VECTOR;
     const bool is_inside = row < num_rows && column < num_columns;

@@ -4,14 +4,13 @@
 // through three stages of shared memory whose 16-byte chunks are swizzled by row. Quantised weights are widened on
 // their way there. A warp has 4 of the bands and every other 16 choices, so that all warps save alike on a tile that is
 // not full. Blocks are laid out as (tile, bands), so that the tiles of one expert share its weights in L2.
+#include "common/shared_memory.cuh"
 #include "common/tiles.cuh"
 #include "moe/matmul.cuh"
 
 constexpr int THREADS = 128, TILE = 128, BANDS = 8, STEP = 64, STAGES = 3;
 constexpr int ROW_BYTES = 2 * STEP, BAND_BYTES = 16 * ROW_BYTES, WEIGHTS_AT = TILE * ROW_BYTES;
 constexpr int STAGE_BYTES = WEIGHTS_AT + BANDS * BAND_BYTES;
-
-extern __shared__ __align__(1024) char shared[];
 
 __device__ inline u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
 
@@ -36,7 +35,7 @@ struct Loader {
   // Past the end of the rows it still closes a group, so that the count of open groups stays the same.
   __device__ void start(int step) {
     if (step * STEP < matmul.width()) {
-      const u32 to = __cvta_generic_to_shared(shared) + step % STAGES * STAGE_BYTES + swizzled(input_row, input_chunk);
+      const u32 to = shared_address(step % STAGES * STAGE_BYTES) + swizzled(input_row, input_chunk);
       const bool is_inside = step * STEP + input_chunk * VECTOR < matmul.width();
       const int at = is_inside ? step * STEP + input_chunk * VECTOR : 0;
 #pragma unroll
@@ -85,7 +84,7 @@ grouped_matmul(const __grid_constant__ Matmul matmul, const Lists lists) {
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
     __syncthreads();  // This step's stage is full, and every warp has left the one that is filled next.
     loader.start(step + STAGES - 1);
-    const u32 stage = __cvta_generic_to_shared(shared) + step % STAGES * STAGE_BYTES;
+    const u32 stage = shared_address(step % STAGES * STAGE_BYTES);
 #pragma unroll
     for (int pair = 0; pair < STEP / 32; pair++) {
       uint4 w[2][4];

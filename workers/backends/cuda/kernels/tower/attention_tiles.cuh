@@ -7,6 +7,7 @@
 //
 // The last tile ends with the last token. The first may so begin ahead of token 0, and has zeros there.
 #pragma once
+#include "common/shared_memory.cuh"
 #include "common/tiles.cuh"
 #include "common/wgmma.cuh"
 
@@ -15,10 +16,6 @@ constexpr int CHUNKS = HEAD_SIZE / VECTOR, KEY_CHUNKS = CHUNKS + CHUNKS % 2, COR
 constexpr int KEYS_BYTES = KEY_CHUNKS * CHUNK_BYTES, STAGE_BYTES = KEYS_BYTES + CHUNKS * CHUNK_BYTES;
 constexpr int QUERIES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = QUERIES_AT + WARPGROUPS * KEYS_BYTES;
 constexpr int SHARED_BYTES = BARRIERS_AT + 16 * STAGES;
-
-extern __shared__ __align__(128) char shared[];
-
-__device__ inline u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
 __device__ inline int count_tiles(int length) { return (length + TILE - 1) / TILE; }
 
