@@ -97,6 +97,13 @@ def test_blocks_share_tiles_in_every_way(stream, monkeypatch, as_if_large, name,
     check(KernelHarness(stream, shard_of()), FORMATS[name]("bfloat16"), shape, (5, 21, 650))
 
 
+@pytest.fixture
+def only_the_gemv(stream, monkeypatch):
+    if stream.gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(kernel_table, "KERNEL_TABLE", dict.fromkeys(("linear", "gated_linear"), (PersistentGemv,)))
+
+
 @pytest.mark.parametrize(
     ("format", "dtype", "is_gated"),
     [
@@ -109,16 +116,24 @@ def test_blocks_share_tiles_in_every_way(stream, monkeypatch, as_if_large, name,
     ],
     ids=str,
 )
-def test_the_persistent_gemv_matches_numpy(stream, monkeypatch, format, dtype, is_gated):
+def test_the_persistent_gemv_matches_numpy(stream, monkeypatch, only_the_gemv, format, dtype, is_gated):
     """Rows end inside a stage. Many blocks have one narrow band each, and few go round their rings many times."""
-    if stream.gpu.capability != 90:
-        pytest.skip("needs Hopper")
-    monkeypatch.setattr(kernel_table, "KERNEL_TABLE", dict.fromkeys(("linear", "gated_linear"), (PersistentGemv,)))
     harness = KernelHarness(stream, shard_of(), dtype)
     most_tokens = 16 if isinstance(format, Dense) else 8
     for num_blocks, width, sizes in [(132, 2048, (1, most_tokens - 3)), (5, 4240, (most_tokens,))]:
         monkeypatch.setattr(stream.gpu, "num_multiprocessors", num_blocks)
         check(harness, format, (1096, width), sizes, is_gated)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "is_gated"),
+    [(Dense("bfloat16"), (1057, 1032), False), (GpuFp8Block(32, 16), (536, 2064), True)],
+    ids=["an odd vocabulary", "the narrowest FP8 blocks"],
+)
+def test_the_persistent_gemv_takes_ragged_matrices(stream, monkeypatch, only_the_gemv, format, shape, is_gated):
+    """A row's last stage holds one vector, and there are as many blocks as an H100 PCIe has multiprocessors."""
+    monkeypatch.setattr(stream.gpu, "num_multiprocessors", 114)
+    check(KernelHarness(stream, shard_of()), format, shape, (3,), is_gated)
 
 
 def test_blocks_split_the_tokens_of_a_narrow_matrix(stream):

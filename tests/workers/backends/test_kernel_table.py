@@ -82,7 +82,7 @@ def test_the_tiled_gemm_takes_the_matmuls_whose_tiles_fill_the_gpu(settings):
 
 
 @pytest.mark.parametrize(("settings", "most"), [(ON_GPU, 16), (IN_FP8, 8)], ids=["16 bits", "fp8"])
-def test_the_persistent_gemv_takes_a_few_tokens_of_every_matrix_but_the_head(settings, most):
+def test_the_persistent_gemv_takes_a_few_tokens_of_every_matrix_but_a_large_head(settings, most):
     decoder = Decoder(ModelShard.whole(LLAMA_8B))
     *_, last = programs_of(settings, decoder).base.head.program.subgraphs
 

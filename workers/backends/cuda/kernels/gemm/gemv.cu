@@ -132,7 +132,7 @@ struct OutputTerms {
   __device__ float applied_to(float product) const { return product * scale + float(bias) + float(addend); }
 };
 
-// Unless it is gated, `up` is `weight` again. Biases and addends may be null.
+// Unless the operation is gated, `up` is `weight` again. Biases and addends may be null.
 extern "C" __global__ void __launch_bounds__(COMPUTING_THREADS + 32, 1)
 gemv(Element* output, const Element* x, const unsigned char* data, const unsigned char* records, const float* row_scales,
      const Element* bias, const Element* addend, const unsigned char* up_data, const unsigned char* up_records,

@@ -53,7 +53,7 @@ class PersistentGemv(OwnGemm):
         (x, *projections, _), result = self.operation.arguments, self.operation.result
         both = projections[0], projections[-1]
         terms = (term for each in both for term in (*packed_pointers(at, each.weight), at(each.bias), at(each.addend)))
-        # Bands are made as narrow as gives every block about as many.
+        # Bands are narrowed until every block has about the same number of them.
         blocks = context.gpu.num_multiprocessors
         band_outputs = cdiv(result.width, blocks * cdiv(num_rows_of(self.operation), blocks * STAGE_ROWS))
         grid = min(blocks, cdiv(result.width, band_outputs)), 1

@@ -35,7 +35,7 @@ class OwnGemm(OperationLaunch):
     """One of our kernels, which computes the whole operation once its input is in the form that it takes."""
 
     ends_subgraph: bool = False
-    """Whether it is the last launch of its subgraph. One that takes much shared memory then holds the next one back."""
+    """Whether it is the last launch of its subgraph. A wgmma GEMM then holds the next one back."""
 
     @classmethod
     def fp8_form(cls, operation: Operation, target: Target) -> Fp8Form | None:
