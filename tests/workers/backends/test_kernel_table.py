@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -153,6 +154,16 @@ def test_only_a_pair_of_gpu_and_library_with_no_rule_is_timed(monkeypatch, tmp_p
     programs = programs_of(ON_GPU, decoder := decoder_of("llama"))
     assert [autotune.known_sizes(ON_GPU, decoder.shard, programs, gpu) for gpu in "AB"] == [{512}, None]
     assert [autotune.DenseSeconds(tensorrt, 100).tensorrt_keeps for tensorrt in (90, 102, 104)] == [True, True, False]
+
+
+def test_timings_are_kept_until_the_gemms_change(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(autotune, "time_dense_operations", lambda *_: {4: autotune.DenseSeconds(1, 2)})
+    programs = programs_of(ON_GPU, decoder := decoder_of("llama"))
+    autotune.tune(SimpleNamespace(gpu=SimpleNamespace(name="A"), target=None), programs, print)
+    assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") == {4}
+    monkeypatch.setattr(autotune, "GEMMS", autotune.GEMMS[1:])
+    assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") is None
 
 
 def interpret(launch, ops, values):

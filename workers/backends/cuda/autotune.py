@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
-from shardline.workers.backends.cuda.kernel_table import select_kernels
+from shardline.workers.backends.cuda.kernel_table import GEMMS, select_kernels
 from shardline.workers.backends.cuda.programs import Bucketed, RankPrograms
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
@@ -113,5 +113,6 @@ def _sample(programs: RankPrograms) -> Bucketed:
 
 
 def _cache_entry(programs: RankPrograms, gpu_name: str) -> CacheEntry:
-    sample = _sample(programs)
-    return CacheEntry("kernel-choices", ENGINE_EPOCH, LIBRARY, gpu_name, sample.program.subgraphs, sample.buckets)
+    """A release with other GEMMs times them again."""
+    sample, contenders = _sample(programs), (ENGINE_EPOCH, LIBRARY, [row.name for row in GEMMS])
+    return CacheEntry("kernel-choices", contenders, gpu_name, sample.program.subgraphs, sample.buckets)
