@@ -6,6 +6,7 @@
 // Heads of 256 would overflow both registers and shared memory, so there a warp has one band and a tile 32 tokens.
 // With heads of 512 a tile is 16 tokens, and a block takes an item's rows 64 at a time.
 #include "attention/prefill.cuh"
+#include "common/shared_memory.cuh"
 
 constexpr int ROWS = HEAD_SIZE > 256 ? 64 : 128, BANDS = HEAD_SIZE > 128 ? 1 : 2, WARP_ROWS = 16 * BANDS;
 constexpr int TILE = HEAD_SIZE > 256 ? 16 : 32 * BANDS, THREADS = ROWS / WARP_ROWS * 32;
@@ -18,8 +19,7 @@ __device__ inline u32 swizzled(u32 row, u32 chunk) { return row * ROW_BYTES + (c
 
 __device__ inline void attend(const AttentionLayer& layer, const PagedCache& cache, const PrefillWork& work,
                               const PrefillItem& item, int column, int first_row) {
-  extern __shared__ __align__(1024) char shared[];
-  const u32 q_tile = __cvta_generic_to_shared(shared), k_tile = q_tile + ROWS * ROW_BYTES, v_tile = k_tile + TILE * ROW_BYTES;
+  const u32 q_tile = shared_address(0), k_tile = q_tile + ROWS * ROW_BYTES, v_tile = k_tile + TILE * ROW_BYTES;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, kv_head = kv_head_of(column);
   const int own_row = threadIdx.x / ROW_CHUNKS, own_chunk = threadIdx.x % ROW_CHUNKS;  // In the copies.
   const bool copies = CHUNKS == ROW_CHUNKS || own_chunk < CHUNKS;
