@@ -19,6 +19,12 @@ def stream():
     gpu.close()
 
 
+@pytest.fixture
+def hopper(stream):
+    if stream.gpu.capability != 90:
+        pytest.skip("needs Hopper")
+
+
 @pytest.fixture(params=["this GPU", "as Ampere"])
 def each_generation(request, stream, monkeypatch):
     """The second runs the kernels that Ampere gets. The driver translates their PTX for the GPU at hand."""

@@ -135,10 +135,9 @@ def test_no_block_of_a_cluster_leaves_while_the_other_still_signals_it(stream):
         ("float16", True, 192, "silu", ["addend", "bias addend"]),
     ],
 )
+@pytest.mark.usefixtures("hopper")
 def test_the_tiled_gemm_is_right_in_every_element(stream, monkeypatch, dtype, is_fp8, tile_rows, activation, terms):
     """The shapes end inside a tile. On an H100 the larger takes several waves, and two sweeps of the rows."""
-    if stream.gpu.capability != 90:
-        pytest.skip("needs Hopper")
     monkeypatch.setattr(tiled, "TILE_ROWS", (tile_rows,))
     monkeypatch.setattr(tiled, "FEWEST_UNGATED_TOKENS", 0)
     monkeypatch.setattr(tiled.TiledWgmma, "_least_efficiency", 0)

@@ -74,9 +74,8 @@ def test_the_grouped_gemv_matches_numpy(stream, name):
 
 
 @pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.usefixtures("hopper")
 def test_the_wgmma_gemm_matches_numpy(stream, monkeypatch, name):
-    if stream.gpu.capability != 90:
-        pytest.skip("needs Hopper")
     (trial, operation), tolerances = trial_of(stream, name), None
     assert MoeWgmma.refusal(operation, trial.context.target, 1) is None
     if Mixture(operation, trial.shard).down.is_fp8:

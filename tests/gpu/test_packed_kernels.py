@@ -98,9 +98,7 @@ def test_blocks_share_tiles_in_every_way(stream, monkeypatch, as_if_large, name,
 
 
 @pytest.fixture
-def only_the_gemv(stream, monkeypatch):
-    if stream.gpu.capability != 90:
-        pytest.skip("needs Hopper")
+def only_the_gemv(hopper, monkeypatch):
     monkeypatch.setattr(kernel_table, "KERNEL_TABLE", dict.fromkeys(("linear", "gated_linear"), (PersistentGemv,)))
 
 
@@ -117,7 +115,7 @@ def only_the_gemv(stream, monkeypatch):
     ids=str,
 )
 def test_the_persistent_gemv_matches_numpy(stream, monkeypatch, only_the_gemv, format, dtype, is_gated):
-    """Rows end inside a stage. Many blocks have one narrow band each, and few go round their rings many times."""
+    """With 132 blocks, each has a narrow band or two. With 5, each reuses its stages, and rows end inside one."""
     harness = KernelHarness(stream, shard_of(), dtype)
     most_tokens = 16 if isinstance(format, Dense) else 8
     for num_blocks, width, sizes in [(132, 2048, (1, most_tokens - 3)), (5, 4240, (most_tokens,))]:

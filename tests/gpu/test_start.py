@@ -58,11 +58,9 @@ def test_a_wrong_kernel_fails_the_start(tmp_path, plant, family, file, right, wr
     assert "disagrees with NumPy" in str(raised.value)
 
 
-@pytest.mark.usefixtures("tensorrt_keeps_nothing")
-def test_a_wrong_persistent_gemv_fails_the_start(tmp_path, plant, stream):
+@pytest.mark.usefixtures("hopper", "tensorrt_keeps_nothing")
+def test_a_wrong_persistent_gemv_fails_the_start(tmp_path, plant):
     """The other models here are too small for it."""
-    if stream.gpu.capability != 90:
-        pytest.skip("needs Hopper")
     plant("gemm/gemv.cu", "[token][row + 8]", "[token][row]")
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 1}
     with pytest.raises(ShardlineError, match=r"persistent GEMV.* disagrees with NumPy .* 1 token "):

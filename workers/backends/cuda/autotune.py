@@ -113,6 +113,6 @@ def _sample(programs: RankPrograms) -> Bucketed:
 
 
 def _cache_entry(programs: RankPrograms, gpu_name: str) -> CacheEntry:
-    """A release with other GEMMs times them again."""
+    """The key names the GEMMs, so that a release which adds one does not reuse the old timings."""
     sample, contenders = _sample(programs), (ENGINE_EPOCH, LIBRARY, [row.name for row in GEMMS])
     return CacheEntry("kernel-choices", contenders, gpu_name, sample.program.subgraphs, sample.buckets)

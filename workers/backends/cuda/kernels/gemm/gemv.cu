@@ -49,6 +49,7 @@ __device__ inline bool is_elected() {
   return is_own;
 }
 
+// Has TMA copy a run of bytes to shared memory. They are read once, so L2 drops them first.
 __device__ inline void stream_run(u32 to, const void* from, u32 bytes, Barrier filled) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(filled.address), "l"(evict_first()) : "memory");

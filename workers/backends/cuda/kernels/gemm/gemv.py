@@ -19,7 +19,7 @@ from shardline.workers.backends.cuda.runtime.nvrtc import KernelSource
 
 TOKENS = (8, 16)
 MOST_FP8_TOKENS = 8
-"""Beyond it, the GEMV no longer keeps up with memory, and later rows are faster."""
+"""With more tokens, other GEMMs are faster on FP8 weights."""
 STAGE_ROWS, STAGE_ROW_BYTES = 16, 2048
 FEWEST_ROWS = MULTIPROCESSORS * STAGE_ROWS // 2
 """With fewer or shorter rows, a block has too little in flight to keep memory busy."""
