@@ -7,10 +7,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from shardline.models.arrays import cdiv
 from shardline.models.sharding import Layout
-from tests.gpu.logits_check import LogitsCheck, answer_on, requests_for, settings_for
+from tests.gpu.logits_check import LogitsCheck, answer_on, layout_id, requests_for, settings_for
+from tests.support.checkpoints.families import write_family
 from tests.support.server.serving import serving, write_topology
 
 LOAD_SECONDS, CLIENTS = 60, 16
@@ -45,6 +47,16 @@ def test_stages_give_the_right_logits_whatever_the_trial_of_symmetric_memory_fin
     settings = settings_for(tiny.folder, layout=Layout(2, 2), symmetric_memory=True, **SMALL_STEPS)
     recorded, answers = answer_on(settings, num_gpus, requests)
     assert LogitsCheck(tiny.folder, "bfloat16").error_ratio(recorded, requests, answers) < 2
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("layout", [Layout(2), Layout(1, 2)], ids=layout_id)
+def test_ranks_wide_enough_for_the_persistent_gemv_give_the_right_logits(tmp_path, num_gpus, layout):
+    sizes = {"hidden_size": 1152, "intermediate_size": 2048, "num_hidden_layers": 2, "head_dim": 64}
+    folder, requests = write_family(tmp_path, "llama-yarn", **sizes), requests_for([range(3, 6)])
+    settings = settings_for(folder, layout=layout, max_step_tokens=4, max_running=1)
+    recorded, answers = answer_on(settings, num_gpus, requests)
+    assert LogitsCheck(folder, "bfloat16").error_ratio(recorded, requests, answers) < 2
 
 
 def test_pools_of_several_replicas_carry_a_load_over_nccl_without_a_hang(tiny, tmp_path, num_gpus):

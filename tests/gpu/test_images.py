@@ -15,7 +15,7 @@ from shardline.workers.backends.cpu.tower import NumpyTowerOps
 from shardline.workers.settings import ReplicaSettings
 from tests.gpu.logits_check import answer_on, layout_id, settings_for
 from tests.gpu.recorded_model import serving_recorded
-from tests.support.checkpoints.gpu_shapes import GEMMA4, SPARSE_DELTA_NET
+from tests.support.checkpoints.gpu_shapes import DELTA_NET, GEMMA4, SPARSE_DELTA_NET
 from tests.support.checkpoints.shapes import shard_of
 from tests.support.checkpoints.vision import (
     ABOUT_A_SQUARE,
@@ -39,6 +39,7 @@ CHANGES = {
     "gemma3": ({}, {"hidden_size": 144}),
     "smolvlm": ({"head_dim": 64}, {"hidden_size": 128}),
     "gemma4-e": (GEMMA4, {"head_dim": 64}),
+    "qwen3.5": (DELTA_NET | mrope(3, 3, 2), {}),
     "qwen4": (SPARSE_DELTA_NET | mrope(3, 3, 2), {}),
 }
 BUCKET = 1536
@@ -97,9 +98,8 @@ def assert_within_twice_the_error_of_transformers(folder, recorded, questions, a
         assert ratio < 2
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"), [*((name, Layout()) for name in CHANGES), ("qwen3-vl", Layout(2))], ids=layout_id
-)
+@pytest.mark.parametrize("layout", [Layout(), Layout(2)], ids=layout_id)
+@pytest.mark.parametrize("name", CHANGES)
 def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name, layout):
     folder = write_vision_family(tmp_path, name, *CHANGES[name])
     prompts = [(5, drawing(0), 3, drawing(1, 37, 70), 6), (30,), (40, drawing(2, 9, 5), 2), (1, drawing(0), 9)]
