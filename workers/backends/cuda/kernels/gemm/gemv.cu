@@ -10,9 +10,9 @@
 // fills while that kernel ends and attention or a norm runs.
 //
 // The compiler defines TOKENS, IS_GATED, ACTIVATION and the format of the weights.
-#include "common/activation.cuh"
 #include "common/formats.cuh"
 #include "common/shared_memory.cuh"
+#include "gemm/output_terms.cuh"
 #include "gemm/persistent.cuh"
 
 using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
@@ -119,20 +119,6 @@ struct Operands {
   }
 };
 
-// What turns a product into one output of a projection. It is fetched as its band begins.
-struct OutputTerms {
-  float scale;
-  Element bias{}, addend{};
-
-  __device__ void fetch(const Weights& weight, const Element* biases, const Element* addends, int row, u64 at) {
-    scale = weight.row_factor(row);
-    if (biases) bias = biases[row];
-    if (addends) addend = addends[at];
-  }
-
-  __device__ float applied_to(float product) const { return product * scale + float(bias) + float(addend); }
-};
-
 // Unless the operation is gated, `up` is `weight` again. Biases and addends may be null.
 extern "C" __global__ void __launch_bounds__(COMPUTING_THREADS + 32, 1)
 gemv(Element* output, const Element* x, const unsigned char* data, const unsigned char* records, const float* row_scales,
@@ -157,8 +143,10 @@ gemv(Element* output, const Element* x, const unsigned char* data, const unsigne
     const bool has_output = token < num_tokens && row < place.outputs();
     const u64 at = u64(token) * num_outputs + place.first + row;
     OutputTerms terms, up_terms;
-    if (has_output) terms.fetch(weight, bias, addend, place.first + row, at);
-    if (has_output && IS_GATED) up_terms.fetch(up, up_bias, up_addend, place.first + row, at);
+    if (const int own = place.first + row; has_output) {
+      terms.scale = weight.row_factor(own), terms.fetch(bias, addend, own, at);
+      if (IS_GATED) up_terms.scale = up.row_factor(own), up_terms.fetch(up_bias, up_addend, own, at);
+    }
 
     float sums[TILES][2][4] = {};
     do {
@@ -179,7 +167,7 @@ gemv(Element* output, const Element* x, const unsigned char* data, const unsigne
       product += of_warp[half][from][token][row];
       if (IS_GATED) up_product += of_warp[half][from][token][row + 8];
     }
-    output[at] = Element(activate(terms.applied_to(product)) * (IS_GATED ? up_terms.applied_to(up_product) : 1.f));
+    output[at] = output_of(product, terms, up_product, up_terms);
   }
 }
 EXPORT(gemv, COMPUTING_THREADS + 32, SHARED_BYTES)

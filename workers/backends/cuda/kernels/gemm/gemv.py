@@ -7,10 +7,10 @@ from shardline.models.quantization.formats import Dense
 from shardline.models.quantization.gpu_formats import Gpu4Bit
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
-from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
+from shardline.workers.backends.cuda.kernels.common.formats import format_defines
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
     MULTIPROCESSORS,
-    OwnGemm,
+    StreamingGemm,
     format_of,
     format_refusal,
     num_rows_of,
@@ -27,7 +27,7 @@ MOST_BYTES = 384 << 20
 """The skinny mma GEMM streams about 1% faster once it runs, which in a larger matrix makes up for its slower start."""
 
 
-class PersistentGemv(OwnGemm):
+class PersistentGemv(StreamingGemm):
     name = "persistent GEMV"
 
     @classmethod
@@ -50,13 +50,11 @@ class PersistentGemv(OwnGemm):
         return [self.source("gemv.cu", TOKENS=covered, **format_defines(format_of(self.operation)))]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (x, *projections, _), result = self.operation.arguments, self.operation.result
-        both = projections[0], projections[-1]
-        terms = (term for each in both for term in (*packed_pointers(at, each.weight), at(each.bias), at(each.addend)))
+        x, result = self.operation.arguments[0], self.operation.result
         # Bands are narrowed until every block has about the same number of them.
         blocks = context.gpu.num_multiprocessors
         band_outputs = cdiv(result.width, blocks * cdiv(num_rows_of(self.operation), blocks * STAGE_ROWS))
         grid = min(blocks, cdiv(result.width, band_outputs)), 1
         numbers = self.num_tokens, result.width, band_outputs, x.width
         kernel = context.kernel(self.sources()[0], "gemv", pdl=True)
-        return partial(kernel, context.stream, grid, at(result), at(x), *terms, *numbers)
+        return partial(kernel, context.stream, grid, *self.operands(at), *numbers)

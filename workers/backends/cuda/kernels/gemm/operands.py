@@ -18,6 +18,7 @@ from shardline.workers.backends.cuda.graph.launch import (
     OperationLaunch,
     Target,
 )
+from shardline.workers.backends.cuda.kernels.common.formats import packed_pointers
 from shardline.workers.backends.cuda.kernels.row_pass.launch import MAX_ROW, RowPass
 from shardline.workers.backends.cuda.runtime.nvrtc import ACTIVATIONS, KernelSource
 from shardline.workers.backends.cuda.runtime.signature import Argument
@@ -49,6 +50,17 @@ class OwnGemm(OperationLaunch):
     def source(self, file: str, **defines: int) -> KernelSource:
         is_gated, activation = self.operation.name == "gated_linear", ACTIVATIONS.index(self.operation.arguments[-1])
         return self.target.source(f"gemm/{file}", IS_GATED=is_gated, ACTIVATION=activation, **defines)
+
+
+class StreamingGemm(OwnGemm):
+    """An mma GEMM for a few tokens, which decodes its weights in registers."""
+
+    def operands(self, at: Addresses) -> list[Argument]:
+        """Returns the kernel's first arguments: the output, the input, and the pointers of both projections."""
+        x, *projections, _ = self.operation.arguments
+        both = projections[0], projections[-1]  # They are the same unless the operation is gated.
+        terms = (term for each in both for term in (*packed_pointers(at, each.weight), at(each.bias), at(each.addend)))
+        return [at(self.operation.result), at(x), *terms]
 
 
 class PanelGemm(OwnGemm):

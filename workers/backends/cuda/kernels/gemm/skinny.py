@@ -9,11 +9,11 @@ from shardline.models.quantization.gpu_formats import Gpu4Bit
 from shardline.models.sharding import ALIGNMENT
 from shardline.workers.backends.cuda.graph.ir import Operation
 from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, LaunchContext, Target
-from shardline.workers.backends.cuda.kernels.common.formats import format_defines, packed_pointers
+from shardline.workers.backends.cuda.kernels.common.formats import format_defines
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
     MULTIPROCESSORS,
-    OwnGemm,
     PanelGemm,
+    StreamingGemm,
     format_of,
     format_refusal,
     is_fp8,
@@ -34,7 +34,7 @@ WGMMA_TOKENS = (32, 64, 128)
 WGMMA_BAND, MAX_CLUSTER = 64, 8
 
 
-class SkinnyMma(OwnGemm):
+class SkinnyMma(StreamingGemm):
     name = "skinny mma GEMM"
 
     @classmethod
@@ -69,12 +69,10 @@ class SkinnyMma(OwnGemm):
         return [self.source("skinny_mma.cu", TOKENS=self._covered, BANDS=bands, **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (x, *projections, _), result = self.operation.arguments, self.operation.result
-        first, *up = ((*packed_pointers(at, each.weight), at(each.bias), at(each.addend)) for each in projections)
-        pointers = (at(result), at(x), *first, *(up[0] if up else (0,) * len(first)))
-        grid = (cdiv(result.width, MMA_BANDS[self._covered] * (8 if up else 16)), cdiv(self.num_tokens, self._covered))
+        x, result = self.operation.arguments[0], self.operation.result
+        grid = cdiv(num_rows_of(self.operation), MMA_BANDS[self._covered] * 16), cdiv(self.num_tokens, self._covered)
         kernel = context.kernel(self.sources()[0], "skinny_gemm", pdl=True)
-        return partial(kernel, context.stream, grid, *pointers, self.num_tokens, result.width, x.width)
+        return partial(kernel, context.stream, grid, *self.operands(at), self.num_tokens, result.width, x.width)
 
 
 class SkinnyWgmma(PanelGemm):

@@ -7,8 +7,8 @@
 // and find the weights in L2.
 //
 // The compiler defines TOKENS, BANDS, IS_GATED, ACTIVATION and the format of the weights.
-#include "common/activation.cuh"
 #include "common/formats.cuh"
+#include "gemm/output_terms.cuh"
 
 using Weights = PackedMatrix<WEIGHT_FORMAT, WEIGHT_GROUP, WEIGHT_BLOCK_ROWS>;
 
@@ -67,8 +67,8 @@ skinny_gemm(Element* output, const Element* x, const unsigned char* data, const 
   for (int i = 0; i < DEPTH; i++) fetch_weights(i, i * TURN);
   // All of a thread's results lie in the same row of the weights.
   const int row = threadIdx.x % (16 * BANDS), own_output = first + row / 16 * band_outputs + row % 16;
-  const float weight_scale = weight.row_factor(min(own_output, num_outputs - 1));
-  const float up_scale = IS_GATED ? up.row_factor(min(own_output, num_outputs - 1)) : 1.f;
+  OutputTerms terms{weight.row_factor(min(own_output, num_outputs - 1))};
+  OutputTerms up_terms{IS_GATED ? up.row_factor(min(own_output, num_outputs - 1)) : 1.f};
   await_previous_kernel();
 #pragma unroll
   for (int i = 0; i < AHEAD; i++) fetch_tokens(i, i * TURN);
@@ -114,12 +114,9 @@ skinny_gemm(Element* output, const Element* x, const unsigned char* data, const 
       return sum;
     };
     const u64 at = u64(first_token + token) * num_outputs + own_output;
-    auto terms = [&](const Element* of_column, const Element* of_element) {
-      return (of_column ? float(of_column[own_output]) : 0.f) + (of_element ? float(of_element[at]) : 0.f);
-    };
-    float value = activate(total(row) * weight_scale + terms(bias, addend));
-    if (IS_GATED) value *= total(row + 8) * up_scale + terms(up_bias, up_addend);
-    output[at] = Element(value);
+    terms.fetch(bias, addend, own_output, at);
+    if (IS_GATED) up_terms.fetch(up_bias, up_addend, own_output, at);
+    output[at] = output_of(total(row), terms, IS_GATED ? total(row + 8) : 0.f, up_terms);
   }
 }
 EXPORT(skinny_gemm, THREADS, 0)
