@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -159,10 +160,13 @@ def test_only_a_pair_of_gpu_and_library_with_no_rule_is_timed(monkeypatch, tmp_p
 def test_timings_are_kept_until_the_gemms_change(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(autotune, "time_dense_operations", lambda *_: {4: autotune.DenseSeconds(1, 2)})
+    kernels = shutil.copytree(autotune.KERNELS, tmp_path / "kernels")
     programs = programs_of(ON_GPU, decoder := decoder_of("llama"))
     autotune.tune(SimpleNamespace(gpu=SimpleNamespace(name="A"), target=None), programs, print)
+    monkeypatch.setattr(autotune, "KERNELS", kernels)
     assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") == {4}
-    monkeypatch.setattr(autotune, "GEMMS", autotune.GEMMS[1:])
+    with (kernels / "gemm/gemv.py").open("a") as file:
+        file.write("MOST_BYTES *= 2")
     assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") is None
 
 

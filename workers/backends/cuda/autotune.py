@@ -14,10 +14,11 @@ from typing import NamedTuple
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
-from shardline.workers.backends.cuda.kernel_table import GEMMS, select_kernels
+from shardline.workers.backends.cuda.kernel_table import select_kernels
 from shardline.workers.backends.cuda.programs import Bucketed, RankPrograms
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
+from shardline.workers.backends.cuda.runtime.nvrtc import KERNELS
 from shardline.workers.backends.cuda.tensorrt.api import ENGINE_EPOCH
 from shardline.workers.backends.cuda.tensorrt.building import load_engines
 from shardline.workers.backends.cuda.tensorrt.library import LIBRARY
@@ -113,6 +114,7 @@ def _sample(programs: RankPrograms) -> Bucketed:
 
 
 def _cache_entry(programs: RankPrograms, gpu_name: str) -> CacheEntry:
-    """The key names the GEMMs, so that a release which adds one does not reuse the old timings."""
-    sample, contenders = _sample(programs), (ENGINE_EPOCH, LIBRARY, [row.name for row in GEMMS])
+    """The key holds the GEMMs' code, so that a release which adds or retunes one does not reuse the old timings."""
+    code = [path.read_bytes() for path in sorted((KERNELS / "gemm").glob("*.*"))]
+    sample, contenders = _sample(programs), (ENGINE_EPOCH, LIBRARY, code)
     return CacheEntry("kernel-choices", contenders, gpu_name, sample.program.subgraphs, sample.buckets)
