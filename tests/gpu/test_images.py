@@ -29,6 +29,7 @@ from tests.support.checkpoints.vision import (
     write_vision_family,
 )
 from tests.support.engine.in_process import logits_behind
+from tests.support.engine.pairs import paired, start
 from tests.support.server.pictures import chat
 
 # By family: what gives the decoder heads that the kernels take, and the tower the heads of a published one.
@@ -110,6 +111,20 @@ def test_logits_are_within_twice_transformers_own_error(tmp_path, num_gpus, name
     # Rounding changes the odd choice of experts or keys, and one such token would decide a sum.
     summarise = np.median if name == "qwen4" else np.linalg.norm
     assert_within_twice_the_error_of_transformers(folder, recorded, questions, answers, summarise)
+
+
+def test_a_decode_replica_goes_on_from_the_pictures_that_prefill_saw(tmp_path, num_gpus):
+    folder = write_vision_family(tmp_path, "qwen3-vl", *CHANGES["qwen3-vl"])
+    asked = question(folder, (5, drawing(0), 3, drawing(1, 37, 70), 6), 10, logit_bias=((IMAGE_ID, -100),))
+    options = {"device": "cuda", "gpus_per_rank": 0.2, "num_gpus": num_gpus, "dtype": "bfloat16"}
+    options |= {"max_kv_tokens": 4096, "max_running": 16, "max_step_tokens": 64}
+    with paired(start(folder, "prefill", **options), start(folder, "decode", first_gpu=1, **options)) as pair:
+        assert pair.precheck().verdict == "PASS"
+        before, fetch_logits = pair.decode.load(), pair.decode.record_logits()
+        _, [continued] = pair.run_prefill([asked.request])
+        answers, recorded, after = pair.decode.ask([continued]), fetch_logits(), pair.decode.load()
+    assert (after.transfers_completed, after.computed_prompt_tokens) == (1, before.computed_prompt_tokens)
+    assert_within_twice_the_error_of_transformers(folder, recorded, [Question(continued, asked.images)], answers)
 
 
 def test_the_real_smolvlm_tells_two_pictures_apart_and_caches_one(smolvlm):
