@@ -30,10 +30,10 @@ def silence(seconds):
     return np.zeros(int(seconds * SAMPLE_RATE), np.int16)
 
 
-def file_of(samples, format="wav", rate=SAMPLE_RATE, layout="mono"):
+def file_of(samples, format="wav", rate=SAMPLE_RATE, layout="mono", **options):
     frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
     frame.sample_rate, frame.pts = SAMPLE_RATE, 0
-    with av.open(file := BytesIO(), "w", format) as container:
+    with av.open(file := BytesIO(), "w", format, options) as container:
         stream = container.add_stream(CODECS[format], rate, layout=layout)
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()

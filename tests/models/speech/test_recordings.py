@@ -1,6 +1,8 @@
 """Files become the samples that they hold, and those the spectrogram that transformers makes."""
 
 import struct
+import wave
+from io import BytesIO
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +13,7 @@ from shardline.models.errors import InputError
 from shardline.models.speech.recording import RecordingTooLong, decode_recording
 from shardline.models.speech.segments import split_segments
 from shardline.models.speech.spectrogram import SAMPLE_RATE, cut_at_pauses, log_mel
-from tests.support.speech import file_of, silence
+from tests.support.speech import CODECS, file_of, silence
 
 TONE = (8000 * np.sin(2 * np.pi * 440 * np.arange(2 * SAMPLE_RATE) / SAMPLE_RATE)).astype(np.int16)
 
@@ -37,6 +39,16 @@ def test_a_tone_keeps_its_pitch_and_its_length_in_every_format(format, rate, lay
     samples = decode_recording(file_of(TONE, format, rate, layout), 10)
     assert len(samples) / SAMPLE_RATE == pytest.approx(2, abs=0.1)
     assert np.abs(np.fft.rfft(samples[4000:][:SAMPLE_RATE])).argmax() == 440
+
+
+@pytest.mark.parametrize("num_tracks", [2, 3, 6, 9, 18])
+def test_every_track_of_a_recorder_is_heard_alike(num_tracks):
+    """The tracks have the tone in turn."""
+    with wave.open(file := BytesIO(), "wb") as writer:
+        writer.setparams((num_tracks, 2, SAMPLE_RATE, 0, "NONE", ""))
+        writer.writeframes(np.kron(np.eye(num_tracks, dtype=np.int16), TONE[:1000, None]).tobytes())
+    expected = np.tile(TONE[:1000], num_tracks) / num_tracks
+    np.testing.assert_allclose(decode_recording(file.getvalue(), 10), expected, atol=1)
 
 
 @pytest.mark.parametrize("format", ["wav", "mp3", "flac", "ogg", "mp4"])
@@ -82,12 +94,27 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
             decode_recording(playlist.encode(), 10)
 
 
-@pytest.mark.parametrize(("declared_seconds", "seconds"), [(3600, 1), (1, 20)])
-def test_a_recording_is_too_long_by_its_header_or_by_its_samples(declared_seconds, seconds):
-    file = bytearray(file_of(silence(seconds), "flac"))
-    struct.pack_into(">I", file, 22, declared_seconds * SAMPLE_RATE)  # This is the low word of STREAMINFO's count.
+@pytest.mark.parametrize(("format", "options"), [*((each, {}) for each in CODECS), ("webm", {"live": "1"})])
+def test_a_recording_that_is_too_long_is_refused_before_it_is_decoded(monkeypatch, format, options):
+    monkeypatch.delattr("shardline.models.speech.recording._decoded")
+    with pytest.raises(RecordingTooLong, match="limit of 1 s"):
+        decode_recording(file_of(TONE, format, **options), 1)
+
+
+def test_a_recording_that_is_longer_than_it_declares_is_refused():
+    file = bytearray(file_of(silence(20), "flac"))
+    struct.pack_into(">I", file, 22, SAMPLE_RATE)  # This is the low word of STREAMINFO's count.
     with pytest.raises(RecordingTooLong, match="limit of 10 s"):
         decode_recording(bytes(file), 10)
+
+
+def test_a_recording_that_only_seems_too_long_is_read():
+    """The first opens with silence, at a low bit rate. The others start an hour into a live stream."""
+    quiet_start = file_of(np.concatenate([silence(6), TONE]), "adts")
+    assert len(decode_recording(quiet_start, 10)) / SAMPLE_RATE == pytest.approx(8, abs=0.2)
+    for format in ("ogg", "webm"):
+        file = file_of(TONE, format, output_ts_offset="3600")
+        assert len(decode_recording(file, 10)) / SAMPLE_RATE == pytest.approx(2, abs=0.1)
 
 
 @pytest.mark.parametrize(("num_mel_bins", "seconds"), [(80, 2), (128, 30)])
