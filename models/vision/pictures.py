@@ -1,7 +1,7 @@
 """Reads a picture's file as a person would see it, and scales it for a tower. The file is not trusted."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BytesIO
 
 import numpy as np
@@ -32,9 +32,12 @@ class Picture:
     def decode(self) -> Image.Image:
         """Returns it upright and in RGB. A copy may take hundreds of megabytes, so none is made without need."""
         with _opened(self.file) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I"):  # Converting would clip these 16 bits, and not scale them.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image.load()
+            # Faulty EXIF does not spoil a photo. Pillow turns it before it fails to write a faulty tag back.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I"):
+                image = _in_8_bits(image)
             if image.has_transparency_data:
                 front, image = _in_mode(image, "RGBA"), Image.new("RGB", image.size, BACKGROUND)
                 image.paste(front, mask=front)
@@ -49,6 +52,15 @@ def cut(image: Image.Image, fit: Fit, resampling: int) -> list[Pixels]:
         return [np.asarray(image)]
     tiles = [image.crop((left, top, left + side, top + side)) for left, top in fit.corners]
     return [np.asarray(each) for each in (*tiles, image.resize((side, side), resampling))]
+
+
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """Converting would clip its 16 bits, and not scale them. One of its shades may stand for transparency."""
+    shades = np.asarray(grey)
+    image = Image.fromarray((shades >> 8).astype(np.uint8))
+    if grey.has_transparency_data:
+        image.putalpha(Image.fromarray(shades != grey.info["transparency"]))
+    return image
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:

@@ -23,7 +23,8 @@ def read_file(url: str, limits: ApiLimits) -> bytes:
         raise InputError("a data URL must be in base64, as in data:image/png;base64,...")
     _check_size(len(text) // 4 * 3 - text[-2:].count("="), limits)
     try:
-        return base64.b64decode(text, altchars=b"-_")  # Or the URL-safe alphabet would be dropped in silence.
+        # The URL-safe alphabet would otherwise be dropped in silence. Padding may be absent, and too much is ignored.
+        return base64.b64decode(f"{text}==", altchars=b"-_")
     except ValueError as error:
         raise InputError(f"its base64 is damaged ({error})") from None
 

@@ -182,8 +182,11 @@ def photos():
     turned[0x0112] = 6
     clear = seen.convert("RGBA")
     clear.paste((0, 0, 0, 0), (32, 0, 64, 32))
+    # It has the same orientation, and gives the resolution as text where a fraction belongs.
+    faulty = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
     for kind in ("JPEG", "PNG", "WEBP"):
-        yield file_of(seen.rotate(90, expand=True), kind, exif=turned)
+        yield from (file_of(seen.rotate(90, expand=True), kind, exif=each) for each in (turned, faulty))
+        yield file_of(seen, kind, exif=b"Exif\0\0unreadable")
     yield from (file_of(clear), file_of(clear, "WEBP"), file_of(clear, "GIF"), file_of(seen.convert("CMYK"), "JPEG"))
     yield file_of(seen, "GIF", save_all=True, append_images=[Image.new("RGB", seen.size)])
 
@@ -195,6 +198,9 @@ def test_photos_are_seen_as_a_person_sees_them():
         np.testing.assert_allclose(pixels[16, [8, 56]], [[255, 0, 0], [255, 255, 255]], atol=8)
     for grey in (np.full((4, 4), 100, np.uint8), np.full((4, 4), 100 * 257, np.uint16)):
         assert (np.asarray(Picture(file_of(Image.fromarray(grey)), 16).decode()) == [100, 100, 100]).all()
+        grey[0] = 1
+        pixels = np.asarray(Picture(file_of(Image.fromarray(grey), transparency=1), 16).decode())
+        assert (pixels[0] == 255).all() and (pixels[1:] == 100).all()
 
 
 def claiming(width, height):
@@ -310,9 +316,12 @@ def test_an_image_is_decoded_once_for_each_tenant(server, monkeypatch):
     assert counts == [1, 1, 2]
 
 
-def test_both_alphabets_of_base64_are_read(server):
-    url = "data:image/png;base64," + base64.urlsafe_b64encode(file_of(WIDE)).decode()
-    assert prompt_for(server, chat(link(url))).media[0].digest == prompt_for(server, chat(WIDE)).media[0].digest
+@pytest.mark.parametrize("encode", [base64.urlsafe_b64encode, base64.encodebytes])
+def test_base64_is_read_in_both_alphabets_in_lines_and_without_padding(server, encode):
+    texts = [encode(file_of(WIDE) + bytes(extra)).decode() for extra in range(3)]
+    links = [link(f"data:image/png;base64,{each}") for text in texts for each in (text, text.rstrip("=\n"))]
+    wanted, *others = (item.digest for item in prompt_for(server, chat(WIDE, *links)).media)
+    assert others == [wanted] * 6
 
 
 @pytest.fixture
