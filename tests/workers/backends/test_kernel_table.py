@@ -165,6 +165,9 @@ def test_timings_are_kept_until_the_gemms_change(monkeypatch, tmp_path):
     autotune.tune(SimpleNamespace(gpu=SimpleNamespace(name="A"), target=None), programs, print)
     monkeypatch.setattr(autotune, "KERNELS", kernels)
     assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") == {4}
+    with monkeypatch.context() as reordered:
+        reordered.setattr(autotune, "GEMMS", autotune.GEMMS[::-1])
+        assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") is None
     with (kernels / "gemm/gemv.py").open("a") as file:
         file.write("MOST_BYTES *= 2")
     assert autotune.known_sizes(ON_GPU, decoder.shard, programs, "A") is None

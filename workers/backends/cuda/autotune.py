@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shardline.models.sharding import ModelShard
 from shardline.workers.backends.cuda.executor import Executor, LoadedKernels
 from shardline.workers.backends.cuda.graph.launch import LaunchContext, Target
-from shardline.workers.backends.cuda.kernel_table import select_kernels
+from shardline.workers.backends.cuda.kernel_table import GEMMS, select_kernels
 from shardline.workers.backends.cuda.programs import Bucketed, RankPrograms
 from shardline.workers.backends.cuda.runtime.disk_cache import CacheEntry
 from shardline.workers.backends.cuda.runtime.driver import Gpu, Stream
@@ -114,7 +114,7 @@ def _sample(programs: RankPrograms) -> Bucketed:
 
 
 def _cache_entry(programs: RankPrograms, gpu_name: str) -> CacheEntry:
-    """The key holds the GEMMs' code, so that a release which adds or retunes one does not reuse the old timings."""
+    """The key holds the GEMMs' order and code, so that a release which changes either does not reuse old timings."""
     code = [path.read_bytes() for path in sorted((KERNELS / "gemm").glob("*.*"))]
-    sample, contenders = _sample(programs), (ENGINE_EPOCH, LIBRARY, code)
+    sample, contenders = _sample(programs), (ENGINE_EPOCH, LIBRARY, [row.name for row in GEMMS], code)
     return CacheEntry("kernel-choices", contenders, gpu_name, sample.program.subgraphs, sample.buckets)
