@@ -10,7 +10,7 @@ from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Lau
 from shardline.workers.backends.cuda.kernels.common.formats import format_defines
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
     MULTIPROCESSORS,
-    StreamingGemm,
+    MmaGemm,
     format_of,
     format_refusal,
     num_rows_of,
@@ -27,7 +27,7 @@ MOST_BYTES = 384 << 20
 """The skinny mma GEMM streams about 1% faster once it runs, which in a larger matrix makes up for its slower start."""
 
 
-class PersistentGemv(StreamingGemm):
+class PersistentGemv(MmaGemm):
     name = "persistent GEMV"
 
     @classmethod

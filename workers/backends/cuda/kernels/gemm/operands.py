@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from shardline.models.arrays import ELEMENT_BYTES, cdiv
 from shardline.models.quantization.formats import FP8_PER_ROW, Dense, WeightFormat
@@ -47,18 +47,23 @@ class OwnGemm(OperationLaunch):
         x, before = input_of(operation, target, num_tokens, cls.fp8_form(operation, target))
         return [*before, cls(replace(operation, arguments=(x, *operation.arguments[1:])), target, num_tokens)]
 
+    @property
+    def gate_and_up(self) -> tuple[Any, Any]:
+        """The kernels always take two projections. An operation that is not gated gives its only one twice."""
+        _, *projections, _ = self.operation.arguments
+        return projections[0], projections[-1]
+
     def source(self, file: str, **defines: int) -> KernelSource:
         is_gated, activation = self.operation.name == "gated_linear", ACTIVATIONS.index(self.operation.arguments[-1])
         return self.target.source(f"gemm/{file}", IS_GATED=is_gated, ACTIVATION=activation, **defines)
 
 
-class StreamingGemm(OwnGemm):
+class MmaGemm(OwnGemm):
     """An mma GEMM for a few tokens, which decodes its weights in registers."""
 
     def operands(self, at: Addresses) -> list[Argument]:
         """Returns the kernel's first arguments: the output, the input, and the pointers of both projections."""
-        x, *projections, _ = self.operation.arguments
-        both = projections[0], projections[-1]  # They are the same unless the operation is gated.
+        x, both = self.operation.arguments[0], self.gate_and_up
         terms = (term for each in both for term in (*packed_pointers(at, each.weight), at(each.bias), at(each.addend)))
         return [at(self.operation.result), at(x), *terms]
 
@@ -85,8 +90,7 @@ class PanelGemm(OwnGemm):
 
     def operands(self, at: Addresses, box_tokens: int, box_rows: int) -> list[Argument]:
         """Returns the kernel's first arguments: the output, the three tensor maps, and what completes the products."""
-        x, *projections, _ = self.operation.arguments
-        both = projections[0], projections[-1]  # They are the same unless the operation is gated.
+        x, both = self.operation.arguments[0], self.gate_and_up
         tokens = tensor_map(at(x), (self.num_tokens, x.width), box_tokens, self.element_bytes)
         weights = (tensor_map(at(each.weight), each.weight.shape, box_rows, self.element_bytes) for each in both)
         terms = (term for each in both for term in (at(each.weight, "scale"), at(each.bias), at(each.addend)))

@@ -12,8 +12,8 @@ from shardline.workers.backends.cuda.graph.launch import Addresses, Enqueue, Lau
 from shardline.workers.backends.cuda.kernels.common.formats import format_defines
 from shardline.workers.backends.cuda.kernels.gemm.operands import (
     MULTIPROCESSORS,
+    MmaGemm,
     PanelGemm,
-    StreamingGemm,
     format_of,
     format_refusal,
     is_fp8,
@@ -34,7 +34,7 @@ WGMMA_TOKENS = (32, 64, 128)
 WGMMA_BAND, MAX_CLUSTER = 64, 8
 
 
-class SkinnyMma(StreamingGemm):
+class SkinnyMma(MmaGemm):
     name = "skinny mma GEMM"
 
     @classmethod

@@ -102,11 +102,11 @@ class WeightOnlyWgmma(OwnGemm):
         return [self.source(self.file, TOKENS=self.tile_tokens, **defines)]
 
     def bind(self, context: LaunchContext, at: Addresses) -> Enqueue:
-        (x, *projections, _), result = self.operation.arguments, self.operation.result
+        x, result = self.operation.arguments[0], self.operation.result
         work, element_bytes = self.work(context.gpu.num_multiprocessors), 1 if "fp8" in x.form else ELEMENT_BYTES
         tokens = tensor_map(at(x), (self.num_tokens, x.width), self.tile_tokens, element_bytes)
         operands: list[Argument] = [tokens, at(x, "scale")]
-        for each in (projections[0], projections[-1]):  # They are the same unless the operation is gated.
+        for each in self.gate_and_up:
             data, *scales = packed_pointers(at, each.weight)
             rows = tensor_map(data, (result.width, self._row_bytes), TILE_ROWS // 2, 1)
             operands += rows, *scales, at(each.bias), at(each.addend)
