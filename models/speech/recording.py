@@ -81,8 +81,8 @@ def _in_mono(frame: av.AudioFrame) -> Samples:
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     """A file that was joined from several may change its rate or its channels, which takes a new resampler.
 
-    More than two channels are kept apart. FFmpeg would take the tracks of a recorder for surround sound, and drop the
-    one in the subwoofer's place, or fail if it knows no such layout.
+    FFmpeg mixes down only stereo. It would take a multitrack recording for surround sound and drop the track in the
+    subwoofer's place, or fail if it knows no such layout. So more channels are left for `_in_mono` to average.
     """
     parts = groupby(frames, lambda frame: (frame.layout, frame.sample_rate, frame.format.name))
     for number, ((layout, *_), part) in enumerate(parts, 1):
@@ -99,7 +99,8 @@ def _within_limits(frames: Iterator[av.AudioFrame], max_seconds: float) -> Itera
     for frame in frames:
         if (rate := frame.sample_rate) not in RATES:
             raise InputError(f"The recording has {rate:,} samples a second. Use {RATES[0]:,} to {RATES[-1]:,}.")
-        seconds += frame.samples / rate * max(1, frame.layout.nb_channels * max(rate, SAMPLE_RATE) / MOST_SOURCE_RATE)
+        samples_per_second = frame.layout.nb_channels * max(rate, SAMPLE_RATE)  # Before or after resampling.
+        seconds += frame.samples / rate * max(1, samples_per_second / MOST_SOURCE_RATE)
         if seconds > max_seconds:
             raise RecordingTooLong(max_seconds)
         yield frame

@@ -32,7 +32,7 @@ class Picture:
     def decode(self) -> Image.Image:
         """Returns it upright and in RGB. A copy may take hundreds of megabytes, so none is made without need."""
         with _opened(self.file) as image:
-            image.load()
+            image.load()  # Damaged pixels must fail here, where their error is not suppressed.
             # Faulty EXIF does not spoil a photo. Pillow turns it before it fails to write a faulty tag back.
             with suppress(Exception):
                 ImageOps.exif_transpose(image, in_place=True)
@@ -55,7 +55,7 @@ def cut(image: Image.Image, fit: Fit, resampling: int) -> list[Pixels]:
 
 
 def _in_8_bits(grey: Image.Image) -> Image.Image:
-    """Converting would clip its 16 bits, and not scale them. One of its shades may stand for transparency."""
+    """Scales a 16-bit greyscale image to 8 bits, which Pillow's `convert` would clip. It keeps the transparency."""
     shades = np.asarray(grey)
     image = Image.fromarray((shades >> 8).astype(np.uint8))
     if grey.has_transparency_data:
